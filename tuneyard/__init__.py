@@ -1,0 +1,3 @@
+"""A self-hosted platform for fine-tuning language models."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""From a user's file to the tokens that a model trains on."""

@@ -1,0 +1,1 @@
+"""The domain: datasets, jobs, attempts, checkpoints, storage and the fleet."""

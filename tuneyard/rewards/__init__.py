@@ -1,0 +1,1 @@
+"""Functions that score a model's replies."""

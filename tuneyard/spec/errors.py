@@ -1,0 +1,42 @@
+"""The errors that Tuneyard raises on purpose. Each message names the cause and the fix."""
+
+
+class TuneyardError(Exception):
+    code = "error"
+
+    def __init__(self, message: str, *, code: str | None = None, fields: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code or self.code
+        self.fields = fields or {}
+
+
+class UserError(TuneyardError):
+    """The request or the data is wrong, so trying again unchanged cannot help."""
+
+    code = "invalid"
+
+
+class FieldError(UserError):
+    """One setting is wrong. `field` is its dotted path, such as `training.batch_size`."""
+
+    def __init__(self, field: str, message: str, *, code: str | None = None) -> None:
+        super().__init__(message, code=code, fields={field: message})
+
+
+class ConflictError(UserError):
+    """The request is well formed, but the thing it names is in the wrong state."""
+
+    code = "conflict"
+
+
+class UnavailableError(TuneyardError):
+    """Something that Tuneyard depends on did not answer. Trying again may help."""
+
+    code = "unavailable"
+
+
+class StaleAttemptError(TuneyardError):
+    """The attempt has ended on the server, and its processes must stop without writing."""
+
+    code = "attempt_stale"

@@ -1,0 +1,61 @@
+"""What a job's data looks like to its model, worked out before a GPU is taken."""
+
+from tuneyard.spec.base import Message
+from tuneyard.spec.dataset import Problem
+
+
+class PreflightProblem(Problem):
+    dataset: str | None = None
+    """The name of the dataset that `line` is in."""
+
+
+class LengthBin(Message):
+    up_to: int
+    rows: int
+
+
+class Preflight(Message):
+    sampled: bool = False
+    """True when the figures are scaled up from a sample of the rows."""
+    rows: int = 0
+    train_rows: int = 0
+    evaluation_rows: int = 0
+    left_out_rows: int = 0
+    """Rows that cannot be trained on, each explained in `problems`."""
+    truncated_rows: int = 0
+    duplicate_rows: int = 0
+    overlapping_rows: int = 0
+    """Evaluation rows whose prompt is also in the training data."""
+    tokens: int = 0
+    """In one pass over the training rows. For GRPO, the prompts alone."""
+    trained_tokens: int = 0
+    longest_row: int = 0
+    """In tokens, after cutting."""
+    lengths: list[LengthBin] = []
+    """A histogram of row lengths in tokens, before cutting."""
+    steps: int = 0
+    memory_gib: float | None = None
+    """Estimated peak on each GPU."""
+    seconds: float | None = None
+    """Estimated from earlier jobs on the same GPU type."""
+    problems: list[PreflightProblem] = []
+    """Any of level `error` refuses the job."""
+
+    @property
+    def errors(self) -> list[PreflightProblem]:
+        return [problem for problem in self.problems if problem.level == "error"]
+
+
+class TokenSpan(Message):
+    text: str
+    trained: bool
+    special: bool
+    cut: bool
+    """Past the length limit, so that the model never sees it."""
+
+
+class TokenView(Message):
+    """One row as the model sees it. Some templates need a sequence for each reply."""
+
+    sequences: list[list[TokenSpan]] = []
+    problems: list[Problem] = []

@@ -1,0 +1,60 @@
+"""The folder through which a supervisor, or a person, talks to the trainer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tuneyard.spec.base import Message
+from tuneyard.spec.job import JobSpec
+
+# When this variable is set, the trainer treats the end of its standard input as its supervisor's death.
+SUPERVISED_VARIABLE = "TUNEYARD_SUPERVISED"
+
+
+class TrainerTask(Message):
+    version: Literal[1] = 1
+    job_id: str
+    spec: JobSpec
+    """Resolved: see `JobSpec.resolved`."""
+    model_path: Path
+    """A local folder with the base model's weights and tokenizer."""
+    model_revision: str | None = None
+    """The hub commit of `spec.model`; empty for an operator's folder."""
+    train_files: list[str]
+    """Token files, relative to the work folder."""
+    evaluation_file: str | None = None
+    resume_step: int | None = None
+    """Continue from `WorkFolder.checkpoint(resume_step)`."""
+    cpu: bool = False
+    """Train on the CPU even where there is an accelerator."""
+
+
+@dataclass(frozen=True)
+class WorkFolder:
+    root: Path
+
+    @property
+    def task(self) -> Path:
+        return self.root / "task.json"
+
+    @property
+    def events(self) -> Path:
+        """One JSON `Event` a line, appended by the trainer's first rank."""
+        return self.root / "events.jsonl"
+
+    @property
+    def stop_request(self) -> Path:
+        """Once this file exists, the trainer finishes its step, saves a checkpoint and exits."""
+        return self.root / "stop"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"checkpoint-{step}"
+
+    @property
+    def result(self) -> Path:
+        """The adapter and its tokenizer, with no optimizer state."""
+        return self.root / "result"

@@ -1,0 +1,1 @@
+"""The processes on a GPU machine."""
