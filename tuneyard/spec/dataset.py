@@ -1,10 +1,62 @@
 """How to read a data file, and what reading it found."""
 
-from typing import Literal
+import codecs
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
 
 from tuneyard.spec.base import Message, Settings
 
 Method = Literal["sft", "grpo", "dpo"]
+
+# `{{` and `}}` are literal braces. So is any brace that does not enclose a plain name, as in `\boxed{}` or JSON.
+TEMPLATE_PIECE = re.compile(r"""\{\{|\}\}|\{([^{}"'\n]*[^{}"'\s][^{}"'\n]*)\}""")
+
+ColumnPath = Annotated[str, Field(min_length=1, max_length=500)]
+TemplateText = Annotated[str, Field(min_length=1, max_length=20_000)]
+
+
+class Columns(Settings):
+    """Where each part of a row is: a column's name, or a dotted path such as `reward_model.ground_truth`."""
+
+    system: ColumnPath | None = None
+    """Instructions that come before the prompt."""
+    prompt: ColumnPath | None = None
+    """What the user says."""
+    completion: ColumnPath | None = None
+    """The reply to learn, for SFT."""
+    answer: ColumnPath | None = None
+    """The right answer that replies are scored against, for GRPO."""
+    chosen: ColumnPath | None = None
+    """The better reply, for DPO."""
+    rejected: ColumnPath | None = None
+    """The worse reply, for DPO."""
+    messages: ColumnPath | None = None
+    """A whole conversation, in place of a prompt and a completion."""
+    tools: ColumnPath | None = None
+    """The tools that the assistant may call."""
+    text: ColumnPath | None = None
+    """Plain text to learn as it is, with no conversation."""
+
+
+class Templates(Settings):
+    """Parts built from text and columns, such as `Problem: {question}`. Write `{{` and `}}` for literal braces."""
+
+    system: TemplateText | None = None
+    """Instructions that come before the prompt."""
+    prompt: TemplateText | None = None
+    """What the user says."""
+    completion: TemplateText | None = None
+    """The reply to learn, for SFT."""
+    answer: TemplateText | None = None
+    """The right answer that replies are scored against, for GRPO."""
+    chosen: TemplateText | None = None
+    """The better reply, for DPO."""
+    rejected: TemplateText | None = None
+    """The worse reply, for DPO."""
+    text: TemplateText | None = None
+    """Plain text to learn as it is, with no conversation."""
 
 
 class ReadOptions(Settings):
@@ -12,6 +64,52 @@ class ReadOptions(Settings):
 
     method: Method | None = None
     """The method to read the rows for. Default: the first that suits their shape."""
+    columns: Columns = Columns()
+    """Default: found by their usual names."""
+    templates: Templates = Templates()
+    """A part has a column or a template, not both."""
+    encoding: str | None = Field(None, min_length=1, max_length=40)
+    """The text encoding, such as `cp1252` or `gb18030`. Default: detected."""
+    delimiter: str | None = None
+    """The character between a table's cells; `tab` for a tab. Default: detected."""
+    header: bool | None = None
+    """Whether a table's first row names its columns. If not, they are `column1`, `column2`… Default: detected."""
+    skip_lines: int | None = Field(None, ge=0, le=10_000, title="Lines above the table")
+    """How many lines, such as a title, come before a table. Default: detected."""
+    sheet: str | None = Field(None, min_length=1, max_length=200)
+    """The name of the workbook's sheet to read. Default: the only one that holds rows."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_a_text_encoding(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
+        try:
+            "a".encode(name)
+            known = codecs.lookup(name).name
+        except (LookupError, ValueError):
+            known = None
+        if known in (None, "idna", "punycode", "unicode-escape", "raw-unicode-escape", "utf-7"):
+            raise ValueError("Unknown encoding. Give one such as utf-8, utf-16, cp1252, gb18030 or shift_jis")
+        return known
+
+    @field_validator("delimiter")
+    @classmethod
+    def _is_one_character(cls, delimiter: str | None) -> str | None:
+        if delimiter is None:
+            return None
+        if delimiter.lower() in ("tab", "\\t"):
+            return "\t"
+        if len(delimiter) != 1 or delimiter in '"\r\n':
+            raise ValueError("Give one character other than a quote or a line break, or 'tab'")
+        return delimiter
+
+    @model_validator(mode="after")
+    def _one_source_for_each_part(self) -> Self:
+        for part, template in self.templates:
+            if template is not None and getattr(self.columns, part) is not None:
+                raise ValueError(f"The {part} has both a column and a template. Remove one of them")
+        return self
 
 
 class Problem(Message):
@@ -43,3 +141,13 @@ class DataReport(Message):
     @property
     def usable(self) -> bool:
         return self.complete and self.rows > 0 and self.valid == self.rows
+
+
+class DataPreview(Message):
+    """The start of a file, before and after reading."""
+
+    report: DataReport
+    records: list[dict[str, Any]] = []
+    """The first records as the file has them."""
+    rows: list[dict[str, Any]] = []
+    """The canonical rows of those that are valid."""
