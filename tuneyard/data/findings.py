@@ -1,0 +1,146 @@
+"""What rendering can find in a row. Token files store the kind, and the words are chosen when it is shown."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tuneyard.spec.errors import UserError
+
+
+@dataclass(frozen=True)
+class Kind:
+    level: Literal["warning", "notice"]
+    """A warning is listed by line. A notice is given once, with the number of rows."""
+    message: str
+    summary: str = ""
+    """Completes "N more rows …"."""
+
+
+KINDS = {
+    "template_refused": Kind(
+        "warning",
+        "Left out: the model's chat template refuses this row ({detail}). Change the row, or choose another model.",
+        "left out because the chat template refuses them",
+    ),
+    "text_lost": Kind(
+        "warning",
+        "Left out: the model's chat template drops or changes {detail}. Change the row, or choose another model.",
+        "left out because the chat template drops part of them",
+    ),
+    "nothing_to_learn": Kind(
+        "warning",
+        "Left out: there is nothing to learn, because {detail}.",
+        "left out with nothing to learn",
+    ),
+    "unknown_token": Kind(
+        "warning",
+        "Left out: the tokenizer makes the token {detail}, which the model has no embedding for. Remove that text.",
+        "left out for a token that the model has no embedding for",
+    ),
+    "reply_cut_off": Kind(
+        "warning",
+        "Left out: the reply starts past the length limit, so there is nothing to learn ({detail}). "
+        "Shorten the prompt, or allow longer rows.",
+        "left out because the reply starts past the length limit",
+    ),
+    "prompt_too_long": Kind(
+        "warning",
+        "Left out: the prompt is too long, and a cut one would ask a different question ({detail}). "
+        "Shorten it, or allow longer rows.",
+        "left out because the prompt is too long",
+    ),
+    "answer_missing": Kind(
+        "warning",
+        "Left out: there is no answer for the math reward to check replies against. Add one.",
+        "left out with no answer to check replies against",
+    ),
+    "answer_unreadable": Kind(
+        "warning",
+        "Left out: the math reward cannot read the answer {detail}. Give only the final number or LaTeX expression.",
+        "left out because the math reward cannot read the answer",
+    ),
+    "truncated": Kind(
+        "warning",
+        "The row is cut ({detail}), so the end of its reply and the stop token are not learned. "
+        "Shorten it, or allow longer rows.",
+        "cut at the length limit",
+    ),
+    "special_token": Kind(
+        "warning",
+        "The text spells {detail}, which the model reads as a control token and not as text. "
+        "Remove it unless that is meant: the template adds its own.",
+        "with a control token in the text",
+    ),
+    "unknown_characters": Kind(
+        "warning",
+        "The tokenizer does not know some characters of this row, and reads them as {detail}. "
+        "Choose a model made for this language.",
+        "with characters that the tokenizer does not know",
+    ),
+    "text_beside_call": Kind(
+        "warning",
+        "The model's chat template writes a tool call without the text beside it, so only the call is learned. "
+        "Put the text in a reply of its own, or choose another model.",
+        "with text beside a tool call that is not learned",
+    ),
+    "system_as_user": Kind(
+        "notice", "The model's chat template has no system turn, so the system text opens the user's turn in {rows}."
+    ),
+    "late_system_as_user": Kind(
+        "notice",
+        "The model's chat template takes a system turn only at the start, so later ones are the user's in {rows}.",
+    ),
+    "join_user_turns": Kind(
+        "notice", "The model's chat template needs turns to alternate, so user turns in a row are joined in {rows}."
+    ),
+    "tools_as_text": Kind(
+        "notice",
+        "The model's chat template cannot show tools, so tools, calls and results are written as text in {rows}.",
+    ),
+    "number_tool_calls": Kind(
+        "notice", "The model's chat template needs ids of its own form, so tool calls are renumbered in {rows}."
+    ),
+    "plain_template": Kind(
+        "notice",
+        "The model has no chat template that shows text messages, so a plain one (User: … Assistant: …) "
+        "is used for {rows} and saved with the result.",
+    ),
+    "native_stop": Kind(
+        "notice",
+        "The model does not stop on its chat template's end-of-turn token, so replies end with {detail} in {rows}.",
+    ),
+    "reasoning_as_text": Kind(
+        "notice", "The model's chat template drops reasoning, so it is trained between <think> tags in {rows}."
+    ),
+    "opening_reply": Kind(
+        "notice", "A reply that opens a conversation has no prompt, so it is context and not trained in {rows}."
+    ),
+    "split": Kind(
+        "notice",
+        "The model's chat template rewrites earlier replies, so later ones get a sequence of their own in {rows}.",
+    ),
+}
+
+
+class Finding(NamedTuple):
+    kind: str
+    detail: str = ""
+
+    @property
+    def level(self) -> Literal["warning", "notice"]:
+        return KINDS[self.kind].level
+
+    def message(self, rows: str = "this row") -> str:
+        return KINDS[self.kind].message.format(detail=self.detail, rows=rows)
+
+
+class UnusableRowError(UserError):
+    code = "row_unusable"
+
+    def __init__(self, kind: str, detail: str = "") -> None:
+        self.finding = Finding(kind, detail)
+        super().__init__(self.finding.message())
+
+
+def excerpt(text: str, characters: int = 60) -> str:
+    line = " ".join(text[: 4 * characters].split())
+    return f"'{line}'" if len(line) <= characters else f"'{line[:characters]}…'"

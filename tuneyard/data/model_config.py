@@ -1,0 +1,80 @@
+"""What a model folder's JSON files say, read without transformers."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tuneyard.spec.errors import FieldError
+
+
+def unusable_model(reason: str) -> FieldError:
+    return FieldError("model", f"This model cannot be fine-tuned: {reason}", code="model_unusable")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A size that the config does not give under any usual name is None."""
+
+    model_type: str
+    architectures: list[str]
+    stop_token_ids: list[int]
+    """What `generate` stops on."""
+    context_tokens: int | None
+    vocabulary: int | None
+    layers: int | None
+    hidden: int | None
+    intermediate: int | None
+    heads: int | None
+    key_value_heads: int | None
+    head_size: int | None
+    experts_per_token: int | None
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not (folder / "config.json").is_file():
+            if (folder / "adapter_config.json").is_file():
+                raise unusable_model("it is an adapter. Name the base model that it was trained on.")
+            raise unusable_model("it has no config.json. Choose a model saved in the transformers format.")
+        outer = _read_object(folder / "config.json")
+        # A model that also reads images keeps its language model's sizes one level down.
+        config = outer | outer["text_config"] if isinstance(outer.get("text_config"), dict) else outer
+        generation = _read_object(folder / "generation_config.json")
+
+        def size(*names: str) -> int | None:
+            return next((config[name] for name in names if type(config.get(name)) is int and config[name] > 0), None)
+
+        return cls(
+            model_type=str(outer.get("model_type") or ""),
+            architectures=[name for name in _as_list(outer.get("architectures")) if isinstance(name, str)],
+            stop_token_ids=_stop_ids(generation) or _stop_ids(outer) or _stop_ids(config),
+            context_tokens=size("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
+            vocabulary=size("vocab_size"),
+            layers=size("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
+            hidden=size("hidden_size", "n_embd", "d_model"),
+            intermediate=size("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim"),
+            heads=size("num_attention_heads", "n_head", "n_heads"),
+            key_value_heads=size("num_key_value_heads", "num_kv_heads"),
+            head_size=size("head_dim"),
+            experts_per_token=size("num_experts_per_tok"),
+        )
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise unusable_model(f"its {path.name} is not a JSON object. Download or save the model again.")
+    return content
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _stop_ids(config: dict[str, Any]) -> list[int]:
+    return [token for token in _as_list(config.get("eos_token_id")) if type(token) is int and token >= 0]

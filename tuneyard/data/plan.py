@@ -1,0 +1,137 @@
+"""Which rows are held out, and which rows each step trains on. Both follow from the spec and the data alone."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any, Self, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tuneyard.data.tokens import TokenFile, TokenRow
+from tuneyard.spec.job import JobSpec
+
+MOST_HELD_OUT = 1000
+
+
+class Rows(Sequence[TokenRow]):
+    """Some of the rows of some token files, in the files' order."""
+
+    def __init__(self, files: list[TokenFile], chosen: NDArray[np.intp] | None = None) -> None:
+        self._files = files
+        self._starts = np.cumsum([0, *map(len, files)])
+        self._chosen = np.arange(self._starts[-1]) if chosen is None else chosen
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    @overload
+    def __getitem__(self, index: int) -> TokenRow: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[TokenRow]: ...
+    def __getitem__(self, index: int | slice) -> TokenRow | list[TokenRow]:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        number, offset = self.locate(index)
+        return self._files[number][offset]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """Which file a row is in, and where."""
+        position = self._chosen[index]
+        number = int(np.searchsorted(self._starts, position, side="right")) - 1
+        return number, int(position - self._starts[number])
+
+    def column(self, name: str) -> NDArray[Any]:
+        columns = [file.column(name) for file in self._files]
+        return np.concatenate(columns)[self._chosen] if columns else np.zeros(0, dtype=np.uint64)
+
+    @property
+    def longest_row(self) -> int:
+        """The longest sequence, in tokens."""
+        return int(self.column("longest").max(initial=0))
+
+
+@dataclass(frozen=True)
+class Split:
+    train: Rows
+    evaluation: Rows
+
+    @classmethod
+    def of(cls, train_files: list[TokenFile], evaluation_file: TokenFile | None, spec: JobSpec) -> Self:
+        everything = Rows(train_files)
+        if evaluation_file is not None:
+            return cls(everything, Rows([evaluation_file]))
+        wanted = held_out_rows(len(everything), spec)
+        held_out = _choose_prompts(everything.column("prompt_hash"), wanted, spec.training.seed)
+        return cls(Rows(train_files, np.flatnonzero(~held_out)), Rows(train_files, np.flatnonzero(held_out)))
+
+
+def held_out_rows(row_count: int, spec: JobSpec) -> int:
+    """How many rows an automatic split aims for."""
+    return min(math.floor(_exact(spec.evaluation.fraction) * row_count), MOST_HELD_OUT)
+
+
+def _choose_prompts(prompts: NDArray[np.uint64], wanted: int, seed: int) -> NDArray[np.bool_]:
+    """Marks whole groups of equal prompts, up to `wanted` rows."""
+    if wanted == 0:
+        return np.zeros(len(prompts), dtype=np.bool_)
+    groups, sizes = np.unique(prompts, return_counts=True)
+    order = _permutation(len(groups), seed, _SPLIT_STREAM, 0)
+    chosen = []
+    for group in order[sizes[order] <= wanted]:
+        if sizes[group] <= wanted:
+            chosen.append(group)
+            wanted -= sizes[group]
+        if wanted == 0:
+            break
+    # Where every prompt repeats more often than that, a slightly larger evaluation beats none.
+    if not chosen and sizes.min() <= min(len(prompts) // 4, MOST_HELD_OUT):
+        chosen.append(order[np.argmin(sizes[order])])
+    return np.isin(prompts, groups[chosen])
+
+
+class StepPlan:
+    def __init__(self, row_count: int, spec: JobSpec) -> None:
+        if row_count < 1:
+            raise ValueError("A plan needs at least one row.")
+        self._row_count = row_count
+        self._training = spec.training
+        batch_size = spec.training.batch_size
+        # GRPO's batches run on into the next epoch. An SFT epoch ends with its own, possibly short, batch.
+        self._epoch_slots = row_count if spec.method == "grpo" else -(-row_count // batch_size) * batch_size
+        by_epochs = math.ceil(_exact(spec.training.epochs) * self._epoch_slots / batch_size)
+        self.total_steps: int = spec.training.max_steps or by_epochs
+
+    def rows(self, step: int) -> list[int]:
+        """Indices into the training rows. Steps count from 1."""
+        if step < 1:
+            raise ValueError(f"Steps count from 1, so there is no step {step}.")
+        size = self._training.batch_size
+        slots = (divmod(slot, self._epoch_slots) for slot in range((step - 1) * size, step * size))
+        return [self._row(epoch, position) for epoch, position in slots if position < self._row_count]
+
+    def epoch(self, step: int) -> float:
+        """Passes over the data once `step` is done."""
+        epochs, position = divmod(step * self._training.batch_size, self._epoch_slots)
+        return epochs + position / self._row_count
+
+    def _row(self, epoch: int, position: int) -> int:
+        if not self._training.shuffle:
+            return position
+        return int(_permutation(self._row_count, self._training.seed, _ORDER_STREAM, epoch)[position])
+
+
+_SPLIT_STREAM, _ORDER_STREAM = 1, 2
+
+
+@lru_cache(maxsize=2)
+def _permutation(count: int, seed: int, stream: int, epoch: int) -> NDArray[np.int64]:
+    # RandomState's output is frozen across numpy versions and Generator's is not. A job may resume on another worker.
+    return np.random.RandomState([seed, stream, epoch]).permutation(count)
+
+
+def _exact(number: float) -> Fraction:
+    """As the user wrote it: in floats, 0.29 * 100 is just under 29."""
+    return Fraction(str(number))

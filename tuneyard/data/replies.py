@@ -1,0 +1,152 @@
+"""Splits a conversation into what the model is given and what it should write, as text.
+
+Nothing here relies on a template's generation markers. A reply's prompt is exactly what inference would send, and
+its text is what the template adds to that prompt once the reply is in the conversation.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from tuneyard.data.chat_template import ChatTemplate, Messages, Tools
+from tuneyard.data.findings import Finding, UnusableRowError, excerpt
+
+_MARK = "tuneyard0reply0mark"
+_MARKED_REPLY = {"role": "assistant", "content": _MARK}
+_QUESTION = {"role": "user", "content": "Hello"}
+_OPEN_TAG = re.compile(r"[<\[][^<>\[\]\s]*$")
+_THINK, _END_THINK = "<think>", "</think>"
+
+
+class Reply(NamedTuple):
+    prompt: str
+    text: str
+    stop_token: int
+
+
+class ReplyWriter:
+    def __init__(self, template: ChatTemplate, stop_tokens: dict[str, int], native_stop: str) -> None:
+        """`stop_tokens` holds what generation stops on, by spelling."""
+        self._template = template
+        self._stop_tokens = stop_tokens
+        self._stop_pattern = re.compile("|".join(map(re.escape, sorted(stop_tokens, key=len, reverse=True))))
+        self._ending = template.write([_QUESTION, _MARKED_REPLY]).partition(_MARK)[2]
+        # GLM's template ends a reply with nothing, and the model stops on the token that opens the next turn.
+        next_turn = template.write([_QUESTION, _MARKED_REPLY, _QUESTION], as_prompt=True).partition(_MARK)[2]
+        opening_stop = self._stop_pattern.match(next_turn.lstrip())
+        self._default_stop = opening_stop[0] if opening_stop else native_stop
+        self._stops_natively = opening_stop is None
+
+    def replies(self, messages: Messages, tools: Tools, first: int, findings: list[Finding]) -> list[Reply]:
+        """The replies to train, from `messages[first]` on."""
+        findings += self._template.changes(messages, tools)
+        if first == 0 and messages and messages[0]["role"] == "assistant":
+            findings.append(Finding("opening_reply"))
+        replies = []
+        shown = 0
+        for index in range(max(first, 1), len(messages)):
+            if is_trained(messages[index]):
+                prompt = self._template.write(messages[:index], tools, as_prompt=True)
+                _require_shown(messages[shown:index], prompt)
+                shown = index
+                replies.append(self._reply(prompt, messages[:index], messages[index], tools, findings))
+        if not replies:
+            raise UnusableRowError("nothing_to_learn", "no reply follows a prompt without `weight: 0`")
+        return replies
+
+    def prompt(self, messages: Messages, tools: Tools, findings: list[Finding]) -> str:
+        findings += self._template.changes(messages, tools)
+        prompt = self._template.write(messages, tools, as_prompt=True)
+        _require_shown(messages, prompt)
+        return prompt
+
+    def _reply(
+        self, prompt: str, history: Messages, message: dict[str, Any], tools: Tools, findings: list[Finding]
+    ) -> Reply:
+        whole = self._template.write([*history, message], tools)
+        turn = whole[len(prompt) :] if whole.startswith(prompt) else self._last_turn(whole, history, tools)
+        text, stop = self._without_ending(turn, findings)
+        reasoning, answer = _reasoning_and_answer(message)
+        text = _with_reasoning(prompt, text, reasoning, findings)
+        calls = message.get("tool_calls") or []
+        for call in calls:
+            function = call["function"]
+            if not all(_appears(part, text) for part in (function["name"], *_strings(function.get("arguments")))):
+                raise UnusableRowError("text_lost", f"the call of {excerpt(function['name'])}")
+        if not _appears(answer, text):
+            if not calls:
+                raise UnusableRowError("text_lost", f"the reply {excerpt(answer)}")
+            findings.append(Finding("text_beside_call"))
+        return Reply(prompt, text, self._stop_tokens[stop])
+
+    def _last_turn(self, whole: str, history: Messages, tools: Tools) -> str:
+        """For a template whose prompt is not how it writes the same history once the reply is there."""
+        lead = self._template.write([*history, _MARKED_REPLY], tools).rpartition(_MARK)[0]
+        shared = commonprefix([lead, whole])
+        if shared != lead:
+            shared = _OPEN_TAG.sub("", shared)
+        return whole[len(shared) :]
+
+    def _without_ending(self, turn: str, findings: list[Finding]) -> tuple[str, str]:
+        # The text itself may spell a stop token, so the search starts at the template's own ending.
+        if turn.endswith(self._ending):
+            end = len(turn) - len(self._ending)
+            stop = self._stop_pattern.search(turn, end)
+        else:
+            end = len(turn.rstrip())
+            stop = max(self._stop_pattern.finditer(turn), key=re.Match.start, default=None)
+        if stop:
+            return turn[: stop.start()], stop[0]
+        if self._stops_natively:
+            findings.append(Finding("native_stop", self._default_stop))
+        return turn[:end], self._default_stop
+
+
+def is_trained(message: dict[str, Any]) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def _reasoning_and_answer(message: dict[str, Any]) -> tuple[str, str]:
+    content = message.get("content") or ""
+    if message.get("reasoning_content") or _END_THINK not in content:
+        return (message.get("reasoning_content") or "").strip(), content
+    reasoning, _, answer = content.partition(_END_THINK)
+    return reasoning.strip().removeprefix(_THINK).strip(), answer
+
+
+def _with_reasoning(prompt: str, text: str, reasoning: str, findings: list[Finding]) -> str:
+    """Puts back reasoning that the template dropped, and closes a <think> that the prompt opened."""
+    opened = prompt[-64:].rstrip().endswith(_THINK)
+    if opened and text.lstrip().startswith(_THINK):
+        text = text.lstrip().removeprefix(_THINK).lstrip("\n")
+    thought, closed, _ = text.partition(_END_THINK)
+    if not _appears(reasoning, thought):
+        if closed:
+            raise UnusableRowError("text_lost", f"the reasoning {excerpt(reasoning)}")
+        findings.append(Finding("reasoning_as_text"))
+    elif closed or not opened:
+        return text
+    opening = "" if opened else f"{_THINK}\n"
+    return f"{opening}{reasoning}\n{_END_THINK}\n\n{text.lstrip()}"
+
+
+def _require_shown(messages: Messages, prompt: str) -> None:
+    for message in messages:
+        if message["role"] != "assistant" and not _appears(message.get("content") or "", prompt):
+            raise UnusableRowError("text_lost", f"the {message['role']} message {excerpt(message['content'])}")
+
+
+def _appears(part: str, text: str) -> bool:
+    """Templates trim text, and some write it as a JSON string."""
+    part = part.strip()
+    return part in text or any(json.dumps(part, ensure_ascii=escaped)[1:-1] in text for escaped in (False, True))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)

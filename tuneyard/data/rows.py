@@ -1,0 +1,79 @@
+"""The rules that decide how much of a rendered row is trained on, and which rows count as the same."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+
+from tuneyard.data.findings import Finding, excerpt
+from tuneyard.data.render import Rendered, TokenSequence
+from tuneyard.data.replies import is_trained
+from tuneyard.spec.dataset import Method
+
+
+@dataclass
+class FittedRow:
+    sequences: list[TokenSequence]
+    """Empty for a row that is left out."""
+    length: int
+    """Of the longest sequence, before cutting."""
+    findings: list[Finding]
+
+
+def length_limit(max_tokens: int, context_tokens: int | None, method: Method) -> int:
+    # A GRPO prompt must leave room for at least one token of reply.
+    return min(max_tokens, context_tokens - (method == "grpo")) if context_tokens else max_tokens
+
+
+def fit(rendered: Rendered, method: Method, limit: int) -> FittedRow:
+    length = max(map(len, rendered.sequences), default=0)
+    if length <= limit:
+        return FittedRow(rendered.sequences, length, rendered.findings)
+    sizes = f"{length:,} tokens, and the limit is {limit:,}"
+    if method == "grpo":
+        return FittedRow([], length, [Finding("prompt_too_long", sizes)])
+    kept = [cut for sequence in rendered.sequences if (cut := _cut(sequence, limit))]
+    # A preference needs both of its sides.
+    if not kept or (method == "dpo" and len(kept) < len(rendered.sequences)):
+        return FittedRow([], length, [Finding("reply_cut_off", sizes)])
+    return FittedRow(kept, length, [*rendered.findings, Finding("truncated", sizes)])
+
+
+def _cut(sequence: TokenSequence, limit: int) -> TokenSequence | None:
+    """Tokens after the last target would be computed for nothing, so they go too."""
+    targets = np.flatnonzero(sequence.trained[:limit])
+    if not len(targets):
+        return None
+    end = targets[-1] + 1
+    return TokenSequence(sequence.tokens[:end], sequence.trained[:end])
+
+
+def answer_finding(row: dict[str, Any]) -> Finding:
+    """For a GRPO row whose answer the reward cannot read."""
+    answer = str(row.get("answer") if row.get("answer") is not None else "")
+    return Finding("answer_unreadable", excerpt(answer)) if answer.strip() else Finding("answer_missing")
+
+
+def row_hash(row: dict[str, Any], method: Method) -> int:
+    """Equal for duplicates. A GRPO row's other fields, such as a running number, do not make it a new row."""
+    content = [row["prompt"], row.get("tools"), row.get("answer")] if method == "grpo" else row
+    return _hash(orjson.dumps(content, option=orjson.OPT_SORT_KEYS))
+
+
+def prompt_hash(row: dict[str, Any]) -> int:
+    """Equal for rows that ask the same before their first trained reply, whatever the letter case and spacing."""
+    if "prompt" in row:
+        messages = row["prompt"]
+    elif "messages" in row:
+        turns = row["messages"]
+        messages = turns[: next((index for index in range(1, len(turns)) if is_trained(turns[index])), len(turns))]
+    else:
+        messages = [{"role": "text", "content": row["text"]}]
+    words = [(message["role"], (message.get("content") or "").casefold().split()) for message in messages]
+    return _hash(orjson.dumps(words))
+
+
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")

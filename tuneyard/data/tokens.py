@@ -1,0 +1,234 @@
+"""The token file: a dataset rendered once for one model, as an Arrow IPC file that is read by memory map.
+
+It has a record for every canonical row, left-out ones included, so that preflight needs nothing else.
+"""
+
+import hashlib
+import os
+import struct
+import uuid
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple, cast, overload
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tuneyard.data.findings import Finding
+from tuneyard.data.render import Draft, Renderer, TokenSequence, description_files
+from tuneyard.data.rows import FittedRow, answer_finding, fit, length_limit, prompt_hash, row_hash
+from tuneyard.rewards.scorer import Scorer
+from tuneyard.spec.dataset import Method
+from tuneyard.spec.errors import TuneyardError
+from tuneyard.spec.job import Grpo
+
+# Raise this when the schema changes, or when a row would be rendered differently: cached files are keyed by it.
+FORMAT_VERSION = 1
+
+SCHEMA = pa.schema(
+    [
+        ("line", pa.uint64()),
+        ("length", pa.uint32()),  # Of the longest sequence, before cutting.
+        ("longest", pa.uint32()),  # The same after cutting; 0 for a row that is left out.
+        ("token_count", pa.uint32()),
+        ("trained_count", pa.uint32()),
+        ("row_hash", pa.uint64()),
+        ("prompt_hash", pa.uint64()),
+        ("tokens", pa.list_(pa.list_(pa.uint32()))),
+        ("trained", pa.list_(pa.list_(pa.bool_()))),
+        ("row", pa.binary()),  # The canonical row as JSON, for GRPO's rewards.
+        ("findings", pa.list_(pa.struct([("kind", pa.string()), ("detail", pa.string())]))),
+    ]
+)
+
+_BATCH_ROWS = 1024
+_BATCH_CHARACTERS = 1_000_000
+
+
+class TokenFileError(TuneyardError):
+    code = "token_file_unreadable"
+
+
+@dataclass(frozen=True)
+class TokenRow:
+    line: int
+    sequences: list[TokenSequence]
+    row: dict[str, Any] | None
+
+
+class TokenFile(Sequence[TokenRow]):
+    """The rows that can be trained on, in the dataset's order."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            reader = pa.ipc.open_file(pa.memory_map(str(path)))
+            metadata = reader.schema.metadata or {}
+            if (found := int(metadata[b"version"])) != FORMAT_VERSION:
+                raise TokenFileError(
+                    f"{path.name} is a token file of version {found}, and this Tuneyard reads version "
+                    f"{FORMAT_VERSION}. Run the same Tuneyard version on the server and its workers."
+                )
+            self.method = cast(Method, metadata[b"method"].decode())
+            self.limit = int(metadata[b"limit"])
+            self._batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
+        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+            raise TokenFileError(f"{path.name} is not a whole token file ({error}). Submit the job again.") from error
+        self._starts = [0, *accumulate(batch.num_rows for batch in self._batches)]
+        self.source_rows: int = self._starts[-1]
+        self._usable = np.flatnonzero(self.source_column("longest"))
+
+    def __len__(self) -> int:
+        return len(self._usable)
+
+    @overload
+    def __getitem__(self, index: int) -> TokenRow: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[TokenRow]: ...
+    def __getitem__(self, index: int | slice) -> TokenRow | list[TokenRow]:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        record = int(self._usable[index])
+        number = bisect_right(self._starts, record) - 1
+        batch, offset = self._batches[number], record - self._starts[number]
+        sequences = [
+            TokenSequence(tokens.values.to_numpy().astype(np.int64), trained.values.to_numpy(zero_copy_only=False))
+            for tokens, trained in zip(batch["tokens"][offset], batch["trained"][offset], strict=True)
+        ]
+        row = batch["row"][offset].as_py()
+        return TokenRow(batch["line"][offset].as_py(), sequences, orjson.loads(row) if row else None)
+
+    def __reduce__(self) -> tuple[type["TokenFile"], tuple[Path]]:
+        """A data loader's process maps the file again, where Arrow would copy all of it."""
+        return TokenFile, (self.path,)
+
+    @cached_property
+    def longest_row(self) -> int:
+        return int(self.source_column("longest").max(initial=0))
+
+    def column(self, name: str) -> NDArray[Any]:
+        """A number column of `SCHEMA`, indexed like the file."""
+        return self.source_column(name)[self._usable]
+
+    def source_column(self, name: str) -> NDArray[Any]:
+        """The same with the left-out rows in it."""
+        return pa.chunked_array([batch[name] for batch in self._batches], SCHEMA.field(name).type).to_numpy()
+
+    def findings(self, listed: int) -> dict[str, tuple[int, list[tuple[int, Finding]]]]:
+        """For each kind, how many rows have it, and the first `listed` of them with their lines."""
+        found: dict[str, tuple[int, list[tuple[int, Finding]]]] = {}
+        for batch in self._batches:
+            kinds, details = batch["findings"].flatten().flatten()
+            lines = batch["line"].take(pc.list_parent_indices(batch["findings"]))
+            for kind in kinds.unique().to_pylist():
+                count, first = found.get(kind, (0, []))
+                positions = pc.indices_nonzero(pc.equal(kinds, kind))
+                for position in positions[: listed - len(first)].to_pylist():
+                    first.append((lines[position].as_py(), Finding(kind, details[position].as_py())))
+                found[kind] = count + len(positions), first
+        return found
+
+
+def token_file_key(rows_sha256: str, model_folder: Path, method: Method, max_tokens: int) -> str:
+    """Equal keys mean equal token files. It reads the model's small files, and loads no tokenizer."""
+    model = {
+        path.name: hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in [*description_files(model_folder), *model_folder.glob("additional_chat_templates/*.jinja")]
+        if not path.name.endswith(".index.json")
+    }
+    # Tokenizer classes rebuild parts of tokenizer.json, so the library's version matters too.
+    facts = [FORMAT_VERSION, version("transformers"), rows_sha256, model, method, max_tokens]
+    return hashlib.sha256(orjson.dumps(facts, option=orjson.OPT_SORT_KEYS)).hexdigest()
+
+
+class _Source(NamedTuple):
+    line: int
+    row: dict[str, Any]
+    draft: Draft
+
+
+def write_token_file(
+    rows: Path,
+    lines: Path,
+    target: Path,
+    model_folder: Path,
+    method: Method,
+    max_tokens: int,
+    progress: Callable[[float], None] | None = None,
+) -> None:
+    """`progress` gets the share done, on the calling thread, and may raise to cancel. `target` is whole or absent."""
+    renderer = Renderer.load(model_folder)
+    limit = length_limit(max_tokens, renderer.context_tokens, method)
+    schema = SCHEMA.with_metadata({"version": str(FORMAT_VERSION), "method": method, "limit": str(limit)})
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    with ExitStack() as stack:
+        stack.callback(partial.unlink, missing_ok=True)
+        # Not entered, so that its process starts only if an answer is more than a plain number.
+        scorer = Scorer(Grpo().rewards)
+        stack.callback(scorer.close)
+        with pa.ipc.new_file(str(partial), schema) as writer, ThreadPoolExecutor(1) as tokenizing:
+            # This thread fills in the next batch's templates while the tokenizer's threads work on the last.
+            pending: Future[None] | None = None
+
+            def write(batch: list[_Source], unreadable: list[bool]) -> None:
+                writer.write_batch(_record_batch(batch, unreadable, renderer, method, limit))
+
+            for batch, share in _drafts(rows, lines, renderer, method):
+                unreadable = scorer.unreadable([source.row for source in batch]) if method == "grpo" else []
+                if pending:
+                    pending.result()
+                pending = tokenizing.submit(write, batch, unreadable)
+                if progress:
+                    progress(share)
+            if pending:
+                pending.result()
+        partial.replace(target)
+
+
+def _drafts(rows: Path, lines: Path, renderer: Renderer, method: Method) -> Iterator[tuple[list[_Source], float]]:
+    with rows.open("rb") as row_file, lines.open("rb") as line_file:
+        size = os.fstat(row_file.fileno()).st_size
+        batch: list[_Source] = []
+        characters = done = 0
+        for text in row_file:
+            if len(packed := line_file.read(8)) < 8:
+                raise TokenFileError("The dataset's rows and line numbers do not match. Upload it again.")
+            row = orjson.loads(text)
+            batch.append(_Source(struct.unpack("<Q", packed)[0], row, renderer.draft(row, method)))
+            done += len(text)
+            characters += len(text) + batch[-1].draft.characters
+            if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS or done == size:
+                yield batch, done / size
+                batch, characters = [], 0
+
+
+def _record_batch(
+    batch: list[_Source], unreadable: list[bool], renderer: Renderer, method: Method, limit: int
+) -> pa.RecordBatch:
+    fitted = [fit(rendered, method, limit) for rendered in renderer.tokenize([source.draft for source in batch])]
+    for index in np.flatnonzero(unreadable):
+        fitted[index] = FittedRow([], fitted[index].length, [answer_finding(batch[index].row)])
+    columns = {
+        "line": [source.line for source in batch],
+        "length": [row.length for row in fitted],
+        "longest": [max(map(len, row.sequences), default=0) for row in fitted],
+        "token_count": [sum(map(len, row.sequences)) for row in fitted],
+        "trained_count": [sum(np.count_nonzero(sequence.trained) for sequence in row.sequences) for row in fitted],
+        "row_hash": [row_hash(source.row, method) for source in batch],
+        "prompt_hash": [prompt_hash(source.row) for source in batch],
+        "tokens": [[sequence.tokens.astype(np.uint32) for sequence in row.sequences] for row in fitted],
+        "trained": [[sequence.trained for sequence in row.sequences] for row in fitted],
+        "row": [orjson.dumps(source.row) if method == "grpo" else None for source in batch],
+        "findings": [[finding._asdict() for finding in row.findings] for row in fitted],
+    }
+    return pa.RecordBatch.from_pydict(columns, schema=SCHEMA)
