@@ -48,6 +48,11 @@ class WorkFolder:
         return self.root / "stop"
 
     @property
+    def rank_failure(self) -> Path:
+        """Where a later rank leaves its `Ended`, for the first rank to report."""
+        return self.root / "rank-failure.json"
+
+    @property
     def checkpoints(self) -> Path:
         return self.root / "checkpoints"
 

@@ -1,1 +1,1 @@
-"""The trainer: a plain program that runs one job from a work folder."""
+"""The trainer: a plain program that turns a work folder's task into events, checkpoints and an adapter."""

@@ -1,0 +1,120 @@
+"""Builds work folders the way the platform does, and runs the trainer on them."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from tuneyard.data.tokens import write_token_file
+from tuneyard.data.validate import validate
+from tuneyard.spec.dataset import ReadOptions
+from tuneyard.spec.events import Event, Log, Step
+from tuneyard.spec.job import JobSpec
+from tuneyard.spec.workfolder import TrainerTask, WorkFolder
+from tuneyard.training import program
+from tuneyard.training.eventlog import EventLog
+from tuneyard.training.hardware import Hardware
+from tuneyard.training.process import StopSwitch
+from tuneyard.training.session import Session
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def chat(*turns):
+    roles = ["user", "assistant"] * len(turns)
+    return {"messages": [{"role": role, "content": text} for role, text in zip(roles, turns, strict=False)]}
+
+
+def problem(prompt, answer):
+    return {"messages": {"role": "user", "content": prompt}, "gt_answer": answer}
+
+
+CHATS = [chat(f"Ticket {number}{'!' * number}", "ok" + " done" * (number % 3)) for number in range(12)]
+# A random model sometimes ends a reply with the right digit, which is all that GRPO needs to begin.
+SEVENS = [problem(f"{number}+{7 - number}?", "7") for number in range(8)]
+SEVENS_SETTINGS = {"group_size": 32, "max_completion_tokens": 8}
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: WorkFolder
+
+    @classmethod
+    def create(cls, root, model, rows, *, method="sft", evaluation_rows=None, cpu=False, revision=None, **settings):
+        root.mkdir(parents=True, exist_ok=True)
+        given = {"model": "acme/tiny", "datasets": ["data"], "evaluation": {"fraction": 0}} | settings
+        spec = JobSpec.model_validate(given).resolved(method)
+        task = TrainerTask(
+            job_id="job-1",
+            spec=spec,
+            model_path=model,
+            model_revision=revision,
+            train_files=[_token_file(root, "train", rows, model, spec)],
+            evaluation_file=evaluation_rows and _token_file(root, "evaluation", evaluation_rows, model, spec),
+            cpu=cpu,
+        )
+        folder = WorkFolder(root)
+        folder.task.write_text(task.model_dump_json())
+        return cls(folder)
+
+    @property
+    def task(self):
+        return TrainerTask.model_validate_json(self.folder.task.read_bytes())
+
+    def run(self):
+        return program.run(self.folder, StopSwitch(self.folder))
+
+    def session(self, hardware=None):
+        hardware = hardware or Hardware.detect(self.task.cpu)
+        return Session.load(self.task, self.folder, EventLog(self.folder.events), StopSwitch(self.folder), hardware)
+
+    def start(self, ranks=1, environment=None, **options):
+        launcher = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={ranks}",
+        ]
+        return subprocess.Popen(
+            [sys.executable, *(launcher if ranks > 1 else []), "-m", "tuneyard.training", self.folder.root],
+            cwd=REPOSITORY,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | (environment or {}),
+            start_new_session=True,
+            **options,
+        )
+
+    def resume_from(self, step):
+        """As a new attempt would: with the checkpoint, and no earlier events or request to stop."""
+        self.folder.task.write_text(self.task.model_copy(update={"resume_step": step}).model_dump_json())
+        self.folder.events.unlink()
+        self.folder.stop_request.unlink(missing_ok=True)
+        return self
+
+    def events(self, kind=object):
+        text = self.folder.events.read_text() if self.folder.events.exists() else ""
+        events = [Event.model_validate_json(line) for line in text.split("\n")[:-1]]
+        assert [event.number for event in events] == list(range(1, len(events) + 1))
+        return [event.body for event in events if isinstance(event.body, kind)]
+
+    def metric(self, name):
+        return [step.metrics[name] for step in self.events(Step)]
+
+    def warnings(self):
+        return [log.message for log in self.events(Log) if log.level == "warning"]
+
+    def adapter(self):
+        return load_file(self.folder.result / "adapter_model.safetensors")
+
+
+def _token_file(root, name, rows, model, spec):
+    source, canonical, lines = (root / f"{name}.{ending}" for ending in ("jsonl", "rows", "lines"))
+    source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with canonical.open("wb") as row_file, lines.open("wb") as line_file:
+        assert validate(source, ReadOptions(method=spec.method), rows=row_file, lines=line_file).usable
+    write_token_file(canonical, lines, root / f"{name}.tokens", model, spec.method, spec.training.max_tokens)
+    return f"{name}.tokens"

@@ -1,0 +1,37 @@
+"""`python -m tuneyard.training WORKDIR`"""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from tuneyard.spec.workfolder import SUPERVISED_VARIABLE, WorkFolder
+from tuneyard.training.process import StopSwitch, die_with_supervisor
+from tuneyard.training.program import run
+
+
+def main() -> NoReturn:
+    parser = argparse.ArgumentParser(prog="python -m tuneyard.training", description="Train a work folder's task.")
+    parser.add_argument("workdir", type=Path, help="a folder that holds task.json and the token files it names")
+    folder = WorkFolder(parser.parse_args().workdir.absolute())
+    if not folder.root.is_dir():
+        parser.error(f"{folder.root} is not a folder")
+
+    # Both come before torch is imported, which takes many seconds.
+    stop = StopSwitch(folder)
+    signal.signal(signal.SIGTERM, stop.on_signal)
+    if os.environ.get(SUPERVISED_VARIABLE):
+        die_with_supervisor()
+
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_ERROR_REPORTING="false")
+    ended = run(folder, stop)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Exit handlers would wait for a tracker that is down, or for a rank that has died, while the GPU stays taken.
+    os._exit(1 if ended.outcome == "failed" else 0)
+
+
+if __name__ == "__main__":
+    main()

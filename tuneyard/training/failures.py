@@ -1,0 +1,65 @@
+"""Turns an exception into a Failure that says what happened and what to do."""
+
+import errno
+import traceback
+from collections.abc import Iterator
+
+from tuneyard.spec.errors import TuneyardError, UnavailableError
+from tuneyard.spec.events import Failure
+
+# Libraries written in C++ or Rust report these faults as general errors, with only their text to go by.
+MEMORY_TEXTS = ("out of memory", "can't allocate memory", "cannot allocate memory", "std::bad_alloc", "alloc_failed")
+DISK_TEXTS = ("no space left on device", "disk quota exceeded", "file write failed", "unexpected pos ")
+LOST_RANK_TEXTS = ("connection closed by peer", "connection reset by peer")
+# By name, so that a failure to import torch can be explained too.
+DEVICE_ERRORS = {"AcceleratorError", "DistError"}
+
+
+def explain(error: BaseException) -> Failure:
+    code, message, retry = _diagnose(error)
+    details = "".join(traceback.format_exception(error))
+    return Failure(code=code, message=_printable(message), traceback=_printable(details), retry=retry)
+
+
+def _diagnose(error: BaseException) -> tuple[str, str, bool]:
+    causes = list(_causes(error))
+    kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
+    text = " ".join(str(cause) for cause in causes if not isinstance(cause, TuneyardError)).lower()
+    numbers = {cause.errno for cause in causes if isinstance(cause, OSError)}
+    summary = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(". ")[:300]
+
+    if kinds & {"MemoryError", "OutOfMemoryError"} or any(sign in text for sign in MEMORY_TEXTS):
+        return (
+            "out_of_memory",
+            "The job ran out of memory. Lower training.max_tokens (for GRPO, also grpo.max_completion_tokens), "
+            "or choose a smaller model or a GPU with more memory.",
+            False,
+        )
+    if numbers & {errno.ENOSPC, errno.EDQUOT} or any(sign in text for sign in DISK_TEXTS):
+        return "disk_full", "The worker's disk is full. Ask its operator to free space in its work folder.", True
+    if isinstance(error, TuneyardError):
+        return error.code, error.message, isinstance(error, UnavailableError)
+    if kinds & DEVICE_ERRORS or any(sign in text for sign in LOST_RANK_TEXTS):
+        return (
+            "device_failed",
+            f"A device, or one of the job's processes, failed ({summary}). If it recurs, have the worker checked.",
+            True,
+        )
+    return (
+        "trainer_error",
+        f"The trainer stopped on an unexpected error ({summary}). Report it with the traceback.",
+        False,
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _printable(text: str) -> str:
+    """A path can hold half of a surrogate pair, which JSON cannot."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,84 @@
+"""The device that this process trains on, and its place among the job's ranks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tuneyard.training.process import StopRequestedError, rank_count, rank_index
+
+Value = TypeVar("Value")
+
+# A rank waits this long for the others, which may still be loading the model or sampling long replies.
+RANK_TIMEOUT = timedelta(hours=2)
+
+# cuDNN's attention is left out: it builds a new plan for every shape, and unpadded rows rarely repeat one.
+ATTENTION_KERNELS = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.OVERRIDEABLE,
+    SDPBackend.MATH,
+]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    """Of the frozen weights and the matrix products. Adapters and optimizer state are always fp32."""
+    checkpoint_activations: bool = False
+    rank: int = 0
+    ranks: int = 1
+
+    @classmethod
+    def detect(cls, cpu: bool) -> Self:
+        accelerator = None if cpu else torch.accelerator.current_accelerator(check_available=True)
+        if accelerator is None:
+            return cls(torch.device("cpu"), rank=rank_index(), ranks=rank_count())
+        device = torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", "0")))
+        return cls(device, torch.bfloat16, checkpoint_activations=True, rank=rank_index(), ranks=rank_count())
+
+    @property
+    def cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def mixed_precision(self) -> bool:
+        return self.dtype != torch.float32
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Select the device and join the other ranks."""
+        if not self.cpu:
+            torch.accelerator.set_device_index(self.device.index)
+        if self.ranks > 1:
+            dist.init_process_group(dist.get_default_backend_for_device(self.device), timeout=RANK_TIMEOUT)
+        try:
+            with sdpa_kernel(ATTENTION_KERNELS):
+                yield
+        except StopRequestedError:
+            self._leave()
+            raise
+        self._leave()
+
+    def _leave(self) -> None:
+        """Not after a failure: the other ranks are then in some collective, and leaving would wait for them."""
+        if self.ranks > 1:
+            dist.destroy_process_group()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.mixed_precision)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, in rank order. All ranks must call this together."""
+        if self.ranks == 1:
+            return [value]
+        values = [value] * self.ranks
+        dist.all_gather_object(values, value)
+        return values

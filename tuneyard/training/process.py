@@ -1,0 +1,58 @@
+"""The trainer as a process: its rank, requests to stop, and its supervisor's death. Needs no torch."""
+
+import os
+import signal
+import threading
+from types import FrameType
+
+from tuneyard.spec.workfolder import WorkFolder
+
+
+def rank_index() -> int:
+    return int(os.environ.get("RANK", "0"))
+
+
+def rank_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+class StopRequestedError(Exception):
+    """Leaves work that has nothing to save: loading, or the final evaluation."""
+
+
+class StopSwitch:
+    """This rank's view of a request to stop. Ranks see it at different moments, so they compare before acting."""
+
+    def __init__(self, folder: WorkFolder) -> None:
+        self._folder = folder
+        self._signalled = False
+
+    def on_signal(self, number: int, frame: FrameType | None) -> None:
+        self._signalled = True
+
+    @property
+    def requested(self) -> bool:
+        return self._signalled or self._folder.stop_request.exists()
+
+    def raise_if_requested(self) -> None:
+        if self.requested:
+            raise StopRequestedError
+
+
+def die_with_supervisor() -> None:
+    """Kill this process group when standard input ends, which it does however the supervisor died."""
+    # The pipe moves to a descriptor that children do not inherit, so that none of them reads from it or waits on it.
+    lifeline = os.dup(0)
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.close(nothing)
+
+    def watch() -> None:
+        try:
+            # Not sys.stdin: a thread blocked there holds a lock that the interpreter needs in order to exit.
+            while os.read(lifeline, 4096):
+                pass
+        finally:
+            os.killpg(os.getpgrp(), signal.SIGKILL)
+
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()

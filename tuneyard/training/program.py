@@ -1,0 +1,78 @@
+"""Runs a work folder's task so that, whatever happens and on whichever rank, the last event is `Ended`."""
+
+import os
+import sys
+import threading
+import time
+
+from tuneyard.spec.events import Ended, EventBody, Step
+from tuneyard.spec.workfolder import TrainerTask, WorkFolder
+from tuneyard.training.eventlog import EventLog
+from tuneyard.training.failures import explain
+from tuneyard.training.process import StopRequestedError, StopSwitch, rank_count, rank_index
+
+
+def run(folder: WorkFolder, stop: StopSwitch) -> Ended:
+    first_rank = rank_index() == 0
+    events = EventLog(folder.events if first_rank else None)
+    reached = _StepReached()
+    events.listeners.append(reached.listen)
+    if first_rank and rank_count() > 1:
+        folder.rank_failure.unlink(missing_ok=True)
+        threading.Thread(target=_relay_rank_failure, args=(folder, events, reached), daemon=True).start()
+
+    try:
+        events.phase("loading")
+        task = TrainerTask.model_validate_json(folder.task.read_bytes())
+        reached.step = task.resume_step or 0
+        # Imported here, so that a broken installation is reported like any other failure.
+        from tuneyard.training.recipe import train
+
+        train(task, folder, events, stop)
+        ended = Ended(outcome="succeeded", step=reached.step)
+    except StopRequestedError:
+        ended = Ended(outcome="stopped", step=reached.step)
+    except Exception as error:
+        ended = Ended(outcome="failed", step=reached.step, failure=explain(error))
+        if rank_count() > 1:
+            ended = _first_failure(folder, ended) if first_rank else _leave_failure(folder, ended)
+    _finish(events, ended)
+    return ended
+
+
+class _StepReached:
+    step = 0
+
+    def listen(self, body: EventBody) -> None:
+        if isinstance(body, Step):
+            self.step = body.step
+
+
+def _finish(events: EventLog, ended: Ended) -> None:
+    try:
+        events.emit(ended)
+    except OSError as error:
+        print(f"The last event could not be written ({error}): {ended.model_dump_json()}", file=sys.stderr)
+
+
+def _leave_failure(folder: WorkFolder, ended: Ended) -> Ended:
+    """Only the first rank writes events, so the others leave their failure where it looks."""
+    draft = folder.rank_failure.with_suffix(f".{rank_index()}")
+    draft.write_text(ended.model_dump_json())
+    draft.replace(folder.rank_failure)
+    return ended
+
+
+def _first_failure(folder: WorkFolder, own: Ended) -> Ended:
+    """When another rank has failed, this one's error is only that it lost the connection."""
+    if not folder.rank_failure.exists():
+        return own
+    return own.model_copy(update={"failure": Ended.model_validate_json(folder.rank_failure.read_bytes()).failure})
+
+
+def _relay_rank_failure(folder: WorkFolder, events: EventLog, reached: _StepReached) -> None:
+    """On GPUs, a rank whose peer has failed gets no error: it waits in a collective until it is killed."""
+    while not folder.rank_failure.exists():
+        time.sleep(0.5)
+    _finish(events, _first_failure(folder, Ended(outcome="failed", step=reached.step)))
+    os._exit(1)

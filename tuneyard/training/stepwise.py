@@ -1,0 +1,212 @@
+"""What our SFT and GRPO trainers share: one batch is one optimizer step, split into passes inside the step."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from datasets import Dataset
+from torch.utils.data import DataLoader
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from tuneyard.data.tokens import TokenRow
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.events import CheckpointSaved, Step
+from tuneyard.training.outputs import Layout, write_checkpoint
+from tuneyard.training.session import Session
+
+Config = TypeVar("Config", bound=TrainingArguments)
+
+CHECKPOINT_SECONDS = 600
+SCHEDULERS = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup"}
+
+
+@dataclass(frozen=True)
+class StepWork:
+    passes: list[dict[str, Any]]
+    """This rank's inputs to `compute_loss`."""
+    filler: dict[str, Any]
+    """A pass that adds nothing to the loss, for a rank that has fewer than the others."""
+    tokens: int
+    """Of the whole step, on all ranks."""
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+def make_config(kind: type[Config], session: Session, **settings: Any) -> Config:
+    training, hardware = session.spec.training, session.hardware
+    model_config = session.model.config
+    text_config = model_config.get_text_config()
+    config = kind(
+        output_dir=str(session.folder.root),
+        max_steps=session.plan.total_steps,
+        learning_rate=training.learning_rate,  # type: ignore[arg-type]
+        lr_scheduler_type=SCHEDULERS[training.scheduler],
+        warmup_steps=training.warmup_steps,
+        optim="adamw_torch_fused",
+        weight_decay=0.0,
+        max_grad_norm=1.0,
+        seed=training.seed,
+        use_cpu=hardware.cpu,
+        bf16=hardware.mixed_precision,
+        activation_checkpointing=hardware.checkpoint_activations,
+        # Adapters on a vision tower, or on an expert that no token chose, get no gradient.
+        ddp_find_unused_parameters=text_config is not model_config or hasattr(text_config, "num_experts_per_tok"),
+        ddp_broadcast_buffers=False,
+        logging_steps=1,
+        logging_nan_inf_filter=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        # The router's balance is a mean over one pass, so it would tie the result to the token budget.
+        **{"router_aux_loss_coef": 0.0, **settings},
+    )
+    # With several GPUs in sight, the Trainer would spread one process over all of them.
+    config._n_gpu = min(config.n_gpu, 1)
+    return config
+
+
+class Stepwise(Trainer):
+    """Goes before a TRL trainer among a class's bases. The class supplies `plan_step` and a `compute_loss`."""
+
+    def __init__(self, session: Session, args: TrainingArguments, **arguments: Any) -> None:
+        self.session = session
+        super().__init__(
+            model=session.model,
+            args=args,
+            processing_class=session.renderer.tokenizer,
+            # TRL insists on a dataset, and only looks at its first row.
+            train_dataset=Dataset.from_dict({"prompt": [""]}),
+            callbacks=[_Checkpointing(session)],
+            **arguments,
+        )
+        self.remove_callback(PrinterCallback)
+
+    def plan_step(self, step: int, rows: Sequence[TokenRow]) -> StepWork:
+        raise NotImplementedError
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        return self._batches(first_step=1)
+
+    def get_resumed_dataloader(self, dataloader: DataLoader[Any], num_batches: int) -> DataLoader[Any]:
+        return self._batches(first_step=num_batches + 1)
+
+    def _batches(self, first_step: int) -> DataLoader[Any]:
+        """The whole job as one of the Trainer's epochs. Every rank gets the whole batch, and picks its own share."""
+        session = self.session
+
+        def load(step: Any) -> dict[str, Any]:
+            return {"step": step, "rows": [session.split.train[index] for index in session.plan.rows(step)]}
+
+        steps: Any = range(first_step, session.plan.total_steps + 1)
+        return DataLoader(steps, batch_size=None, collate_fn=load)
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+        session, step = self.session, inputs["step"]
+        self._step_started = time.perf_counter()
+        # A few models have dropout that cannot be switched off. This makes it repeat after a resume.
+        seeds = np.random.SeedSequence([session.spec.training.seed, step, session.hardware.rank])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
+        # TRL reads this flag to tell a training batch from an evaluation batch.
+        model.train()
+        self._work = work = self.plan_step(step, inputs["rows"])
+
+        # Sharded engines communicate on every pass, and DDP on the last, so no rank may run fewer than another.
+        count = max(1, *session.hardware.gather(len(work.passes)))
+        loss = torch.zeros((), device=self.args.device)
+        for number, one_pass in enumerate(work.passes + [work.filler] * (count - len(work.passes)), 1):
+            with self.accelerator.no_sync(model) if number < count else nullcontext():
+                loss += super().training_step(model, one_pass)
+        self._require_finite("loss", sum(session.hardware.gather(loss.item())))
+        return loss
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return inputs
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        norm = super()._clip_grad_norm(model)
+        self._require_finite("gradient", float(norm))
+        return norm
+
+    def _require_finite(self, name: str, value: float) -> None:
+        if not math.isfinite(value):
+            raise UserError(
+                f"The {name} became {value} at step {self.state.global_step + 1}, so training stopped before it could "
+                "spoil the adapter. Lower training.learning_rate or tuning.alpha. If this is step 1, the model's "
+                "own weights are at fault: choose another model.",
+                code="not_finite",
+            )
+
+    @contextmanager
+    def local_metrics(self) -> Iterator[None]:
+        """TRL's losses gather metrics on every pass, in shapes that must match across ranks. Ours differ."""
+        accelerator = self.accelerator
+        self.accelerator = _WithoutCollectives(accelerator)
+        try:
+            yield
+        finally:
+            self.accelerator = accelerator
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Replaces TRL's, whose means over passes depend on the token budget, and whose history only grows."""
+        self._metrics["train"].clear()  # type: ignore[attr-defined]
+        # The Trainer also logs a summary at the end.
+        if "loss" not in logs:
+            return
+        step, seconds = self.state.global_step, time.perf_counter() - self._step_started
+        metrics = logs | self._work.metrics | {"epoch": self.session.plan.epoch(step), "seconds": seconds}
+        metrics |= {"tokens": self._work.tokens, "tokens_per_second": self._work.tokens / seconds}
+        self.session.events.emit(Step(step=step, metrics=metrics))
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        session, step = self.session, self.state.global_step
+        if self.control.should_training_stop:
+            session.events.phase("saving")
+        if session.hardware.rank == 0:
+            layout = Layout(token_budget=session.log_probs.token_budget)
+            write_checkpoint(session.folder.checkpoint(step), self, session.task, layout)
+        session.events.emit(CheckpointSaved(step=step))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The session has loaded the adapter already."""
+
+    def _send_telemetry(self) -> None:
+        """Tuneyard reports to nobody."""
+
+
+class _WithoutCollectives:
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+    def gather(self, tensor: torch.Tensor, reduction: str = "sum") -> torch.Tensor:
+        return tensor
+
+    gather_for_metrics = reduce = gather
+
+
+class _Checkpointing(TrainerCallback):
+    """Decides after each step whether to save and whether to stop, the same way on every rank."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._saved_at = time.monotonic()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if every := self._session.spec.training.save_steps:
+            due = state.global_step % every == 0
+        else:
+            due = time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
+        votes = self._session.hardware.gather((due, self._session.stop.requested))
+        any_due, any_stop = map(any, zip(*votes, strict=True))
+        control.should_training_stop |= any_stop
+        # The last step is saved too, so that a crash in evaluation or upload costs no training.
+        control.should_save = any_due or control.should_training_stop
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._saved_at = time.monotonic()
