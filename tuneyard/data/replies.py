@@ -84,7 +84,7 @@ class ReplyWriter:
     def _last_turn(self, whole: str, history: Messages, tools: Tools) -> str:
         """For a template whose prompt is not how it writes the same history once the reply is there."""
         lead = self._template.write([*history, _MARKED_REPLY], tools).rpartition(_MARK)[0]
-        shared = commonprefix([lead, whole])
+        shared = commonprefix([lead, whole])  # noqa: RUF071 (these are not paths)
         if shared != lead:
             shared = _OPEN_TAG.sub("", shared)
         return whole[len(shared) :]

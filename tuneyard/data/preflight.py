@@ -1,0 +1,239 @@
+"""What would go wrong with a job, worked out from its token files before it takes a GPU."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tuneyard.data.findings import KINDS
+from tuneyard.data.memory import Hardware
+from tuneyard.data.model_config import ModelConfig
+from tuneyard.data.plan import Rows, Split, StepPlan, held_out_rows
+from tuneyard.data.preflight_settings import check_memory, check_settings
+from tuneyard.data.token_view import token_view
+from tuneyard.data.tokens import TokenFile, write_token_file
+from tuneyard.spec.base import parse
+from tuneyard.spec.dataset import Method
+from tuneyard.spec.errors import FieldError, UnavailableError
+from tuneyard.spec.job import JobSpec
+from tuneyard.spec.model import DESCRIPTION_PATTERNS
+from tuneyard.spec.preflight import LengthBin, Preflight, PreflightProblem
+
+__all__ = ["Hardware", "check_file", "preflight", "token_view"]
+
+LISTED_LINES = 20
+_MOST_BINS = 20
+
+NamedFile = tuple[str, TokenFile]
+
+
+def preflight(
+    spec: JobSpec,
+    model_folder: Path,
+    train: list[NamedFile],
+    evaluation: NamedFile | None,
+    hardware: Hardware | None,
+    *,
+    total_rows: int | None = None,
+) -> Preflight:
+    """With `total_rows`, the training files are a sample of that many rows, and the figures are scaled to match."""
+    config = ModelConfig.read(model_folder)
+    files = [file for _, file in train]
+    split = Split.of(files, evaluation[1] if evaluation else None, spec)
+    report = _measure(spec, files, evaluation[1] if evaluation else None, split, total_rows)
+
+    problems = list(_missing_rows(spec, train, evaluation, report))
+    problems += check_settings(spec, config, report.longest_row, report.steps)
+    if hardware is not None and report.train_rows:
+        report.memory_gib, refusals = check_memory(spec, config, hardware, report.longest_row)
+        problems += refusals
+    for name, file in dict.fromkeys([*train, evaluation] if evaluation else train):
+        problems += _row_findings(name, file)
+
+    duplicates, listed = _duplicates(train)
+    report.duplicate_rows = round(duplicates * _scale(files, total_rows))
+    problems += listed
+    if evaluation:
+        report.overlapping_rows, listed = _overlap(evaluation, split.train)
+        problems += listed
+    report.problems = sorted(problems, key=lambda problem: ("error", "warning", "notice").index(problem.level))
+    return report
+
+
+def check_file(rows: Path, lines: Path, method: Method, model: str, max_tokens: int | None) -> Preflight:
+    """The preflight of a job with default settings on this one file. `model` is a folder or a Hugging Face id."""
+    training = {} if max_tokens is None else {"max_tokens": max_tokens}
+    # DPO's rows are split and planned like SFT's.
+    spec = parse(JobSpec, {"model": "checked", "datasets": ["checked"], "training": training})
+    spec = spec.resolved("grpo" if method == "grpo" else "sft")
+    folder = _model_folder(model)
+    with tempfile.TemporaryDirectory(prefix="tuneyard-check-") as scratch:
+        target = Path(scratch) / "tokens.arrow"
+        write_token_file(rows, lines, target, folder, method, spec.training.max_tokens)
+        report = preflight(spec, folder, [("", TokenFile(target))], None, None)
+    for problem in report.problems:
+        problem.dataset = None
+    return report
+
+
+def _model_folder(model: str) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    try:
+        return Path(snapshot_download(model, allow_patterns=DESCRIPTION_PATTERNS, ignore_patterns=["*/*"]))
+    except errors.GatedRepoError as error:
+        message = f"{model} is gated. Accept its licence on Hugging Face, and set HF_TOKEN to your token."
+        raise FieldError("model", message) from error
+    except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
+        message = f"'{model}' is neither a folder nor a model on Hugging Face. Check the name, or set HF_TOKEN."
+        raise FieldError("model", message) from error
+    except OSError as error:
+        message = f"{model} could not be fetched from Hugging Face. Check the connection, or give a model folder."
+        raise UnavailableError(message) from error
+
+
+def _scale(files: list[TokenFile], total_rows: int | None) -> float:
+    sampled = sum(file.source_rows for file in files)
+    return max(total_rows / sampled, 1) if total_rows and sampled else 1
+
+
+def _measure(
+    spec: JobSpec, files: list[TokenFile], evaluation: TokenFile | None, split: Split, total_rows: int | None
+) -> Preflight:
+    scale = _scale(files, total_rows)
+    everything = Rows(files)
+    rows = round(sum(file.source_rows for file in files) * scale)
+    usable = round(len(everything) * scale)
+    if evaluation is not None:
+        held_out = 0
+    elif scale > 1:
+        held_out = held_out_rows(usable, spec)
+    else:
+        held_out = len(split.evaluation)
+
+    def total(column: str) -> int:
+        return round(int(split.train.column(column).sum()) * (usable - held_out) / max(len(split.train), 1))
+
+    def truncated(some: Rows) -> int:
+        return int(np.count_nonzero(some.column("length") > some.column("longest")))
+
+    report = Preflight(
+        sampled=total_rows is not None,
+        rows=rows,
+        train_rows=usable - held_out,
+        evaluation_rows=held_out,
+        left_out_rows=rows - usable,
+        truncated_rows=round(truncated(everything) * scale),
+        tokens=total("token_count"),
+        trained_tokens=total("trained_count"),
+        longest_row=max(split.train.longest_row, split.evaluation.longest_row),
+        lengths=_histogram(np.concatenate([file.source_column("length") for file in files]), scale),
+        steps=StepPlan(usable - held_out, spec).total_steps if usable else 0,
+    )
+    if evaluation is not None:
+        report.rows += evaluation.source_rows
+        report.evaluation_rows = len(evaluation)
+        report.left_out_rows += evaluation.source_rows - len(evaluation)
+        report.truncated_rows += truncated(split.evaluation)
+    return report
+
+
+def _histogram(lengths: NDArray[Any], scale: float) -> list[LengthBin]:
+    """Bins of one width, a power of two, from the shortest row's to the longest's."""
+    lengths = lengths[lengths > 0].astype(np.int64)
+    if not len(lengths):
+        return []
+    width = 1 << (int(lengths.max() - 1) // _MOST_BINS).bit_length()
+    counts = np.bincount((lengths - 1) // width)
+    first = int(lengths.min() - 1) // width
+    return [LengthBin(up_to=(n + 1) * width, rows=round(counts[n] * scale)) for n in range(first, len(counts))]
+
+
+def _missing_rows(
+    spec: JobSpec, train: list[NamedFile], evaluation: NamedFile | None, report: Preflight
+) -> Iterator[PreflightProblem]:
+    # A sample without a usable row says nothing certain about the rest of the file.
+    partly_read = report.rows > sum(file.source_rows for _, file in ([*train, evaluation] if evaluation else train))
+    if not report.train_rows:
+        reason = next(filter(None, (_main_reason(file) for _, file in train)), "The data has no rows.")
+        if partly_read:
+            yield PreflightProblem(level="warning", message=f"No row of the sample can be trained on. {reason}")
+        else:
+            yield PreflightProblem(level="error", message=f"No row is left to train on. {reason}")
+        return
+    for name, file in train:
+        if not len(file):
+            message = f"No row of this dataset is trained on. {_main_reason(file)}".strip()
+            yield PreflightProblem(level="warning", dataset=name, message=message)
+    if evaluation and not report.evaluation_rows:
+        message = f"No row of the evaluation data can be used. {_main_reason(evaluation[1])}".strip()
+        yield PreflightProblem(level="warning" if partly_read else "error", dataset=evaluation[0], message=message)
+    elif spec.evaluation.fraction and not report.evaluation_rows:
+        cause = "prompts repeat too often" if held_out_rows(report.train_rows, spec) else "there are too few rows"
+        yield PreflightProblem(
+            level="notice",
+            message=f"Nothing is held out, because {cause}, so the tuned model is not compared with the base. "
+            "Raise evaluation.fraction, or name an evaluation dataset.",
+        )
+
+
+def _main_reason(file: TokenFile) -> str:
+    """Why most rows were left out, for a file with no usable row."""
+    if not (found := file.findings(1)):
+        return ""
+    _, [(line, finding)] = max(found.values(), key=lambda entry: entry[0])
+    return f"For example, line {line}: {finding.message().removeprefix('Left out: ')}"
+
+
+def _row_findings(name: str, file: TokenFile) -> Iterator[PreflightProblem]:
+    for kind, (count, first) in file.findings(LISTED_LINES).items():
+        if KINDS[kind].level == "notice":
+            line, finding = first[0]
+            rows = f"line {line}" if count == 1 else f"{count:,} rows, from line {line}"
+            yield PreflightProblem(level="notice", dataset=name, message=finding.message(rows))
+        else:
+            for line, finding in first:
+                yield PreflightProblem(level="warning", dataset=name, line=line, message=finding.message())
+            yield from _summary(count, KINDS[kind].summary, name)
+
+
+def _duplicates(train: list[NamedFile]) -> tuple[int, list[PreflightProblem]]:
+    rows = Rows([file for _, file in train])
+    _, firsts, groups = np.unique(rows.column("row_hash"), return_index=True, return_inverse=True)
+    repeats = np.flatnonzero(firsts[groups] != np.arange(len(rows)))
+    problems = []
+    for index in repeats[:LISTED_LINES]:
+        original = firsts[groups[index]]
+        number, original_number = rows.locate(index)[0], rows.locate(original)[0]
+        place = f"line {rows[original].line}" + (
+            f" of {train[original_number][0]}" if number != original_number else ""
+        )
+        message = f"A duplicate of {place}. It is kept, so it counts twice; remove it unless that is meant."
+        problems.append(
+            PreflightProblem(level="warning", dataset=train[number][0], line=rows[index].line, message=message)
+        )
+    return len(repeats), [*problems, *_summary(len(repeats), "duplicates of earlier ones", None)]
+
+
+def _overlap(evaluation: NamedFile, train: Rows) -> tuple[int, list[PreflightProblem]]:
+    name, file = evaluation
+    shared = np.flatnonzero(np.isin(file.column("prompt_hash"), train.column("prompt_hash")))
+    message = "This prompt is also in the training data, which flatters the tuned model. Remove it from one of the two."
+    problems = [
+        PreflightProblem(level="warning", dataset=name, line=file[index].line, message=message)
+        for index in shared[:LISTED_LINES]
+    ]
+    return len(shared), [*problems, *_summary(len(shared), "evaluated on a prompt that is also trained on", name)]
+
+
+def _summary(count: int, what: str, dataset: str | None) -> list[PreflightProblem]:
+    if count <= LISTED_LINES:
+        return []
+    message = f"{count:,} rows are {what}. The first {LISTED_LINES} are listed."
+    return [PreflightProblem(level="warning", dataset=dataset, message=message)]

@@ -1,0 +1,53 @@
+"""One row as the model will see it, token by token."""
+
+from contextlib import closing
+from typing import Any
+
+from tuneyard.data.render import Renderer, TokenSequence
+from tuneyard.data.rows import answer_finding, fit, length_limit
+from tuneyard.rewards.scorer import Scorer
+from tuneyard.spec.dataset import Method, Problem
+from tuneyard.spec.job import Grpo
+from tuneyard.spec.preflight import TokenSpan, TokenView
+
+# A character is at most four bytes, so a run longer than this is not one that is still incomplete.
+_LONGEST_CHARACTER_RUN = 16
+
+
+def token_view(renderer: Renderer, row: dict[str, Any], method: Method, max_tokens: int) -> TokenView:
+    """A span is one token, or the few that spell one character between them."""
+    limit = length_limit(max_tokens, renderer.context_tokens, method)
+    (rendered,) = renderer.tokenize([renderer.draft(row, method)])
+    fitted = fit(rendered, method, limit)
+    findings = fitted.findings
+    if method == "grpo":
+        with closing(Scorer(Grpo().rewards)) as scorer:
+            findings = [answer_finding(row)] if scorer.unreadable([row])[0] else findings
+    return TokenView(
+        sequences=[_spans(renderer, sequence, limit, bool(fitted.sequences)) for sequence in rendered.sequences],
+        problems=[Problem(level=finding.level, message=finding.message()) for finding in findings],
+    )
+
+
+def _spans(renderer: Renderer, sequence: TokenSequence, limit: int, used: bool) -> list[TokenSpan]:
+    tokens = sequence.tokens.tolist()
+    decode = renderer.tokenizer.backend_tokenizer.decode
+    spans = []
+    previous = start = 0
+    for end in range(1, len(tokens) + 1):
+        # Decoded after the last span, because SentencePiece drops the space that a text starts with.
+        before = decode(tokens[previous:start], skip_special_tokens=False)
+        text = decode(tokens[previous:end], skip_special_tokens=False)
+        incomplete = text.endswith("\ufffd") and end - start < _LONGEST_CHARACTER_RUN
+        if incomplete and end < len(tokens) and tokens[end] not in renderer.special_token_ids:
+            continue
+        spans.append(
+            TokenSpan(
+                text=text[len(before) :],
+                trained=used and end <= limit and bool(sequence.trained[end - 1]),
+                special=tokens[end - 1] in renderer.special_token_ids,
+                cut=end > limit,
+            )
+        )
+        previous, start = start, end
+    return spans
