@@ -33,7 +33,7 @@ class Sampler:
     def sample(
         self, prompts: Sequence[Sequence[int]], seeds: Sequence[Sequence[int]], max_tokens: int, temperature: float
     ) -> list[list[int]]:
-        """A random reply to each prompt. It depends on its own seed, and not on its batch, its rank or earlier draws."""
+        """A random reply to each prompt. It follows from its own seed, whatever its batch or its rank."""
         streams = [np.random.default_rng(seed) for seed in seeds]
 
         def draw(logits: torch.Tensor, replies: list[int]) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Turns an evaluation row into a prompt to answer, and into text for a person to read."""
 
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import count
 from typing import Self
 
 from tuneyard.data.tokens import TokenRow
@@ -53,7 +53,7 @@ def _last_user_turn(prompt: list[int], session: Session) -> str:
     earlier = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     before_first, _, closing = spell(renderer.prompt(marked)).partition(MARK)
     before_later, _, _ = spell(renderer.prompt(earlier + marked)).partition(MARK)
-    opening = commonprefix([before_first[::-1], before_later[::-1]])[::-1]
+    opening = next(before_first[cut:] for cut in count() if before_later.endswith(before_first[cut:]))
 
     text = spell(prompt)
     if opening and opening in text and text.endswith(closing):

@@ -119,7 +119,7 @@ class Stepwise(Trainer):
         loss = torch.zeros((), device=self.args.device)
         for number, one_pass in enumerate(work.passes + [work.filler] * (count - len(work.passes)), 1):
             with self.accelerator.no_sync(model) if number < count else nullcontext():
-                loss += super().training_step(model, one_pass)
+                loss += super().training_step(model, one_pass, None)
         self._require_finite("loss", sum(session.hardware.gather(loss.item())))
         return loss
 
