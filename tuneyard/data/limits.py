@@ -9,9 +9,14 @@ MAX_COLUMNS = 2000
 MAX_EXPANSION_RATIO = 200
 SMALL_EXPANSION_BYTES = 64 * 2**20
 
-# A workbook's text and styles are held in memory while its sheet is read.
 MAX_WORKBOOK_BYTES = 2**30
-MAX_WORKBOOK_TEXT_BYTES = 128 * 2**20
+# A workbook's shared text and styles are held in memory while its sheet is read.
+MAX_WORKBOOK_TEXT_BYTES = 64 * 2**20
 
-# Duplicates are looked for among this many distinct rows, at 8 bytes and some slack each.
-MAX_REMEMBERED_ROWS = 6_000_000
+
+def max_expanded_bytes(compressed_bytes: int) -> int:
+    return min(MAX_FILE_BYTES, max(SMALL_EXPANSION_BYTES, compressed_bytes * MAX_EXPANSION_RATIO))
+
+
+def in_words(size: int) -> str:
+    return f"{size / 2**30:.3g} GB" if size >= 2**30 else f"{size / 2**20:.4g} MB"

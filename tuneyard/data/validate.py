@@ -1,29 +1,39 @@
-"""From a user's file to canonical rows."""
+"""From a user's file to canonical rows, as a stream. Bad content is reported, never raised."""
 
+import json
 import shutil
 import struct
-from collections.abc import Callable
-from itertools import islice
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from io import BytesIO
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import orjson
 
-from tuneyard.spec.dataset import DataPreview, DataReport, Method, Problem, ReadOptions
+from tuneyard.data.containers.base import SAMPLE_BYTES, Container, Reading, Record
+from tuneyard.data.containers.detect import open_container
+from tuneyard.data.duplicates import DuplicateFinder
+from tuneyard.data.limits import MAX_ROW_BYTES
+from tuneyard.data.problems import FileError, Kind, ProblemLog, RowError
+from tuneyard.data.shapes.messages import is_messages
+from tuneyard.data.shapes.placeholders import find_placeholders
+from tuneyard.data.shapes.reader import RowReader, UnreadRowError
+from tuneyard.data.values import InexactNumberError, for_display, kind_of
+from tuneyard.spec.dataset import DataPreview, DataReport, ReadOptions
 
+# The shape is settled from the file's head. Its records are parsed exactly, so none of them needs a reread.
+HEAD_RECORDS = 200
+HEAD_BYTES = 2**19
+BATCH_BYTES = 2**18
+PROGRESS_SECONDS = 0.25
 
-def _read(record: dict[str, Any]) -> tuple[str, Method, dict[str, Any]]:
-    if "instruction" in record:
-        prompt = "\n\n".join(filter(None, [record["instruction"], record.get("input")]))
-        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": record["output"]}]
-        return "alpaca", "sft", {"messages": turns}
-    turns = record["messages"] if isinstance(record["messages"], list) else [record["messages"]]
-    turns = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
-    if "gt_answer" in record:
-        return "prompt_answer", "grpo", {"prompt": turns, "answer": str(record["gt_answer"])}
-    if turns[-1]["role"] != "assistant":
-        raise ValueError("no assistant reply to learn")
-    return "chat", "sft", {"messages": turns}
+_BROKEN_CHARACTERS = (
+    "The row holds a broken character: bytes that are invalid in the file's encoding, or half of a surrogate pair "
+    "such as \\ud83d. Correct the text, or set `encoding` if the file is not UTF-8."
+)
 
 
 def validate(
@@ -36,41 +46,187 @@ def validate(
     progress: Callable[[float], None] | None = None,
     limit: int | None = None,
 ) -> DataReport:
-    report = DataReport(container="jsonl")
-    with source.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if not line.strip():
-                continue
-            if report.rows == limit:
-                report.complete = False
-                break
-            report.rows += 1
-            try:
-                record = orjson.loads(line)
-                report.format, method, row = _read(record)
-            except (ValueError, LookupError, TypeError) as error:
-                problem = Problem(line=number, level="error", message=f"The row cannot be read: {error!r:.200}.")
-                report.problems = [*report.problems, problem][:100]
-                if problems:
-                    problems.write(problem.model_dump_json().encode() + b"\n")
-                continue
-            report.method, report.methods, report.columns = method, [method], list(record)
-            report.valid += 1
-            if rows:
-                rows.write(orjson.dumps(row) + b"\n")
-            if lines:
-                lines.write(struct.pack("<Q", number))
+    """Read the file, or its first `limit` rows.
+
+    Each valid row goes to `rows` as a line of JSON, and its line in the source to `lines` as a little-endian uint64.
+    `problems` gets every problem as JSONL. `progress` is told the share done, and may raise to cancel.
+    """
+    reading = Reading(source, options, ProblemLog(problems), _now_and_then(progress))
+    report = _Validation(reading, rows, lines, limit).run()
     if progress:
         progress(1.0)
     return report
 
 
 def preview(source: Path, options: ReadOptions, count: int = 5) -> DataPreview:
-    report = validate(source, options, limit=count)
-    with source.open("rb") as file:
-        records = [orjson.loads(line) for line in islice(file, count)] if report.valid == report.rows else []
-    return DataPreview(report=report, records=records, rows=[_read(record)[2] for record in records])
+    """The first `count` rows before and after reading. The records are there even when no shape is found."""
+    rows = BytesIO()
+    validation = _Validation(Reading(source, options, ProblemLog(), _now_and_then(None)), rows, None, count)
+    report = validation.run()
+    records = [for_display(value) for _, value, _ in validation.head[:count] if isinstance(value, dict)]
+    return DataPreview(report=report, records=records, rows=[json.loads(row) for row in rows.getvalue().splitlines()])
 
 
 def write_sample(source: Path, target: Path, options: ReadOptions) -> None:
-    shutil.copyfile(source, target)
+    """Write about the first megabyte, in whole rows, as a file that `preview` reads like the original.
+
+    No option is baked in: the sample keeps the file's encoding, title, header and sheets, and can be previewed with
+    any options. `options` only helps to find where rows end. A sample of a gzip file is not compressed.
+    """
+    if source.stat().st_size <= SAMPLE_BYTES:
+        shutil.copyfile(source, target)
+        return
+    with source.open("rb") as file:
+        try:
+            open_container(file, Reading(source, options, ProblemLog(), _now_and_then(None))).write_sample(target)
+        except FileError:
+            # The start of a file that cannot be read shows the same fault.
+            file.seek(0)
+            target.write_bytes(file.read(SAMPLE_BYTES))
+
+
+class _Validation:
+    def __init__(self, reading: Reading, rows: BinaryIO | None, lines: BinaryIO | None, limit: int | None) -> None:
+        self.head: list[Record] = []
+        self._reading, self._log = reading, reading.log
+        self._rows_file, self._lines_file, self._limit = rows, lines, limit
+        self._reader = RowReader(reading.options, reading.log)
+        self._duplicates = DuplicateFinder(reading.log.about_duplicates)
+        self._report = DataReport()
+
+    def run(self) -> DataReport:
+        report, reader = self._report, self._reader
+        with self._reading.path.open("rb") as file, closing(self._duplicates):
+            container = None
+            try:
+                container = open_container(file, self._reading)
+                report.container = container.name
+                self._read(container)
+            except FileError as error:
+                self._log.about_file("error", error.message, error.line)
+                report.complete = False
+            self._duplicates.finish()
+        if container:
+            reader.add_columns(container.columns)
+        if container and container.lost_rows:
+            message = "Rows next to the damaged ones may have gone uncounted. Correct those, and check the file again."
+            self._log.about_file("warning", message)
+            report.complete = False
+        if report.complete and not report.rows:
+            what = "The file has a header and no rows" if reader.columns else "The file is empty: it holds no rows"
+            self._log.about_file("error", f"{what}. Add one row for each example.")
+        report.format, report.method, report.methods = reader.format, reader.method, reader.methods
+        report.columns, report.problems = list(reader.columns), self._log.short_list()
+        return report
+
+    def _read(self, container: Container) -> None:
+        records = self._after_settling_the_shape(container.records())
+        reader, limit = self._reader, self._limit
+        builders, notes, dumps, newline = reader.builders, reader.notes, orjson.dumps, orjson.OPT_APPEND_NEWLINE
+        rows: list[bytes] = []
+        lines: list[int] = []
+        count = batch_bytes = 0
+        try:
+            for line, record, _ in records:
+                if count == limit:
+                    self._report.complete = False
+                    break
+                count += 1
+                try:
+                    if type(record) is not dict:
+                        record = _as_fields(record)
+                    build = builders.get(tuple(record)) or reader.builder_for(record, line)
+                    try:
+                        row = build(record)
+                    except InexactNumberError:
+                        notes.clear()
+                        row = build(_as_fields(container.reread()))
+                    try:
+                        encoded = dumps(row, option=newline)
+                    except orjson.JSONEncodeError:
+                        raise RowError(Kind.CHARACTERS, _BROKEN_CHARACTERS) from None
+                except RowError as error:
+                    notes.clear()
+                    if not isinstance(error, UnreadRowError):
+                        self._log.about_row(line, error.kind, error.message)
+                    continue
+                if notes:
+                    self._log_notes(line)
+                rows.append(encoded)
+                lines.append(line)
+                batch_bytes += len(encoded)
+                if batch_bytes > BATCH_BYTES:
+                    self._write(rows, lines)
+                    rows, lines, batch_bytes = [], [], 0
+        except FileError:
+            self._write(rows, lines)
+            raise
+        finally:
+            self._report.rows = count
+        self._write(rows, lines)
+
+    def _after_settling_the_shape(self, records: Iterator[Record]) -> Iterator[Record]:
+        head, size, rest = self.head, 0, records
+        try:
+            for line, value, length in records:
+                head.append(
+                    (line, {"messages": value} if type(value) is list and is_messages(value) else value, length)
+                )
+                size += length
+                if len(head) >= HEAD_RECORDS or size > (HEAD_BYTES if len(head) > 5 else MAX_ROW_BYTES):
+                    break
+        except FileError as error:
+            rest = _raising(error)
+        if readable := [(line, value) for line, value, _ in head if type(value) is dict]:
+            self._reader.settle([value for _, value in readable], readable[0][0])
+        return chain(head, rest)
+
+    def _log_notes(self, line: int) -> None:
+        for kind, message in self._reader.notes:
+            if kind is None:
+                self._log.about_file("notice", message)
+            else:
+                self._log.about_row(line, kind, message)
+        self._reader.notes.clear()
+
+    def _write(self, rows: list[bytes], lines: list[int]) -> None:
+        block = b"".join(rows)
+        # JSON's own braces never open twice running, so one search of the block clears nearly every row.
+        if b"{{" in block:
+            for row, line in zip(rows, lines, strict=True):
+                for kind, message in find_placeholders(orjson.loads(row)) if b"{{" in row else ():
+                    self._log.about_row(line, kind, message)
+        self._duplicates.add(rows, lines)
+        self._report.valid += len(rows)
+        if self._rows_file:
+            self._rows_file.write(block)
+        if self._lines_file:
+            self._lines_file.write(struct.pack(f"<{len(lines)}Q", *lines))
+
+
+def _as_fields(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, RowError):
+        raise value
+    if isinstance(value, list) and is_messages(value):
+        return {"messages": value}
+    example = '{"prompt": "…", "completion": "…"}'
+    raise RowError(Kind.WRONG_TYPE, f"The row is {kind_of(value)}. Write each row as an object, such as {example}.")
+
+
+def _raising(error: FileError) -> Iterator[Record]:
+    yield from ()
+    raise error
+
+
+def _now_and_then(progress: Callable[[float], None] | None) -> Callable[[float], None]:
+    due = 0.0
+
+    def report(share: float) -> None:
+        nonlocal due
+        if progress and time.monotonic() >= due:
+            progress(min(1.0, share))
+            due = time.monotonic() + PROGRESS_SECONDS
+
+    return report

@@ -1,0 +1,1 @@
+"""Files into records: one module for each kind of file, told apart by content."""

@@ -1,0 +1,175 @@
+"""Rows of cells into records, for CSV and for workbooks: finds the header, and what stands above it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+from tuneyard.data import limits, names
+from tuneyard.data.containers.base import Reading, Record
+from tuneyard.data.problems import FileError, Kind, RowError, quote
+from tuneyard.data.values import embedded
+from tuneyard.spec.dataset import TEMPLATE_PIECE, ReadOptions
+
+Row = tuple[int, list[str] | RowError]
+
+HEAD_ROWS = 50
+
+_NAME = re.compile(r"(?:[^\W\d]|#)[\w.#/()%:-]{0,40}(?: [\w.#/()%-]{1,20}){0,3}(?<![.:])")
+_NUMBERED = re.compile(r"column_?\d+")
+_MESSAGES_IN_A_CELL = re.compile(r"""\[?\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+
+
+def names_in_options(options: ReadOptions) -> set[str]:
+    paths = [path for _, path in options.columns if path]
+    paths += [field for _, text in options.templates if text for field in TEMPLATE_PIECE.findall(text) if field]
+    return {names.plain(name) for path in paths for name in (path, path.partition(".")[0])}
+
+
+def count_known_names(cells: list[str], options: ReadOptions) -> int:
+    return len({names.plain(cell) for cell in cells} & (names.KNOWN | names_in_options(options)))
+
+
+class Table:
+    def __init__(self, rows: Iterator[Row], reading: Reading, *, ragged: bool = False) -> None:
+        """With `ragged`, a row may leave out its last empty cells, as a workbook's rows do."""
+        self._options, self._log, self._ragged = reading.options, reading.log, ragged
+        above = self._options.skip_lines or 0
+        self._rows = (row for row in rows if row[0] > above and not _is_blank(row[1]))
+        self._head: list[Row] = []
+        self._failure: FileError | None = None
+        self._header: list[str] | None = None
+        self.columns: tuple[str, ...] = ()
+        self._read_head()
+        self._find_columns()
+
+    def records(self) -> Iterator[Record]:
+        columns, width = self.columns, len(self.columns)
+        for line, cells in chain(self._head, self._rows):
+            if isinstance(cells, RowError):
+                yield line, cells, 0
+                continue
+            if cells == self._header:
+                self._log.about_row(line, Kind.REPEATED_HEADER, "The row repeats the header, and was skipped.")
+                continue
+            if len(cells) != width:
+                if _filled_width(cells) > width or (len(cells) < width and not self._ragged):
+                    yield line, self._wrong_width(cells), 0
+                    continue
+                cells = (cells + [""] * width)[:width]
+            record: dict[str, Any] = dict(zip(columns, cells, strict=True))
+            for column, cell in record.items():
+                if cell.startswith(("[", "{")) and _MESSAGES_IN_A_CELL.match(cell):
+                    record[column] = self._messages_or_text(column, cell)
+            yield line, record, sum(map(len, cells))
+        if self._failure:
+            raise self._failure
+
+    def _messages_or_text(self, column: str, cell: str) -> Any:
+        with suppress(ValueError, RowError):
+            value = embedded(cell)
+            turns = value if isinstance(value, list) else [value]
+            if all(isinstance(turn, dict) and ("role" in turn or {"from", "value"} <= set(turn)) for turn in turns):
+                self._log.about_file("notice", f"The JSON in {quote(column)} was read as chat messages.")
+                return value
+        return cell
+
+    def _read_head(self) -> None:
+        size = 0
+        try:
+            for row in self._rows:
+                self._head.append(row)
+                size += sum(map(len, row[1])) if isinstance(row[1], list) else 0
+                if len(self._head) == HEAD_ROWS or size > limits.MAX_ROW_BYTES:
+                    break
+        except FileError as error:
+            self._failure = error
+
+    def _find_columns(self) -> None:
+        rows = [(line, cells) for line, cells in self._head if isinstance(cells, list)]
+        if not rows:
+            return
+        line, cells, is_header = self._first_row(rows)
+        if skipped := [row for row in self._head if row[0] < line]:
+            start = quote(" ".join(skipped[0][1]).strip()) if isinstance(skipped[0][1], list) else "a broken row"
+            message = f"The table starts on line {line}. What stands above it, from {start}, was skipped."
+            self._log.about_file("notice", f"{message} Set `skip_lines` if that is wrong.", skipped[0][0])
+        self._head = [row for row in self._head if row[0] >= line + is_header]
+        widths = [_filled_width(cells) for _, cells in self._head if isinstance(cells, list)]
+        if is_header:
+            self._header = cells
+            # A column with no name counts if the header leaves room for it and some row fills it.
+            width = max([_filled_width(cells), *(width for width in widths if self._ragged or width <= len(cells))])
+        else:
+            width = max(widths) if self._ragged else _usual([len(cells) for at, cells in rows if at >= line])
+        if width > limits.MAX_COLUMNS:
+            raise FileError(f"The table has more than {limits.MAX_COLUMNS} columns. Remove those not needed.", line)
+        self.columns = _column_names(((cells if is_header else []) + [""] * width)[:width])
+
+    def _first_row(self, rows: list[tuple[int, list[str]]]) -> tuple[int, list[str], bool]:
+        """Where the table starts, and whether that row is a header."""
+        header = self._options.header
+        usual = _usual([_filled_width(cells) for _, cells in rows])
+        if self._options.skip_lines is not None:
+            rows = rows[:1]
+        if header is not False:
+            known = [count_known_names(cells, self._options) for _, cells in rows]
+            for index, (line, cells) in enumerate(rows):
+                if known[index] >= 2:
+                    return line, cells, True
+                fits = _filled_width(cells) >= usual or len(rows) == 1
+                # One known word can be a title, the name of a group of columns, or a value.
+                if known[index] and fits and max(known) < 2 and _look_like_names(cells) and (usual > 1 or index < 3):
+                    return line, cells, True
+        line, cells = next((row for row in rows if _filled_width(row[1]) >= min(2, usual)), rows[0])
+        if header is None:
+            by_number = any(_NUMBERED.fullmatch(name) for name in names_in_options(self._options))
+            header = _look_like_names(cells) and not by_number
+            if by_number and _look_like_names(cells):
+                message = "This line was read as a row. If it names the columns, set `header`."
+                self._log.about_file("warning", message, line)
+            elif header:
+                message = "This line was read as the column names. If it is a row, set `header` to false."
+                self._log.about_file("notice", message, line)
+        return line, cells, header
+
+    def _wrong_width(self, cells: list[str]) -> RowError:
+        if self._ragged:
+            return RowError(Kind.CELLS, "The row has a value beyond the last column. Name that column, or clear it.")
+        count = f"{len(cells)} cells" if len(cells) > 1 else "1 cell"
+        return RowError(
+            Kind.CELLS,
+            f"The row has {count}, but the table has {len(self.columns)} columns. "
+            "Add what is missing, and put double quotes around text that holds a separator or a line break.",
+        )
+
+
+def _is_blank(cells: list[str] | RowError) -> bool:
+    return isinstance(cells, list) and not any(cell.strip() for cell in cells)
+
+
+def _filled_width(cells: list[str]) -> int:
+    return next((width for width in range(len(cells), 0, -1) if cells[width - 1].strip()), 0)
+
+
+def _usual(widths: list[int]) -> int:
+    counts = Counter(widths)
+    return max(counts, key=lambda width: (counts[width], width))
+
+
+def _look_like_names(cells: list[str]) -> bool:
+    return all(_NAME.fullmatch(cell.strip()) for cell in cells if cell.strip())
+
+
+def _column_names(cells: list[str]) -> tuple[str, ...]:
+    columns: dict[str, None] = {}
+    for number, cell in enumerate(cells, 1):
+        name = first_choice = cell.strip().strip("\ufeff") or f"column{number}"
+        repeat = 1
+        while name in columns:
+            repeat += 1
+            name = f"{first_choice} ({repeat})"
+        columns[name] = None
+    return tuple(columns)

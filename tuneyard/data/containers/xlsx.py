@@ -1,0 +1,162 @@
+"""Excel workbooks. A row's number on its sheet stands in for its line."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import openpyxl
+from openpyxl.cell import WriteOnlyCell
+from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+from tuneyard.data import limits, names
+from tuneyard.data.containers.base import SAMPLE_RECORDS, Container, Reading, Record, sample_is_full
+from tuneyard.data.containers.foreign import SUPPORTED
+from tuneyard.data.containers.table import HEAD_ROWS, Table, count_known_names
+from tuneyard.data.containers.xlsx_cells import cell_text
+from tuneyard.data.problems import FileError, Kind, ProblemLog, quote, quote_all
+from tuneyard.data.values import too_large
+
+_EXCEL_ROWS = 2**20
+_ROW_END = re.compile(rb"</(?:\w+:)?row>")
+
+
+class Workbook(Container):
+    name = "xlsx"
+
+    def __init__(self, file: BinaryIO, reading: Reading) -> None:
+        self._reading = reading
+        with _reading_a_workbook():
+            _check_sizes(zipfile.ZipFile(file), reading.path.stat().st_size)
+            self._book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+
+    @cached_property
+    def _table(self) -> Table:
+        table = Table(self._rows(self._choose_sheet(), self._reading.log), self._reading, ragged=True)
+        self.columns = table.columns
+        return table
+
+    def records(self) -> Iterator[Record]:
+        yield from self._table.records()
+
+    def write_sample(self, target: Path) -> None:
+        sample = openpyxl.Workbook(write_only=True)
+        for sheet in self._book.worksheets:
+            copy = sample.create_sheet(sheet.title)
+            copy.sheet_state = sheet.sheet_state
+            written = size = 0
+            for count, (line, texts) in enumerate(self._rows(sheet, ProblemLog())):
+                size += (sum(map(len, texts)) + 30 * len(texts) + 100) * len(self._book.worksheets)
+                if sample_is_full(count - SAMPLE_RECORDS, size):
+                    break
+                for _ in range(line - written - 1):
+                    copy.append([])
+                copy.append([_text_cell(copy, text) for text in texts])
+                written = line
+        sample.save(target)
+
+    def _choose_sheet(self) -> Any:
+        options, sheets = self._reading.options, {sheet.title: sheet for sheet in self._book.worksheets}
+        if options.sheet is not None:
+            if (title := names.find(options.sheet, sheets)) is None:
+                raise FileError(f"There is no sheet {quote(options.sheet)}. Set `sheet` to one of {quote_all(sheets)}.")
+            return sheets[title]
+        heads = {title: list(islice(self._rows(sheet, ProblemLog()), HEAD_ROWS)) for title, sheet in sheets.items()}
+        filled = [title for title, head in heads.items() if head]
+        if not filled:
+            raise FileError("The workbook is empty. Add a header and one row for each example.")
+        tables = [title for title in filled if any(count_known_names(cells, options) > 1 for _, cells in heads[title])]
+        candidates = tables or filled
+        candidates = [title for title in candidates if sheets[title].sheet_state == "visible"] or candidates
+        if len(candidates) > 1:
+            raise FileError(f"Several sheets hold rows: {quote_all(candidates)}. Set `sheet` to the one to read.")
+        if others := [title for title in filled if title != candidates[0]]:
+            message = f"The sheet {quote(candidates[0])} was read, and not {quote_all(others)}. Set `sheet` to choose."
+            self._reading.log.about_file("notice", message)
+        return sheets[candidates[0]]
+
+    def _rows(self, sheet: Any, log: ProblemLog) -> Iterator[tuple[int, list[str]]]:
+        """The rows that are not empty."""
+        with _reading_a_workbook():
+            # Many writers record a wrong size, and openpyxl would stop there. It serves only to show progress.
+            recorded_rows = getattr(sheet, "recorded_rows", None) or sheet.max_row or _EXCEL_ROWS
+            sheet.recorded_rows = recorded_rows
+            sheet.reset_dimensions()
+            rows = sheet.iter_rows()
+        for line in range(1, _EXCEL_ROWS + 2):
+            with _reading_a_workbook(line):
+                cells = next(rows, None)
+                if cells is None:
+                    return
+                texts = [self._text(cell, line, log) for cell in cells]
+            self._reading.progress(line / recorded_rows)
+            if any(texts):
+                yield line, texts
+        raise FileError("The sheet has more rows than Excel allows. Save it as CSV.")
+
+    def _text(self, cell: Any, line: int, log: ProblemLog) -> str:
+        if cell.value is None:
+            return ""
+        if cell.data_type == "e":
+            message = f"Cell {cell.coordinate} shows {quote(cell.value)}, and was read as empty. Correct its formula."
+            log.about_row(line, Kind.SPREADSHEET_ERROR, message)
+            return ""
+        if cell.data_type == "d":
+            message = (
+                f"Column {cell.column_letter} holds dates or times, which were read in the form 2024-03-04. "
+                "Excel also makes a date of an entry such as 3/4: if so, format the column as text and enter it again."
+            )
+            log.about_file("warning", message, line)
+        return cell_text(cell.value, cell.number_format if cell.data_type == "n" else None)
+
+
+@contextmanager
+def _reading_a_workbook(line: int | None = None) -> Iterator[None]:
+    # openpyxl has no error class: damage comes out as whatever the line that met it raised.
+    try:
+        yield
+    except FileError:
+        raise
+    except Exception as error:
+        message = (
+            f"The workbook or zip file is cut short or damaged ({quote(error, 100)}). Save it again as xlsx or CSV."
+        )
+        raise FileError(message, line) from None
+
+
+def _check_sizes(archive: zipfile.ZipFile, size: int) -> None:
+    """zipfile never unpacks more than an entry declares, so the declared sizes can be trusted."""
+    entries = archive.infolist()
+    if not any(entry.filename.startswith("xl/") and entry.filename.endswith(".xml") for entry in entries):
+        raise FileError(f"The file is a zip archive or a document, not a workbook. Upload the rows as {SUPPORTED}.")
+    most = min(limits.MAX_WORKBOOK_BYTES, limits.max_expanded_bytes(size))
+    if sum(entry.file_size for entry in entries) > most:
+        raise FileError(f"The workbook expands to more than {limits.in_words(most)}, its limit. Save it as CSV.")
+    held = sum(entry.file_size for entry in entries if not entry.filename.startswith(("xl/worksheets/", "xl/media/")))
+    if held > limits.MAX_WORKBOOK_TEXT_BYTES:
+        limit = limits.in_words(limits.MAX_WORKBOOK_TEXT_BYTES)
+        raise FileError(f"The workbook's text is larger than the limit of {limit}. Save it as CSV.")
+    for entry in entries:
+        if entry.filename.startswith("xl/worksheets/") and entry.file_size > limits.MAX_ROW_BYTES:
+            with archive.open(entry) as sheet:
+                row_bytes = 0
+                while chunk := sheet.read(2**18):
+                    row_bytes = 0 if _ROW_END.search(chunk) else row_bytes + len(chunk)
+                    if row_bytes > limits.MAX_ROW_BYTES:
+                        raise FileError(too_large().message)
+
+
+def _text_cell(sheet: Any, text: str) -> Any:
+    cell = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub(lambda match: f"_x{ord(match[0]):04X}_", text))
+    # Otherwise text that starts with = would become a formula.
+    cell.data_type = "s"
+    return cell
+
+
+# openpyxl warns about styles and extensions that it cannot keep, none of which are read here.
+warnings.filterwarnings("ignore", category=UserWarning, module="openpyxl")

@@ -1,0 +1,151 @@
+"""What reading found wrong: every problem for the full report, and a short list for the page."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from enum import Enum
+from itertools import zip_longest
+from typing import BinaryIO, Literal
+
+import orjson
+
+from tuneyard.spec.dataset import Problem
+
+Level = Literal["error", "warning", "notice"]
+
+LISTED_PROBLEMS = 80
+LISTED_REMARKS_OF_A_KIND = 10
+LISTED_FILE_PROBLEMS = 12
+LONGEST_MESSAGE = 700
+
+_UNSTORABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Kind(Enum):
+    """A problem that many rows can have, with its level and the words that follow "12 rows"."""
+
+    SYNTAX = "error", "cannot be parsed"
+    TOO_LARGE = "error", "are too large or too deeply nested"
+    CHARACTERS = "error", "hold broken characters"
+    CELLS = "error", "have the wrong number of cells"
+    MISSING = "error", "lack a value that is needed"
+    WRONG_TYPE = "error", "hold a value of the wrong kind"
+    ROLE = "error", "have a missing or unknown role"
+    NOT_TEXT = "error", "hold content other than text"
+    TOOLS = "error", "have a broken tool or tool call"
+    NO_REPLY = "error", "have no assistant reply, so there is nothing to learn from them"
+    NO_ANSWER = "error", "have no answer for a reward to check"
+    DUPLICATE = "warning", "are duplicates of an earlier row"
+    REPLY_PLACEHOLDER = "warning", "have a reply with an unfilled {{…}} placeholder"
+    PROMPT_PLACEHOLDER = "warning", "have a prompt with an unfilled {{…}} placeholder"
+    EQUAL_REPLIES = "warning", "have equal chosen and rejected replies"
+    OTHER_SHAPE = "warning", "have other columns than the rest of the file"
+    REPEATED_KEY = "warning", "have the same key twice"
+    MARKED_BAD = "warning", "are marked as bad examples"
+    SPREADSHEET_ERROR = "warning", "hold a spreadsheet error"
+    TRIMMED = "notice", "lost the turns after their last reply"
+    SERIALISED = "notice", "hold an object or a list that was written out as JSON"
+    REPEATED_HEADER = "notice", "repeat the header and were skipped"
+
+    def __init__(self, level: Level, summary: str) -> None:
+        self.level = level
+        self.summary = summary
+
+
+class RowError(Exception):
+    """One row is unusable. The rows after it can still be read."""
+
+    def __init__(self, kind: Kind, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.message = message
+
+
+class FileError(Exception):
+    """Reading cannot go on."""
+
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.line = line
+
+
+def quote(text: object, length: int = 60) -> str:
+    """A user's text, short enough for a message."""
+    shown = str(text)
+    return f"'{shown}'" if len(shown) <= length else f"'{shown[:length]}…'"
+
+
+def quote_all(names: Iterable[str], most: int = 8) -> str:
+    listed = list(names)
+    more = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(quote(name, 30) for name in listed[:most]) + more
+
+
+def printable(text: str) -> str:
+    """Escapes what PostgreSQL would refuse and what a terminal would obey."""
+    return _UNSTORABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class ProblemLog:
+    def __init__(self, full_report: BinaryIO | None = None) -> None:
+        self._full_report = full_report
+        self._of_file: dict[str, Problem] = {}
+        self._of_rows: dict[Kind, list[Problem]] = {}
+        self._counts: Counter[Kind] = Counter()
+
+    def about_file(self, level: Level, message: str, line: int | None = None) -> None:
+        """Said once, however often it comes up."""
+        if message in self._of_file or (level != "error" and len(self._of_file) >= LISTED_FILE_PROBLEMS):
+            return
+        self._of_file[message] = Problem(line=line, level=level, message=printable(message)[:LONGEST_MESSAGE])
+        self._write(line, level, self._of_file[message].message)
+
+    def about_row(self, line: int, kind: Kind, message: str) -> None:
+        self._counts[kind] += 1
+        listed = self._counts[kind] <= _room_for(kind)
+        if listed or self._full_report:
+            message = printable(message)[:LONGEST_MESSAGE]
+            self._write(line, kind.level, message)
+        if listed:
+            self._of_rows.setdefault(kind, []).append(Problem(line=line, level=kind.level, message=message))
+
+    def about_duplicates(self, lines: Sequence[int], originals: Sequence[int]) -> None:
+        """In bulk, since nearly every row of a large file can be one."""
+        kind, message = Kind.DUPLICATE, "The row is a duplicate of line %d. Remove it, unless it should count twice."
+        listed = self._of_rows.setdefault(kind, [])
+        for line, original in zip(lines[:LISTED_REMARKS_OF_A_KIND], originals, strict=False):
+            listed.append(Problem(line=line, level=kind.level, message=message % original))
+        listed.sort(key=_by_line)
+        del listed[LISTED_REMARKS_OF_A_KIND:]
+        self._counts[kind] += len(lines)
+        if self._full_report:
+            entry = f'{{"line":%d,"level":"{kind.level}","message":"{message}"}}\n'.encode()
+            self._full_report.write(b"".join(map(entry.__mod__, zip(lines, originals, strict=True))))
+
+    def short_list(self) -> list[Problem]:
+        """Errors first. Kinds take turns for the room, so that a common one cannot hide a rare one."""
+        turns = zip_longest(*([(kind, problem) for problem in some] for kind, some in self._of_rows.items()))
+        listed = [entry for turn in turns for entry in turn if entry][:LISTED_PROBLEMS]
+        shown = Counter(kind for kind, _ in listed)
+        summaries = []
+        for kind, count in self._counts.items():
+            if count > shown[kind]:
+                message = f"{count} rows {kind.summary}. The first {shown[kind]} are listed."
+                summaries.append(Problem(level=kind.level, message=message))
+            elif count > 1 and kind.level == "warning":
+                summaries.append(Problem(level=kind.level, message=f"{count} rows {kind.summary}."))
+        problems = [*self._of_file.values(), *sorted((problem for _, problem in listed), key=_by_line), *summaries]
+        return sorted(problems, key=lambda problem: ("error", "warning", "notice").index(problem.level))
+
+    def _write(self, line: int | None, level: Level, message: str) -> None:
+        if self._full_report:
+            self._full_report.write(orjson.dumps({"line": line, "level": level, "message": message}) + b"\n")
+
+
+def _room_for(kind: Kind) -> int:
+    return LISTED_PROBLEMS if kind.level == "error" else LISTED_REMARKS_OF_A_KIND
+
+
+def _by_line(problem: Problem) -> int:
+    return problem.line or 0

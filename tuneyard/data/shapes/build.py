@@ -1,0 +1,231 @@
+"""Builds the canonical row of each method from a record's parts."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tuneyard.data.names import plain
+from tuneyard.data.problems import Kind, RowError, quote
+from tuneyard.data.shapes.answers import after_marker, last_boxed
+from tuneyard.data.shapes.content import Notes, as_text, is_blank, is_parts, join_parts
+from tuneyard.data.shapes.detect import Layout
+from tuneyard.data.shapes.messages import Turn, is_messages, read_history, read_messages
+from tuneyard.data.shapes.pairs import split_shared_text, split_shared_turns, split_transcript
+from tuneyard.data.shapes.tools import read_tools
+from tuneyard.data.values import carried, check_nesting, kind_of
+
+Fields = dict[str, Any]
+
+_CANONICAL_KEYS = ("prompt", "answer", "tools", "messages", "text", "chosen", "rejected")
+_NO_REPLY = (
+    "The conversation has no assistant reply, so SFT has nothing to learn, and no answer for a GRPO reward to check. "
+    "Add the reply, or an `answer` column."
+)
+_NO_ANSWER = (
+    "The row has no answer for a reward to check. Add an `answer`, "
+    "or turn `require_answer` off if the job's rewards need none."
+)
+_MARKER_NOTE = None, "Where an answer is a worked solution that ends in `#### …`, only what follows the #### is kept."
+_BOXED_NOTE = None, "Where an answer is a worked solution, only what is in its last \\boxed{…} is kept."
+
+
+class RowBuilder:
+    """For records that have the same keys as `record`. Adds to `notes` as it goes."""
+
+    def __init__(self, layout: Layout, record: Fields, notes: Notes, *, require_answer: bool) -> None:
+        self._layout, self._notes, self._require_answer = layout, notes, require_answer
+        self._get = {part: source.getter(record) for part, source in layout.parts.items()}
+        self._label = {part: source.label for part, source in layout.parts.items()}
+        self._additions = [part for part in ("input", "context") if part in layout.parts]
+        self._has_preamble = "system" in layout.parts or "history" in layout.parts
+        places = [column.locate(record) for source in layout.parts.values() for column in source.columns]
+        whole = {place[0] for place in places if place and (not place[1] or plain(place[0]) == "input")}
+        self.unused = self.left_out = [key for key in record if key not in whole]
+        self._carried: list[tuple[str, str]] = []
+        if layout.method == "grpo":
+            # Sorted and in lower case, so that the row is the same however the file was saved.
+            by_name = {key.strip().lower(): key for key in self.unused if plain(key) not in _CANONICAL_KEYS}
+            self._carried = sorted(by_name.items())
+            self.unused = [key for key in self.unused if key not in by_name.values()]
+        self._verdict = next((key for key in self.unused if plain(key) in ("label", "kto_tag")), None)
+        self._main = {"sft": self._sft, "grpo": self._grpo, "dpo": self._dpo}[layout.method]
+        if "text" in layout.parts:
+            self._main = self._plain_text
+        bare = not (self.unused or self._carried or "tools" in layout.parts)
+        self.build: Callable[[Fields], Fields] = self._main if bare else self._with_other_columns
+
+    def _with_other_columns(self, record: Fields) -> Fields:
+        row = self._main(record)
+        if "tools" in self._get and (tools := read_tools(self._get["tools"](record))):
+            row["tools"] = tools
+        for name, key in self._carried:
+            value = record[key]
+            row[name] = value if type(value) is str else carried(value, sort=True)
+        for key in self.unused:
+            if type(record[key]) is not str:
+                check_nesting(record[key], 2)
+        if self._verdict and (record[self._verdict] is False or record[self._verdict] in ("false", "False", "FALSE")):
+            message = f"{quote(self._verdict)} is false. If that marks a bad reply, remove the row: it would be learnt."
+            self._notes.append((Kind.MARKED_BAD, message))
+        return row
+
+    def _plain_text(self, record: Fields) -> Fields:
+        value = self._get["text"](record)
+        if isinstance(value, dict | list):
+            raise RowError(Kind.WRONG_TYPE, f"{quote(self._label['text'])} is {kind_of(value)}. Give plain text.")
+        return {"text": self._text("text", value)}
+
+    def _sft(self, record: Fields) -> Fields:
+        if "chosen" in self._get:
+            prompt, chosen, _ = self._pair(record)
+            self._notes.append((None, "SFT learns the chosen replies. The rejected ones are not used."))
+            turns = prompt + chosen
+        else:
+            turns = self._opening(record)
+            if "completion" in self._get:
+                turns += self._reply("completion", self._get["completion"](record))
+        last = turns[-1]
+        if last["role"] != "assistant" or "weight" in last:
+            self._end_with_a_reply(turns)
+        if turns[0]["role"] != "user":
+            _require_user(turns)
+        return {"messages": turns}
+
+    def _end_with_a_reply(self, turns: list[Turn]) -> None:
+        replies = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
+        if not replies:
+            raise RowError(Kind.NO_REPLY, _NO_REPLY)
+        if all("weight" in turns[index] for index in replies):
+            raise RowError(Kind.NO_REPLY, "Every reply has weight 0, so there is nothing to learn. Give one weight 1.")
+        if trailing := turns[replies[-1] + 1 :]:
+            what = f"{len(trailing)} turns were" if trailing[1:] else f"{trailing[0]['role']} turn was"
+            self._notes.append((Kind.TRIMMED, f"The final {what} trimmed, since no reply to learn follows."))
+            del turns[replies[-1] + 1 :]
+
+    def _grpo(self, record: Fields) -> Fields:
+        turns = self._opening(record)
+        if turns[0]["role"] != "user":
+            _require_user(turns)
+        reply = None
+        while turns[-1]["role"] == "assistant":
+            reply = reply or turns[-1]["content"]
+            turns.pop()
+            self._notes.append(
+                (None, "GRPO writes its own replies, so a conversation's final one is not in the prompt.")
+            )
+        value = self._get["answer"](record) if "answer" in self._get else reply
+        if answer := self._answer(value):
+            return {"prompt": turns, "answer": answer}
+        if self._require_answer:
+            raise RowError(Kind.NO_ANSWER, _NO_ANSWER)
+        return {"prompt": turns}
+
+    def _answer(self, value: Any) -> str | None:
+        if type(value) is not str:
+            if is_messages(value):
+                value = read_messages(value, self._label["answer"], self._notes)[-1]["content"]
+            elif type(value) is list and len(value) <= 1:
+                value = value[0] if value else None
+            value = as_text(value, "The answer", self._notes)
+        if (final := after_marker(value)) is not None:
+            self._notes.append(_MARKER_NOTE)
+        elif self._layout.worked_answer and (final := last_boxed(value)) is not None:
+            self._notes.append(_BOXED_NOTE)
+        else:
+            final = value
+        return None if final.isspace() else final
+
+    def _dpo(self, record: Fields) -> Fields:
+        prompt, chosen, rejected = self._pair(record)
+        _require_user(prompt)
+        if chosen == rejected:
+            message = (
+                "The chosen and rejected replies are equal, so the pair teaches nothing. Change one, or remove it."
+            )
+            self._notes.append((Kind.EQUAL_REPLIES, message))
+        return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+
+    def _pair(self, record: Fields) -> tuple[list[Turn], list[Turn], list[Turn]]:
+        values = [self._get["chosen"](record), self._get["rejected"](record)]
+        has_prompt = "prompt" in self._get or "messages" in self._get
+        if not has_prompt and all(type(value) is str and not is_blank(value) for value in values):
+            if all(transcripts := [split_transcript(value) for value in values]):
+                values = transcripts
+            else:
+                start, *values = split_shared_text(*values)
+                values = [[{"role": "user", "content": start}, {"role": "assistant", "content": end}] for end in values]
+                self._notes.append(
+                    (None, "There is no prompt column, so the words both replies start with are the prompt.")
+                )
+        chosen, rejected = self._reply("chosen", values[0]), self._reply("rejected", values[1])
+        if has_prompt and chosen[0]["role"] == "assistant":
+            prompt = self._opening(record)
+        else:
+            prompt, chosen, rejected = split_shared_turns(chosen, rejected)
+            if has_prompt and prompt[-1] not in (given := self._opening(record)) and given[0] not in prompt:
+                self._notes.append((None, "The replies hold whole conversations, so the prompt column is not used."))
+            prompt = self._after_preamble(prompt, record)
+        for part, turns in (("chosen", chosen), ("rejected", rejected)):
+            if turns[0]["role"] != "assistant" or turns[-1]["role"] != "assistant":
+                message = f"After the prompt that both share, the {part} side must start and end with the assistant."
+                raise RowError(Kind.ROLE, f"{message} Give both sides the same prompt, and a reply each.")
+        return prompt, chosen, rejected
+
+    def _opening(self, record: Fields) -> list[Turn]:
+        """The conversation, or the prompt as one, with the system text and history before it."""
+        if "messages" in self._get:
+            turns = read_messages(self._get["messages"](record), self._label["messages"], self._notes)
+        else:
+            value = self._get["prompt"](record)
+            if type(value) is not str or self._additions or not value or value.isspace():
+                turns = self._prompt(value, record)
+            else:
+                turns = [{"role": "user", "content": value}]
+        return self._after_preamble(turns, record) if self._has_preamble else turns
+
+    def _prompt(self, value: Any, record: Fields) -> list[Turn]:
+        if type(value) is not str:
+            if is_parts(value):
+                value = join_parts(value, quote(self._label["prompt"]))
+            elif isinstance(value, dict | list):
+                return read_messages(value, self._label["prompt"], self._notes)
+            value = as_text(value, "", self._notes)
+        for part in self._additions:
+            addition = self._get[part](record)
+            if type(addition) is not str:
+                addition = as_text(addition, quote(self._label[part]), self._notes)
+            if addition and not addition.isspace():
+                value = f"{value}\n\n{addition}" if value and not value.isspace() else addition
+        return [{"role": "user", "content": self._text("prompt", value)}]
+
+    def _after_preamble(self, turns: list[Turn], record: Fields) -> list[Turn]:
+        if "history" in self._get:
+            turns = read_history(self._get["history"](record), self._label["history"], self._notes) + turns
+        if "system" in self._get and not is_blank(value := self._get["system"](record)):
+            system = self._text("system", value)
+            if turns[0]["role"] != "system":
+                return [{"role": "system", "content": system}, *turns]
+            if turns[0]["content"] != system:
+                self._notes.append((None, "Where a conversation has its own system message, that one is used."))
+        return turns
+
+    def _reply(self, part: str, value: Any) -> list[Turn]:
+        if type(value) is not str:
+            if is_messages(value):
+                return read_messages(value, self._label[part], self._notes)
+            if is_parts(value):
+                value = join_parts(value, quote(self._label[part]))
+        return [{"role": "assistant", "content": self._text(part, value)}]
+
+    def _text(self, part: str, value: Any) -> str:
+        if type(value) is not str:
+            value = as_text(value, quote(self._label[part]), self._notes)
+        if not value or value.isspace():
+            raise RowError(Kind.MISSING, f"{quote(self._label[part])} is empty. Fill it in, or remove the row.")
+        return value
+
+
+def _require_user(turns: list[Turn]) -> None:
+    for turn in turns:
+        if turn["role"] == "user":
+            return
+    raise RowError(Kind.MISSING, "The conversation has no user message to reply to. Add one.")

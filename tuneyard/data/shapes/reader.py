@@ -1,0 +1,159 @@
+"""Settles a file's shape from its first records, and gives each set of keys its own row builder."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tuneyard.data import limits, names
+from tuneyard.data.problems import Kind, ProblemLog, RowError, printable, quote, quote_all
+from tuneyard.data.shapes.build import Fields, RowBuilder
+from tuneyard.data.shapes.content import Notes
+from tuneyard.data.shapes.detect import Layout, Shape, ShapeError, mapped_parts
+from tuneyard.data.shapes.sources import Template
+from tuneyard.spec.base import suggest
+from tuneyard.spec.dataset import Method, ReadOptions
+
+Build = Callable[[Fields], Fields]
+
+_REMEMBERED_KEY_SETS = 1000
+_LOOK_LIKE_INPUT = ("choices", "options", "image", "images", "audio", "audios", "videos")
+
+
+class RowReader:
+    def __init__(self, options: ReadOptions, log: ProblemLog) -> None:
+        self.format: str | None = None
+        self.method: Method | None = options.method
+        self.methods: list[Method] = []
+        self.columns: dict[str, None] = {}
+        self.notes: Notes = []
+        self.builders: dict[tuple[str, ...], Build] = {}
+        self._options, self._log = options, log
+        self._layout: Layout | None = None
+        self._settled = False
+
+    def settle(self, records: list[Fields], line: int) -> None:
+        """The commonest keys that make a known shape decide for the file. Does nothing without records."""
+        if not records:
+            return
+        self._settled = True
+        groups: dict[tuple[str, ...], list[Fields]] = {}
+        for record in records:
+            groups.setdefault(tuple(record), []).append(record)
+        ranked = sorted(groups.values(), key=len, reverse=True)
+        shapes = [Shape(group, self._options) for group in ranked]
+        # Rows that lack their reply or answer must not decide, however many they are.
+        shapes.sort(key=lambda shape: not shape.methods or shape.lacks_replies())
+        self.format, self.methods = shapes[0].name, shapes[0].methods
+        try:
+            self._check_mapping(records)
+            self._layout = self._first_layout(shapes)
+        except ShapeError as error:
+            self._log.about_file("error", str(error), line)
+        if self.format:
+            self.method = self.method or next(iter(self.methods), None)
+
+    def builder_for(self, record: Fields, line: int) -> Build:
+        if not self._settled:
+            self.settle([record], line)
+        self.add_columns(record)
+        try:
+            build = self._new_builder(record)
+        except RowError as error:
+            build = _always_raise(error)
+        if len(self.builders) >= _REMEMBERED_KEY_SETS:
+            self.builders.clear()
+        if sum(map(len, record)) < 20_000:
+            self.builders[tuple(record)] = build
+        return build
+
+    def add_columns(self, keys: Any) -> None:
+        for key in keys:
+            if len(self.columns) < limits.MAX_COLUMNS:
+                self.columns[printable(key[:500])] = None
+
+    def _first_layout(self, shapes: list[Shape]) -> Layout:
+        errors = []
+        for shape in shapes:
+            try:
+                layout = shape.layout(self._options.method or next(iter(shape.methods), "sft"))
+                shape.side_parts(layout)
+            except ShapeError as error:
+                errors.append(error)
+                # A few stray rows must not answer a question that most rows raise.
+                if shape.methods and self._options.method in (None, *shape.methods):
+                    break
+            else:
+                self.format, self.methods, self.method = shape.name, shape.methods, layout.method
+                return layout
+        raise errors[0]
+
+    def _check_mapping(self, records: list[Fields]) -> None:
+        keys = list(dict.fromkeys(key for record in records for key in record))
+        for part, source in mapped_parts(self._options).items():
+            for column in source.columns:
+                if any(column.locate(record) for record in records):
+                    continue
+                hint = " Write {{ and }} for literal braces." if isinstance(source, Template) else ""
+                where = f"the {source.label}" if isinstance(source, Template) else f"the mapping for {part}"
+                nearest = suggest(column.label, [key[:40] for key in keys[:100]])[:300]
+                raise ShapeError(f"There is no column {quote(column.label)}, which {where} names. {nearest}{hint}")
+
+    def _new_builder(self, record: Fields) -> Build:
+        if self._layout is None:
+            raise UnreadRowError
+        layout, shape, note = self._layout, Shape([record], self._options), None
+        try:
+            if missing := self._missing(layout, record):
+                layout = self._own_layout(shape, layout.method, missing)
+                columns = quote_all(source.label for source in layout.parts.values())
+                note = f"The row has no {quote(missing[0])} like the others, and was read from {columns}. Check it."
+            layout = replace(layout, parts=layout.parts | shape.side_parts(layout))
+        except ShapeError as error:
+            raise RowError(Kind.MISSING, str(error)) from None
+        builder = RowBuilder(layout, record, self.notes, require_answer=self._options.require_answer)
+        self._say_what_is_used(layout, builder)
+        if note is None:
+            return builder.build
+
+        def build_and_warn(record: Fields) -> Fields:
+            self.notes.append((Kind.OTHER_SHAPE, note))
+            return builder.build(record)
+
+        return build_and_warn
+
+    def _missing(self, layout: Layout, record: Fields) -> list[str]:
+        parts = {part: one for part, one in layout.parts.items() if part != "answer" or self._options.require_answer}
+        return [column.label for source in parts.values() for column in source.columns if not column.locate(record)]
+
+    def _own_layout(self, shape: Shape, method: Method, missing: list[str]) -> Layout:
+        """For a row that is complete in another shape. A leftover `text` column does not make it so."""
+        if method in shape.methods and shape.name != "text" and not shape.mapped and not shape.lacks_replies():
+            return shape.layout(method)
+        has = f"It has {quote_all(shape.keys)}" if shape.keys else "It is empty"
+        raise RowError(Kind.MISSING, f"The row has no {quote_all(missing)}. {has}. Add what is missing, or remove it.")
+
+    def _say_what_is_used(self, layout: Layout, builder: RowBuilder) -> None:
+        for part in ("input", "context"):
+            if part in layout.parts and names.plain(layout.parts["prompt"].label) != "instruction":
+                joined = f"{quote(layout.parts['prompt'].label)}, a blank line and {quote(layout.parts[part].label)}"
+                self._log.about_file("notice", f"The prompt is {joined}. Give a template to change that.")
+        if needed := [key for key in builder.left_out if names.plain(key) in _LOOK_LIKE_INPUT]:
+            message = f"The model will not see {quote_all(needed)}. If the prompt needs that as text, give a template."
+            self._log.about_file("warning", message)
+        elif builder.unused:
+            self._log.about_file("notice", f"Columns that are not used: {quote_all(sorted(builder.unused))}.")
+
+
+class UnreadRowError(RowError):
+    """The file's shape is unknown, which has been said once for all its rows."""
+
+    def __init__(self) -> None:
+        super().__init__(Kind.MISSING, "")
+
+
+def _always_raise(error: RowError) -> Build:
+    def build(record: Fields) -> Fields:
+        # Without this the traceback would grow with every row.
+        raise error.with_traceback(None)
+
+    return build
