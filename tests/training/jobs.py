@@ -4,9 +4,10 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 from tuneyard.data.tokens import write_token_file
@@ -34,9 +35,25 @@ def problem(prompt, answer):
 
 
 CHATS = [chat(f"Ticket {number}{'!' * number}", "ok" + " done" * (number % 3)) for number in range(12)]
-# A random model sometimes ends a reply with the right digit, which is all that GRPO needs to begin.
+# A random model's one-token reply is right about once in 250, which is all that GRPO needs to begin.
 SEVENS = [problem(f"{number}+{7 - number}?", "7") for number in range(8)]
-SEVENS_SETTINGS = {"group_size": 32, "max_completion_tokens": 8}
+SEVENS_TRAINING = {"max_steps": 5, "batch_size": 2, "learning_rate": 0.02, "scheduler": "constant", "seed": 3}
+SEVENS_GRPO = {"group_size": 128, "max_completion_tokens": 1}
+
+
+def full_precision():
+    """The accelerator if there is one, in fp32, for tests that compare numbers closely."""
+    return replace(Hardware.detect(cpu=False), dtype=torch.float32)
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def relative_error(actual, expected):
+    assert actual.keys() == expected.keys()
+    actual, expected = (torch.cat([part[name].flatten() for name in sorted(part)]) for part in (actual, expected))
+    return ((actual - expected).norm() / expected.norm()).item()
 
 
 @dataclass(frozen=True)

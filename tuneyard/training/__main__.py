@@ -21,7 +21,8 @@ def main() -> NoReturn:
 
     # Both come before torch is imported, which takes many seconds.
     stop = StopSwitch(folder)
-    signal.signal(signal.SIGTERM, stop.on_signal)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop.on_signal)
     if os.environ.get(SUPERVISED_VARIABLE):
         die_with_supervisor()
 

@@ -94,7 +94,8 @@ def save_adapter(model: Any, folder: Path, base_name: str, revision: str | None)
     config = copy.copy(model.active_peft_config)
     config.base_model_name_or_path, config.revision, config.inference_mode = base_name, revision, True
     # A set's order differs from process to process.
-    config.target_modules = sorted(config.target_modules)
+    if isinstance(config.target_modules, set):
+        config.target_modules = sorted(config.target_modules)
     config.save_pretrained(str(folder))
 
 

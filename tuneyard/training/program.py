@@ -58,8 +58,11 @@ def _finish(events: EventLog, ended: Ended) -> None:
 def _leave_failure(folder: WorkFolder, ended: Ended) -> Ended:
     """Only the first rank writes events, so the others leave their failure where it looks."""
     draft = folder.rank_failure.with_suffix(f".{rank_index()}")
-    draft.write_text(ended.model_dump_json())
-    draft.replace(folder.rank_failure)
+    try:
+        draft.write_text(ended.model_dump_json())
+        draft.replace(folder.rank_failure)
+    except OSError:
+        print(ended.model_dump_json(), file=sys.stderr)
     return ended
 
 

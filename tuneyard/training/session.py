@@ -89,7 +89,11 @@ class Session:
     def rewards(self, rows: list[Any], replies: list[str]) -> list[float | None]:
         """Each reply's weighted sum. None where a scorer failed, since a part of the sum would rank it wrongly."""
         weights = [reward.weight for reward in self.grpo.rewards]
-        return [
-            None if None in scores else sum(map(operator.mul, weights, scores))
-            for scores in self.scorer.score(rows, replies)
-        ]
+        # A group's replies often repeat, and scoring one can take longer than sampling it.
+        distinct = {(id(row), reply): row for row, reply in zip(rows, replies, strict=True)}
+        scored = self.scorer.score(list(distinct.values()), [reply for _, reply in distinct])
+        sums = {
+            key: None if None in scores else sum(map(operator.mul, weights, scores))
+            for key, scores in zip(distinct, scored, strict=True)
+        }
+        return [sums[id(row), reply] for row, reply in zip(rows, replies, strict=True)]

@@ -1,0 +1,136 @@
+import shutil
+
+import pytest
+
+from tests.training.jobs import CHATS, Job, same_weights
+from tuneyard.spec.events import CheckpointSaved, Ended, Evaluated, Phase, Plan, Step
+from tuneyard.training import session, stepwise
+from tuneyard.training.eventlog import EventLog
+
+CHECKPOINT_FILES = {
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "layout.json",
+    "optimizer.pt",
+    "scheduler.pt",
+    "trainer_state.json",
+}
+
+
+def create(root, model, **training):
+    training = {"max_steps": 5, "batch_size": 5, "learning_rate": 0.01, "warmup_steps": 1} | training
+    evaluation = {"sample_tokens": 3}
+    return Job.create(root, model, CHATS, evaluation_rows=CHATS[:2], cpu=True, training=training, evaluation=evaluation)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, tiny_model):
+    job = create(tmp_path_factory.mktemp("unbroken"), tiny_model, save_steps=2)
+    assert job.run().outcome == "succeeded"
+    return job
+
+
+@pytest.fixture
+def after_event(monkeypatch):
+    """Acts as the supervisor would, at the moment that an event is written."""
+
+    def install(wanted, action):
+        emit = EventLog.emit
+
+        def emit_and_act(self, body):
+            emit(self, body)
+            if wanted(body):
+                action(body)
+
+        monkeypatch.setattr(EventLog, "emit", emit_and_act)
+
+    return install
+
+
+def saved_steps(job):
+    return [saved.step for saved in job.events(CheckpointSaved)]
+
+
+def test_checkpoints_come_every_save_steps_and_at_the_end(unbroken):
+    assert saved_steps(unbroken) == [2, 4, 5]
+    assert sorted(unbroken.folder.checkpoints.iterdir()) == [unbroken.folder.checkpoint(step) for step in (2, 4, 5)]
+
+
+def test_a_checkpoint_names_no_folder_of_the_machine(unbroken, tiny_model):
+    for path in unbroken.folder.checkpoint(2).iterdir():
+        assert str(tiny_model.parent).encode() not in path.read_bytes()
+        assert str(unbroken.folder.root).encode() not in path.read_bytes()
+
+
+@pytest.mark.parametrize(("seconds", "steps"), [(0, [1, 2, 3]), (600, [3])])
+def test_without_save_steps_checkpoints_go_by_time(tmp_path, tiny_model, monkeypatch, seconds, steps):
+    monkeypatch.setattr(stepwise, "CHECKPOINT_SECONDS", seconds)
+    job = create(tmp_path, tiny_model, max_steps=3)
+    job.run()
+
+    assert saved_steps(job) == steps
+
+
+def test_a_checkpoint_is_complete_when_announced_and_may_be_deleted_at_once(tmp_path, tiny_model, after_event):
+    job, found = create(tmp_path, tiny_model, max_steps=2, save_steps=1), []
+
+    def upload_and_delete(saved):
+        found.append({path.name for path in job.folder.checkpoint(saved.step).iterdir()})
+        shutil.rmtree(job.folder.checkpoint(saved.step))
+
+    after_event(lambda body: isinstance(body, CheckpointSaved), upload_and_delete)
+
+    assert job.run().outcome == "succeeded"
+    assert found == [CHECKPOINT_FILES] * 2
+
+
+def test_a_stopped_job_saves_its_step_and_resumes_bit_identically(
+    tmp_path, tiny_model, unbroken, after_event, monkeypatch
+):
+    job = create(tmp_path, tiny_model)
+    after_event(lambda body: isinstance(body, Step) and body.step == 1, lambda _: job.folder.stop_request.touch())
+
+    assert job.run() == Ended(outcome="stopped", step=2)
+    assert saved_steps(job) == [2]
+    assert not job.folder.result.exists()
+
+    # The checkpoint's budget wins over the one that this worker would choose.
+    monkeypatch.setattr(session, "token_budget", lambda *_: 1)
+    assert job.resume_from(2).run() == Ended(outcome="succeeded", step=5)
+    assert job.events(Plan) == [Plan(first_step=3, total_steps=5)]
+    assert job.metric("loss") == unbroken.metric("loss")[2:]
+    assert same_weights(job.adapter(), unbroken.adapter())
+
+
+def test_a_stop_before_the_first_step_trains_nothing(tmp_path, tiny_model):
+    job = create(tmp_path, tiny_model)
+    job.folder.stop_request.touch()
+
+    assert job.run() == Ended(outcome="stopped", step=0)
+    assert job.events(Step) == []
+
+
+def test_a_stop_during_evaluation_loses_no_training(tmp_path, tiny_model, unbroken, after_event, monkeypatch):
+    job = create(tmp_path, tiny_model)
+    after_event(lambda body: body == Phase(phase="evaluating"), lambda _: job.folder.stop_request.touch())
+
+    assert job.run() == Ended(outcome="stopped", step=5)
+    assert job.events(Evaluated) == []
+
+    monkeypatch.undo()
+    shutil.rmtree(job.folder.result)
+    assert job.resume_from(5).run() == Ended(outcome="succeeded", step=5)
+    assert job.events(Step) == []
+    assert job.events(Evaluated) == unbroken.events(Evaluated)
+    assert same_weights(job.adapter(), unbroken.adapter())
+
+
+def test_a_checkpoint_without_its_optimizer_is_refused(tmp_path, tiny_model):
+    job = create(tmp_path, tiny_model, max_steps=2, save_steps=1)
+    job.run()
+    (job.folder.checkpoint(1) / "optimizer.pt").unlink()
+
+    ended = job.resume_from(1).run()
+
+    assert (ended.step, ended.failure.code) == (1, "checkpoint_incomplete")
+    assert "optimizer.pt" in ended.failure.message

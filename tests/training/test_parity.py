@@ -1,0 +1,131 @@
+"""One step of ours against one step of stock TRL, from the same weights."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+
+from tests.training.jobs import CHATS, Job, chat, full_precision, problem, relative_error
+from tuneyard.rewards.scorer import Scorer
+from tuneyard.training.grpo import GrpoTrainer
+from tuneyard.training.sft import SftTrainer
+
+BUDGETS = [1, 90, 10_000]
+ROWS = [*CHATS[:5], chat("Hi", "Hello", "And again?", "Hello once more")]
+REPLIES = {
+    "3+4?": ["7", "It is 12", "The answer is 7", "no"],
+    "And what is 10-3?": ["1", "2", "3", "none"],
+    "7*1?": ["9", "so 7", "8 I think", "0"],
+}
+
+
+class Gradients(TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        self.by_name = {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def one_step(trainer):
+    """B starts at zero, which would leave A without a gradient to compare."""
+    random = torch.Generator().manual_seed(1)
+    for weight in trainer.model.parameters():
+        if weight.requires_grad:
+            weight.data.copy_(torch.randn(weight.shape, generator=random) * 0.05)
+    gradients = Gradients()
+    trainer.add_callback(gradients)
+    return trainer.train().training_loss, gradients.by_name
+
+
+def stock_model(folder):
+    config = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+    return get_peft_model(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), config)
+
+
+def stock_config(kind, folder, **settings):
+    config = kind(
+        str(folder),
+        max_steps=1,
+        use_cpu=full_precision().cpu,
+        bf16=False,
+        max_grad_norm=1e9,
+        save_strategy="no",
+        report_to="none",
+        **settings,
+    )
+    config._n_gpu = min(config.n_gpu, 1)
+    return config
+
+
+def assert_same_step(kind, session, budget, expected):
+    trainer = kind(replace(session, log_probs=replace(session.log_probs, token_budget=budget)))
+    # Clipping would hide an error in the gradient's scale.
+    trainer.args.max_grad_norm = 1e9
+
+    loss, gradients = one_step(trainer)
+
+    assert loss == pytest.approx(expected[0], rel=1e-4)
+    assert relative_error(gradients, expected[1]) < 1e-4
+
+
+@pytest.fixture(scope="module")
+def sft(tmp_path_factory, tiny_model):
+    job = Job.create(tmp_path_factory.mktemp("sft"), tiny_model, ROWS, training={"batch_size": len(ROWS)})
+    sequences = [sequence for row in job.session().split.train for sequence in row.sequences]
+    data = {
+        "input_ids": [sequence.tokens for sequence in sequences],
+        "labels": [sequence.tokens * sequence.trained - 100 * ~sequence.trained for sequence in sequences],
+    }
+    config = stock_config(
+        SFTConfig, job.folder.root, per_device_train_batch_size=len(ROWS), dataset_kwargs={"skip_prepare_dataset": True}
+    )
+    return job, one_step(SFTTrainer(stock_model(tiny_model), config, train_dataset=Dataset.from_dict(data)))
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_sft_loss_and_gradients_equal_stock_trl(sft, budget):
+    job, expected = sft
+    assert_same_step(SftTrainer, job.session(full_precision()), budget, expected)
+
+
+class ScriptedSampler:
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+
+    def sample(self, prompts, *settings, **more_settings):
+        questions = [next(text for text in REPLIES if text in self.tokenizer.decode(ids)) for ids in prompts]
+        return [self.tokenizer.encode(REPLIES[text][row % 4] + "<|im_end|>") for row, text in enumerate(questions)]
+
+
+@pytest.fixture(scope="module")
+def grpo(tmp_path_factory, tiny_model):
+    job = Job.create(
+        tmp_path_factory.mktemp("grpo"),
+        tiny_model,
+        [problem(question, "7") for question in REPLIES],
+        method="grpo",
+        training={"batch_size": 3},
+        grpo={"group_size": 4, "temperature": 0.8},
+    )
+    stock = GRPOTrainer(
+        stock_model(tiny_model),
+        lambda completions, **_: [float(reply[0]["content"].endswith("7")) for reply in completions],
+        stock_config(GRPOConfig, job.folder.root, per_device_train_batch_size=12, num_generations=4, temperature=0.8),
+        Dataset.from_list([{"prompt": [{"role": "user", "content": question}]} for question in REPLIES]),
+    )
+    sampler = ScriptedSampler(AutoTokenizer.from_pretrained(tiny_model))
+    stock._generate_single_turn = lambda prompts, *_: (sampler.sample(prompts), None, None)
+    with Scorer(job.task.spec.grpo.rewards) as scorer:
+        yield job, {"sampler": sampler, "scorer": scorer}, one_step(stock)
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_grpo_loss_and_gradients_equal_stock_trl(grpo, budget):
+    job, parts, expected = grpo
+    assert_same_step(GrpoTrainer, replace(job.session(full_precision()), **parts), budget, expected)
+
+    assert job.metric("reward")[-1] == pytest.approx(3 / 12)
+    assert job.metric("signal_share")[-1] == pytest.approx(2 / 3)
+    assert job.metric("cut_off_share")[-1] == 0
