@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from tuneyard.data.findings import Finding, UnusableRowError
+from tuneyard.data.model_config import unusable_model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -82,7 +83,10 @@ class ChatTemplate:
         """The two tokens start the text and end a reply in the plain template, where the model needs that."""
         self._tokenizer = tokenizer
         self.source = _single_source(tokenizer.chat_template)
-        self.is_plain = not self._shows(self.source, _Probe(_turns("user", "assistant", "user")))
+        simplest = _Probe(_turns("user", "assistant", "user"))
+        if self.source:
+            self._require_running(simplest)
+        self.is_plain = not self.source or not self._shows(self.source, simplest)
         if self.is_plain:
             self.source = (
                 _read("plain")
@@ -117,9 +121,17 @@ class ChatTemplate:
             raise UnusableRowError("template_refused", str(error)[:200].rstrip(".") or type(error).__name__) from error
         return str(text)
 
+    def _require_running(self, probe: _Probe) -> None:
+        """A model with a broken template was still trained on some format, and the plain one is not it."""
+        try:
+            self.write(probe.messages, as_prompt=True)
+        except UnusableRowError as error:
+            cause = error.finding.detail
+            raise unusable_model(f"its chat template fails on a simple chat ({cause}). Repair the template.") from error
+
     def _shows(self, source: str, probe: _Probe) -> bool:
         try:
-            text = self._apply(source, probe.messages, probe.tools, as_prompt=True) if source else ""
+            text = self._apply(source, probe.messages, probe.tools, as_prompt=True)
         except UnusableRowError:
             return False
         return all(word in text for word in probe.words)

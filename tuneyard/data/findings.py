@@ -12,7 +12,7 @@ class Kind:
     """A warning is listed by line. A notice is given once, with the number of rows."""
     message: str
     summary: str = ""
-    """Completes "N more rows …"."""
+    """Completes "N rows are …"."""
 
 
 KINDS = {
@@ -60,7 +60,7 @@ KINDS = {
     ),
     "truncated": Kind(
         "warning",
-        "The row is cut ({detail}), so the end of its reply and the stop token are not learned. "
+        "The row is cut ({detail}), so its end and its last stop token are not learned. "
         "Shorten it, or allow longer rows.",
         "cut at the length limit",
     ),
@@ -68,19 +68,19 @@ KINDS = {
         "warning",
         "The text spells {detail}, which the model reads as a control token and not as text. "
         "Remove it unless that is meant: the template adds its own.",
-        "with a control token in the text",
+        "affected by a control token in their text",
     ),
     "unknown_characters": Kind(
         "warning",
         "The tokenizer does not know some characters of this row, and reads them as {detail}. "
         "Choose a model made for this language.",
-        "with characters that the tokenizer does not know",
+        "written with characters that the tokenizer does not know",
     ),
     "text_beside_call": Kind(
         "warning",
         "The model's chat template writes a tool call without the text beside it, so only the call is learned. "
         "Put the text in a reply of its own, or choose another model.",
-        "with text beside a tool call that is not learned",
+        "trained without the text beside a tool call",
     ),
     "system_as_user": Kind(
         "notice", "The model's chat template has no system turn, so the system text opens the user's turn in {rows}."
@@ -116,7 +116,8 @@ KINDS = {
     ),
     "split": Kind(
         "notice",
-        "The model's chat template rewrites earlier replies, so later ones get a sequence of their own in {rows}.",
+        "The model reads earlier replies differently from how it writes them (without reasoning, for example), "
+        "so later replies get a sequence of their own in {rows}.",
     ),
 }
 

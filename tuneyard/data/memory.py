@@ -8,7 +8,8 @@ from tuneyard.spec.job import JobSpec
 SAMPLING_BATCH = 64
 """The most replies that are sampled at a time."""
 
-_HEAD_CHUNK = 512
+# The output head works on tiles of this many tokens and this much of the vocabulary.
+_HEAD_TILE = 4096, 16_384
 _FRAGMENTATION = 1.2
 _RUNTIME_GIB = 1.0
 
@@ -53,17 +54,20 @@ def estimate_gib(spec: JobSpec, config: ModelConfig, hardware: Hardware, longest
 
     sequences = spec.training.batch_size * (spec.grpo.group_size if spec.grpo else 1)
     tokens = min(token_budget(longest_row, hardware.cpu), sequences * longest_row)
-    # What one layer keeps of one token for the backward pass.
-    layer_bytes = number_bytes * (6 * hidden + 4 * query + 4 * inner)
+    # What a layer keeps of each token for the backward pass, its row of the dense attention mask included. The
+    # factors are counted from autograd's saved tensors; in bf16, norms and adapters keep converted copies too.
+    per_layer = (5 * hidden + 3 * query if hardware.cpu else 10 * hidden + 5 * query) + 4 * inner + tokens
     # With checkpointing, only each layer's input is kept, and one layer at a time is run again with its gradients.
-    kept = layers * layer_bytes if hardware.cpu else layers * hidden * number_bytes + 2 * layer_bytes
-    logits = min(tokens, _HEAD_CHUNK) * config.vocabulary * 4 * 3
-    working = tokens * kept + logits
+    kept = layers * per_layer if hardware.cpu else layers * hidden + 2 * per_layer
+    logits = min(tokens, _HEAD_TILE[0]) * min(config.vocabulary, _HEAD_TILE[1]) * 4 * 4
+    working = tokens * kept * number_bytes + logits
 
     if spec.grpo:
         replies = min(SAMPLING_BATCH, sequences)
         cache = replies * longest_row * layers * 2 * key * number_bytes
         # Attention repeats one layer's keys and values for each query head.
-        working = max(working, cache + replies * longest_row * 2 * query * number_bytes)
+        sampling = cache + replies * longest_row * 2 * query * number_bytes
+        # Sampling and training take turns, so they do not add up.
+        working = max(working, sampling)
 
     return (resident + working * _FRAGMENTATION) / 2**30 + _RUNTIME_GIB

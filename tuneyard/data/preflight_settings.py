@@ -39,10 +39,11 @@ def check_settings(spec: JobSpec, config: ModelConfig, longest_row: int, steps: 
         )
     if config.model_type in _LLAMA_LIKE and spec.tuning.target_modules != "all":
         for name in spec.tuning.target_modules:
-            if name.rpartition(".")[2] not in (*_LLAMA_LAYERS, "embed_tokens", "lm_head"):
+            if name.rpartition(".")[2] not in _LLAMA_LAYERS:
                 yield PreflightProblem(
                     level="error",
-                    message=f"tuning.target_modules: the model has no layer '{name}'. {suggest(name, _LLAMA_LAYERS)}",
+                    message=f"tuning.target_modules names '{name}', which is not a layer of this model that can take "
+                    f"an adapter. {suggest(name, _LLAMA_LAYERS)}",
                 )
 
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from tuneyard.data.chat_template import ChatTemplate, Messages, Tools
 from tuneyard.data.findings import Finding, UnusableRowError, excerpt
 from tuneyard.data.model_config import ModelConfig, unusable_model
-from tuneyard.data.replies import Reply, ReplyWriter
-from tuneyard.data.tokenizer import load_tokenizer
+from tuneyard.data.replies import Reply, ReplyWriter, strings_in
+from tuneyard.data.tokenizer import Encoder, load_tokenizer
 from tuneyard.spec.dataset import Method
 from tuneyard.spec.model import is_description_file
 
@@ -62,8 +62,9 @@ class Rendered:
 class Renderer:
     def __init__(self, tokenizer: "TokenizersBackend", config: ModelConfig) -> None:
         self.tokenizer = tokenizer
-        self.context_tokens = config.context_tokens
+        self.context_tokens: int | None = config.context_tokens
         self._vocabulary = config.vocabulary or len(tokenizer)
+        self._encoder = Encoder(tokenizer)
         backend = tokenizer.backend_tokenizer
         candidates = config.stop_token_ids or [tokenizer.eos_token_id]
         known = [token for token in candidates if token is not None and token < len(tokenizer)]
@@ -87,7 +88,7 @@ class Renderer:
         self._special_pattern = re.compile("|".join(re.escape(text) for text in sorted(spellings) if text.strip()))
         # Byte-level tokenizers know every character, and often name another special token as their unknown one.
         unknown = tokenizer.unk_token_id
-        self._unknown = unknown if unknown in self._encode(["\U0010fffd"])[0] else None
+        self._unknown = unknown if unknown in self._encoder.encode(["\U0010fffd"])[0] else None
 
     @staticmethod
     def load(folder: Path) -> "Renderer":
@@ -97,7 +98,7 @@ class Renderer:
 
     def prompt(self, messages: Messages, tools: Tools = None) -> list[int]:
         """The ids that a reply is sampled after."""
-        return self._encode([self._template.write(messages, tools, as_prompt=True)])[0]
+        return self._encoder.encode([self._template.write(messages, tools, as_prompt=True)])[0]
 
     def render(self, row: dict[str, Any]) -> list[TokenSequence]:
         """Uncut. A GRPO row gives its prompt, and a DPO row the chosen and then the rejected conversation."""
@@ -107,10 +108,18 @@ class Renderer:
             raise UnusableRowError(*rendered.findings[-1])
         return rendered.sequences
 
-    def draft(self, row: dict[str, Any], method: Method) -> Draft:
+    def draft(self, row: dict[str, Any], method: Method, limit: int | None = None) -> Draft:
+        """With a `limit` in tokens, replies far past it may be missing, though never the last."""
+
+        def too_long(prompt: str) -> bool:
+            # Counting characters first spares most prompts from being encoded an extra time.
+            return limit is not None and len(prompt) > 6 * limit and len(self._encoder.encode([prompt])[0]) >= limit
+
         draft = Draft()
         tools = row.get("tools")
         if method == "sft" and "messages" not in row:
+            if not row["text"].strip():
+                return Draft(findings=[Finding("nothing_to_learn", "the text is empty")])
             draft.document = row["text"]
             return draft
         try:
@@ -120,22 +129,20 @@ class Renderer:
             elif method == "dpo":
                 messages = row["prompt"] + row["chosen"] + row["rejected"]
                 draft.conversations = [
-                    self._writer.replies(row["prompt"] + row[side], tools, len(row["prompt"]), draft.findings)
+                    self._writer.replies(row["prompt"] + row[side], tools, len(row["prompt"]), draft.findings, too_long)
                     for side in ("chosen", "rejected")
                 ]
             else:
                 messages = row["messages"]
-                draft.conversations = [self._writer.replies(messages, tools, 0, draft.findings)]
+                draft.conversations = [self._writer.replies(messages, tools, 0, draft.findings, too_long)]
         except UnusableRowError as error:
             return Draft(findings=[error.finding])
-        for message in messages:
-            if spelled := self._special_pattern.search(message.get("content") or ""):
-                draft.findings.append(Finding("special_token", spelled[0]))
-                break
+        if spelled := self._special_pattern.search("\n".join(strings_in([messages, tools]))):
+            draft.findings.append(Finding("special_token", spelled[0]))
         return draft
 
     def tokenize(self, drafts: list[Draft]) -> list[Rendered]:
-        encoded = iter(self._encode([text for draft in drafts for text in draft.texts()]))
+        encoded = iter(self._encoder.encode([text for draft in drafts for text in draft.texts()]))
         return [self._assemble(draft, encoded) for draft in drafts]
 
     def _assemble(self, draft: Draft, encoded: Iterator[list[int]]) -> Rendered:
@@ -146,7 +153,7 @@ class Renderer:
         if draft.document is not None:
             sequences.append(self._document(next(encoded)))
             if len(sequences[0]) < 2:
-                return Rendered([], [Finding("nothing_to_learn", "the text is empty")])
+                return Rendered([], [Finding("nothing_to_learn", "the text is only a stop token")])
         for conversation in draft.conversations:
             sequences += self._conversation(conversation, encoded)
         if draft.conversations and len(sequences) > len(draft.conversations):
@@ -175,27 +182,10 @@ class Renderer:
                 yield _sequence(tokens, spans)
                 spans = []
             if whole[: len(prompt)] != prompt:
-                whole = prompt + self._continuation(reply.text)
+                whole = prompt + self._encoder.continuation(reply.text)
             tokens = [*whole, reply.stop_token]
             spans.append((len(prompt), len(tokens)))
         yield _sequence(tokens, spans)
-
-    def _continuation(self, text: str) -> list[int]:
-        """The ids of text in the middle of a sequence. Alone, SentencePiece would put a space in front of it."""
-        for lead in ("\n", "0"):
-            alone, joined = self._encode([lead, lead + text])
-            if joined[: len(alone)] == alone:
-                return joined[len(alone) :]
-        return self._encode([text])[0]
-
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        backend = self.tokenizer.backend_tokenizer
-        # Both are remembered from tokenizer.json, or from the last call that anyone made on the tokenizer.
-        if backend.truncation or backend.padding:
-            backend.no_truncation()
-            backend.no_padding()
-        # Templates write their own BOS.
-        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def description_files(folder: Path) -> list[Path]:

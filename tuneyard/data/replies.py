@@ -6,7 +6,8 @@ its text is what the template adds to that prompt once the reply is in the conve
 
 import json
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -15,6 +16,12 @@ from tuneyard.data.findings import Finding, UnusableRowError, excerpt
 
 _MARK = "tuneyard0reply0mark"
 _MARKED_REPLY = {"role": "assistant", "content": _MARK}
+_REASONING_MARK = "tuneyard0reasoning0mark"
+_MARKED_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "function": {"name": "look", "arguments": {"key": _MARK}}}],
+}
 _QUESTION = {"role": "user", "content": "Hello"}
 _OPEN_TAG = re.compile(r"[<\[][^<>\[\]\s]*$")
 _THINK, _END_THINK = "<think>", "</think>"
@@ -33,27 +40,37 @@ class ReplyWriter:
         self._stop_tokens = stop_tokens
         self._stop_pattern = re.compile("|".join(map(re.escape, sorted(stop_tokens, key=len, reverse=True))))
         self._ending = template.write([_QUESTION, _MARKED_REPLY]).partition(_MARK)[2]
-        # GLM's template ends a reply with nothing, and the model stops on the token that opens the next turn.
-        next_turn = template.write([_QUESTION, _MARKED_REPLY, _QUESTION], as_prompt=True).partition(_MARK)[2]
-        opening_stop = self._stop_pattern.match(next_turn.lstrip())
-        self._default_stop = opening_stop[0] if opening_stop else native_stop
-        self._stops_natively = opening_stop is None
+        self._native_stop = native_stop
+        self._stop_before_user = self._opening_stop(_MARKED_REPLY, _QUESTION)
+        self._stop_before_result = self._opening_stop(_MARKED_CALL, {"role": "tool", "content": "Done"})
+        thinking = template.write([_QUESTION, _MARKED_REPLY | {"reasoning_content": _REASONING_MARK}])
+        self._writes_think_tags = _END_THINK in thinking.partition(_REASONING_MARK)[2]
 
-    def replies(self, messages: Messages, tools: Tools, first: int, findings: list[Finding]) -> list[Reply]:
-        """The replies to train, from `messages[first]` on."""
+    def replies(
+        self, messages: Messages, tools: Tools, first: int, findings: list[Finding], too_long: Callable[[str], bool]
+    ) -> list[Reply]:
+        """The replies to train, from `messages[first]` on.
+
+        Each costs a pass over all before it. So once a prompt is `too_long` to train after, only the last reply is
+        added, which gives the row its length.
+        """
         findings += self._template.changes(messages, tools)
         if first == 0 and messages and messages[0]["role"] == "assistant":
             findings.append(Finding("opening_reply"))
+        pending = deque(index for index in range(max(first, 1), len(messages)) if is_trained(messages[index]))
+        if not pending:
+            raise UnusableRowError("nothing_to_learn", "every reply has `weight: 0` or no prompt before it")
         replies = []
-        shown = 0
-        for index in range(max(first, 1), len(messages)):
-            if is_trained(messages[index]):
-                prompt = self._template.write(messages[:index], tools, as_prompt=True)
-                _require_shown(messages[shown:index], prompt)
-                shown = index
-                replies.append(self._reply(prompt, messages[:index], messages[index], tools, findings))
-        if not replies:
-            raise UnusableRowError("nothing_to_learn", "no reply follows a prompt without `weight: 0`")
+        checked = 0
+        while pending:
+            index = pending.popleft()
+            prompt = self._template.write(messages[:index], tools, as_prompt=True)
+            _require_shown(messages[checked:index], prompt)
+            checked = index
+            replies.append(self._reply(prompt, messages[:index], messages[index], tools, findings))
+            if len(pending) > 1 and too_long(prompt):
+                checked = pending[-1]
+                pending = deque([checked])
         return replies
 
     def prompt(self, messages: Messages, tools: Tools, findings: list[Finding]) -> str:
@@ -65,15 +82,23 @@ class ReplyWriter:
     def _reply(
         self, prompt: str, history: Messages, message: dict[str, Any], tools: Tools, findings: list[Finding]
     ) -> Reply:
+        reasoning, answer = _reasoning_and_answer(message)
+        # Some templates that have a place for reasoning would put an empty one in front of the reply's own tags.
+        if self._writes_think_tags and (message.get("content") or "").lstrip().startswith(_THINK):
+            message = message | {"reasoning_content": reasoning, "content": answer.lstrip("\n")}
         whole = self._template.write([*history, message], tools)
         turn = whole[len(prompt) :] if whole.startswith(prompt) else self._last_turn(whole, history, tools)
-        text, stop = self._without_ending(turn, findings)
-        reasoning, answer = _reasoning_and_answer(message)
-        text = _with_reasoning(prompt, text, reasoning, findings)
         calls = message.get("tool_calls") or []
+        text, stop = self._without_ending(turn)
+        stop = stop or (self._stop_before_result if calls else self._stop_before_user)
+        if stop is None:
+            # LoRA leaves embeddings frozen, so a base model could never learn to write an untrained token.
+            stop = self._native_stop
+            findings.append(Finding("native_stop", stop))
+        text = _with_reasoning(prompt, text, reasoning, findings)
         for call in calls:
             function = call["function"]
-            if not all(_appears(part, text) for part in (function["name"], *_strings(function.get("arguments")))):
+            if not all(_appears(part, text) for part in (function["name"], *strings_in(function.get("arguments")))):
                 raise UnusableRowError("text_lost", f"the call of {excerpt(function['name'])}")
         if not _appears(answer, text):
             if not calls:
@@ -89,7 +114,7 @@ class ReplyWriter:
             shared = _OPEN_TAG.sub("", shared)
         return whole[len(shared) :]
 
-    def _without_ending(self, turn: str, findings: list[Finding]) -> tuple[str, str]:
+    def _without_ending(self, turn: str) -> tuple[str, str | None]:
         # The text itself may spell a stop token, so the search starts at the template's own ending.
         if turn.endswith(self._ending):
             end = len(turn) - len(self._ending)
@@ -97,11 +122,17 @@ class ReplyWriter:
         else:
             end = len(turn.rstrip())
             stop = max(self._stop_pattern.finditer(turn), key=re.Match.start, default=None)
-        if stop:
-            return turn[: stop.start()], stop[0]
-        if self._stops_natively:
-            findings.append(Finding("native_stop", self._default_stop))
-        return turn[:end], self._default_stop
+        return (turn[: stop.start()], stop[0]) if stop else (turn[:end], None)
+
+    def _opening_stop(self, reply: dict[str, Any], following: dict[str, Any]) -> str | None:
+        """GLM's template ends a reply with nothing, and the model stops on the token that opens the next turn."""
+        try:
+            ending = self._template.write([_QUESTION, reply]).partition(_MARK)[2]
+            continued = self._template.write([_QUESTION, reply, following], as_prompt=True).partition(_MARK)[2]
+        except UnusableRowError:
+            return None
+        stop = self._stop_pattern.match(continued.removeprefix(ending).lstrip())
+        return stop[0] if stop and continued.startswith(ending) else None
 
 
 def is_trained(message: dict[str, Any]) -> bool:
@@ -144,9 +175,9 @@ def _appears(part: str, text: str) -> bool:
     return part in text or any(json.dumps(part, ensure_ascii=escaped)[1:-1] in text for escaped in (False, True))
 
 
-def _strings(value: Any) -> Iterator[str]:
+def strings_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
+            yield from strings_in(item)

@@ -12,12 +12,13 @@ from tuneyard.spec.preflight import TokenSpan, TokenView
 
 # A character is at most four bytes, so a run longer than this is not one that is still incomplete.
 _LONGEST_CHARACTER_RUN = 16
+_SHOWN_PAST_CUT = 1000
 
 
 def token_view(renderer: Renderer, row: dict[str, Any], method: Method, max_tokens: int) -> TokenView:
     """A span is one token, or the few that spell one character between them."""
     limit = length_limit(max_tokens, renderer.context_tokens, method)
-    (rendered,) = renderer.tokenize([renderer.draft(row, method)])
+    (rendered,) = renderer.tokenize([renderer.draft(row, method, limit)])
     fitted = fit(rendered, method, limit)
     findings = fitted.findings
     if method == "grpo":
@@ -30,7 +31,7 @@ def token_view(renderer: Renderer, row: dict[str, Any], method: Method, max_toke
 
 
 def _spans(renderer: Renderer, sequence: TokenSequence, limit: int, used: bool) -> list[TokenSpan]:
-    tokens = sequence.tokens.tolist()
+    tokens = sequence.tokens[: limit + _SHOWN_PAST_CUT].tolist()
     decode = renderer.tokenizer.backend_tokenizer.decode
     spans = []
     previous = start = 0
@@ -50,4 +51,6 @@ def _spans(renderer: Renderer, sequence: TokenSequence, limit: int, used: bool) 
             )
         )
         previous, start = start, end
+    if hidden := len(sequence) - len(tokens):
+        spans.append(TokenSpan(text=f" … {hidden:,} more tokens", trained=False, special=False, cut=True))
     return spans

@@ -1,5 +1,7 @@
-"""Loads a model's tokenizer, and refuses a folder that cannot be fine-tuned as a causal language model."""
+"""A model's tokenizer: loading it from a folder that can be fine-tuned, and encoding text with it."""
 
+import re
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +11,46 @@ if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+class Encoder:
+    """Encodes text as `apply_chat_template` does: with no BOS of its own, since templates write theirs."""
+
+    def __init__(self, tokenizer: "TokenizersBackend") -> None:
+        self._backend = tokenizer.backend_tokenizer
+        # Text is split at these tokens before anything else is done to it, so the parts can be encoded separately.
+        separators = [
+            re.escape(token.content)
+            for token in tokenizer.added_tokens_decoder.values()
+            if token.special
+            and not (token.normalized or token.lstrip or token.single_word or token.content[0].isspace())
+            and not self._backend.encode_special_tokens
+        ]
+        self._boundary = re.compile("|".join(sorted(separators, key=len, reverse=True)) or "(?!)")
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """A turn that recurs, as a system prompt does or a conversation's history, is encoded once."""
+        # Both are remembered from tokenizer.json, or from the last call that anyone made on the tokenizer.
+        if self._backend.truncation or self._backend.padding:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        parts = [self._split(text) for text in texts]
+        distinct = list(dict.fromkeys(chain.from_iterable(parts)))
+        encodings = self._backend.encode_batch_fast(distinct, add_special_tokens=False)
+        ids = {part: encoding.ids for part, encoding in zip(distinct, encodings, strict=True)}
+        return [list(chain.from_iterable(ids[part] for part in text)) for text in parts]
+
+    def continuation(self, text: str) -> list[int]:
+        """The ids of text in the middle of a sequence. Alone, SentencePiece would put a space in front of it."""
+        for lead in ("\n", "0"):
+            alone, joined = self.encode([lead, lead + text])
+            if joined[: len(alone)] == alone:
+                return joined[len(alone) :]
+        return self.encode([text])[0]
+
+    def _split(self, text: str) -> list[str]:
+        starts = [0, *(separator.start() for separator in self._boundary.finditer(text)), len(text)]
+        return [text[start:end] for start, end in pairwise(starts) if start < end]
 
 
 def load_tokenizer(folder: Path, config: ModelConfig) -> "TokenizersBackend":

@@ -183,7 +183,7 @@ def write_token_file(
             def write(batch: list[_Source], unreadable: list[bool]) -> None:
                 writer.write_batch(_record_batch(batch, unreadable, renderer, method, limit))
 
-            for batch, share in _drafts(rows, lines, renderer, method):
+            for batch, share in _drafts(rows, lines, renderer, method, limit):
                 unreadable = scorer.unreadable([source.row for source in batch]) if method == "grpo" else []
                 if pending:
                     pending.result()
@@ -195,7 +195,9 @@ def write_token_file(
         partial.replace(target)
 
 
-def _drafts(rows: Path, lines: Path, renderer: Renderer, method: Method) -> Iterator[tuple[list[_Source], float]]:
+def _drafts(
+    rows: Path, lines: Path, renderer: Renderer, method: Method, limit: int
+) -> Iterator[tuple[list[_Source], float]]:
     with rows.open("rb") as row_file, lines.open("rb") as line_file:
         size = os.fstat(row_file.fileno()).st_size
         batch: list[_Source] = []
@@ -204,7 +206,7 @@ def _drafts(rows: Path, lines: Path, renderer: Renderer, method: Method) -> Iter
             if len(packed := line_file.read(8)) < 8:
                 raise TokenFileError("The dataset's rows and line numbers do not match. Upload it again.")
             row = orjson.loads(text)
-            batch.append(_Source(struct.unpack("<Q", packed)[0], row, renderer.draft(row, method)))
+            batch.append(_Source(struct.unpack("<Q", packed)[0], row, renderer.draft(row, method, limit)))
             done += len(text)
             characters += len(text) + batch[-1].draft.characters
             if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS or done == size:

@@ -3,7 +3,14 @@
 import re
 from decimal import Decimal
 
-_NUMBER = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?", re.ASCII)
+_NUMBER = re.compile(
+    r"\$?(?P<digits>[-+]?(?:[1-9][0-9]{0,2}(?:[, ][0-9]{3})+|[0-9]+)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?)"
+    r"(?P<unit>(?: [a-z]{3,}){0,4})\.?"
+)
+_NOT_UNITS = {"dozen", "hundred", "thousand", "million", "billion", "trillion", "percent", "squared", "cubed"}
+_STATED = re.compile(r"answer(?: is:?|:)[*\s]*([^\n]+)\Z", re.IGNORECASE)
+_TEXT_COMMAND = re.compile(r"\\text\w*\{([^{}]*)\}")
+_PLACEHOLDERS = {"nan", "null", "n/a"}
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()\[\],;]|\\q?quad|(?:\\text\{)?\s?(?:and|or)\s?\}?)*")
@@ -11,17 +18,35 @@ _ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]*)")
 _HEADING = re.compile(r"\**(?:\d+[.):]\s+\**)?[^\W\d]{2}|\s*$")
 _LATEX_WORDS = re.compile(r"\\(?:text\w*|mbox|mathrm|operatorname|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
-_WORD = re.compile(r"[^\W\d_]{2,}")
+_WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?=[\s.,:;!?]|$)")
 
 
 def plain_number(text: str) -> Decimal | None:
-    text = text.strip()
-    return Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else None
+    """The value of `1,200`, `$18`, `1e-05` or `72 clips`."""
+    number = _NUMBER.fullmatch(text.strip())
+    if number is None or _NOT_UNITS.intersection(number["unit"].split()):
+        return None
+    return Decimal(re.sub("[, ]", "", number["digits"]))
+
+
+def plain_words(text: str) -> str | None:
+    """An answer such as `Paris` or `no`, in lower case. As algebra, it would equal each of its anagrams."""
+    text = " ".join(_TEXT_COMMAND.sub(r"\1", text).strip("#*$. \n").casefold().split())
+    is_short = text.replace(" ", "").isalpha() and text.count(" ") < 3
+    # Up to two Latin or Greek letters are a product, or the letter of a choice.
+    return text if is_short and (max(map(len, text.split())) > 2 or text == "no" or max(text) > "\u03ff") else None
+
+
+def gold_answer(answer: object) -> str:
+    """The final answer in a row's `answer`, which may be a worked solution. Empty if there is none."""
+    text = "" if answer is None else final_part(str(answer))
+    # What spreadsheets and data frames write into an empty cell.
+    return "" if text.casefold() in _PLACEHOLDERS else marked_answer(text) or stated_answer(text) or text
 
 
 def final_part(text: str) -> str:
     """What is left without the reasoning, where numbers are only tried out."""
-    text = text.rpartition("</think>")[2]
+    text = text.rpartition("</think>")[2].partition("<think>")[0]
     tagged = _ANSWER_TAGS.findall(text)
     return tagged[-1].strip() if tagged else text.strip()
 
@@ -35,9 +60,15 @@ def marked_answer(text: str) -> str | None:
     return after_hashes[-1] if after_hashes else None
 
 
-def count_words(text: str) -> int:
-    """Words outside LaTeX commands. math-verify would read each as a product of letters."""
-    return len(_WORD.findall(_LATEX_WORDS.sub(" ", text)))
+def stated_answer(text: str) -> str | None:
+    """What follows "The answer is" or "Answer:" at the very end."""
+    stated = _STATED.search(text[-500:])
+    return stated[1].rstrip(".* ") if stated else None
+
+
+def words(text: str) -> list[str]:
+    """The words outside LaTeX commands. math-verify would read each as a product of letters."""
+    return _WORD.findall(_LATEX_WORDS.sub(" ", text))
 
 
 def _last_boxes(text: str) -> list[str]:

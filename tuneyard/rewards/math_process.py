@@ -16,12 +16,12 @@ from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
 
-from tuneyard.rewards.answers import count_words, marked_answer
+from tuneyard.rewards.answers import marked_answer, stated_answer, words
 
 _MEMORY_BYTES = 2 * 2**30
-_MOST_WORDS = 3
 _DELIMITED = re.compile(r"\$\$([^$]+)\$\$|\$([^$]+)\$|\\\((.+)\\\)|\\\[(.+)\\\]")
-_STATED = re.compile(r"answer(?: is:?|:)\**\s*([^\n]+?)[.*\s]*$", re.IGNORECASE)
+_BARE_LATEX = re.compile(r"\d[\d +\-*/.]*\\(?:sqrt|pi|d?frac)(?:\S*[^\s.,])?")
+_CJK = re.compile("[\u3000-\u9fff\uff00-\uffef]")
 
 
 def _formula(text: str) -> list[Any]:
@@ -33,20 +33,24 @@ def _formula(text: str) -> list[Any]:
 
 
 def _prose(text: str) -> list[Any]:
-    return parse(text, fallback_mode="no_fallback", parsing_timeout=None)
+    """Lets math-verify find the answer. It sees a number only after a space, and LaTeX only between delimiters."""
+    if not any(delimiter in text for delimiter in ("$", "\\(", "\\[")):
+        text = _BARE_LATEX.sub(r"$\g<0>$", text)
+    return parse(_CJK.sub(" ", text), fallback_mode="no_fallback", parsing_timeout=None)
 
 
 @lru_cache(maxsize=1024)
 def _gold(text: str) -> list[Any]:
-    return _formula(text) if count_words(text) <= _MOST_WORDS else []
+    is_prose = any(len(word) > 3 for word in words(text)) or len(words(text)) > 3
+    return [] if is_prose else _formula(text)
 
 
 def _reply(text: str) -> list[Any]:
     if (marked := marked_answer(text)) is not None:
         return _formula(marked) or _prose(marked)
-    stated = _STATED.search(text[-500:])
-    answer = stated[1] if stated else text
-    if "\n" not in answer and count_words(answer) == 0 and (formula := _formula(answer)):
+    # "72 or 73" is both of them, and not whichever is right.
+    answer = (stated_answer(text) or text).replace(" or ", ", ")
+    if "\n" not in answer and not words(answer) and (formula := _formula(answer)):
         return formula
     return _prose(text)
 
@@ -66,6 +70,8 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     logging.disable()
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    # Ctrl-C reaches the whole process group, and the parent may still want to finish its step.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     judge(r"\frac{\sqrt{2}}{2}", "The answer is 1")  # Builds the parser's tables on no request's clock.

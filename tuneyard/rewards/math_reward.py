@@ -2,18 +2,20 @@
 
 import json
 import selectors
+import signal
 import subprocess
 import sys
 import threading
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any, cast
 
-from tuneyard.rewards.answers import final_part, marked_answer, plain_number
+from tuneyard.rewards.answers import final_part, gold_answer, marked_answer, plain_number, plain_words, stated_answer
 from tuneyard.spec.errors import UnavailableError
 
 CPU_SECONDS = 5.0
 # The process ends itself by CPU time, so that a busy machine changes no score. This catches one that is stuck idle.
 _WAIT_SECONDS = 120.0
+_EXIT_SECONDS = 10.0
 
 
 class MathReward:
@@ -26,65 +28,78 @@ class MathReward:
     def start(self) -> None:
         """Returns at once, so that importing sympy overlaps whatever the caller loads next."""
         with self._lock:
-            if self._process is None or self._process.poll() is not None:
-                self.close()
-                command = [sys.executable, "-m", "tuneyard.rewards.math_process", str(self._cpu_seconds)]
-                self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._running_process()
 
     def close(self) -> None:
         with self._lock:
             process, self._process, self._ready = self._process, None, False
             if process is not None:
-                with suppress(BrokenPipeError), process:
-                    process.kill()
+                process.kill()
+                process.communicate()
 
     def can_read(self, row: dict[str, Any]) -> bool:
-        gold = _gold(row)
-        return bool(gold) and (plain_number(gold) is not None or self._judge(gold, None) is True)
+        gold = gold_answer(row.get("answer"))
+        if plain_number(gold) is not None or plain_words(gold):
+            return True
+        return bool(gold) and self._judge(gold, None) is True
 
     def score(self, row: dict[str, Any], reply: str) -> float | None:
-        gold, reply = _gold(row), final_part(reply)
+        gold, reply = gold_answer(row.get("answer")), final_part(reply)
         if not gold:
             return None
-        expected, given = plain_number(gold), plain_number(marked_answer(reply) or reply)
-        # Decimals that differ are left to math-verify, which allows for rounding.
-        if expected is not None and given is not None and (expected == given or abs(expected - given) >= 1):
-            return float(expected == given)
+        answer = marked_answer(reply) or stated_answer(reply) or reply
+        if expected_words := plain_words(gold):
+            return float(expected_words == plain_words(answer.rpartition("\n")[2]))
+        if (expected := plain_number(gold)) is not None:
+            given = plain_number(answer)
+            # Numbers that differ only after the point are left to math-verify, which allows for rounding.
+            if given is not None and (given == expected or abs(given - expected) >= 1):
+                return float(given == expected)
+            gold = f"{expected:f}"
         verdict = self._judge(gold, reply)
         return None if verdict is None else float(verdict)
 
     def _judge(self, gold: str, reply: str | None) -> bool | None:
+        request = json.dumps([gold, reply]).encode() + b"\n"
         with self._lock:
-            self.start()
-            if not self._ready and not self._exchange(b""):
+            # A process that something else killed says nothing about this reply, so it gets a second try.
+            for _ in range(2):
+                process = self._running_process()
+                self._ready = self._ready or bool(self._exchange(process, b""))
+                if verdict := self._ready and self._exchange(process, request):
+                    return json.loads(verdict)
+                if process.returncode == -signal.SIGPROF:
+                    break
+            if process.returncode > 0:
                 raise UnavailableError(
-                    "The math reward's process did not start. Check that math-verify is installed: "
+                    "The math reward's process does not start. Check that math-verify is installed: "
                     "pip install 'tuneyard[data]'."
                 )
-            self._ready = True
-            verdict = self._exchange(json.dumps([gold, reply]).encode() + b"\n")
-            return json.loads(verdict) if verdict else None
+        return None
 
-    def _exchange(self, request: bytes) -> bytes:
+    def _running_process(self) -> subprocess.Popen[bytes]:
+        if self._process is None or self._process.poll() is not None:
+            self.close()
+            command = [sys.executable, "-m", "tuneyard.rewards.math_process", str(self._cpu_seconds)]
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        return self._process
+
+    def _exchange(self, process: subprocess.Popen[bytes], request: bytes) -> bytes:
         """The process's next line. Without one it is closed, so that a late line cannot answer the next request."""
-        process = self._process
-        assert process is not None
-        assert process.stdin is not None
-        assert process.stdout is not None
+        requests, verdicts = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
         line = b""
         try:
             with suppress(BrokenPipeError), selectors.DefaultSelector() as selector:
-                process.stdin.write(request)
-                process.stdin.flush()
-                selector.register(process.stdout, selectors.EVENT_READ)
+                requests.write(request)
+                requests.flush()
+                selector.register(verdicts, selectors.EVENT_READ)
                 if selector.select(_WAIT_SECONDS):
-                    line = process.stdout.readline()
+                    line = verdicts.readline()
+            if not line:
+                # Its own exit status says why it ended, and a kill would replace that.
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_EXIT_SECONDS)
         finally:
             if not line:
                 self.close()
         return line
-
-
-def _gold(row: dict[str, Any]) -> str:
-    text = "" if row.get("answer") is None else final_part(str(row["answer"]))
-    return marked_answer(text) or text

@@ -1,0 +1,142 @@
+import pickle
+import subprocess
+import sys
+
+import pyarrow as pa
+import pytest
+
+from tests.data.model_folders import assistant, canonical_files, chat, family_folder, token_file, user
+from tuneyard.data import tokens
+from tuneyard.data.render import Renderer
+from tuneyard.data.tokens import SCHEMA, TokenFile, TokenFileError, token_file_key, write_token_file
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return family_folder(tmp_path_factory.mktemp("model"), "qwen3")
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr(tokens, "_BATCH_ROWS", 3)
+
+
+def contents(sequences):
+    return [(sequence.tokens.tolist(), sequence.trained.tolist()) for sequence in sequences]
+
+
+def lines_by_kind(file):
+    return {kind: [line for line, _ in first] for kind, (_, first) in file.findings(20).items()}
+
+
+def test_rows_come_back_as_rendered_with_their_lines(tmp_path, model, small_batches):
+    rows = [{"messages": [user(f"Q{n}"), assistant("é" * (n + 1))] * (1 + n % 2)} for n in range(10)]
+    file = token_file(tmp_path, model, rows)
+
+    assert [row.line for row in file] == list(range(10, 101, 10))
+    assert [contents(row.sequences) for row in file] == [contents(Renderer.load(model).render(row)) for row in rows]
+    assert file.column("token_count").tolist() == [sum(map(len, row.sequences)) for row in file]
+    assert contents(pickle.loads(pickle.dumps(file))[-1].sequences) == contents(file[9].sequences)
+
+
+def test_a_long_row_is_cut_and_one_whose_reply_is_all_past_the_limit_is_left_out(tmp_path, model, small_batches):
+    rows = [chat("word " * 300, "ok"), chat("Hi", "ok"), chat("Hi", "word " * 300), chat("word " * 400, "ok")]
+    file = token_file(tmp_path, model, rows, max_tokens=64)
+
+    assert [row.line for row in file] == [20, 30]
+    assert contents(file[1].sequences) == [
+        (ids[:64], flags[:64]) for ids, flags in contents(Renderer.load(model).render(rows[2]))
+    ]
+    assert lines_by_kind(file) == {"reply_cut_off": [10, 40], "truncated": [30]}
+    assert file.source_column("length")[2] > 300
+
+
+def test_a_very_long_conversation_is_not_rendered_for_each_reply_past_the_limit(tmp_path):
+    model = family_folder(tmp_path / "model", "qwen2_5")
+    row = {"messages": [user("Hi"), assistant("Hello")] * 100}
+    renderer = Renderer.load(model)
+    (whole,) = renderer.render(row)
+    file = token_file(tmp_path, model, [row], max_tokens=150)
+    (kept,) = file[0].sequences
+
+    assert len(renderer.draft(row, "sft", 150).conversations[0]) < 20
+    assert file.column("length").tolist() == [len(whole)]
+    assert kept.tokens.tolist() == whole.tokens[: len(kept)].tolist()
+    assert kept.trained.sum() == whole.trained[:150].sum() > 0
+
+
+def test_grpo_keeps_the_row_and_leaves_out_long_prompts_and_unreadable_answers(tmp_path, model):
+    answers = ["8", r"3\sqrt{13}", "", r"\frac{1}{", "It depends on the weather"]
+    rows = [{"prompt": [user("Q")], "answer": answer, "topic": "sums"} for answer in answers]
+    rows += [{"prompt": [user("Q")]}, {"prompt": [user("word " * 300)], "answer": "1"}]
+    file = token_file(tmp_path, model, rows, "grpo", 64)
+
+    assert [row.row for row in file] == rows[:2]
+    assert file[0].sequences[0].tokens.tolist() == Renderer.load(model).prompt([user("Q")])
+    assert lines_by_kind(file) == {"answer_missing": [30, 60], "answer_unreadable": [40, 50], "prompt_too_long": [70]}
+
+
+def test_a_preference_needs_both_sides_within_the_limit(tmp_path, model):
+    pair = {"prompt": [user("Q")], "chosen": [assistant("Yes")], "rejected": [assistant("No")]}
+    file = token_file(tmp_path, model, [pair, pair | {"rejected": [user("word " * 99), assistant("No")]}], "dpo", 64)
+
+    assert [len(row.sequences) for row in file] == [2]
+
+
+def test_no_rows_make_an_empty_file(tmp_path, model):
+    file = token_file(tmp_path, model, [])
+
+    assert (len(file), file.source_rows, file.findings(1)) == (0, 0, {})
+
+
+def test_progress_rises_to_one_and_cancelling_leaves_no_file(tmp_path, model, small_batches):
+    sources = canonical_files(tmp_path, [chat("Hi", "Hello")] * 12)
+    shares = []
+
+    def cancel_halfway(share):
+        if share >= 0.5:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        write_token_file(*sources, tmp_path / "out", model, "sft", 64, cancel_halfway)
+    assert sorted(tmp_path.iterdir()) == sorted(sources)
+
+    write_token_file(*sources, tmp_path / "out", model, "sft", 64, shares.append)
+    assert shares == [0.25, 0.5, 0.75, 1]
+
+
+def test_the_key_changes_with_all_that_changes_the_tokens_and_not_with_the_folder(tmp_path):
+    one, copy, other = (
+        family_folder(tmp_path / place, name)
+        for place, name in (("a", "mistral"), ("b", "mistral"), ("c", "mistral_v3"))
+    )
+    (copy / "model.safetensors").write_bytes(b"weights")
+    key = token_file_key("abc", one, "sft", 64)
+    changed = [("abd", one, "sft", 64), ("abc", other, "sft", 64), ("abc", one, "grpo", 64), ("abc", one, "sft", 65)]
+
+    assert token_file_key("abc", copy, "sft", 64) == key
+    assert len({key, *(token_file_key(*arguments) for arguments in changed)}) == 5
+    (copy / "generation_config.json").write_text('{"eos_token_id": 3}')
+    assert token_file_key("abc", copy, "sft", 64) != key
+
+
+def test_a_newer_or_damaged_file_is_refused(tmp_path, model):
+    with pa.ipc.new_file(str(tmp_path / "newer"), SCHEMA.with_metadata({"version": "999"})):
+        pass
+    (tmp_path / "half").write_bytes(token_file(tmp_path, model, [chat("a", "b")]).path.read_bytes()[:-50])
+
+    with pytest.raises(TokenFileError, match=r"version 999.*same Tuneyard version"):
+        TokenFile(tmp_path / "newer")
+    with pytest.raises(TokenFileError, match="not a whole token file"):
+        TokenFile(tmp_path / "half")
+
+
+def test_the_server_needs_neither_torch_nor_trl(tmp_path, model):
+    program = (
+        "import sys, pathlib; sys.modules.update(torch=None, trl=None, django=None)\n"
+        "from tuneyard.data.preflight import check_file\n"
+        "print(check_file(*map(pathlib.Path, sys.argv[1:3]), 'sft', sys.argv[3], None).train_rows)"
+    )
+    command = [sys.executable, "-c", program, *canonical_files(tmp_path, [chat("a", "b")]), model]
+
+    assert subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout == "1\n"
