@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO
 
 import typer
 
@@ -25,6 +25,7 @@ def _read_option(*names: str, help: str, metavar: str | None = None) -> Any:
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="JSONL, JSON, CSV, Parquet or xlsx; - for standard input.")]
 MethodName = Annotated[str | None, typer.Option(help="sft, grpo or dpo. Default: the first that suits the rows.")]
+FullReport = Annotated[Path | None, typer.Option("--report", help="Write every problem to this file, as JSONL.")]
 Columns = Annotated[
     list[str] | None, _read_option("--column", metavar="PART=COLUMN", help="Where a part is, such as prompt=Question.")
 ]
@@ -48,6 +49,7 @@ def check(
     ] = None,
     max_tokens: Annotated[int | None, typer.Option(min=8, help="With --model: the longest row, in tokens.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    report_path: FullReport = None,
     column: Columns = None,
     template: Templates = None,
     encoding: Encoding = None,
@@ -62,20 +64,28 @@ def check(
     if max_tokens is not None and model is None:
         raise UserError("--max-tokens needs a tokenizer to count with. Add --model.")
     preflight = None
-    with _data_extra(), _seekable(file) as source, tempfile.TemporaryDirectory() as scratch:
+    with (
+        _data_extra(),
+        _seekable(file) as source,
+        _created(report_path, source) as problems,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         from tuneyard.data.validate import validate
 
         if model is None:
-            report = validate(source, options)
+            report = validate(source, options, problems=problems)
         else:
             from tuneyard.data.preflight import check_file
 
             rows_path, lines_path = Path(scratch, "rows.jsonl"), Path(scratch, "lines")
             with rows_path.open("wb") as rows, lines_path.open("wb") as lines:
-                report = validate(source, options, rows=rows, lines=lines)
+                report = validate(source, options, problems=problems, rows=rows, lines=lines)
             if report.valid and report.method:
                 preflight = check_file(rows_path, lines_path, report.method, model, max_tokens)
-                report.problems += [Problem.model_validate(one.model_dump()) for one in preflight.problems]
+                found = [Problem.model_validate(one.model_dump()) for one in preflight.problems]
+                report.problems += found
+                if problems:
+                    problems.writelines(one.model_dump_json().encode() + b"\n" for one in found)
     if as_json:
         extra = {"preflight": preflight and preflight.model_dump(mode="json")} if model else {}
         typer.echo(json.dumps(report.model_dump(mode="json") | extra, indent=2))
@@ -97,6 +107,7 @@ def check(
 def convert(
     file: File,
     method: MethodName = None,
+    report_path: FullReport = None,
     column: Columns = None,
     template: Templates = None,
     encoding: Encoding = None,
@@ -108,11 +119,11 @@ def convert(
 ) -> None:
     """Print the rows as canonical JSONL. Problems go to standard error, and a dropped row makes the exit status 1."""
     options = _options(method, column, template, encoding, delimiter, header, skip_lines, sheet, require_answer)
-    with _data_extra(), _seekable(file) as source:
+    with _data_extra(), _seekable(file) as source, _created(report_path, source) as problems:
         from tuneyard.data.validate import validate
 
         try:
-            report = validate(source, options, rows=sys.stdout.buffer)
+            report = validate(source, options, problems=problems, rows=sys.stdout.buffer)
             sys.stdout.flush()
         except BrokenPipeError:
             # As after `| head`. Python flushes once more on exit, and would complain.
@@ -183,6 +194,21 @@ def _seekable(file: Path) -> Iterator[Path]:
         with Path(scratch, "input").open("wb") as copy:
             shutil.copyfileobj(stream, copy)
         yield Path(copy.name)
+
+
+@contextmanager
+def _created(path: Path | None, source: Path) -> Iterator[BinaryIO | None]:
+    if path is None:
+        yield None
+        return
+    if path.exists() and path.samefile(source):
+        raise UserError("--report would overwrite the data file. Give it another path.")
+    try:
+        file = path.open("wb")
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Give --report another path.") from None
+    with file:
+        yield file
 
 
 def _describe(problem: Problem) -> str:

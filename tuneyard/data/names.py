@@ -1,6 +1,7 @@
 """The names that people give to columns, and finding a column whatever its case and spacing."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -13,6 +14,8 @@ COMPLETION = ("output", "outputs", "output_text", "completion", "response", "rep
 SOLUTION = ("solution",)
 # These can be a reply to learn or an answer to check.
 ANSWER = ("answer", "target")
+# These are the answer only where a row has no other reply or answer.
+LAST_RESORT_ANSWER = ("label", "reference", "expected", "expected_output")
 GOLD = (
     "gt_answer",
     "ground_truth",
@@ -20,6 +23,7 @@ GOLD = (
     "ground_truth_answer",
     "gold",
     "gold_answer",
+    "golden_answer",
     "final_answer",
     "expected_answer",
     "reference_answer",
@@ -47,7 +51,8 @@ def plain(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _plain(name: str) -> str:
-    return _SEPARATORS.sub("_", _REPEAT_NUMBER.sub("", name)).strip("_").lower()
+    name = _REPEAT_NUMBER.sub("", unicodedata.normalize("NFKC", name))
+    return _SEPARATORS.sub("_", name).strip("_").lower()
 
 
 def find(name: str, keys: Iterable[str]) -> str | None:

@@ -15,7 +15,7 @@ Level = Literal["error", "warning", "notice"]
 
 LISTED_PROBLEMS = 80
 LISTED_REMARKS_OF_A_KIND = 10
-LISTED_FILE_PROBLEMS = 12
+LISTED_FILE_PROBLEMS_OF_A_LEVEL = 8
 LONGEST_MESSAGE = 700
 
 _UNSTORABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -84,7 +84,7 @@ def quote_all(names: Iterable[str], most: int = 8) -> str:
 
 def printable(text: str) -> str:
     """Escapes what PostgreSQL would refuse and what a terminal would obey."""
-    return _UNSTORABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return text if text.isprintable() else _UNSTORABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class ProblemLog:
@@ -96,14 +96,16 @@ class ProblemLog:
 
     def about_file(self, level: Level, message: str, line: int | None = None) -> None:
         """Said once, however often it comes up."""
-        if message in self._of_file or (level != "error" and len(self._of_file) >= LISTED_FILE_PROBLEMS):
+        if message in self._of_file:
+            return
+        if sum(problem.level == level for problem in self._of_file.values()) >= LISTED_FILE_PROBLEMS_OF_A_LEVEL:
             return
         self._of_file[message] = Problem(line=line, level=level, message=printable(message)[:LONGEST_MESSAGE])
         self._write(line, level, self._of_file[message].message)
 
     def about_row(self, line: int, kind: Kind, message: str) -> None:
-        self._counts[kind] += 1
-        listed = self._counts[kind] <= _room_for(kind)
+        count = self._counts[kind] = self._counts[kind] + 1
+        listed = count <= (LISTED_PROBLEMS if kind.level == "error" else LISTED_REMARKS_OF_A_KIND)
         if listed or self._full_report:
             message = printable(message)[:LONGEST_MESSAGE]
             self._write(line, kind.level, message)
@@ -141,10 +143,6 @@ class ProblemLog:
     def _write(self, line: int | None, level: Level, message: str) -> None:
         if self._full_report:
             self._full_report.write(orjson.dumps({"line": line, "level": level, "message": message}) + b"\n")
-
-
-def _room_for(kind: Kind) -> int:
-    return LISTED_PROBLEMS if kind.level == "error" else LISTED_REMARKS_OF_A_KIND
 
 
 def _by_line(problem: Problem) -> int:

@@ -71,7 +71,8 @@ def write_sample(source: Path, target: Path, options: ReadOptions) -> None:
     """Write about the first megabyte, in whole rows, as a file that `preview` reads like the original.
 
     No option is baked in: the sample keeps the file's encoding, title, header and sheets, and can be previewed with
-    any options. `options` only helps to find where rows end. A sample of a gzip file is not compressed.
+    any options. `options` only helps to find where rows end. The sample of a gzip file is not compressed, and that
+    of a workbook holds every cell as text.
     """
     if source.stat().st_size <= SAMPLE_BYTES:
         shutil.copyfile(source, target)
@@ -191,11 +192,8 @@ class _Validation:
 
     def _write(self, rows: list[bytes], lines: list[int]) -> None:
         block = b"".join(rows)
-        # JSON's own braces never open twice running, so one search of the block clears nearly every row.
-        if b"{{" in block:
-            for row, line in zip(rows, lines, strict=True):
-                for kind, message in find_placeholders(orjson.loads(row)) if b"{{" in row else ():
-                    self._log.about_row(line, kind, message)
+        for index, kind, message in find_placeholders(rows, block):
+            self._log.about_row(lines[index], kind, message)
         self._duplicates.add(rows, lines)
         self._report.valid += len(rows)
         if self._rows_file:

@@ -38,6 +38,7 @@ def exact_decoder(**options: Any) -> json.JSONDecoder:
 
 
 EXACT = exact_decoder()
+_PLAIN = frozenset((str, int, bool, type(None)))
 
 
 def too_deep() -> RowError:
@@ -68,9 +69,9 @@ def carried(value: Any, depth: int = 2, *, sort: bool = False) -> Any:
         if depth > limits.MAX_NESTING:
             raise too_deep()
         if kind is list:
-            return [item if type(item) is str else carried(item, depth + 1, sort=sort) for item in value]
+            return [item if type(item) in _PLAIN else carried(item, depth + 1, sort=sort) for item in value]
         items = sorted(value.items()) if sort else value.items()
-        return {key: item if type(item) is str else carried(item, depth + 1, sort=sort) for key, item in items}
+        return {key: item if type(item) in _PLAIN else carried(item, depth + 1, sort=sort) for key, item in items}
     if kind is float:
         raise InexactNumberError
     if kind is Number:
@@ -97,6 +98,8 @@ def embedded(text: str) -> Any:
     """The JSON in a string, or the Python literal that pandas writes into a cell. Raises ValueError."""
     try:
         value = EXACT.decode(text)
+        if len(text) <= 2 * limits.MAX_NESTING:
+            return value
     except RecursionError:
         raise too_deep() from None
     except json.JSONDecodeError as error:

@@ -35,8 +35,8 @@ class _Dialect:
     """A space follows every delimiter, and is no part of the text."""
 
     def read(self, lines: Iterator[str], *, strict: bool = True) -> Iterator[list[str]]:
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-        return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.padded, strict=strict)
+        mark = '"' if self.quoted else None
+        return csv.reader(lines, delimiter=self.delimiter, quotechar=mark, skipinitialspace=self.padded, strict=strict)
 
     def first_rows(self, head: str) -> list[list[str]]:
         rows = self.read(io.StringIO(head, newline=""), strict=False)
@@ -68,7 +68,7 @@ class Delimited(Container):
         total = 0
         for count, (line, _, size) in enumerate(self.records()):
             total += size + len(self.columns) + 100 * (size == 0)
-            if sample_is_full(count, total):
+            if sample_is_full(count, total * self._text.ascii_width):
                 return self._text.write_start(target, lines=line - 1)
         return self._text.write_start(target, lines=self._line)
 
@@ -132,9 +132,10 @@ def _dialect(head: str, delimiter: str | None, options: ReadOptions) -> _Dialect
         numbered = "column1" in str(options.columns) + str(options.templates)
         return _Dialect(_NO_DELIMITER, quoted=bool(options.header) or (has_header and not numbered))
     dialect = _Dialect(delimiter)
+    rows = [cells for cells in dialect.first_rows(head) if len(cells) > 1 and cells[1]]
+    rows = [cells for cells in rows if count_known_names(cells, options) > 1][:1] or rows[:3]
     # Quotes after a space are not seen as quotes until the space is skipped, so only second cells can be trusted.
-    second_cells = [cells[1] for cells in dialect.first_rows(head) if len(cells) > 1 and cells[1]]
-    if delimiter != " " and second_cells and all(cell.startswith(" ") for cell in second_cells):
+    if delimiter != " " and rows and all(cells[1].startswith(" ") for cells in rows):
         return replace(dialect, padded=True)
     if delimiter == "\t" and _quotes_are_text(head):
         return replace(dialect, quoted=False)

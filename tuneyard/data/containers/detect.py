@@ -11,11 +11,11 @@ from tuneyard.data.containers.json_lines import JsonLines
 from tuneyard.data.containers.json_stream import WRAPPER_START, JsonStream
 from tuneyard.data.containers.text import CHUNK_BYTES, Text
 from tuneyard.data.problems import FileError
+from tuneyard.data.shapes.messages import is_messages
 
 _PREAMBLE = re.compile(r"(?:[\s\ufeff\x1e]++|(?://|#|```)[^\r\n]*+)*+")
 _ARRAY_START = re.compile(r"""\[\s*+(?:[\[\]{"'/#]|$|(?:[-\d.]++|null|true|false)\s*+[,\]])""")
 _OBJECT_START = re.compile(r"""\{\s*+(?:["'“}]|\w++\s*+:|$)""")
-_LIST_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(?:role|content|from|value)"', re.IGNORECASE)
 # Only a value's extent matters here, and `int` refuses very long numbers.
 _STRICT = json.JSONDecoder(parse_int=str)
 
@@ -46,10 +46,8 @@ def _text_container(text: Text) -> Container:
         if len(_lines(head)) < 3:
             head = _content(text.head(8 * CHUNK_BYTES))
         return JsonStream(text) if _spans_lines(head) else JsonLines(text)
-    if _LIST_OF_MESSAGES.match(head) and _lines(head)[0].rstrip().endswith("]"):
-        return JsonLines(text)
     if _ARRAY_START.match(head):
-        return JsonStream(text)
+        return JsonLines(text) if _first_list_is_a_row(_lines(head)) else JsonStream(text)
     if not text.head().strip() or (text.reading.options.delimiter is None and _is_one_a_line(_lines(head)[1:])):
         return JsonLines(text)
     return Delimited(text)
@@ -68,6 +66,15 @@ def _lines(head: str) -> list[str]:
 def _is_one_a_line(lines: list[str]) -> bool:
     objects = sum(line.startswith('{"') and line.rstrip(", \t").endswith("}") for line in lines)
     return objects > 0 and objects * 2 >= len(lines)
+
+
+def _first_list_is_a_row(lines: list[str]) -> bool:
+    """A conversation on one line, or a stray list at the top of a JSONL file."""
+    try:
+        first = _STRICT.decode(lines[0])
+    except (json.JSONDecodeError, RecursionError):
+        return False
+    return is_messages(first) or _is_one_a_line(lines[1:])
 
 
 def _wraps_the_rows(head: str) -> bool:

@@ -19,6 +19,19 @@ _LEGACY = [
 _EVIDENCE_BYTES = 32_768
 _AROUND_NON_ASCII = re.compile(rb"[\x80-\xff](?:[^\r\n\x80-\xff]{0,40}[\x80-\xff]){0,2000}[^\r\n\x80-\xff]{0,20}")
 
+# Statistics need more text than a file with one `café` has, so Latin alphabets are told by their letters.
+_LATIN = {
+    "cp1252": ["àâæçéèêëîïôœùûüÿ", "äöüßé", "áéíñóúü", "áàâãçéêíóôõúü", "àèéìòóù", "åäöæøé", "áéíóúýþæöð"],
+    "cp1250": ["ąćęłńóśźż", "áčďéěíňóřšťúůýž", "áäčďéíĺľňóôŕšťúýž", "áéíóöőúüű", "ăâîşţ", "čćđšž"],
+    "cp1254": ["çğıİöşüâî"],
+}
+_SIGNS = set("‘’“”„‚–—…€£¥¢©®™°±×÷µ§•·«»\xa0\xad")
+_SIGNS_OUTSIDE_WORDS = set("¿¡¹²³¼½¾ºª")
+_LONG_RUN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{5}")
+_APART_FROM_WORDS = re.compile(r"(?<![^\W\d_])[^\W\d_a-zA-Z]{2,}(?![^\W\d_])")
+_CYRILLIC_WORD = re.compile("[А-ЯЁ]?[а-яё]+|[А-ЯЁ]")
+_LITTLE_EVIDENCE = 24
+
 
 def marked_encoding(start: bytes) -> tuple[str | None, int]:
     """The encoding that a byte-order mark names, and the mark's length."""
@@ -64,22 +77,22 @@ def legacy_encoding(data: bytes) -> str | None:
     for name in _LATIN:
         if _reads_as_one_language(bytes(evidence), name):
             return name
-    matches = from_bytes(bytes(evidence), cp_isolation=_LEGACY, preemptive_behaviour=False)
-    if (best := matches.best()) is None:
-        return None
-    return min(best.could_be_from_charset, key=_LEGACY.index)
+    if len({byte for byte in evidence if byte > 127}) < _LITTLE_EVIDENCE and _reads_as_russian(bytes(evidence)):
+        return "cp1251"
+    for guess in from_bytes(bytes(evidence), cp_isolation=_LEGACY, preemptive_behaviour=False):
+        name = min(guess.could_be_from_charset, key=_LEGACY.index)
+        # Chinese read as Korean is full of Chinese characters, which Korean text hardly uses.
+        if name != "cp949" or len(re.findall("[\u4e00-\u9fff]", str(guess))) * 10 <= len(
+            re.findall("[가-힣]", str(guess))
+        ):
+            return name
+    return None
 
 
-# Statistics need more text than a file with one `café` has, so Latin alphabets are told by their letters.
-_LATIN = {
-    "cp1252": ["àâæçéèêëîïôœùûüÿ", "äöüßé", "áéíñóúü", "áàâãçéêíóôõúü", "àèéìòóù", "åäöæøé", "áéíóúýþæöð"],
-    "cp1250": ["ąćęłńóśźż", "áčďéěíňóřšťúůýž", "áäčďéíĺľňóôŕšťúýž", "áéíóöőúüű", "ăâîşţ", "čćđšž"],
-    "cp1254": ["çğıİöşüâî"],
-}
-_SIGNS = set("‘’“”„‚–—…€£¥¢©®™°±×÷µ§•·«»\xa0\xad")
-_SIGNS_OUTSIDE_WORDS = set("¿¡¹²³¼½¾ºª")
-_LONG_RUN = re.compile(rb"[\xc0-\xff]{4}")
-_APART_FROM_WORDS = re.compile(r"(?<![^\W\d_])[^\W\d_a-zA-Z]{2,}(?![^\W\d_])")
+def _reads_as_russian(data: bytes) -> bool:
+    words = [word for word in re.findall(r"[^\W\d_]+", data.decode("cp1251", "replace")) if not word.isascii()]
+    vowels = sum(letter in "аеиоуыэюя" for word in words for letter in word.lower())
+    return all(map(_CYRILLIC_WORD.fullmatch, words)) and 0.3 < vowels / max(1, sum(map(len, words))) < 0.6
 
 
 def _reads_as_one_language(data: bytes, encoding: str) -> bool:

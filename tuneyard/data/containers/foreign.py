@@ -39,5 +39,6 @@ def refuse_foreign(start: bytes) -> None:
 def refuse_binary(start: bytes) -> None:
     start = start[:8192]
     controls = len(start) - len(start.translate(None, _CONTROL_BYTES))
-    if controls > 4 + len(start) / 20 and not start.lstrip().startswith((b'{"', b"[{")):
+    undecodable = start.decode(errors="replace").count("\ufffd") + start.count(0)
+    if min(controls, undecodable) > 4 + len(start) / 20 and not start.lstrip().startswith((b'{"', b"[{")):
         raise FileError(f"The file holds binary data, not text. {_CONVERT}, or set `encoding` if it is text.")

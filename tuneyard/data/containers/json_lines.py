@@ -46,7 +46,7 @@ class JsonLines(Container):
                 yield number, too_large(), 0
                 continue
             # A file that keeps needing exact numbers is cheaper to parse that way at once.
-            fast = self._parser.parsed >= CLOSELY_READ_RECORDS and self._rereads * 4 < number
+            fast = self._parser.parsed >= CLOSELY_READ_RECORDS and self._rereads * 10 < number
             for line in lines:
                 number += 1
                 if fast:
@@ -61,7 +61,7 @@ class JsonLines(Container):
                 yield from self._parse_exactly(number, line)
 
     def reread(self) -> Any:
-        self._rereads += 4
+        self._rereads += 1
         return EXACT.decode(self._line.decode())
 
     def write_sample(self, target: Path) -> None:
@@ -69,7 +69,7 @@ class JsonLines(Container):
         for block in self._blocks():
             for line in block or [b""]:
                 size += len(line) if block else limits.MAX_ROW_BYTES
-                if sample_is_full(records, size) or size > 2 * limits.MAX_ROW_BYTES:
+                if sample_is_full(records, size * self._text.ascii_width) or size > 2 * limits.MAX_ROW_BYTES:
                     return self._text.write_start(target, lines=lines)
                 lines += 1
                 records += not line.isspace()

@@ -58,22 +58,24 @@ class JsonStream(Container):
     def write_sample(self, target: Path) -> None:
         end, ending = 0, ""
         for count, _ in enumerate(self.records()):
-            if sample_is_full(count, self._dropped + self._position):
+            if sample_is_full(count, (self._dropped + self._position) * self._text.ascii_width):
                 break
             end, ending = self._dropped + self._position, self._ending
         self._text.write_start(target, characters=end, ending=ending)
 
     def _unwrapped(self) -> Iterator[Record]:
         self._peek()
-        if not (start := WRAPPER_START.match(self._buffer, self._position)):
-            return
+        while not (start := WRAPPER_START.match(self._buffer, self._position)):
+            if not self._read_more():
+                return
         self._log.about_file("notice", f"The rows were read from the list under {quote(start[1])}.")
         self._advance(start.end())
         self._ending = "}"
         yield from self._array()
         self._peek()
-        self._read_more()
-        if not (end := _WRAPPER_END.match(self._buffer, self._position)):
+        while not (end := _WRAPPER_END.match(self._buffer, self._position)):
+            if len(self._buffer) < limits.MAX_ROW_BYTES / 8 and self._read_more():
+                continue
             message = (
                 f"More follows the list under {quote(start[1])}. Save the rows to train on as a file of their own."
             )

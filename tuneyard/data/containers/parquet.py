@@ -61,7 +61,8 @@ class Parquet(Container):
                 yield line, record, size // len(batch)
 
     def write_sample(self, target: Path) -> None:
-        rows, size = [], 0
+        rows: list[pa.RecordBatch] = []
+        size = 0
         for row in (batch.slice(index, 1) for batch in self._batches() for index in range(len(batch))):
             size += row.nbytes + 100
             if sample_is_full(len(rows), size):

@@ -10,6 +10,7 @@ from typing import Any
 from tuneyard.data import limits, names
 from tuneyard.data.containers.base import Reading, Record
 from tuneyard.data.problems import FileError, Kind, RowError, quote
+from tuneyard.data.shapes.messages import is_messages
 from tuneyard.data.values import embedded
 from tuneyard.spec.dataset import TEMPLATE_PIECE, ReadOptions
 
@@ -55,6 +56,9 @@ class Table:
                 self._log.about_row(line, Kind.REPEATED_HEADER, "The row repeats the header, and was skipped.")
                 continue
             if len(cells) != width:
+                # The end of a code fence, in a table that was copied from a chat or a README.
+                if cells == ["```"]:
+                    continue
                 if _filled_width(cells) > width or (len(cells) < width and not self._ragged):
                     yield line, self._wrong_width(cells), 0
                     continue
@@ -62,18 +66,20 @@ class Table:
             record: dict[str, Any] = dict(zip(columns, cells, strict=True))
             for column, cell in record.items():
                 if cell.startswith(("[", "{")) and _MESSAGES_IN_A_CELL.match(cell):
-                    record[column] = self._messages_or_text(column, cell)
+                    record[column] = self._messages_or_text(column, cell, line)
             yield line, record, sum(map(len, cells))
         if self._failure:
             raise self._failure
 
-    def _messages_or_text(self, column: str, cell: str) -> Any:
+    def _messages_or_text(self, column: str, cell: str, line: int) -> Any:
         with suppress(ValueError, RowError):
             value = embedded(cell)
-            turns = value if isinstance(value, list) else [value]
-            if all(isinstance(turn, dict) and ("role" in turn or {"from", "value"} <= set(turn)) for turn in turns):
-                self._log.about_file("notice", f"The JSON in {quote(column)} was read as chat messages.")
-                return value
+            if not is_messages(value):
+                return cell
+            self._log.about_file("notice", f"The JSON in {quote(column)} was read as chat messages.")
+            return value
+        message = f"{quote(column)} looks like chat messages, but is not valid JSON. Write it with json.dumps."
+        self._log.about_file("warning", message, line)
         return cell
 
     def _read_head(self) -> None:

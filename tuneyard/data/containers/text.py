@@ -9,6 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
+
 from tuneyard.data import limits
 from tuneyard.data.containers.base import Reading
 from tuneyard.data.containers.encoding import is_mostly_utf8, legacy_encoding, marked_encoding, wide_encoding
@@ -32,6 +34,11 @@ class Text:
         self._head = b""
         self._failure: FileError | None = None
         self._rest = self._as_utf8(self._unpacked())
+
+    @property
+    def ascii_width(self) -> int:
+        """The bytes that an ASCII character takes in the file."""
+        return len("a".encode(self.encoding))
 
     def head(self, size: int = CHUNK_BYTES) -> bytes:
         """At least the first `size` bytes, where there are that many. `chunks` gives them again."""
@@ -101,10 +108,12 @@ class Text:
             refuse_binary(first)
         chunks = chain([first], chunks)
         if encoding is None:
+            line = 1
             # ASCII reads the same in every candidate, so the choice waits for the first other byte.
             for chunk in chunks:
                 if not chunk.isascii():
                     break
+                line += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
                 yield chunk
             else:
                 return
@@ -112,7 +121,7 @@ class Text:
                 chunk += next(chunks, b"")
             except FileError as error:
                 self._failure = error
-            encoding, chunks = self._guess(chunk), chain([chunk], chunks)
+            encoding, chunks = self._guess(chunk, line), chain([chunk], chunks)
         self.encoding = encoding
         if encoding == "utf-8":
             yield from chunks
@@ -120,24 +129,19 @@ class Text:
         for text in codecs.iterdecode(chunks, encoding, _MARK_DAMAGE):
             yield text.encode(errors="surrogateescape")
 
-    def _guess(self, data: bytes) -> str:
+    def _guess(self, data: bytes, first_line: int) -> str:
         if is_mostly_utf8(data):
             return "utf-8"
-        encoding = legacy_encoding(data)
-        if encoding is None:
-            self.reading.log.about_file(
-                "warning", "The file is not UTF-8, and its encoding is unclear. Set `encoding`, or save it as UTF-8."
-            )
-            return "utf-8"
-        example = re.search(r"[^\x00-\x7f].{0,30}", text := data.decode(encoding, "replace"))
-        start = example.start() if example else 0
-        shown = text[max(0, start - 15, text.rfind("\n", 0, start) + 1) : example.end() if example else 0].strip()
-        self.reading.log.about_file(
-            "warning",
-            f"The file is not UTF-8. It was read as {encoding}, which gives {quote(shown)}. "
-            "If that looks wrong, set `encoding`, or save the file as UTF-8.",
-        )
-        return encoding
+        start = int(np.argmax(np.frombuffer(data, np.uint8) > 127))
+        line_start = data.rfind(b"\n", 0, start) + 1
+        if encoding := legacy_encoding(data):
+            shown = data[max(line_start, start - 15) : start + 120].decode(encoding, "ignore").partition("\n")[0]
+            guess = f"It was read as {encoding}, which gives {quote(shown.strip(), 45)}. If that looks wrong, set"
+        else:
+            guess = "Its encoding is unclear, so set"
+        message = f"The file is not UTF-8. {guess} `encoding`, or save the file as UTF-8."
+        self.reading.log.about_file("warning", message, first_line + data.count(b"\n", 0, start))
+        return encoding or "utf-8"
 
 
 def _gunzip(file: BinaryIO, size: int) -> Iterator[bytes]:

@@ -34,6 +34,10 @@ class Workbook(Container):
         with _reading_a_workbook():
             _check_sizes(zipfile.ZipFile(file), reading.path.stat().st_size)
             self._book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+        # Many writers record a wrong size, and openpyxl would stop there. It serves only to show progress.
+        self._recorded_rows = {sheet.title: sheet.max_row or _EXCEL_ROWS for sheet in self._book.worksheets}
+        for sheet in self._book.worksheets:
+            sheet.reset_dimensions()
 
     @cached_property
     def _table(self) -> Table:
@@ -82,19 +86,14 @@ class Workbook(Container):
 
     def _rows(self, sheet: Any, log: ProblemLog) -> Iterator[tuple[int, list[str]]]:
         """The rows that are not empty."""
-        with _reading_a_workbook():
-            # Many writers record a wrong size, and openpyxl would stop there. It serves only to show progress.
-            recorded_rows = getattr(sheet, "recorded_rows", None) or sheet.max_row or _EXCEL_ROWS
-            sheet.recorded_rows = recorded_rows
-            sheet.reset_dimensions()
-            rows = sheet.iter_rows()
+        rows = sheet.iter_rows()
         for line in range(1, _EXCEL_ROWS + 2):
             with _reading_a_workbook(line):
                 cells = next(rows, None)
                 if cells is None:
                     return
                 texts = [self._text(cell, line, log) for cell in cells]
-            self._reading.progress(line / recorded_rows)
+            self._reading.progress(line / self._recorded_rows[sheet.title])
             if any(texts):
                 yield line, texts
         raise FileError("The sheet has more rows than Excel allows. Save it as CSV.")

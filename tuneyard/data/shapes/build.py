@@ -10,7 +10,7 @@ from tuneyard.data.shapes.content import Notes, as_text, is_blank, is_parts, joi
 from tuneyard.data.shapes.detect import Layout
 from tuneyard.data.shapes.messages import Turn, is_messages, read_history, read_messages
 from tuneyard.data.shapes.pairs import split_shared_text, split_shared_turns, split_transcript
-from tuneyard.data.shapes.tools import read_tools
+from tuneyard.data.shapes.tools import ToolLists
 from tuneyard.data.values import carried, check_nesting, kind_of
 
 Fields = dict[str, Any]
@@ -31,7 +31,10 @@ _BOXED_NOTE = None, "Where an answer is a worked solution, only what is in its l
 class RowBuilder:
     """For records that have the same keys as `record`. Adds to `notes` as it goes."""
 
-    def __init__(self, layout: Layout, record: Fields, notes: Notes, *, require_answer: bool) -> None:
+    def __init__(
+        self, layout: Layout, record: Fields, notes: Notes, tool_lists: ToolLists, *, require_answer: bool
+    ) -> None:
+        self._tool_lists = tool_lists
         self._layout, self._notes, self._require_answer = layout, notes, require_answer
         self._get = {part: source.getter(record) for part, source in layout.parts.items()}
         self._label = {part: source.label for part, source in layout.parts.items()}
@@ -55,7 +58,7 @@ class RowBuilder:
 
     def _with_other_columns(self, record: Fields) -> Fields:
         row = self._main(record)
-        if "tools" in self._get and (tools := read_tools(self._get["tools"](record))):
+        if "tools" in self._get and (tools := self._tool_lists.read(self._get["tools"](record))):
             row["tools"] = tools
         for name, key in self._carried:
             value = record[key]
@@ -82,13 +85,21 @@ class RowBuilder:
         else:
             turns = self._opening(record)
             if "completion" in self._get:
+                if len(turns) > 1 and "prompt" in self._get and "history" not in self._get:
+                    self._leave_untrained(turns)
                 turns += self._reply("completion", self._get["completion"](record))
         last = turns[-1]
         if last["role"] != "assistant" or "weight" in last:
             self._end_with_a_reply(turns)
-        if turns[0]["role"] != "user":
+        if len(turns) < 2 or (turns[0]["role"] != "user" and turns[1]["role"] != "user"):
             _require_user(turns)
         return {"messages": turns}
+
+    def _leave_untrained(self, prompt: list[Turn]) -> None:
+        for turn in prompt:
+            if turn["role"] == "assistant":
+                turn["weight"] = 0
+                self._notes.append((None, "Replies inside a prompt get weight 0, so only the completion is learnt."))
 
     def _end_with_a_reply(self, turns: list[Turn]) -> None:
         replies = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
@@ -187,6 +198,10 @@ class RowBuilder:
             if is_parts(value):
                 value = join_parts(value, quote(self._label["prompt"]))
             elif isinstance(value, dict | list):
+                for part in self._additions:
+                    if not is_blank(self._get[part](record)):
+                        message = f"{quote(self._label[part])} cannot be added to a prompt that is a conversation."
+                        raise RowError(Kind.WRONG_TYPE, f"{message} Map the prompt to leave it out.")
                 return read_messages(value, self._label["prompt"], self._notes)
             value = as_text(value, "", self._notes)
         for part in self._additions:

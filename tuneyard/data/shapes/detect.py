@@ -79,7 +79,9 @@ class Shape:
         if "text" in layout.parts:
             return {}
         wanted = {"system": self._named(names.SYSTEM), "tools": self._named(names.TOOLS)}
-        wanted["tools"] = wanted["tools"] or self._nested(names.TOOLS, under=names.INPUT)
+        # OpenAI's pairs keep their tools next to their messages, in the rows that have any.
+        if "messages" in layout.parts and layout.parts["messages"].label.lower() == "input.messages":
+            wanted["tools"] = wanted["tools"] or [Column("input.tools")]
         if "prompt" in layout.parts:
             wanted["history"] = self._named(names.HISTORY)
             # A mapped prompt is exactly what the user asked for, unless it is just Alpaca's usual column.
@@ -123,6 +125,8 @@ class Shape:
         }
         if not found["answer"] and not found["completion"]:
             found["answer"] = self._nested(names.ANSWER[:1])
+            if not (found["answer"] or self._solution or found["chosen"]) and found["prompt"] and not found["messages"]:
+                found["answer"] = self._answer = self._named(names.LAST_RESORT_ANSWER)
         if "prompt" in self.mapped:
             found["messages"] = []
         if "text" in self.mapped:
@@ -153,7 +157,7 @@ class Shape:
             first = first[0] if isinstance(first, list) and first else first
             return "sharegpt" if isinstance(first, dict) and names.find("from", first) else "chat", methods
         if not has_reply:
-            return "prompts", []
+            return "prompts", [] if self._options.require_answer else ["grpo"]
         if prompt == "instruction":
             return "dolly" if self._named(("response",)) and self._named(names.CONTEXT) else "alpaca", methods
         return "prompt_completion" if found["completion"] else "question_answer", methods

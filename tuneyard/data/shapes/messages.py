@@ -24,9 +24,14 @@ _ROLES = {
 }
 _PLAIN_ROLES = {alias: role for alias, role in _ROLES.items() if role != _CALL}
 _ROLE_KEYS = ("role", "from", "speaker")
-_CONTENT_KEYS = ("content", "value", "text", "parts")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_WEIGHT_KEYS = ("weight", "train", "loss")
+_FIELDS = frozenset(("role", "content", "tool_calls", "tool_call_id", "name", "reasoning_content", "weight"))
+_FIELD_ALIASES = {
+    **dict.fromkeys(_ROLE_KEYS[1:], "role"),
+    **dict.fromkeys(("value", "text", "parts"), "content"),
+    **dict.fromkeys(("reasoning", "thinking"), "reasoning_content"),
+    **dict.fromkeys(("train", "loss"), "weight"),
+    _CALL: "tool_calls",
+}
 _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
 _EXAMPLE = '{"role": "user", "content": "…"}'
 
@@ -36,6 +41,8 @@ def is_messages(value: Any) -> bool:
     first = value[0] if type(value) is list and value else value
     if type(first) is not dict:
         return False
+    if "content" in first and type(first.get("role")) is str:
+        return True
     turn = {plain(key): item for key, item in first.items()}
     has_content = any(key in turn for key in ("content", "value", "parts", "tool_calls", _CALL))
     role = next((turn[key] for key in _ROLE_KEYS if key in turn), None)
@@ -44,7 +51,7 @@ def is_messages(value: Any) -> bool:
 
 def read_messages(value: Any, column: str, notes: Notes) -> list[Turn]:
     if type(value) is not list:
-        value = _as_list(value, column)
+        value = [value] if type(value) is dict else _as_list(value, column)
     turns: list[Turn] = []
     for turn in value:
         # Nearly every turn is just a role and a text, and this loop is where validation spends its time.
@@ -91,45 +98,54 @@ def _as_list(value: Any, column: str) -> list[Any]:
 
 
 def _read_turn(given: Any, where: str, notes: Notes) -> list[Turn]:
-    if not isinstance(given, dict):
+    if type(given) is not dict:
         raise RowError(Kind.WRONG_TYPE, f"{where} is {kind_of(given)}. Write it as {_EXAMPLE}.")
-    fields = {plain(key): value for key, value in given.items() if value is not None}
-    name = _take(fields, _ROLE_KEYS)
-    if is_blank(name):
-        return _read_exchange(fields, where, notes)
-    role = _ROLES.get(plain(name)) if isinstance(name, str) else None
+    fields = given if given.keys() <= _FIELDS else _with_usual_keys(given, where)
+    name, content, calls = fields.get("role"), fields.get("content"), fields.get("tool_calls")
+    role = (_ROLES.get(name) or _ROLES.get(plain(name))) if type(name) is str else None
     if role is None:
-        shown = quote(name if isinstance(name, str) else as_text(name, where, []))
+        if is_blank(name):
+            return _read_exchange(given, where, notes)
+        shown = quote(as_text(name, where, []))
         raise RowError(Kind.ROLE, f"{where} has the unknown role {shown}. Use system, user, assistant or tool.")
-    if "parts" in fields and "content" not in fields:
-        fields["content"] = join_parts(fields.pop("parts"), where)
-    content = _take(fields, _CONTENT_KEYS)
-    calls = _take(fields, ("tool_calls", _CALL))
     if role == _CALL:
-        role, content, calls = "assistant", None, content
-    turn = {"role": role, "content": _read_content(content, role, where, notes)}
-    if calls := read_tool_calls(calls, where):
+        role, content, calls = "assistant", None, calls or content
+    text = content if type(content) is str else "" if content is None else _read_content(content, role, where, notes)
+    turn: Turn = {"role": role, "content": text}
+    if calls and (calls := read_tool_calls(calls, where)):
         if role != "assistant":
             raise RowError(Kind.TOOLS, f"{where} has tool calls, which only the assistant can make. Correct its role.")
         turn["tool_calls"] = calls
-    elif is_blank(turn["content"]) and (role in ("user", "assistant") or content is None):
+    elif (not text or text.isspace()) and (role in ("user", "assistant") or content is None):
         raise RowError(Kind.MISSING, f"{where} ({role}) has no content. Fill it in, or remove the message.")
-    for key, aliases in (("tool_call_id", ()), ("name", ()), ("reasoning_content", _REASONING_KEYS)):
-        if not is_blank(value := _take(fields, aliases or (key,))):
-            turn[key] = as_text(value, f"{where}'s {key}", notes)
-    if not _is_trained(_take(fields, _WEIGHT_KEYS), where) and role == "assistant":
+    for key in ("tool_call_id", "name", "reasoning_content"):
+        if key in fields and not is_blank(value := fields[key]):
+            turn[key] = value if type(value) is str else as_text(value, f"{where}'s {key}", notes)
+    if "weight" in fields and not _is_trained(fields["weight"], where) and role == "assistant":
         turn["weight"] = 0
-    for key, value in fields.items():
-        check_nesting(value, 4)
-        notes.append((None, f"The messages' {quote(key)} is not used."))
+    if fields is not given:
+        for key in sorted(fields.keys() - _FIELDS):
+            check_nesting(fields[key], 4)
+            notes.append((None, f"The messages' {quote(key)} is not used."))
     return [turn]
 
 
-def _read_exchange(fields: dict[str, Any], where: str, notes: Notes) -> list[Turn]:
+def _with_usual_keys(given: dict[str, Any], where: str) -> dict[str, Any]:
+    """An alias gives way to the usual key. It then stays under its own name, and is reported as not used."""
+    fields = {plain(key): value for key, value in given.items() if value is not None}
+    for alias, key in _FIELD_ALIASES.items():
+        if alias in fields and key not in fields:
+            fields[key] = join_parts(fields.pop(alias), where) if alias == "parts" else fields.pop(alias)
+    return fields
+
+
+def _read_exchange(given: dict[str, Any], where: str, notes: Notes) -> list[Turn]:
+    """One object that holds both a user's turn and the reply."""
+    fields = {plain(key): value for key, value in given.items() if not is_blank(value)}
     for user, assistant in _EXCHANGES:
-        if user in fields and assistant in fields and fields.keys() <= {"system", user, assistant}:
-            parts = [("system", fields.get("system")), ("user", fields[user]), ("assistant", fields[assistant])]
-            turns = [{"role": role, "content": text} for role, text in parts if role != "system" or not is_blank(text)]
+        if fields.keys() - {"system"} == {user, assistant}:
+            keys = {"system": "system", "user": user, "assistant": assistant}
+            turns = [{"role": role, "content": fields[key]} for role, key in keys.items() if key in fields]
             return [read for turn in turns for read in _read_turn(turn, where, notes)]
     raise RowError(Kind.ROLE, f"{where} has no role. Write it as {_EXAMPLE}.")
 
@@ -151,7 +167,3 @@ def _is_trained(weight: Any, where: str) -> bool:
     if weight in (0, "0"):
         return False
     raise RowError(Kind.WRONG_TYPE, f"{where} has a weight other than 0 or 1. Use 0 to leave a reply untrained.")
-
-
-def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((fields.pop(key) for key in keys if key in fields), None)

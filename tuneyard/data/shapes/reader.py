@@ -1,8 +1,7 @@
 """Settles a file's shape from its first records, and gives each set of keys its own row builder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 from tuneyard.data import limits, names
 from tuneyard.data.problems import Kind, ProblemLog, RowError, printable, quote, quote_all
@@ -10,6 +9,8 @@ from tuneyard.data.shapes.build import Fields, RowBuilder
 from tuneyard.data.shapes.content import Notes
 from tuneyard.data.shapes.detect import Layout, Shape, ShapeError, mapped_parts
 from tuneyard.data.shapes.sources import Template
+from tuneyard.data.shapes.tools import ToolLists
+from tuneyard.data.values import check_nesting
 from tuneyard.spec.base import suggest
 from tuneyard.spec.dataset import Method, ReadOptions
 
@@ -29,6 +30,7 @@ class RowReader:
         self.builders: dict[tuple[str, ...], Build] = {}
         self._options, self._log = options, log
         self._layout: Layout | None = None
+        self._tool_lists = ToolLists()
         self._settled = False
 
     def settle(self, records: list[Fields], line: int) -> None:
@@ -43,7 +45,8 @@ class RowReader:
         shapes = [Shape(group, self._options) for group in ranked]
         # Rows that lack their reply or answer must not decide, however many they are.
         shapes.sort(key=lambda shape: not shape.methods or shape.lacks_replies())
-        self.format, self.methods = shapes[0].name, shapes[0].methods
+        if shapes[0].methods:
+            self.format, self.methods = shapes[0].name, shapes[0].methods
         try:
             self._check_mapping(records)
             self._layout = self._first_layout(shapes)
@@ -53,6 +56,8 @@ class RowReader:
             self.method = self.method or next(iter(self.methods), None)
 
     def builder_for(self, record: Fields, line: int) -> Build:
+        # A fault in this record's values must not be remembered for all records with its keys.
+        check_nesting(record)
         if not self._settled:
             self.settle([record], line)
         self.add_columns(record)
@@ -66,7 +71,7 @@ class RowReader:
             self.builders[tuple(record)] = build
         return build
 
-    def add_columns(self, keys: Any) -> None:
+    def add_columns(self, keys: Iterable[str]) -> None:
         for key in keys:
             if len(self.columns) < limits.MAX_COLUMNS:
                 self.columns[printable(key[:500])] = None
@@ -110,7 +115,7 @@ class RowReader:
             layout = replace(layout, parts=layout.parts | shape.side_parts(layout))
         except ShapeError as error:
             raise RowError(Kind.MISSING, str(error)) from None
-        builder = RowBuilder(layout, record, self.notes, require_answer=self._options.require_answer)
+        builder = RowBuilder(layout, record, self.notes, self._tool_lists, require_answer=self._options.require_answer)
         self._say_what_is_used(layout, builder)
         if note is None:
             return builder.build

@@ -73,7 +73,7 @@ def _follow(value: Any, steps: list[str]) -> Any:
         if isinstance(value, str) and value.startswith(("{", "[")):
             try:
                 value = embedded(value)
-            except ValueError:
+            except (ValueError, RowError):
                 return None
         if isinstance(value, dict):
             value = value[step] if step in value else value.get(names.find(step, value))

@@ -1,7 +1,8 @@
 """Tool definitions and tool calls, in OpenAI's form with the arguments decoded."""
 
-from functools import lru_cache
 from typing import Any
+
+import orjson
 
 from tuneyard.data.names import plain
 from tuneyard.data.problems import Kind, RowError, quote
@@ -9,19 +10,37 @@ from tuneyard.data.shapes.content import is_blank
 from tuneyard.data.values import as_json, carried, embedded, kind_of
 
 _DEFINITION_KEYS = ("name", "description", "parameters")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_USUAL_KEYS = frozenset(("id", "type", "function", "strict", *_DEFINITION_KEYS, *_ARGUMENT_KEYS))
+_REMEMBERED_BYTES = 2**22
 
 
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    # Files tend to repeat the same few definitions on every row.
-    if type(value) is str and len(value) < 20_000:
-        return _read_tools_text(value)
-    return _read_tools(value)
+class ToolLists:
+    """Reads lists of tools, and remembers them, since files repeat the same few on every row."""
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, orjson.Fragment | None] = {}
+        self._size = 0
+
+    def read(self, value: Any) -> orjson.Fragment | list[dict[str, Any]] | None:
+        try:
+            key = orjson.dumps(value, default=lambda number: orjson.Fragment(number.text))
+            if key not in self._known:
+                tools = _read_tools(value)
+                self._size += len(key) + 200
+                if self._size > _REMEMBERED_BYTES:
+                    self._known, self._size = {}, 0
+                self._known[key] = orjson.Fragment(orjson.dumps(tools)) if tools else None
+        except orjson.JSONEncodeError:
+            # Broken characters or deep nesting, which the row's own checks will name.
+            return _read_tools(value)
+        return self._known[key]
 
 
 def _read_tools(value: Any) -> list[dict[str, Any]]:
     tools = []
     for tool in _listed(value, "The list of tools"):
-        function = _function_in(tool, "A tool")
+        function = {key: item for key, item in _function_in(tool, "A tool").items() if item is not None}
         if "input_schema" in function:
             function.setdefault("parameters", function.pop("input_schema"))
         if isinstance(function.get("parameters"), str):
@@ -32,50 +51,63 @@ def _read_tools(value: Any) -> list[dict[str, Any]]:
     return tools
 
 
-_read_tools_text = lru_cache(maxsize=256)(_read_tools)
-
-
 def read_tool_calls(value: Any, where: str) -> list[dict[str, Any]]:
     calls = []
-    for given in _listed(value, f"{where}'s tool call"):
-        function = _function_in(given, f"{where}'s tool call")
-        arguments = next((function[key] for key in ("arguments", "parameters", "args", "input") if key in function), "")
-        what = f"{where}: the arguments value of {quote(function['name'])}"
-        arguments = {} if is_blank(arguments) else _decoded(arguments, what)
-        # Some exports encode the arguments twice.
-        if isinstance(arguments, str) and arguments.startswith("{"):
-            arguments = _decoded(arguments, what)
-        if not isinstance(arguments, dict):
-            raise RowError(Kind.TOOLS, f'{what} is {kind_of(arguments)}. Give an object, such as {{"city": "Oslo"}}.')
+    what = where + " has a tool call that"
+    for given in _listed(value, what):
+        function = _function_in(given, what)
+        for key in _ARGUMENT_KEYS:
+            if (arguments := function.get(key)) is not None:
+                break
+        if type(arguments) is not dict:
+            arguments = _read_arguments(arguments, function["name"], where)
         call: dict[str, Any] = {"type": "function"}
-        if not is_blank(identifier := _with_plain_keys(given).get("id")):
-            call["id"] = identifier if isinstance(identifier, str) else as_json(identifier)
+        if (identifier := given.get("id")) not in (None, ""):
+            call["id"] = identifier if type(identifier) is str else as_json(identifier)
         call["function"] = {"name": function["name"], "arguments": carried(arguments, 7)}
         calls.append(call)
     return calls
 
 
-def _listed(value: Any, what: str) -> list[Any]:
-    value = None if is_blank(value) else _decoded(value, what)
-    return [] if value is None else [_decoded(item, what) for item in value] if isinstance(value, list) else [value]
+def _read_arguments(value: Any, name: str, where: str) -> dict[str, Any]:
+    try:
+        value = {} if is_blank(value) else embedded(value) if type(value) is str else value
+        # Some exports encode the arguments twice.
+        if type(value) is str and value.startswith("{"):
+            value = embedded(value)
+    except ValueError as error:
+        fault = f"are not valid JSON: {error}"
+    else:
+        if type(value) is dict:
+            return value
+        fault = f"are {kind_of(value)}"
+    message = f'{where}: the arguments of {quote(name)} {fault}. Give an object, such as {{"city": "Oslo"}}.'
+    raise RowError(Kind.TOOLS, message)
+
+
+def _listed(value: Any, what: str) -> list[dict[str, Any]]:
+    if type(value) is not list:
+        value = None if is_blank(value) else _decoded(value, what)
+        value = [] if value is None else value if type(value) is list else [value]
+    return [_with_plain_keys(item if type(item) is dict else _decoded(item, what)) for item in value]
 
 
 def _decoded(value: Any, what: str) -> Any:
     try:
-        return embedded(value) if isinstance(value, str) else value
+        return embedded(value) if type(value) is str else value
     except ValueError as error:
         raise RowError(Kind.TOOLS, f"{what} is not valid JSON: {error}. Correct it.") from None
 
 
-def _function_in(value: Any, what: str) -> dict[str, Any]:
-    function = _with_plain_keys(value)
-    if isinstance(function.get("function"), dict):
-        function = _with_plain_keys(function["function"])
-    if not isinstance(function.get("name"), str) or not function["name"].strip():
+def _function_in(value: dict[str, Any], what: str) -> dict[str, Any]:
+    function = _with_plain_keys(value["function"]) if type(value.get("function")) is dict else value
+    if type(name := function.get("name")) is not str or not name.strip():
         example = '{"type": "function", "function": {"name": "…"}}'
         raise RowError(Kind.TOOLS, f"{what} names no function. Write it as {example}.")
     return function
 
 
 def _with_plain_keys(value: Any) -> dict[str, Any]:
-    return {plain(key): item for key, item in value.items() if item is not None} if isinstance(value, dict) else {}
+    if type(value) is not dict:
+        return {}
+    return value if value.keys() <= _USUAL_KEYS else {plain(key): item for key, item in value.items()}

@@ -1,0 +1,105 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from tests.data.reading import assistant, chat, jsonl, user
+from tuneyard.cli.main import app
+from tuneyard.spec.errors import UserError
+
+HELLO = chat(user("Hi"), assistant("Héllo"))
+
+
+@pytest.fixture
+def run(tmp_path):
+    def invoke(command, text, *flags):
+        (tmp_path / "data").write_text(text, encoding="utf-8")
+        return CliRunner().invoke(app, ["data", command, str(tmp_path / "data"), *flags], catch_exceptions=False)
+
+    return invoke
+
+
+def test_check_passes_a_file_with_only_warnings(run):
+    result = run("check", jsonl([HELLO, HELLO]))
+    assert result.exit_code == 0
+    assert "line 2: warning:" in result.stdout
+    assert "2 of 2 rows are usable for SFT" in result.stdout
+
+
+def test_check_reports_a_bad_row_as_json(run):
+    result = run("check", jsonl([HELLO, chat(user("Hi"))]), "--json")
+    report = json.loads(result.stdout)
+    assert result.exit_code == 1
+    assert (report["format"], report["rows"], report["valid"]) == ("chat", 2, 1)
+    assert [(problem["line"], problem["level"]) for problem in report["problems"]] == [(2, "error")]
+
+
+def test_check_with_a_model_adds_the_preflight(run, tiny_model):
+    result = run("check", jsonl([HELLO]), "--json", "--model", str(tiny_model))
+    preflight = json.loads(result.stdout)["preflight"]
+    assert result.exit_code == 0
+    assert 0 < preflight["trained_tokens"] < preflight["tokens"]
+
+
+def test_check_with_a_model_fails_on_a_row_that_is_left_out(run, tiny_model):
+    text = "\n" + jsonl([HELLO, chat(user("word " * 300), assistant("ok"))])
+    result = run("check", text, "--json", "--model", str(tiny_model), "--max-tokens", "128")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["preflight"]["left_out_rows"]) == (1, 1)
+    assert 3 in [problem["line"] for problem in report["problems"]]
+
+
+def test_convert_prints_only_rows(run):
+    result = run("convert", "question,answer\n2+2?,So #### 4\n", "--method", "GRPO")
+    assert (result.exit_code, json.loads(result.stdout)) == (0, {"prompt": [user("2+2?")], "answer": "4"})
+
+
+def test_convert_names_what_it_drops_and_fails(run):
+    result = run("convert", jsonl([HELLO]) + "{oops\n")
+    assert (result.exit_code, json.loads(result.stdout)) == (1, HELLO)
+    assert "line 2: error:" in result.stderr
+    assert "Dropped: 1" in result.stderr
+
+
+def test_the_full_report_lists_every_problem(run, tmp_path):
+    run("check", jsonl([HELLO]) + "{oops\n" * 200, "--report", str(tmp_path / "report"))
+    assert [json.loads(line)["line"] for line in (tmp_path / "report").read_text().splitlines()] == list(range(2, 202))
+
+
+def test_the_full_report_never_overwrites_the_data(run, tmp_path):
+    with pytest.raises(UserError, match="overwrite"):
+        run("check", jsonl([HELLO]), "--report", str(tmp_path / "data"))
+    assert json.loads((tmp_path / "data").read_bytes()) == HELLO
+
+
+def test_read_options_have_flags(run):
+    flags = ["--no-header", "--delimiter", "!", "--skip-lines", "1", "--encoding", "utf-8"]
+    flags += ["--template", "prompt=H{column1}", "--column", "completion=column2"]
+    assert json.loads(run("convert", "Title\ni!Héllo\n", *flags).stdout) == HELLO
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [(["--column", "q"], "PART=VALUE"), (["--method", "ppo"], "'grpo'"), (["--max-tokens", "64"], "Add --model")],
+)
+def test_a_wrong_flag_says_how_to_write_it(run, flags, words):
+    with pytest.raises(UserError, match=words):
+        run("check", jsonl([HELLO]), *flags)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    result = CliRunner().invoke(app, ["data", "check", str(tmp_path / "nowhere.jsonl")])
+    assert isinstance(result.exception, UserError)
+    assert "nowhere.jsonl" in result.exception.message
+
+
+def test_convert_reads_a_pipe():
+    command = [sys.executable, "-m", "tuneyard", "data", "convert", "-"]
+    assert json.loads(subprocess.check_output(command, input=jsonl([HELLO]).encode())) == HELLO
+
+
+def test_the_command_loads_no_reader_until_it_runs():
+    code = "import sys, tuneyard.cli.data; print([name for name in ('orjson', 'numpy') if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
