@@ -16,12 +16,13 @@ from tuneyard.spec.workfolder import SUPERVISED_VARIABLE
 
 pytestmark = pytest.mark.slow
 
+PATIENCE_SECONDS = 240
 ENDLESS = {"max_steps": 1_000_000, "batch_size": 2}
 TWO_DEVICES = torch.accelerator.device_count() >= 2
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
@@ -56,7 +57,7 @@ def test_sigterm_ends_with_a_checkpoint_and_a_silent_log(tmp_path, tiny_model):
     with supervised(job) as process:
         wait_until(lambda: job.events(Step | Ended))
         process.terminate()
-        assert process.wait() == 0
+        assert process.wait(PATIENCE_SECONDS) == 0
 
     last = job.events(Step)[-1].step
     assert job.events()[-2:] == [CheckpointSaved(step=last), Ended(outcome="stopped", step=last)]
@@ -82,14 +83,14 @@ def test_a_trainer_whose_supervisor_died_while_it_started_is_killed(tmp_path, ti
 
     with supervised(job) as process:
         process.stdin.close()
-        assert process.wait() == -signal.SIGKILL
+        assert process.wait(PATIENCE_SECONDS) == -signal.SIGKILL
 
 
 def assert_two_ranks_match_one(root, model, rows, **settings):
     one, two = (Job.create(root / name, model, rows, cpu=True, **settings) for name in ("one", "two"))
     with supervised(two, ranks=2) as process:
         assert one.run().outcome == "succeeded"
-        assert process.wait() == 0
+        assert process.wait(PATIENCE_SECONDS) == 0
 
     assert two.events()[-1] == one.events()[-1]
     assert two.events(CheckpointSaved) == one.events(CheckpointSaved)
@@ -130,7 +131,7 @@ def test_two_ranks_stop_together_when_one_is_asked_and_one_rank_can_resume(tmp_p
         wait_until(lambda: job.events(Step | Ended))
         ranks = psutil.Process(process.pid).children()
         next(rank for rank in ranks if rank.environ()["RANK"] == "1").terminate()
-        assert process.wait() == 0
+        assert process.wait(PATIENCE_SECONDS) == 0
 
     step = job.events(Step)[-1].step
     assert job.events()[-2:] == [CheckpointSaved(step=step), Ended(outcome="stopped", step=step)]
@@ -151,6 +152,6 @@ def test_a_failure_on_a_later_rank_is_the_one_reported(tmp_path, tiny_model):
     search_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
 
     with supervised(job, ranks=2, PYTHONPATH=search_path) as process:
-        assert process.wait() != 0
+        assert process.wait(PATIENCE_SECONDS) != 0
 
     assert job.events()[-1].failure.code == "out_of_memory"

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tuneyard.training.process import StopRequestedError, rank_count, rank_index
+from tuneyard.training.process import rank_count, rank_index
 
 Value = TypeVar("Value")
 
@@ -58,19 +58,11 @@ class Hardware:
         if not self.cpu:
             torch.accelerator.set_device_index(self.device.index)
         if self.ranks > 1:
+            # Never destroyed, since the process is about to exit anyway: gloo's destructor holds the GIL while it
+            # waits for threads that need it, and NCCL's waits for ranks that may have died.
             dist.init_process_group(dist.get_default_backend_for_device(self.device), timeout=RANK_TIMEOUT)
-        try:
-            with sdpa_kernel(ATTENTION_KERNELS):
-                yield
-        except StopRequestedError:
-            self._leave()
-            raise
-        self._leave()
-
-    def _leave(self) -> None:
-        """Not after a failure: the other ranks are then in some collective, and leaving would wait for them."""
-        if self.ranks > 1:
-            dist.destroy_process_group()
+        with sdpa_kernel(ATTENTION_KERNELS):
+            yield
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.mixed_precision)

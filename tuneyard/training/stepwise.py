@@ -52,10 +52,9 @@ def make_config(kind: type[Config], session: Session, **settings: Any) -> Config
         seed=training.seed,
         use_cpu=hardware.cpu,
         bf16=hardware.mixed_precision,
-        activation_checkpointing=hardware.checkpoint_activations,
+        activation_checkpointing=hardware.checkpoint_activations and session.model.supports_gradient_checkpointing,
         # Adapters on a vision tower, or on an expert that no token chose, get no gradient.
         ddp_find_unused_parameters=text_config is not model_config or hasattr(text_config, "num_experts_per_tok"),
-        ddp_broadcast_buffers=False,
         logging_steps=1,
         logging_nan_inf_filter=False,
         save_strategy="no",
