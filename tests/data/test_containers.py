@@ -115,9 +115,19 @@ def test_a_legacy_byte_after_a_long_ascii_start_is_still_noticed():
     assert (result.rows[-1], result.only("warning").line) == (ROWS[0], 601)
 
 
+def test_a_legacy_byte_at_the_very_end_is_still_noticed():
+    assert read("prompt,completion\nDrink?,café".encode("cp1252")).replies == ["café"]
+
+
 def test_the_encoding_option_overrules_the_guess():
     result = read("prompt,completion\nHi,Děkuji\n".encode("cp1250"), encoding="windows-1250")
     assert (result.replies, result.full_report) == (["Děkuji"], [])
+
+
+@pytest.mark.parametrize("damage", [b"\xff", b"\xff\xfe", b"\xc3(", b"\x80\x81"])
+def test_stray_bytes_in_an_ascii_file_are_not_read_as_a_legacy_encoding(damage):
+    result = read(GOOD.encode() + b'\n{"prompt": "Hi", "completion": "a ' + damage + b'"}')
+    assert (result.replies, result.only("error").line) == (["Hello"], 2)
 
 
 def test_one_damaged_row_does_not_change_how_a_utf8_file_is_read():
@@ -151,6 +161,12 @@ def test_a_broken_line_costs_only_itself(line, words, position):
     assert (result.report.rows, result.report.valid, result.report.complete) == (3, 2, True)
     assert result.only("error").line == position + 1
     assert words in result.only("error").message
+
+
+@pytest.mark.parametrize(("start", "row"), [(GOOD, GOOD), ("prompt,completion\nHi,Hello", "Hi,Hello")])
+def test_lines_are_counted_through_a_long_blank_stretch(start, row):
+    first, second = read(start + "\n" * 600_000 + row).lines
+    assert second - first == 600_000
 
 
 def test_a_repeated_key_is_reported():
@@ -197,6 +213,8 @@ def test_a_file_that_may_have_lost_rows_is_incomplete(data):
         (b"\xef\xbb\xbf \n\n", "empty"),
         (b"[]", "empty"),
         (b"prompt,completion\n", "header and no rows"),
+        (b'{"prompt": {"0": "a", "1": "b"}, "completion": {"0": "c", "1": "d"}}', "orient='records'"),
+        (b'{"prompt": ["a", "b"], "completion": ["c", "d"]}', "orient='records'"),
         (b"%PDF-1.7 ...", "PDF"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"<!DOCTYPE html><html>", "web page"),

@@ -72,21 +72,25 @@ class Delimited(Container):
                 return self._text.write_start(target, lines=line - 1)
         return self._text.write_start(target, lines=self._line)
 
+    @property
+    def _row_start(self) -> int:
+        return self._line - len(self._row_lines) + 1
+
     def _rows(self) -> Iterator[Row]:
         lines = self._lines()
         for _ in islice(lines, self._lines_above):
             self._row_length = 0
         reader = self._dialect.read(lines)
         while True:
-            start, self._row_lines, self._row_length = self._line + 1, [], 0
+            self._row_lines, self._row_length = [], 0
             try:
                 cells = next(reader, None)
             except csv.Error:
-                yield start, self._badly_quoted()
+                yield self._row_start, self._badly_quoted()
                 continue
             if cells is None:
                 return
-            yield start, cells
+            yield self._row_start, cells
 
     def _badly_quoted(self) -> list[str] | RowError:
         first = self._row_lines[0].rstrip("\r\n")
@@ -107,7 +111,11 @@ class Delimited(Container):
                 lines = io.StringIO(unfinished + piece, newline="").readlines()
                 # A final \r may be half of a \r\n.
                 unfinished = "" if lines[-1].endswith("\n") else lines.pop()
-                yield from map(self._counted, lines)
+                between_rows = self._line > self._lines_above and not self._row_lines
+                if between_rows and all(map(str.isspace, lines)):
+                    self._line += len(lines)
+                else:
+                    yield from map(self._counted, lines)
             else:
                 unfinished += piece
             if len(unfinished) > limits.MAX_ROW_BYTES:
@@ -121,7 +129,7 @@ class Delimited(Container):
         self._row_length += len(line) if line.isascii() else len(line.encode(errors="replace"))
         if self._row_length > limits.MAX_ROW_BYTES:
             message = f"{too_large().message} If it is not that long, it has a quote that is never closed."
-            raise FileError(message, self._line - len(self._row_lines) + 1)
+            raise FileError(message, self._row_start)
         return line
 
 

@@ -21,7 +21,7 @@ _AROUND_NON_ASCII = re.compile(rb"[\x80-\xff](?:[^\r\n\x80-\xff]{0,40}[\x80-\xff
 
 # Statistics need more text than a file with one `café` has, so Latin alphabets are told by their letters.
 _LATIN = {
-    "cp1252": ["àâæçéèêëîïôœùûüÿ", "äöüßé", "áéíñóúü", "áàâãçéêíóôõúü", "àèéìòóù", "åäöæøé", "áéíóúýþæöð"],
+    "cp1252": ["àâæçéèêëîïôœùûü", "äöüßé", "áéíñóúü", "áàâãçéêíóôõúü", "àèéìòóù", "åäöæøé", "áéíóúýþæöð"],
     "cp1250": ["ąćęłńóśźż", "áčďéěíňóřšťúůýž", "áäčďéíĺľňóôŕšťúýž", "áéíóöőúüű", "ăâîşţ", "čćđšž"],
     "cp1254": ["çğıİöşüâî"],
 }
@@ -29,6 +29,8 @@ _SIGNS = set("‘’“”„‚–—…€£¥¢©®™°±×÷µ§•·«»\x
 _SIGNS_OUTSIDE_WORDS = set("¿¡¹²³¼½¾ºª")
 _LONG_RUN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{5}")
 _APART_FROM_WORDS = re.compile(r"(?<![^\W\d_])[^\W\d_a-zA-Z]{2,}(?![^\W\d_])")
+# Half of a UTF-8 character reads as one of these capitals, which are no word on their own.
+_LONE_CAPITAL = re.compile(r"(?<![^\W\d_])[ÂÃĂ](?![^\W\d_])")
 _CYRILLIC_WORD = re.compile("[А-ЯЁ]?[а-яё]+|[А-ЯЁ]")
 _LITTLE_EVIDENCE = 24
 
@@ -47,7 +49,7 @@ def wide_encoding(start: bytes) -> str | None:
     if zeros[0] > 0.9 and zeros[1] > 0.9 and zeros[3] < 0.2:
         return "utf-32-be"
     even, odd = (zeros[0] + zeros[2]) / 2, (zeros[1] + zeros[3]) / 2
-    if max(even, odd) > 0.03 and min(even, odd) < max(even, odd) / 4 and (start[:1] == b"\0" or start[1:2] == b"\0"):
+    if max(even, odd) > (0.03 if 0 in start[:2] else 0.3) and min(even, odd) < max(even, odd) / 4:
         return "utf-16-le" if odd > even else "utf-16-be"
     return None
 
@@ -77,10 +79,17 @@ def legacy_encoding(data: bytes) -> str | None:
     for name in _LATIN:
         if _reads_as_one_language(bytes(evidence), name):
             return name
-    if len({byte for byte in evidence if byte > 127}) < _LITTLE_EVIDENCE and _reads_as_russian(bytes(evidence)):
+    variety = len({byte for byte in evidence if byte > 127})
+    # A stray byte or two is damage, which any code page would turn into nonsense.
+    if variety < 4:
+        return None
+    if variety < _LITTLE_EVIDENCE and _reads_as_russian(bytes(evidence)):
         return "cp1251"
     for guess in from_bytes(bytes(evidence), cp_isolation=_LEGACY, preemptive_behaviour=False):
         name = min(guess.could_be_from_charset, key=_LEGACY.index)
+        # These had their chance above, by their letters. Statistics can overrule that only on more text.
+        if name in _LATIN and variety < _LITTLE_EVIDENCE / 2:
+            continue
         # Chinese read as Korean is full of Chinese characters, which Korean text hardly uses.
         if name != "cp949" or len(re.findall("[\u4e00-\u9fff]", str(guess))) * 10 <= len(
             re.findall("[가-힣]", str(guess))
@@ -100,7 +109,7 @@ def _reads_as_one_language(data: bytes, encoding: str) -> bool:
         text = data.decode(encoding)
     except UnicodeDecodeError:
         return False
-    if _LONG_RUN.search(data) or _APART_FROM_WORDS.search(text):
+    if _LONG_RUN.search(data) or _LONE_CAPITAL.search(text) or _APART_FROM_WORDS.search(text):
         return False
     letters = []
     for match in re.finditer(r"[^\x00-\x7f]", text):

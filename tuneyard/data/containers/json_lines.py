@@ -45,10 +45,15 @@ class JsonLines(Container):
                 number += 1
                 yield number, too_large(), 0
                 continue
+            if lines[0].isspace() and all(map(bytes.isspace, lines)):
+                number += len(lines)
+                continue
             # A file that keeps needing exact numbers is cheaper to parse that way at once.
             fast = self._parser.parsed >= CLOSELY_READ_RECORDS and self._rereads * 10 < number
             for line in lines:
                 number += 1
+                if line == b"\n":
+                    continue
                 if fast:
                     try:
                         value = loads(line)

@@ -21,8 +21,8 @@ WRAPPER_START = re.compile(
     r"\s*+:\s*+(?=\[\s*+\{)",
     re.IGNORECASE,
 )
-_WRAPPER_END = re.compile(rf"(?:,\s*+{_SIMPLE_PAIR})*+\}}")
-_GAP = re.compile(r"[\s\ufeff\x00\x1a]*")
+_WRAPPER_END = re.compile(rf"(?:,?\s*+{_SIMPLE_PAIR})*+\}}")
+_GAP = re.compile(r"[\s,\ufeff\x00\x1a]*")
 # A value that is cut off by the end of the buffer fails this close to it, or inside a string.
 _LONGEST_TOKEN = 16
 
@@ -50,8 +50,6 @@ class JsonStream(Container):
         while character := self._peek():
             if character == "[":
                 yield from self._array()
-            elif character == ",":
-                self._advance(self._position + 1)
             else:
                 yield self._record()
 
@@ -95,10 +93,7 @@ class JsonStream(Container):
                     return
                 message = "The JSON array has no closing bracket, so the file is probably cut short. Export it again."
                 raise FileError(message, self._line)
-            if character == ",":
-                self._advance(self._position + 1)
-            else:
-                yield self._record()
+            yield self._record()
         self._advance(self._position + 1)
         self._ending = outer
 
@@ -145,7 +140,7 @@ class JsonStream(Container):
         return error
 
     def _peek(self) -> str:
-        """The next character that is not a space or a comment; empty at the end of the file."""
+        """The next character that is not a space, a comma or a comment; empty at the end of the file."""
         in_comment = False
         while True:
             if in_comment:

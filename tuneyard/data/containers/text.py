@@ -117,17 +117,23 @@ class Text:
                 yield chunk
             else:
                 return
+            following = b""
             try:
-                chunk += next(chunks, b"")
+                following = next(chunks, b"")
             except FileError as error:
                 self._failure = error
-            encoding, chunks = self._guess(chunk, line), chain([chunk], chunks)
+            # At the end of the file, a last odd byte is not the start of a character that goes on.
+            encoding, chunks = self._guess(chunk + (following or b"\n"), line), chain([chunk, following], chunks)
         self.encoding = encoding
         if encoding == "utf-8":
-            yield from chunks
+            yield from filter(None, chunks)
             return
-        for text in codecs.iterdecode(chunks, encoding, _MARK_DAMAGE):
-            yield text.encode(errors="surrogateescape")
+        try:
+            for text in codecs.iterdecode(chunks, encoding, _MARK_DAMAGE):
+                yield text.encode(errors="surrogateescape")
+        except UnicodeError:
+            # Stateful encodings can fail without asking the error handler.
+            raise FileError(f"The file is not valid {encoding}. Set another `encoding`, or save it as UTF-8.") from None
 
     def _guess(self, data: bytes, first_line: int) -> str:
         if is_mostly_utf8(data):

@@ -49,20 +49,26 @@ class Workbook(Container):
         yield from self._table.records()
 
     def write_sample(self, target: Path) -> None:
+        starts = [self._first_rows(sheet) for sheet in self._book.worksheets]
         sample = openpyxl.Workbook(write_only=True)
-        for sheet in self._book.worksheets:
-            copy = sample.create_sheet(sheet.title)
-            copy.sheet_state = sheet.sheet_state
-            written = size = 0
-            for count, (line, texts) in enumerate(self._rows(sheet, ProblemLog())):
-                size += (sum(map(len, texts)) + 30 * len(texts) + 100) * len(self._book.worksheets)
-                if sample_is_full(count - SAMPLE_RECORDS, size):
-                    break
-                for _ in range(line - written - 1):
-                    copy.append([])
-                copy.append([_text_cell(copy, text) for text in texts])
-                written = line
+        for sheet, rows in zip(self._book.worksheets, starts, strict=True):
+            with _reading_a_workbook():
+                copy = sample.create_sheet(sheet.title)
+                copy.sheet_state = sheet.sheet_state
+            for line in range(1, max(rows, default=0) + 1):
+                copy.append([_text_cell(copy, text) for text in rows.get(line, [])])
         sample.save(target)
+
+    def _first_rows(self, sheet: Any) -> dict[int, list[str]]:
+        rows: dict[int, list[str]] = {}
+        size = 0
+        for line, texts in self._rows(sheet, ProblemLog()):
+            size += (sum(map(len, texts)) + 30 * len(texts) + 100) * len(self._book.worksheets)
+            # A title and a header come on top of the records.
+            if sample_is_full(len(rows) - SAMPLE_RECORDS, size):
+                break
+            rows[line] = texts
+        return rows
 
     def _choose_sheet(self) -> Any:
         options, sheets = self._reading.options, {sheet.title: sheet for sheet in self._book.worksheets}

@@ -180,12 +180,14 @@ class Shape:
 
     def _ask(self, parts: str) -> str:
         keys = self.keys
-        wanted = parts.split(", ")
+        if not keys:
+            return 'The rows are empty. Give each its text, such as {"prompt": "…", "completion": "…"}.'
+        wanted = ["text"] if keys == ["column1"] else parts.split(", ")
         free = [key for key in keys if names.plain(key) not in names.KNOWN]
         example = ", ".join(f"{part}={key[:30]}" for part, key in zip(wanted, free, strict=False))
         found = "The table has no header, so its columns are" if keys[:1] == ["column1"] else "The columns are"
         such_as = f", such as {example}" if example else ""
-        return f"{found} {quote_all(keys) or 'missing'}. Give a column mapping{such_as}, or a template."
+        return f"{found} {quote_all(keys)}. Give a column mapping{such_as}, or a template."
 
     def _one_each(self, candidates: dict[str, list[Source]]) -> dict[str, Source]:
         for part, sources in candidates.items():

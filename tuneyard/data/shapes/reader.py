@@ -48,6 +48,7 @@ class RowReader:
         if shapes[0].methods:
             self.format, self.methods = shapes[0].name, shapes[0].methods
         try:
+            _check_saved_by_row(records)
             self._check_mapping(records)
             self._layout = self._first_layout(shapes)
         except ShapeError as error:
@@ -154,6 +155,20 @@ class UnreadRowError(RowError):
 
     def __init__(self) -> None:
         super().__init__(Kind.MISSING, "")
+
+
+def _check_saved_by_row(records: list[Fields]) -> None:
+    """By default, pandas saves a whole table as one object that is keyed by column, then by row number."""
+    record = records[0]
+    if len(records) > 1 or len(record) < 2 or not all(isinstance(value, dict | list) for value in record.values()):
+        return
+    numbered = [value if isinstance(value, dict) else {} for value in record.values()]
+    by_number = all(map(str.isdecimal, record)) or all(keys and all(map(str.isdecimal, keys)) for keys in numbered)
+    if by_number or all(isinstance(value, list) and value and isinstance(value[0], str) for value in record.values()):
+        raise ShapeError(
+            "The file holds a whole table as one object, and needs an object for each row. "
+            "In pandas, save it with to_json(path, orient='records', lines=True)."
+        )
 
 
 def _always_raise(error: RowError) -> Build:
