@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 from hypothesis import given, settings
@@ -7,6 +6,7 @@ from hypothesis import strategies as st
 
 from tests.data.model_folders import (
     FAMILIES,
+    TEMPLATES,
     assistant,
     chat,
     family_folder,
@@ -23,6 +23,8 @@ from tuneyard.spec.errors import UserError
 ROOM = {"type": "object", "properties": {"room": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "lamp", "description": "Switches a lamp", "parameters": ROOM}}]
 CONVERSATION = [system("Be brief"), user("First question"), assistant("Hello"), user("Second one"), assistant("Bye")]
+# Without TRL's own variants, and LLaVA's, which fails on text without an image's content parts and is refused.
+PUBLISHED = sorted({path.stem for path in TEMPLATES.glob("*.jinja") if "training" not in path.stem} - {"llava_next"})
 
 
 def call(room, **fields):
@@ -135,6 +137,23 @@ class TestEveryFamily:
         for _, tokens in pairs:
             reasoning, answer = renderer.tokenizer.decode(tokens[:-1]).split("</think>")
             assert (reasoning.replace("<think>", "").strip(), answer.strip()) == ("add up", "2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_no_published_template_loses_a_reply_or_trains_a_prompt(tmp_path, name):
+    renderer = Renderer.load(model_folder(tmp_path, template_source(name), ["</s>"], "<s>"))
+    thinking = [user("Lights"), assistant("<think>hall</think>Hello"), user("Lights"), assistant("Bye")]
+    expected = [
+        ({"messages": CONVERSATION}, ["Hello", "Bye"]),
+        ({"messages": thinking}, ["hall", "Hello", "Bye"]),
+        (tool_row(assistant("", tool_calls=[call("hall")])), ["lamp", "hall", "Done"]),
+    ]
+    for row, replies in expected:
+        learned = "".join(trained(renderer, row))
+        assert [text for text in replies if text in learned] == replies
+        assert learned.endswith("</s>")
+        assert not any(text in learned for text in ("Be brief", "question", "Second", "Lights", "Switches"))
 
 
 def test_a_conversation_is_one_sequence_without_the_newline_after_each_stop_token(family):
@@ -339,6 +358,18 @@ def test_encoding_in_parts_equals_encoding_whole(family, name):
     check()
 
 
+@pytest.mark.parametrize("name", ["qwen2_5", "mistral"])
+def test_a_very_long_turn_is_encoded_in_parts_with_the_same_result(family, name, monkeypatch):
+    monkeypatch.setattr("tuneyard.data.tokenizer._PART_CHARACTERS", 500)
+    monkeypatch.setattr("tuneyard.data.tokenizer._BATCH_CHARACTERS", 1200)
+    tokenizer = family(name).tokenizer
+    text = "".join(f"Hello there,  word {n}\n\n你好。" for n in range(200))
+    encoder = Encoder(tokenizer)
+
+    assert len(encoder._split(text)) > 3
+    assert encoder.encode([text]) == [tokenizer.encode(text, add_special_tokens=False)]
+
+
 def test_a_folder_is_loaded_again_only_once_it_changes(tmp_path):
     first = Renderer.load(family_folder(tmp_path, "qwen2_5"))
 
@@ -373,7 +404,5 @@ def test_an_unusable_folder_is_refused_with_its_cause(tmp_path, files, cause):
 
 
 def test_a_missing_folder_is_refused(tmp_path):
-    shutil.rmtree(tmp_path)
-
     with pytest.raises(UserError, match="does not exist"):
-        Renderer.load(tmp_path)
+        Renderer.load(tmp_path / "missing")

@@ -76,6 +76,13 @@ def test_grpo_keeps_the_row_and_leaves_out_long_prompts_and_unreadable_answers(t
     assert lines_by_kind(file) == {"answer_missing": [30, 60], "answer_unreadable": [40, 50], "prompt_too_long": [70]}
 
 
+def test_a_large_integer_is_trained_digit_for_digit(tmp_path, model):
+    call = {"type": "function", "function": {"name": "refund", "arguments": {"order": 2**70}}}
+    (row,) = token_file(tmp_path, model, [{"messages": [user("Refund it"), assistant("", tool_calls=[call])]}])
+
+    assert f'{{"order": {2**70}}}' in Renderer.load(model).tokenizer.decode(row.sequences[0].tokens)
+
+
 def test_a_preference_needs_both_sides_within_the_limit(tmp_path, model):
     pair = {"prompt": [user("Q")], "chosen": [assistant("Yes")], "rejected": [assistant("No")]}
     file = token_file(tmp_path, model, [pair, pair | {"rejected": [user("word " * 99), assistant("No")]}], "dpo", 64)

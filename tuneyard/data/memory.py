@@ -11,7 +11,8 @@ SAMPLING_BATCH = 64
 # The output head works on tiles of this many tokens and this much of the vocabulary.
 _HEAD_TILE = 4096, 16_384
 _FRAGMENTATION = 1.2
-_RUNTIME_GIB = 1.0
+# The libraries, and on a GPU its context and workspaces.
+_RUNTIME_GIB = 1.5
 
 
 def token_budget(longest_row: int, cpu: bool) -> int:

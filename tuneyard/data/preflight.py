@@ -38,6 +38,7 @@ def preflight(
     hardware: Hardware | None,
     *,
     total_rows: int | None = None,
+    list_duplicates: bool = True,
 ) -> Preflight:
     """With `total_rows`, the training files are a sample of that many rows, and the figures are scaled to match."""
     config = ModelConfig.read(model_folder)
@@ -55,7 +56,7 @@ def preflight(
 
     duplicates, listed = _duplicates(train)
     report.duplicate_rows = round(duplicates * _scale(files, total_rows))
-    problems += listed
+    problems += listed if list_duplicates else []
     if evaluation:
         report.overlapping_rows, listed = _overlap(evaluation, split.train)
         problems += listed
@@ -64,16 +65,17 @@ def preflight(
 
 
 def check_file(rows: Path, lines: Path, method: Method, model: str, max_tokens: int | None) -> Preflight:
-    """The preflight of a job with default settings on this one file. `model` is a folder or a Hugging Face id."""
+    """The preflight of a job that trains on all of this one file. `model` is a folder or a Hugging Face id."""
     training = {} if max_tokens is None else {"max_tokens": max_tokens}
-    # DPO's rows are split and planned like SFT's.
-    spec = parse(JobSpec, {"model": "checked", "datasets": ["checked"], "training": training})
-    spec = spec.resolved("grpo" if method == "grpo" else "sft")
+    job = {"model": "checked", "datasets": ["checked"], "training": training, "evaluation": {"fraction": 0}}
+    # DPO's steps are planned like SFT's.
+    spec = parse(JobSpec, job).resolved("grpo" if method == "grpo" else "sft")
     folder = _model_folder(model)
     with tempfile.TemporaryDirectory(prefix="tuneyard-check-") as scratch:
         target = Path(scratch) / "tokens.arrow"
         write_token_file(rows, lines, target, folder, method, spec.training.max_tokens)
-        report = preflight(spec, folder, [("", TokenFile(target))], None, None)
+        # Reading the file has already listed its duplicates.
+        report = preflight(spec, folder, [("", TokenFile(target))], None, None, list_duplicates=False)
     for problem in report.problems:
         problem.dataset = None
     return report
@@ -94,7 +96,9 @@ def _model_folder(model: str) -> Path:
         message = f"'{model}' is neither a folder nor a model on Hugging Face. Check the name, or set HF_TOKEN."
         raise FieldError("model", message) from error
     except OSError as error:
-        message = f"{model} could not be fetched from Hugging Face. Check the connection, or give a model folder."
+        message = (
+            f"{model} could not be fetched from Hugging Face. Check the name and the connection, or give a folder."
+        )
         raise UnavailableError(message) from error
 
 

@@ -1,11 +1,11 @@
 """The rules that decide how much of a rendered row is trained on, and which rows count as the same."""
 
 import hashlib
+import json
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import orjson
 
 from tuneyard.data.findings import Finding, excerpt
 from tuneyard.data.render import Rendered, TokenSequence
@@ -58,8 +58,7 @@ def answer_finding(row: dict[str, Any]) -> Finding:
 
 def row_hash(row: dict[str, Any], method: Method) -> int:
     """Equal for duplicates. A GRPO row's other fields, such as a running number, do not make it a new row."""
-    content = [row["prompt"], row.get("tools"), row.get("answer")] if method == "grpo" else row
-    return _hash(orjson.dumps(content, option=orjson.OPT_SORT_KEYS))
+    return _hash([row["prompt"], row.get("tools"), row.get("answer")] if method == "grpo" else row)
 
 
 def prompt_hash(row: dict[str, Any]) -> int:
@@ -71,9 +70,9 @@ def prompt_hash(row: dict[str, Any]) -> int:
         messages = turns[: next((index for index in range(1, len(turns)) if is_trained(turns[index])), len(turns))]
     else:
         messages = [{"role": "text", "content": row["text"]}]
-    words = [(message["role"], (message.get("content") or "").casefold().split()) for message in messages]
-    return _hash(orjson.dumps(words))
+    return _hash([(turn["role"], " ".join((turn.get("content") or "").casefold().split())) for turn in messages])
 
 
-def _hash(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
+def _hash(content: Any) -> int:
+    digest = hashlib.blake2b(json.dumps(content, sort_keys=True).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")

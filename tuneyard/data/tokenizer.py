@@ -1,7 +1,8 @@
 """A model's tokenizer: loading it from a folder that can be fine-tuned, and encoding text with it."""
 
 import re
-from itertools import chain, pairwise
+from collections.abc import Iterator
+from itertools import accumulate, chain, groupby, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,12 @@ if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+# Encoding takes over a hundred times the text's size in memory, and a row may be 16 MB.
+_PART_CHARACTERS = 100_000
+_BATCH_CHARACTERS = 1_000_000
+_NEIGHBOURS = 200
+_WORD_END = re.compile(r"\w(?= \w|[，。])")
 
 
 class Encoder:
@@ -36,8 +43,7 @@ class Encoder:
             self._backend.no_padding()
         parts = [self._split(text) for text in texts]
         distinct = list(dict.fromkeys(chain.from_iterable(parts)))
-        encodings = self._backend.encode_batch_fast(distinct, add_special_tokens=False)
-        ids = {part: encoding.ids for part, encoding in zip(distinct, encodings, strict=True)}
+        ids = dict(zip(distinct, self._encode_parts(distinct), strict=True))
         return [list(chain.from_iterable(ids[part] for part in text)) for text in parts]
 
     def continuation(self, text: str) -> list[int]:
@@ -50,7 +56,24 @@ class Encoder:
 
     def _split(self, text: str) -> list[str]:
         starts = [0, *(separator.start() for separator in self._boundary.finditer(text)), len(text)]
-        return [text[start:end] for start, end in pairwise(starts) if start < end]
+        cuts = [cut for start, end in pairwise(starts) for cut in (start, *self._cuts_within(text, start, end))]
+        return [text[start:end] for start, end in pairwise([*cuts, len(text)]) if start < end]
+
+    def _cuts_within(self, text: str, start: int, end: int) -> Iterator[int]:
+        """Breaks up a very long turn between words, where the text around shows that this changes no token."""
+        for position in range(start + _PART_CHARACTERS, end - _PART_CHARACTERS, _PART_CHARACTERS):
+            if word := _WORD_END.search(text, position, position + _NEIGHBOURS):
+                cut = word.end()
+                left, right = text[cut - _NEIGHBOURS : cut], text[cut : cut + _NEIGHBOURS]
+                first, second, joined = self._encode_parts([left, right, left + right])
+                if first + second == joined:
+                    yield cut
+
+    def _encode_parts(self, parts: list[str]) -> Iterator[list[int]]:
+        sizes = accumulate(map(len, parts))
+        for _, batch in groupby(zip(parts, sizes, strict=True), key=lambda entry: entry[1] // _BATCH_CHARACTERS):
+            for encoding in self._backend.encode_batch_fast([part for part, _ in batch], add_special_tokens=False):
+                yield encoding.ids
 
 
 def load_tokenizer(folder: Path, config: ModelConfig) -> "TokenizersBackend":

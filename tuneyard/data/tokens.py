@@ -4,6 +4,7 @@ It has a record for every canonical row, left-out ones included, so that preflig
 """
 
 import hashlib
+import json
 import os
 import struct
 import uuid
@@ -19,7 +20,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast, overload
 
 import numpy as np
-import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
@@ -106,7 +106,7 @@ class TokenFile(Sequence[TokenRow]):
             for tokens, trained in zip(batch["tokens"][offset], batch["trained"][offset], strict=True)
         ]
         row = batch["row"][offset].as_py()
-        return TokenRow(batch["line"][offset].as_py(), sequences, orjson.loads(row) if row else None)
+        return TokenRow(batch["line"][offset].as_py(), sequences, json.loads(row) if row else None)
 
     def __reduce__(self) -> tuple[type["TokenFile"], tuple[Path]]:
         """A data loader's process maps the file again, where Arrow would copy all of it."""
@@ -148,7 +148,7 @@ def token_file_key(rows_sha256: str, model_folder: Path, method: Method, max_tok
     }
     # Tokenizer classes rebuild parts of tokenizer.json, so the library's version matters too.
     facts = [FORMAT_VERSION, version("transformers"), rows_sha256, model, method, max_tokens]
-    return hashlib.sha256(orjson.dumps(facts, option=orjson.OPT_SORT_KEYS)).hexdigest()
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
 class _Source(NamedTuple):
@@ -205,7 +205,8 @@ def _drafts(
         for text in row_file:
             if len(packed := line_file.read(8)) < 8:
                 raise TokenFileError("The dataset's rows and line numbers do not match. Upload it again.")
-            row = orjson.loads(text)
+            # orjson would turn an integer beyond 64 bits into a float, and the model would learn that.
+            row = json.loads(text)
             batch.append(_Source(struct.unpack("<Q", packed)[0], row, renderer.draft(row, method, limit)))
             done += len(text)
             characters += len(text) + batch[-1].draft.characters
@@ -230,7 +231,7 @@ def _record_batch(
         "prompt_hash": [prompt_hash(source.row) for source in batch],
         "tokens": [[sequence.tokens.astype(np.uint32) for sequence in row.sequences] for row in fitted],
         "trained": [[sequence.trained for sequence in row.sequences] for row in fitted],
-        "row": [orjson.dumps(source.row) if method == "grpo" else None for source in batch],
+        "row": [json.dumps(source.row, ensure_ascii=False).encode() if method == "grpo" else None for source in batch],
         "findings": [[finding._asdict() for finding in row.findings] for row in fitted],
     }
     return pa.RecordBatch.from_pydict(columns, schema=SCHEMA)
