@@ -27,6 +27,21 @@ Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f
 _lower_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
+class HubDataset(Settings):
+    hub: Name
+    """A Hugging Face dataset id, such as `openai/gsm8k`, or a built-in name."""
+    config: Name | None = None
+    split: Name | None = None
+    """Default: `train`, or a built-in dataset's own."""
+
+
+# Text is the id of an uploaded dataset, or a built-in name.
+DatasetRef = Annotated[
+    Name | HubDataset,
+    _one_message("Give a dataset's id, a built-in name, or {hub: ID, config: NAME, split: NAME}"),
+]
+
+
 class Resources(Settings):
     gpu_type: Name | None = Field(None, title="GPU type")
     """A GPU type of the fleet, such as H100, or CPU. Default: the type with the most memory online in the region."""
@@ -82,7 +97,7 @@ class Training(Settings):
 class Evaluation(Settings):
     fraction: float = Field(0.02, ge=0, le=0.5, title="Share held out")
     """The share of rows kept out of training to compare the base and the tuned model on; 0 turns this off."""
-    dataset: Name | None = Field(None, title="Evaluation data")
+    dataset: DatasetRef | None = Field(None, title="Evaluation data")
     """A dataset to evaluate on, in place of a held-out share."""
     samples: int = Field(3, ge=0, le=32, title="Sample replies")
     """How many evaluation prompts both models answer, to be shown side by side."""
@@ -127,8 +142,8 @@ class JobSpec(Settings):
     """Default: the method that the data suits, where there is only one."""
     model: Name
     """A template, a Hugging Face model id, or a model folder on the workers."""
-    datasets: list[Name] = Field(min_length=1, max_length=64)
-    """Ids of the datasets to train on. Their rows are mixed."""
+    datasets: list[DatasetRef] = Field(min_length=1, max_length=64)
+    """Dataset ids, built-in names or Hugging Face datasets to train on. Their rows are mixed."""
     resources: Resources = Resources()
     tuning: Tuning = Tuning()
     training: Training = Training()

@@ -1,0 +1,111 @@
+"""From a model's name to a pinned revision, and to the files that preflight needs from it."""
+
+import io
+import zipfile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from django.conf import settings
+from django.db import transaction
+
+from tuneyard.jobs.model_templates import TEMPLATES, find_template
+from tuneyard.jobs.models import ModelDescription, ModelVersion, Worker
+from tuneyard.spec.base import suggest
+from tuneyard.spec.errors import FieldError, UnavailableError, UserError
+from tuneyard.spec.hub import HUB_TIMEOUT_SECONDS, check_access, explained_hub_errors, hub_credential
+from tuneyard.spec.model import DESCRIPTION_PATTERNS, is_description_file, is_weight_file
+from tuneyard.spec.worker import ModelRef
+
+MAX_DESCRIPTION_BYTES = 512 * 2**20
+
+
+def folder_models() -> list[ModelVersion]:
+    """For each name, the newest version that some worker has."""
+    held = {key for keys in Worker.objects.values_list("model_keys", flat=True) for key in keys}
+    versions = ModelVersion.objects.filter(source="folder").order_by("name", "created_at")
+    return list({version.name: version for version in versions if version.ref.key in held}.values())
+
+
+def resolve_model(name: str, hub_token: str | None) -> ModelVersion:
+    folders = {version.name: version for version in folder_models()}
+    if name in folders:
+        return folders[name]
+    if template := find_template(name):
+        return _resolve_hub_model(template.hub_id, hub_token)
+    if name.count("/") != 1 or name.startswith(("/", ".", "~")):
+        known = [*folders, *(template.name for template in TEMPLATES)]
+        kinds = "a template, a folder under a worker's --models, or a Hugging Face id such as OWNER/NAME"
+        raise FieldError("model", f"'{name}' is not {kinds}. {suggest(name, known)}")
+    return _resolve_hub_model(name, hub_token)
+
+
+def _resolve_hub_model(hub_id: str, token: str | None) -> ModelVersion:
+    from huggingface_hub import model_info
+
+    try:
+        with explained_hub_errors(hub_id, token):
+            info = model_info(hub_id, token=hub_credential(token), timeout=HUB_TIMEOUT_SECONDS)
+    except UnavailableError:
+        # A public model that was used before goes on working while the hub is away.
+        if known := ModelVersion.objects.filter(source="hub", name=hub_id, restricted=False).order_by("pk").last():
+            return known
+        raise
+    files = [sibling.rfilename for sibling in info.siblings or []]
+    if "config.json" not in files or not any(is_weight_file(file) for file in files):
+        why = "Other formats can run code when loaded. Choose a model that has both."
+        raise FieldError("model", f"{hub_id} has no config.json or no safetensors weights. {why}")
+    assert info.sha is not None
+    restricted = bool(info.gated or info.private)
+    if restricted:
+        check_access(hub_id, info.sha, token)
+    parameters = info.safetensors.total if info.safetensors else 0
+    return ModelVersion.objects.update_or_create(
+        source="hub", name=hub_id, revision=info.sha, defaults={"restricted": restricted, "parameters": parameters}
+    )[0]
+
+
+def description_folder(version: ModelVersion, hub_token: str | None) -> Path:
+    """A local folder with the model's config and tokenizer, and no weights."""
+    if version.source == "hub":
+        from huggingface_hub import snapshot_download
+
+        with explained_hub_errors(version.name, hub_token):
+            return Path(
+                snapshot_download(
+                    version.name,
+                    revision=version.revision,
+                    token=hub_credential(hub_token),
+                    allow_patterns=DESCRIPTION_PATTERNS,
+                    ignore_patterns=["*/*"],
+                    cache_dir=settings.HOME / "cache" / "hub",
+                )
+            )
+    folder = settings.HOME / "cache" / "folder-models" / version.revision
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder.parent) as scratch:
+            zipfile.ZipFile(io.BytesIO(version.description.archive)).extractall(Path(scratch, "model"))
+            try:
+                Path(scratch, "model").rename(folder)
+            except OSError:
+                if not folder.exists():  # Otherwise another process got there first.
+                    raise
+    return folder
+
+
+@transaction.atomic
+def describe_folder_model(model: ModelRef, parameters: int, archive: bytes) -> None:
+    try:
+        members = zipfile.ZipFile(io.BytesIO(archive)).infolist()
+    except zipfile.BadZipFile:
+        raise UserError("The model's description is not a zip file.") from None
+    if not model.revision.isalnum() or not all(is_description_file(member.filename) for member in members):
+        raise UserError("A model's description holds only its config and tokenizer files.")
+    if sum(member.file_size for member in members) > MAX_DESCRIPTION_BYTES:
+        raise UserError(
+            f"The JSON and tokenizer files of {model.name} pass 512 MiB. Move the others out of its folder."
+        )
+    version, _ = ModelVersion.objects.get_or_create(
+        source="folder", name=model.name, revision=model.revision, defaults={"parameters": parameters}
+    )
+    ModelDescription.objects.get_or_create(version=version, defaults={"archive": archive})

@@ -1,0 +1,90 @@
+"""What a server needs before its first request. Each start runs this; it changes only what the environment names."""
+
+import os
+import time
+
+from django.core.management import call_command
+from django.db import transaction
+
+from tuneyard.jobs.models import Bucket, Region, Storage, Worker, WorkerToken
+from tuneyard.jobs.stores.base import StoreError
+from tuneyard.jobs.stores.s3 import S3Store
+from tuneyard.platform.encryption import encrypt
+from tuneyard.platform.models import ApiKey, Membership, Role, Team, User
+from tuneyard.platform.tokens import hash_token
+from tuneyard.spec.errors import UserError
+
+ADMIN_NAME = "admin"
+_STORE_PATIENCE_SECONDS = 60
+_SHORTEST_SECRET = 16
+
+
+def bootstrap(admin_password: str | None) -> bool:
+    """True when this start created the admin."""
+    call_command("migrate", verbosity=0, interactive=False)
+    region = _home_region()
+    if token := os.environ.get("TUNEYARD_WORKER_TOKEN"):
+        _require_long("TUNEYARD_WORKER_TOKEN", token)
+        WorkerToken.objects.get_or_create(token_hash=hash_token(token), defaults={"name": "From the environment"})
+    if User.objects.exists():
+        return False
+    _require_long("TUNEYARD_ADMIN_PASSWORD", admin_password or "")
+    with transaction.atomic():
+        admin = User.objects.create_superuser(ADMIN_NAME, password=admin_password)
+        team = Team.objects.create(name="Default")
+        assert region.bucket is not None
+        storage = Storage(team=team, region=region, name="default", bucket=region.bucket)
+        storage.prefix = f"{team.id}/{storage.id}"
+        storage.save()
+        Membership.objects.create(user=admin, team=team, role=Role.OWNER)
+    return True
+
+
+def prepare_embedded_start(needs_key: bool) -> str | None:
+    """With `needs_key`, returns a new API key of the first admin."""
+    # Or the health check would take the last start's worker for this one's.
+    Worker.objects.update(last_seen_at=None)
+    admin = Membership.objects.filter(user__is_superuser=True).order_by("pk").first()
+    return ApiKey.issue(admin, "credentials.json")[1] if needs_key and admin else None
+
+
+def _require_long(variable: str, value: str) -> None:
+    if len(value) < _SHORTEST_SECRET:
+        raise UserError(f"Set {variable} to at least {_SHORTEST_SECRET} characters, as `openssl rand -hex 24` gives.")
+
+
+def _home_region() -> Region:
+    region, _ = Region.objects.get_or_create(name=os.environ.get("TUNEYARD_REGION") or "local")
+    if name := os.environ.get("TUNEYARD_S3_BUCKET"):
+        # Another name is another bucket: storages on the old one must go on finding their files.
+        same = Bucket.objects.filter(team=None, kind=Bucket.Kind.S3, name=name, pk=region.bucket_id or "").first()
+        region.bucket = _configure_s3(same or Bucket(name=name))
+    elif region.bucket is None:
+        region.bucket = Bucket.objects.create(kind=Bucket.Kind.FOLDER, name="storage")
+    region.save()
+    return region
+
+
+def _configure_s3(bucket: Bucket) -> Bucket:
+    bucket.endpoint = os.environ.get("TUNEYARD_S3_ENDPOINT", "")
+    bucket.worker_endpoint = os.environ.get("TUNEYARD_S3_WORKER_ENDPOINT", "")
+    bucket.browser_endpoint = os.environ.get("TUNEYARD_S3_BROWSER_ENDPOINT", "")
+    bucket.s3_region = os.environ.get("TUNEYARD_S3_REGION") or "us-east-1"
+    bucket.access_key_id = os.environ.get("TUNEYARD_S3_ACCESS_KEY", "")
+    secret_key = os.environ.get("TUNEYARD_S3_SECRET_KEY")
+    bucket.encrypted_secret_key = encrypt(secret_key) if secret_key else ""
+    if bucket._state.adding:
+        _create_when_store_is_up(bucket)
+    bucket.save()
+    return bucket
+
+
+def _create_when_store_is_up(bucket: Bucket) -> None:
+    deadline = time.monotonic() + _STORE_PATIENCE_SECONDS
+    while True:
+        try:
+            return S3Store(bucket).create_bucket()
+        except StoreError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(1)

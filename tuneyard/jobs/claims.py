@@ -1,0 +1,130 @@
+"""One server task at a time validates a row, and another takes over when that one dies.
+
+The task renews its claim from a thread. `claim_due_at` is when the sweep next sends the row's message again,
+which covers a lost message and a dead task alike.
+"""
+
+import logging
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db import DatabaseError, connections
+from django.db.models import F, QuerySet
+from django.utils import timezone
+
+from tuneyard.jobs.models import Dataset, Job
+from tuneyard.platform.celery import send_to_server
+from tuneyard.spec import tasks
+from tuneyard.spec.errors import UnavailableError, UserError
+
+logger = logging.getLogger(__name__)
+
+CLAIM_LIFETIME = timedelta(seconds=30)
+RENEW_SECONDS = 0.5
+MAX_CLAIMS = 5
+
+Validating = type[Dataset] | type[Job]
+Progress = Callable[[float], None]
+_TASKS: dict[Validating, str] = {Dataset: tasks.VALIDATE_DATASET, Job: tasks.VALIDATE_JOB}
+
+
+class ClaimLostError(Exception):
+    """The row was cancelled, changed or taken over."""
+
+
+def _validating(model: Validating) -> QuerySet[Any]:
+    return model.objects.filter(status="validating")
+
+
+def request_validation(model: Validating, id: str) -> None:
+    """Start afresh, dropping the claim of any task that is working from older settings."""
+    due = timezone.now() + CLAIM_LIFETIME
+    _validating(model).filter(pk=id).update(claim="", claim_due_at=due, claim_count=0, validation_progress=0)
+    send_to_server(_TASKS[model], id)
+
+
+def resend_overdue(now: datetime) -> None:
+    for model, task in _TASKS.items():
+        overdue = _validating(model).filter(claim_due_at__lt=now)
+        for id in overdue.values_list("pk", flat=True)[:100]:
+            if overdue.filter(pk=id).update(claim="", claim_due_at=now + CLAIM_LIFETIME):
+                send_to_server(task, id)
+
+
+class Claim:
+    def __init__(self, model: Validating, id: str) -> None:
+        self._token = secrets.token_hex(16)
+        self._unclaimed = _validating(model).filter(pk=id, claim="")
+        self.row = _validating(model).filter(pk=id, claim=self._token)
+        self._progress = 0.0
+        self._lost = False
+
+    def take(self) -> bool:
+        due = timezone.now() + CLAIM_LIFETIME
+        return bool(self._unclaimed.update(claim=self._token, claim_due_at=due, claim_count=F("claim_count") + 1))
+
+    def progress(self, share: float) -> None:
+        """Also where a long task learns that it should stop."""
+        if self._lost:
+            raise ClaimLostError
+        self._progress = share
+
+    @contextmanager
+    def renewed(self) -> Iterator[None]:
+        done = threading.Event()
+        renewer = threading.Thread(target=self._renew_until, args=[done], daemon=True)
+        renewer.start()
+        try:
+            yield
+        finally:
+            done.set()
+            renewer.join()
+
+    def _renew_until(self, done: threading.Event) -> None:
+        while not done.wait(RENEW_SECONDS):
+            try:
+                due = timezone.now() + CLAIM_LIFETIME
+                self._lost = not self.row.update(claim_due_at=due, validation_progress=self._progress)
+            except DatabaseError as error:
+                logger.warning("Could not renew a claim: %s", error)
+            finally:
+                connections.close_all()
+
+
+def within(progress: Progress, start: float, end: float) -> Progress:
+    return lambda share: progress(start + share * (end - start))
+
+
+def run_claimed(
+    model: Validating, id: str, work: Callable[[Claim], None], fail: Callable[[Claim, str, str], None]
+) -> None:
+    """Run `work` under a claim. `fail` gets the code and message of a fault that trying again will not mend."""
+    claim = Claim(model, id)
+    if not claim.take():
+        return
+    tries = claim.row.values_list("claim_count", flat=True).first() or 0
+    if tries > MAX_CLAIMS:
+        message = f"The server's task died {MAX_CLAIMS} times while validating. Ask the operator to check its memory."
+        fail(claim, "validation_crashed", message)
+        return
+    try:
+        with claim.renewed():
+            work(claim)
+    except ClaimLostError:
+        logger.info("Stopped validating %s, which was cancelled or changed", id)
+    except UserError as error:
+        fail(claim, error.code, error.message)
+    except UnavailableError as error:
+        logger.warning("Validating %s, try %s: %s", id, tries, error.message)
+        if tries == MAX_CLAIMS:
+            fail(claim, error.code, error.message)
+    except DatabaseError:
+        raise
+    except Exception as error:
+        logger.exception("Validating %s failed", id)
+        message = f"Validation failed with {type(error).__name__}, a fault in Tuneyard. The server's log has the trace."
+        fail(claim, "internal", message)

@@ -1,0 +1,1 @@
+"""Datasets: getting a file into storage, reading it, and looking at its rows."""

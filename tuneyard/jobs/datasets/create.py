@@ -1,0 +1,95 @@
+"""Making datasets, and changing how they are read."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from django.db import transaction
+
+from tuneyard.data.limits import MAX_FILE_BYTES
+from tuneyard.jobs.claims import request_validation
+from tuneyard.jobs.datasets import catalog
+from tuneyard.jobs.events import storable
+from tuneyard.jobs.models import Dataset, Storage
+from tuneyard.jobs.stores import open_store
+from tuneyard.platform.models import Membership, Team
+from tuneyard.spec.base import Settings, suggest
+from tuneyard.spec.dataset import ReadOptions
+from tuneyard.spec.errors import ConflictError, FieldError
+from tuneyard.spec.job import HubDataset
+
+
+class ReadSettings(Settings):
+    options: ReadOptions = ReadOptions()
+    skip_bad_rows: bool = False
+    """Go on with the good rows when some are bad. The bad ones stay listed."""
+
+    def as_fields(self) -> dict[str, Any]:
+        return {"options": self.options.model_dump(exclude_defaults=True), "skip_bad_rows": self.skip_bad_rows}
+
+
+def find_dataset(team: Team, dataset_id: str, field: str) -> Dataset:
+    if dataset := team.datasets.select_related("storage", "reading").filter(pk=dataset_id).first():
+        return dataset
+    built_in = suggest(dataset_id, [item.name for item in catalog.BUILT_IN])
+    fix = f'Upload it first, give {{"hub": "OWNER/NAME"}}, or use a built-in name. {built_in}'
+    raise FieldError(field, f"Your team has no dataset with the id '{dataset_id}'. {fix}")
+
+
+def check_size(size: int, field: str) -> None:
+    if size > MAX_FILE_BYTES:
+        limit = f"{MAX_FILE_BYTES / 1e9:.1f} GB"
+        message = f"The file has {size / 1e9:.1f} GB, and the limit is {limit}. Split it: a job can mix datasets."
+        raise FieldError(field, message, code="too_large")
+
+
+@transaction.atomic
+def begin_validation(dataset: Dataset) -> Dataset:
+    dataset.name = storable(dataset.name)[:200]
+    dataset.save()
+    request_validation(Dataset, dataset.id)
+    return dataset
+
+
+def create_from_file(actor: Membership, storage: Storage, name: str, file: Path, read: ReadSettings) -> Dataset:
+    size = file.stat().st_size
+    check_size(size, "file")
+    dataset = Dataset(team=actor.team, created_by=actor.user, storage=storage, name=name, size=size, **read.as_fields())
+    open_store(storage.bucket).put_file(dataset.key("original"), file)
+    return begin_validation(dataset)
+
+
+def hub_dataset(actor: Membership, storage: Storage, source: HubDataset, read: ReadSettings, field: str) -> Dataset:
+    """The team's copy of a hub dataset in the storage's region. It is unsaved when it has yet to be fetched."""
+    source = catalog.complete(source)
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source.hub):
+        known = suggest(source.hub, [item.name for item in catalog.BUILT_IN])
+        raise FieldError(field, f"'{source.hub}' is not a built-in name or an id such as OWNER/NAME. {known}")
+    built_in = catalog.find_built_in(source.hub)
+    fields = read.as_fields()
+    if built_in and not fields["options"].keys() & {"columns", "templates"}:
+        fields["options"] |= built_in.options
+    in_region = actor.team.datasets.filter(storage__region=storage.region, failure="")
+    if known_copy := in_region.filter(hub=source.model_dump(), **fields).order_by("created_at").last():
+        return known_copy
+    name = f"{built_in.name if built_in else source.hub} ({', '.join(filter(None, [source.config, source.split]))})"
+    return Dataset(
+        team=actor.team, created_by=actor.user, storage=storage, name=name, hub=source.model_dump(), **fields
+    )
+
+
+def copy_to(actor: Membership, dataset: Dataset, storage: Storage) -> Dataset:
+    if dataset.size is None:
+        raise ConflictError(f"{dataset.name} has not been fetched yet. Copy it once it is ready.")
+    copy = Dataset(team=actor.team, created_by=actor.user, storage=storage, name=dataset.name, copied_from=dataset)
+    copy.options, copy.skip_bad_rows, copy.hub = dataset.options, dataset.skip_bad_rows, dataset.hub
+    return begin_validation(copy)
+
+
+@transaction.atomic
+def read_again(dataset: Dataset, read: ReadSettings) -> Dataset:
+    """Jobs that were already submitted keep the rows that they were given."""
+    Dataset.objects.filter(pk=dataset.pk).update(status=Dataset.Status.VALIDATING, failure="", **read.as_fields())
+    request_validation(Dataset, dataset.id)
+    dataset.refresh_from_db()
+    return dataset

@@ -1,0 +1,53 @@
+"""Fetching a Hugging Face dataset as a JSONL file, which is then read like any upload."""
+
+from pathlib import Path
+
+import orjson
+from django.conf import settings
+
+from tuneyard.jobs.claims import ClaimLostError, Progress
+from tuneyard.jobs.datasets.create import check_size
+from tuneyard.spec.errors import TuneyardError, UserError
+from tuneyard.spec.hub import hub_credential
+from tuneyard.spec.job import HubDataset
+
+
+def fetch_hub_dataset(source: HubDataset, token: str | None, target: Path, progress: Progress) -> None:
+    # The operator's folder stands in for the hub on sites that cannot reach it.
+    mirror = settings.DATASETS_FOLDER / source.hub if settings.DATASETS_FOLDER else None
+    if mirror is not None and mirror.is_dir():
+        path = str(mirror)
+    elif Path(source.hub).exists():
+        # `load_dataset` would take the name for a path on the server.
+        raise UserError(f"'{source.hub}' cannot be used as a dataset id on this server. Upload the file instead.")
+    else:
+        path = source.hub
+    try:
+        _write_rows(path, source, token, target, progress)
+    except (TuneyardError, ClaimLostError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).replace(path, source.hub).split())[:400]
+        fix = "Check the id, config and split. For a gated dataset, save a Hugging Face token on your account page."
+        raise UserError(f"Could not load {source.hub}: {cause} {fix}", code="hub_dataset_failed") from error
+
+
+def _write_rows(path: str, source: HubDataset, token: str | None, target: Path, progress: Progress) -> None:
+    from datasets import load_dataset
+
+    rows = load_dataset(
+        path,
+        source.config,
+        split=source.split,
+        streaming=True,
+        token=hub_credential(token),
+        cache_dir=str(settings.HOME / "cache" / "datasets"),
+    )
+    splits = rows.info.splits
+    expected = splits[source.split].num_examples if splits and source.split in splits else 0
+    with target.open("wb") as file:
+        for count, row in enumerate(rows.decode(False) if rows.features else rows):
+            file.write(orjson.dumps(row, default=str, option=orjson.OPT_APPEND_NEWLINE))
+            if count % 1000 == 0:
+                check_size(file.tell(), "hub")
+                progress(min(1, count / expected) if expected else 0)

@@ -1,0 +1,107 @@
+"""The server task that validates a dataset, and the readings that it stores."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from django.conf import settings
+from django.db import transaction
+
+from tuneyard.data.validate import validate, write_sample
+from tuneyard.jobs.claims import Claim, Progress, run_claimed, within
+from tuneyard.jobs.datasets import rows
+from tuneyard.jobs.datasets.hub import fetch_hub_dataset
+from tuneyard.jobs.events import storable
+from tuneyard.jobs.models import Dataset, Job, Reading
+from tuneyard.jobs.stores import open_store
+from tuneyard.jobs.stores.base import StoreError
+from tuneyard.platform.celery import send_to_server
+from tuneyard.platform.models import Secret
+from tuneyard.spec import tasks
+from tuneyard.spec.dataset import DataReport, ReadOptions
+from tuneyard.spec.job import HubDataset
+from tuneyard.spec.manifest import file_sha256
+
+
+def scratch_folder() -> TemporaryDirectory[str]:
+    """In the home folder, since /tmp is often memory and these files can have gigabytes."""
+    (settings.HOME / "tmp").mkdir(parents=True, exist_ok=True)
+    return TemporaryDirectory(dir=settings.HOME / "tmp")
+
+
+def is_usable(report: DataReport, skip_bad_rows: bool) -> bool:
+    return report.usable or (skip_bad_rows and report.complete and report.valid > 0)
+
+
+def validate_dataset(dataset_id: str) -> None:
+    run_claimed(Dataset, dataset_id, _validate, lambda claim, code, message: _conclude(claim, None, message))
+
+
+def _validate(claim: Claim) -> None:
+    if dataset := claim.row.first():
+        _conclude(claim, find_reading(dataset, dataset.options) or read(dataset, dataset.options, claim.progress))
+
+
+@transaction.atomic
+def _conclude(claim: Claim, reading: Reading | None, failure: str = "") -> None:
+    if (dataset := claim.row.select_for_update().first()) is None:
+        return
+    usable = reading is not None and is_usable(reading.report, dataset.skip_bad_rows)
+    status = Dataset.Status.READY if usable else Dataset.Status.INVALID
+    claim.row.update(status=status, reading=reading, failure=storable(failure), validation_progress=1)
+    waiting = Job.objects.filter(status=Job.Status.VALIDATING, inputs__dataset=dataset)
+    for job_id in waiting.values_list("pk", flat=True):
+        send_to_server(tasks.VALIDATE_JOB, job_id)
+
+
+def find_reading(dataset: Dataset, options: dict[str, Any]) -> Reading | None:
+    for reading in dataset.readings.order_by("created_at"):
+        if options in (reading.options, reading.options | {"method": reading.report.method}):
+            return reading
+    return None
+
+
+def read(dataset: Dataset, options: dict[str, Any], progress: Progress) -> Reading:
+    reading = Reading(dataset=dataset, options=options)
+    store = open_store(dataset.storage.bucket)
+    read_options = ReadOptions.model_validate(options)
+    with scratch_folder() as scratch:
+        original, folder = Path(scratch, "original"), Path(scratch, "reading")
+        _obtain_original(dataset, original, within(progress, 0, 0.1))
+        folder.mkdir()
+        with (
+            (folder / rows.ROWS).open("wb") as row_file,
+            (folder / rows.LINES).open("wb") as line_file,
+            (folder / rows.PROBLEMS).open("wb") as problem_file,
+        ):
+            report = validate(
+                original,
+                read_options,
+                rows=row_file,
+                lines=line_file,
+                problems=problem_file,
+                progress=within(progress, 0.1, 0.9),
+            )
+        write_sample(original, folder / rows.FILE_START, read_options)
+        rows.write_index_and_sample(folder)
+        reading.sha256, reading.stored_report = file_sha256(folder / rows.ROWS), storable(report.model_dump())
+        for file in folder.iterdir():
+            store.put_file(reading.key(file.name), file)
+    reading.save()
+    return reading
+
+
+def _obtain_original(dataset: Dataset, target: Path, progress: Progress) -> None:
+    store = open_store(dataset.storage.bucket)
+    source = dataset if dataset.size is not None else dataset.copied_from
+    if source is not None:
+        open_store(source.storage.bucket).get_file(source.key("original"), target)
+    else:
+        token = dataset.created_by.secret(Secret.Kind.HUB)
+        fetch_hub_dataset(HubDataset.model_validate(dataset.hub), token, target, progress)
+    sha256 = file_sha256(target)
+    if source is not None and source.sha256 not in ("", sha256):
+        raise StoreError(f"{source.name} has changed in its storage since it was uploaded. Upload it again.")
+    if source is not dataset:
+        store.put_file(dataset.key("original"), target)
+    Dataset.objects.filter(pk=dataset.pk).update(size=target.stat().st_size, sha256=sha256)

@@ -1,0 +1,76 @@
+"""Large files, sent in parts that can each be sent again."""
+
+from datetime import datetime, timedelta
+
+from django.db import IntegrityError
+from django.utils import timezone
+
+from tuneyard.jobs.datasets.create import ReadSettings, begin_validation, check_size
+from tuneyard.jobs.models import Dataset, Storage, Upload, UploadPart
+from tuneyard.jobs.stores import open_store
+from tuneyard.jobs.stores.base import finish_upload_once, part_size_for
+from tuneyard.platform.models import Membership
+from tuneyard.platform.tokens import new_id
+from tuneyard.spec.errors import ConflictError, UserError
+
+UPLOAD_LIFETIME = timedelta(days=3)
+
+
+def start(actor: Membership, storage: Storage, name: str, size: int) -> Upload:
+    check_size(size, "size")
+    delete_abandoned(storage, timezone.now())
+    upload = Upload(team=actor.team, storage=storage, dataset_id=new_id("data"), name=name, size=size)
+    upload.part_size = part_size_for(size)
+    upload.store_upload_id = open_store(storage.bucket).start_upload(upload.key)
+    upload.save()
+    return upload
+
+
+def dataset_of(upload: Upload) -> Dataset | None:
+    return Dataset.objects.filter(pk=upload.dataset_id).first()
+
+
+def part_length(upload: Upload, number: int) -> int:
+    if not 1 <= number <= upload.part_count:
+        raise UserError(f"This upload has parts 1 to {upload.part_count}, and no part {number}.")
+    return min(upload.part_size, upload.size - (number - 1) * upload.part_size)
+
+
+def put_part(upload: Upload, number: int, data: bytes) -> None:
+    if dataset_of(upload):
+        raise ConflictError("The upload is complete. Start a new one to send another file.")
+    if len(data) != (expected := part_length(upload, number)):
+        raise UserError(f"Part {number} must have exactly {expected} bytes. Send it again.")
+    etag = open_store(upload.storage.bucket).put_part(upload.key, upload.store_upload_id, number, data)
+    UploadPart.objects.update_or_create(upload=upload, number=number, defaults={"etag": etag})
+
+
+def missing_parts(upload: Upload) -> list[int]:
+    return sorted(set(range(1, upload.part_count + 1)) - set(upload.parts.values_list("number", flat=True)))
+
+
+def complete(actor: Membership, upload: Upload, read: ReadSettings) -> Dataset:
+    """Safe to repeat: it returns the same dataset."""
+    if dataset := dataset_of(upload):
+        return dataset
+    if missing := missing_parts(upload):
+        raise ConflictError(f"{len(missing)} of the parts are missing, the first being {missing[0]}. Send them first.")
+    etags = list(upload.parts.order_by("number").values_list("etag", flat=True))
+    finish_upload_once(open_store(upload.storage.bucket), upload.key, upload.store_upload_id, etags, upload.size)
+    dataset = Dataset(id=upload.dataset_id, team=actor.team, created_by=actor.user, **read.as_fields())
+    dataset.storage, dataset.name, dataset.size = upload.storage, upload.name, upload.size
+    try:
+        return begin_validation(dataset)
+    except IntegrityError:
+        return Dataset.objects.get(pk=upload.dataset_id)
+
+
+def delete(upload: Upload) -> None:
+    if dataset_of(upload) is None:
+        open_store(upload.storage.bucket).delete_folder(upload.key.rpartition("/")[0])
+    upload.delete()
+
+
+def delete_abandoned(storage: Storage, now: datetime) -> None:
+    for upload in Upload.objects.filter(storage=storage, created_at__lt=now - UPLOAD_LIFETIME)[:10]:
+        delete(upload)

@@ -1,0 +1,37 @@
+"""How long a job will take, going by earlier jobs on the same GPU type."""
+
+from statistics import median
+
+from tuneyard.jobs.models import Job
+from tuneyard.spec.preflight import Preflight
+
+_JOBS_CONSULTED = 20
+
+
+def _work_per_step(job: Job, preflight: Preflight) -> float:
+    """Tokens times parameters, for each GPU."""
+    spec = job.spec
+    rows, tokens = spec.training.batch_size, preflight.tokens / max(1, preflight.train_rows)
+    if spec.grpo:
+        rows, tokens = rows * spec.grpo.group_size, tokens + spec.grpo.max_completion_tokens
+    else:
+        rows = min(rows, preflight.train_rows)
+    return rows * tokens * max(1, job.model.parameters) / job.gpus
+
+
+def estimate_seconds(job: Job, preflight: Preflight) -> float | None:
+    alike = Job.objects.filter(status=Job.Status.SUCCEEDED, gpu_type=job.gpu_type_id, method=job.method)
+    alike = alike.filter(seconds_per_step__gt=0).select_related("model").order_by("-created_at")
+    # Speed is only roughly proportional to size, so the same model is the better guide where there is one.
+    earlier = (
+        alike.filter(model__name=job.model.name)[:_JOBS_CONSULTED]
+        or alike.filter(model__parameters__range=(job.model.parameters / 10, job.model.parameters * 10))[
+            :_JOBS_CONSULTED
+        ]
+    )
+    paces = [
+        other.seconds_per_step / work
+        for other in earlier
+        if other.seconds_per_step and (work := _work_per_step(other, Preflight.model_validate(other.preflight)))
+    ]
+    return median(paces) * _work_per_step(job, preflight) * preflight.steps if paces else None

@@ -1,0 +1,141 @@
+"""Workers joining and reporting, and what the fleet has to offer."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from tuneyard.jobs import attempts
+from tuneyard.jobs.models import Attempt, GpuType, ModelVersion, Region, Worker, WorkerToken
+from tuneyard.jobs.models.fleet import online_since
+from tuneyard.jobs.storages import find_region
+from tuneyard.spec.errors import ConflictError, FieldError
+from tuneyard.spec.worker import CPU, Device, Registration, WorkerReply, WorkerState
+
+# Drivers report somewhat less than a card's nominal memory.
+_SAME_CARD_MEMORY_SHARE = 0.85
+
+
+def gpu_type_of(device: Device) -> str:
+    """The type that a card belongs to. A card that no type describes gets a new one."""
+    if device.product == CPU:
+        return CPU
+    product = re.sub(r"^(NVIDIA|Tesla)\s+", "", device.product)
+    named = [
+        gpu_type
+        for gpu_type in GpuType.objects.exclude(name=CPU)
+        if re.search(rf"(?<![a-z0-9]){re.escape(gpu_type.name)}(?![a-z0-9])", product, re.IGNORECASE)
+    ]
+    if fitting := [item for item in named if device.memory_gib >= item.memory_gib * _SAME_CARD_MEMORY_SHARE]:
+        return max(fitting, key=lambda item: len(item.name)).name
+    # A 40 GB A100 must not take jobs that were checked against 80 GB.
+    name = f"{named[0].name}-{round(device.memory_gib)}GB" if named else product[:100]
+    return GpuType.objects.get_or_create(name=name, defaults={"memory_gib": round(device.memory_gib)})[0].name
+
+
+def register(token: WorkerToken, registration: Registration) -> WorkerReply:
+    if registration.region:
+        region = find_region(registration.region, "region")
+    elif len(regions := list(Region.objects.all())) == 1:
+        region = regions[0]
+    else:
+        raise FieldError("region", f"Give --region. The regions are: {', '.join(map(str, regions))}.")
+    with transaction.atomic():
+        worker = Worker.objects.select_for_update().filter(name=registration.name).first()
+        if worker is not None and worker.token != token and not worker.token.revoked:
+            raise ConflictError(f"The name {worker.name} belongs to a worker with another token. Give another --name.")
+        worker = worker or Worker(name=registration.name)
+        worker.token, worker.region, worker.instance = token, region, registration.instance
+        worker.devices = [device.model_dump() | {"gpu_type": gpu_type_of(device)} for device in registration.devices]
+        # It counts as online from its first heartbeat, which it sends once it has described its models.
+        worker.last_seen_at = None
+        worker.save()
+    return _reconcile(worker, registration)
+
+
+def heartbeat(worker: Worker, state: WorkerState) -> WorkerReply:
+    occupied = {device.index for device in state.devices if device.occupied}
+    updated = Worker.objects.filter(pk=worker.pk, instance=state.instance).update(
+        devices=[device | {"occupied": device["index"] in occupied} for device in worker.devices],
+        model_keys=[model.key for model in state.models],
+        last_seen_at=None if state.stopping else timezone.now(),
+    )
+    if not updated:
+        message = f"Another worker has registered as {worker.name}. Give each machine its own --name."
+        raise ConflictError(message, code="worker_replaced")
+    return _reconcile(worker, state)
+
+
+def _reconcile(worker: Worker, state: WorkerState) -> WorkerReply:
+    live = list(worker.attempts.filter(ended_at=None))
+    for attempt in live:
+        if attempt.reported_at is not None and attempt.id not in state.running:
+            attempts.lose(attempt, f"Its supervisor on {worker.name} died, or the worker was restarted.")
+        elif attempt.accepted_at is None and state.stopping:
+            attempts.lose(attempt, f"{worker.name} stopped before it took the job.")
+    described = set(ModelVersion.objects.filter(source="folder").values_list("name", "revision"))
+    return WorkerReply(
+        worker_id=worker.id,
+        heartbeat_seconds=settings.HEARTBEAT_SECONDS,
+        assignments=[attempt.id for attempt in live if attempt.reported_at is None],
+        unknown_models=[
+            model
+            for model in state.models
+            if model.source == "folder" and (model.name, model.revision) not in described
+        ],
+    )
+
+
+def online_workers() -> QuerySet[Worker]:
+    return Worker.objects.filter(last_seen_at__gt=online_since(), token__revoked=False)
+
+
+def held_devices() -> dict[str, set[int]]:
+    """By worker id, the devices that live attempts hold."""
+    held: dict[str, set[int]] = defaultdict(set)
+    holding = Attempt.objects.filter(ended_at=None, devices_released_at=None)
+    for worker_id, devices in holding.values_list("worker_id", "devices"):
+        held[worker_id].update(devices)
+    return held
+
+
+def is_free(device: dict[str, Any], held: set[int]) -> bool:
+    return not device["occupied"] and device["index"] not in held
+
+
+@dataclass
+class Availability:
+    """One GPU type in one region."""
+
+    gpu_type: str
+    memory_gib: float
+    online: int = 0
+    free: int = 0
+    largest_machine: int = 0
+    """The most devices that one worker has, online or not."""
+
+
+def availability(region_name: str) -> list[Availability]:
+    offers = {item.name: Availability(item.name, item.memory_gib) for item in GpuType.objects.all()}
+    held = held_devices()
+    for worker in Worker.objects.filter(region_id=region_name, token__revoked=False).select_related("token"):
+        for name, offer in offers.items():
+            devices = [device for device in worker.devices if device["gpu_type"] == name]
+            offer.largest_machine = max(offer.largest_machine, len(devices))
+            if devices and name == CPU:
+                offer.memory_gib = max(offer.memory_gib, devices[0]["memory_gib"])
+            if worker.online:
+                offer.online += len(devices)
+                offer.free += sum(is_free(device, held[worker.id]) for device in devices)
+    return list(offers.values())
+
+
+def best_offer(offers: list[Availability]) -> Availability | None:
+    """Online before offline, a GPU before the CPU, then the most memory."""
+    known = [offer for offer in offers if offer.largest_machine]
+    return max(known, key=lambda offer: (offer.online > 0, offer.gpu_type != CPU, offer.memory_gib), default=None)

@@ -1,0 +1,677 @@
+import functools
+
+import django.db.models.deletion
+import django.utils.timezone
+from django.conf import settings
+from django.db import migrations, models
+
+import tuneyard.platform.tokens
+
+
+class Migration(migrations.Migration):
+    initial = True
+
+    dependencies = [
+        ("platform", "0001_initial"),
+        migrations.swappable_dependency(settings.AUTH_USER_MODEL),
+    ]
+
+    operations = [
+        migrations.CreateModel(
+            name="Attempt",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("attempt",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("kind", models.CharField(max_length=16)),
+                ("devices", models.JSONField(default=list)),
+                ("order", models.CharField(blank=True, max_length=16)),
+                ("lease_expires_at", models.DateTimeField()),
+                ("last_event", models.BigIntegerField(default=0)),
+                (
+                    "outcome",
+                    models.CharField(
+                        blank=True,
+                        choices=[
+                            ("succeeded", "Succeeded"),
+                            ("stopped", "Stopped"),
+                            ("failed", "Failed"),
+                            ("lost", "Lost"),
+                        ],
+                        max_length=16,
+                    ),
+                ),
+                ("failure", models.JSONField(null=True)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("accepted_at", models.DateTimeField(null=True)),
+                ("reported_at", models.DateTimeField(null=True)),
+                ("devices_released_at", models.DateTimeField(null=True)),
+                ("ended_at", models.DateTimeField(null=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="GpuType",
+            fields=[
+                (
+                    "name",
+                    models.CharField(
+                        help_text="A word of the card's name, such as H100.",
+                        max_length=100,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                (
+                    "memory_gib",
+                    models.FloatField(
+                        help_text="Of one card. 0 for the CPU, where it is the machine's.", verbose_name="memory (GiB)"
+                    ),
+                ),
+            ],
+            options={
+                "verbose_name": "GPU type",
+                "ordering": ["-memory_gib", "name"],
+            },
+        ),
+        migrations.CreateModel(
+            name="ModelVersion",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("source", models.CharField(max_length=16)),
+                ("name", models.CharField(max_length=200)),
+                ("revision", models.CharField(max_length=200)),
+                ("restricted", models.BooleanField(default=False)),
+                ("parameters", models.BigIntegerField()),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Reading",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("rows",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("format_version", models.PositiveSmallIntegerField(default=1)),
+                ("options", models.JSONField()),
+                ("stored_report", models.JSONField()),
+                ("sha256", models.CharField(max_length=64)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Region",
+            fields=[
+                (
+                    "name",
+                    models.SlugField(
+                        help_text="What job specs and `tuneyard worker --region` call it.",
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["name"],
+            },
+        ),
+        migrations.CreateModel(
+            name="Storage",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("storage",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("name", models.CharField(max_length=200)),
+                ("prefix", models.CharField(max_length=400)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Tokenization",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("tokens",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("cache_key", models.CharField(max_length=128)),
+                ("size", models.BigIntegerField()),
+                ("sha256", models.CharField(max_length=64)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Upload",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("upload",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("dataset_id", models.CharField(max_length=32)),
+                ("name", models.CharField(max_length=200)),
+                ("size", models.BigIntegerField()),
+                ("part_size", models.BigIntegerField()),
+                ("store_upload_id", models.TextField()),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="UploadPart",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("number", models.PositiveIntegerField()),
+                ("etag", models.CharField(max_length=200)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Worker",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("worker",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("name", models.CharField(max_length=200, unique=True)),
+                ("instance", models.CharField(max_length=200)),
+                ("devices", models.JSONField(default=list)),
+                ("model_keys", models.JSONField(default=list)),
+                ("last_seen_at", models.DateTimeField(null=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="WorkerToken",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("wtok",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("name", models.CharField(max_length=100)),
+                ("token_hash", models.CharField(editable=False, max_length=64, unique=True)),
+                ("revoked", models.BooleanField(default=False)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Bucket",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("bucket",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                (
+                    "kind",
+                    models.CharField(
+                        choices=[("folder", "Folder on the server"), ("s3", "S3-compatible bucket")],
+                        default="s3",
+                        max_length=16,
+                    ),
+                ),
+                (
+                    "name",
+                    models.CharField(
+                        help_text="The bucket's name, or a folder's path from the home folder.", max_length=255
+                    ),
+                ),
+                (
+                    "endpoint",
+                    models.CharField(blank=True, help_text="As the server reaches it. Empty for AWS.", max_length=500),
+                ),
+                (
+                    "worker_endpoint",
+                    models.CharField(blank=True, help_text="Where workers use another address.", max_length=500),
+                ),
+                (
+                    "browser_endpoint",
+                    models.CharField(blank=True, help_text="Where users use another address.", max_length=500),
+                ),
+                ("s3_region", models.CharField(default="us-east-1", max_length=64, verbose_name="S3 region")),
+                ("access_key_id", models.CharField(blank=True, max_length=255)),
+                ("encrypted_secret_key", models.TextField(blank=True, editable=False)),
+                (
+                    "team",
+                    models.ForeignKey(
+                        editable=False, null=True, on_delete=django.db.models.deletion.PROTECT, to="platform.team"
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Dataset",
+            fields=[
+                ("claim", models.CharField(blank=True, max_length=32)),
+                ("claim_due_at", models.DateTimeField(default=django.utils.timezone.now)),
+                ("claim_count", models.PositiveIntegerField(default=0)),
+                ("validation_progress", models.FloatField(default=0)),
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("data",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("name", models.CharField(max_length=200)),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[("validating", "Validating"), ("ready", "Ready"), ("invalid", "Invalid")],
+                        default="validating",
+                        max_length=16,
+                    ),
+                ),
+                ("size", models.BigIntegerField(null=True)),
+                ("sha256", models.CharField(blank=True, max_length=64)),
+                ("hub", models.JSONField(null=True)),
+                ("options", models.JSONField(default=dict)),
+                ("skip_bad_rows", models.BooleanField(default=False)),
+                ("failure", models.TextField(blank=True)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                (
+                    "copied_from",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.SET_NULL,
+                        related_name="copies",
+                        to="jobs.dataset",
+                    ),
+                ),
+                (
+                    "created_by",
+                    models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to=settings.AUTH_USER_MODEL),
+                ),
+                (
+                    "team",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="datasets", to="platform.team"
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Job",
+            fields=[
+                ("claim", models.CharField(blank=True, max_length=32)),
+                ("claim_due_at", models.DateTimeField(default=django.utils.timezone.now)),
+                ("claim_count", models.PositiveIntegerField(default=0)),
+                ("validation_progress", models.FloatField(default=0)),
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("job",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("name", models.CharField(max_length=200)),
+                ("idempotency_key", models.CharField(blank=True, max_length=255)),
+                ("request_sha256", models.CharField(max_length=64)),
+                ("spec_version", models.PositiveSmallIntegerField(default=1)),
+                ("stored_spec", models.JSONField()),
+                ("method", models.CharField(blank=True, max_length=16)),
+                ("gpus", models.PositiveSmallIntegerField()),
+                ("encrypted_wandb_key", models.TextField(blank=True)),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("validating", "Validating"),
+                            ("queued", "Queued"),
+                            ("running", "Running"),
+                            ("paused", "Paused"),
+                            ("succeeded", "Succeeded"),
+                            ("failed", "Failed"),
+                            ("cancelled", "Cancelled"),
+                        ],
+                        default="validating",
+                        max_length=16,
+                    ),
+                ),
+                ("phase", models.CharField(blank=True, max_length=32)),
+                ("waiting_reason", models.TextField(blank=True)),
+                ("not_before", models.DateTimeField(null=True)),
+                ("failure_count", models.PositiveSmallIntegerField(default=0)),
+                ("step", models.PositiveIntegerField(default=0)),
+                ("total_steps", models.PositiveIntegerField(null=True)),
+                ("seconds_per_step", models.FloatField(null=True)),
+                ("latest_metrics", models.JSONField(default=dict)),
+                ("preflight", models.JSONField(null=True)),
+                ("evaluation", models.JSONField(null=True)),
+                ("error", models.JSONField(null=True)),
+                ("tracker_url", models.CharField(blank=True, max_length=1000)),
+                ("last_event", models.BigIntegerField(default=0)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("started_at", models.DateTimeField(null=True)),
+                ("ended_at", models.DateTimeField(null=True)),
+                (
+                    "created_by",
+                    models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to=settings.AUTH_USER_MODEL),
+                ),
+                ("gpu_type", models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.gputype")),
+                (
+                    "team",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="jobs", to="platform.team"
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Event",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("number", models.BigIntegerField()),
+                ("time", models.DateTimeField(default=django.utils.timezone.now)),
+                ("type", models.CharField(max_length=32)),
+                ("data", models.JSONField()),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="events",
+                        to="jobs.job",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Checkpoint",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("ckpt",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("kind", models.CharField(max_length=16)),
+                ("step", models.PositiveIntegerField()),
+                ("stored_manifest", models.JSONField()),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                (
+                    "attempt",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="checkpoints", to="jobs.attempt"
+                    ),
+                ),
+                (
+                    "job",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="checkpoints", to="jobs.job"
+                    ),
+                ),
+            ],
+        ),
+        migrations.AddField(
+            model_name="attempt",
+            name="job",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.CASCADE, related_name="attempts", to="jobs.job"
+            ),
+        ),
+        migrations.CreateModel(
+            name="JobInput",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("for_evaluation", models.BooleanField(default=False)),
+                ("options", models.JSONField()),
+                ("skip_bad_rows", models.BooleanField()),
+                (
+                    "dataset",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="uses", to="jobs.dataset"
+                    ),
+                ),
+                (
+                    "job",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="inputs", to="jobs.job"
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["pk"],
+            },
+        ),
+        migrations.CreateModel(
+            name="ModelDescription",
+            fields=[
+                (
+                    "version",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        related_name="description",
+                        serialize=False,
+                        to="jobs.modelversion",
+                    ),
+                ),
+                ("archive", models.BinaryField()),
+            ],
+        ),
+        migrations.AddConstraint(
+            model_name="modelversion",
+            constraint=models.UniqueConstraint(fields=("source", "name", "revision"), name="one_row_a_model_revision"),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="model",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.modelversion"),
+        ),
+        migrations.AddField(
+            model_name="reading",
+            name="dataset",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.CASCADE, related_name="readings", to="jobs.dataset"
+            ),
+        ),
+        migrations.AddField(
+            model_name="jobinput",
+            name="reading",
+            field=models.ForeignKey(null=True, on_delete=django.db.models.deletion.PROTECT, to="jobs.reading"),
+        ),
+        migrations.AddField(
+            model_name="dataset",
+            name="reading",
+            field=models.ForeignKey(
+                null=True, on_delete=django.db.models.deletion.SET_NULL, related_name="+", to="jobs.reading"
+            ),
+        ),
+        migrations.AddField(
+            model_name="region",
+            name="bucket",
+            field=models.ForeignKey(
+                blank=True,
+                help_text="The region's own store, on which any team can make a storage.",
+                limit_choices_to={"team": None},
+                null=True,
+                on_delete=django.db.models.deletion.PROTECT,
+                to="jobs.bucket",
+            ),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="region",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.region"),
+        ),
+        migrations.AddField(
+            model_name="storage",
+            name="bucket",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.bucket"),
+        ),
+        migrations.AddField(
+            model_name="storage",
+            name="region",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.region"),
+        ),
+        migrations.AddField(
+            model_name="storage",
+            name="team",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.PROTECT, related_name="storages", to="platform.team"
+            ),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="storage",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.storage"),
+        ),
+        migrations.AddField(
+            model_name="dataset",
+            name="storage",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.storage"),
+        ),
+        migrations.AddField(
+            model_name="tokenization",
+            name="reading",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.CASCADE, related_name="tokenizations", to="jobs.reading"
+            ),
+        ),
+        migrations.AddField(
+            model_name="jobinput",
+            name="tokenization",
+            field=models.ForeignKey(null=True, on_delete=django.db.models.deletion.PROTECT, to="jobs.tokenization"),
+        ),
+        migrations.AddField(
+            model_name="upload",
+            name="storage",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.storage"),
+        ),
+        migrations.AddField(
+            model_name="upload",
+            name="team",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.PROTECT, related_name="uploads", to="platform.team"
+            ),
+        ),
+        migrations.AddField(
+            model_name="uploadpart",
+            name="upload",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.CASCADE, related_name="parts", to="jobs.upload"
+            ),
+        ),
+        migrations.AddField(
+            model_name="worker",
+            name="region",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.region"),
+        ),
+        migrations.AddField(
+            model_name="attempt",
+            name="worker",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.PROTECT, related_name="attempts", to="jobs.worker"
+            ),
+        ),
+        migrations.AddField(
+            model_name="worker",
+            name="token",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.workertoken"),
+        ),
+        migrations.AddIndex(
+            model_name="event",
+            index=models.Index(fields=["job", "type", "number"], name="jobs_event_job_id_57f9cb_idx"),
+        ),
+        migrations.AddConstraint(
+            model_name="event",
+            constraint=models.UniqueConstraint(fields=("job", "number"), name="one_event_a_number"),
+        ),
+        migrations.AddConstraint(
+            model_name="checkpoint",
+            constraint=models.UniqueConstraint(fields=("attempt", "kind", "step"), name="one_commit_a_checkpoint"),
+        ),
+        migrations.AddConstraint(
+            model_name="storage",
+            constraint=models.UniqueConstraint(fields=("team", "region", "name"), name="one_storage_a_name"),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=models.Index(fields=["team", "-created_at"], name="jobs_job_team_id_3c93cf_idx"),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=models.Index(fields=["status", "created_at"], name="jobs_job_status_277b31_idx"),
+        ),
+        migrations.AddConstraint(
+            model_name="job",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("idempotency_key", ""), _negated=True),
+                fields=("team", "idempotency_key"),
+                name="one_job_an_idempotency_key",
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="dataset",
+            index=models.Index(fields=["team", "-created_at"], name="jobs_datase_team_id_3a3d29_idx"),
+        ),
+        migrations.AddIndex(
+            model_name="dataset",
+            index=models.Index(fields=["status", "claim_due_at"], name="jobs_datase_status_7d9a87_idx"),
+        ),
+        migrations.AddConstraint(
+            model_name="uploadpart",
+            constraint=models.UniqueConstraint(fields=("upload", "number"), name="one_row_a_part"),
+        ),
+        migrations.AddConstraint(
+            model_name="attempt",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("ended_at", None)), fields=("job",), name="one_live_attempt_a_job"
+            ),
+        ),
+    ]

@@ -1,0 +1,14 @@
+from django.db import models
+from django.utils import timezone
+
+
+class Validated(models.Model):
+    """A row that a server task works on while its status is `validating`. See `jobs.claims`."""
+
+    claim = models.CharField(max_length=32, blank=True)
+    claim_due_at = models.DateTimeField(default=timezone.now)
+    claim_count = models.PositiveIntegerField(default=0)
+    validation_progress = models.FloatField(default=0)
+
+    class Meta:
+        abstract = True

@@ -1,0 +1,129 @@
+import math
+
+from django.db import models
+
+from tuneyard.jobs.models.claims import Validated
+from tuneyard.jobs.models.storage import Storage
+from tuneyard.platform.models import Team, User, id_field
+from tuneyard.spec.dataset import DataReport, Problem
+
+
+class Dataset(Validated):
+    """A user's file, kept exactly as it came."""
+
+    class Status(models.TextChoices):
+        VALIDATING = "validating"
+        READY = "ready"
+        INVALID = "invalid"
+
+    id = id_field("data")
+    team = models.ForeignKey(Team, models.PROTECT, related_name="datasets")
+    created_by = models.ForeignKey(User, models.PROTECT)
+    storage = models.ForeignKey(Storage, models.PROTECT)
+    name = models.CharField(max_length=200)
+    status = models.CharField(max_length=16, choices=Status, default=Status.VALIDATING)
+    # Empty until the file is in storage: a copy or a hub dataset is fetched by the validating task.
+    size = models.BigIntegerField(null=True)
+    sha256 = models.CharField(max_length=64, blank=True)
+    hub = models.JSONField(null=True)
+    copied_from = models.ForeignKey("self", models.SET_NULL, null=True, related_name="copies")
+    options = models.JSONField(default=dict)
+    skip_bad_rows = models.BooleanField(default=False)
+    reading = models.ForeignKey("Reading", models.SET_NULL, null=True, related_name="+")
+    # Why there is no reading, when the file could not be fetched or read at all.
+    failure = models.TextField(blank=True)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["team", "-created_at"]), models.Index(fields=["status", "claim_due_at"])]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def key(self, name: str) -> str:
+        return f"{self.storage.prefix}/datasets/{self.id}/{name}"
+
+    @property
+    def report(self) -> DataReport:
+        if self.reading is not None:
+            return self.reading.report
+        return DataReport(problems=[Problem(level="error", message=self.failure)] if self.failure else [])
+
+
+class Reading(models.Model):
+    """A dataset's canonical rows under one set of read options. It never changes, so jobs can be pinned to it."""
+
+    FORMAT_VERSION = 1
+
+    id = id_field("rows")
+    dataset = models.ForeignKey(Dataset, models.CASCADE, related_name="readings")
+    format_version = models.PositiveSmallIntegerField(default=FORMAT_VERSION)
+    options = models.JSONField()
+    stored_report = models.JSONField()
+    sha256 = models.CharField(max_length=64)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    def __str__(self) -> str:
+        return f"Rows of {self.dataset}"
+
+    def key(self, name: str) -> str:
+        return self.dataset.key(f"{self.id}/{name}")
+
+    @property
+    def report(self) -> DataReport:
+        return DataReport.model_validate(self.stored_report)
+
+
+class Tokenization(models.Model):
+    """A reading's token file for one tokenizer and length, shared by every job that needs the same."""
+
+    id = id_field("tokens")
+    reading = models.ForeignKey(Reading, models.CASCADE, related_name="tokenizations")
+    cache_key = models.CharField(max_length=128)
+    size = models.BigIntegerField()
+    sha256 = models.CharField(max_length=64)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    def __str__(self) -> str:
+        return f"Tokens of {self.reading.dataset}"
+
+    @property
+    def key(self) -> str:
+        return self.reading.key(f"{self.id}.arrow")
+
+
+class Upload(models.Model):
+    """A file that is arriving in parts. Completing it creates the dataset whose id it reserved."""
+
+    id = id_field("upload")
+    team = models.ForeignKey(Team, models.PROTECT, related_name="uploads")
+    storage = models.ForeignKey(Storage, models.PROTECT)
+    dataset_id = models.CharField(max_length=32)
+    name = models.CharField(max_length=200)
+    size = models.BigIntegerField()
+    part_size = models.BigIntegerField()
+    store_upload_id = models.TextField()
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def key(self) -> str:
+        return Dataset(id=self.dataset_id, storage=self.storage).key("original")
+
+    @property
+    def part_count(self) -> int:
+        return max(1, math.ceil(self.size / self.part_size))
+
+
+class UploadPart(models.Model):
+    upload = models.ForeignKey(Upload, models.CASCADE, related_name="parts")
+    number = models.PositiveIntegerField()
+    etag = models.CharField(max_length=200)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["upload", "number"], name="one_row_a_part")]
+
+    def __str__(self) -> str:
+        return f"Part {self.number} of {self.upload}"

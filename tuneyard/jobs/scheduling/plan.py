@@ -1,0 +1,101 @@
+"""The scheduling rules, as a pure function of the queue, the fleet and the time."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from tuneyard.spec.worker import AttemptKind, ModelRef
+
+
+@dataclass(frozen=True)
+class QueuedJob:
+    id: str
+    region: str
+    gpu_type: str
+    gpus: int
+    model: ModelRef
+    not_before: datetime | None = None
+
+
+@dataclass
+class Machine:
+    """An online worker's devices of one type."""
+
+    worker_id: str
+    name: str
+    region: str
+    gpu_type: str
+    device_count: int
+    free: list[int]
+    model_keys: set[str] = field(default_factory=set)
+    fetching: set[str] = field(default_factory=set)
+    """Keys of the models that it is downloading."""
+
+
+@dataclass(frozen=True)
+class Start:
+    job_id: str
+    worker_id: str
+    kind: AttemptKind
+    devices: list[int]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Wait:
+    job_id: str
+    reason: str
+
+
+def plan(queue: list[QueuedJob], fleet: list[Machine], now: datetime) -> list[Start | Wait]:
+    """One decision for each job. `queue` is in order of precedence."""
+    pools: dict[tuple[str, str], list[Machine]] = defaultdict(list)
+    for machine in fleet:
+        copy = replace(machine, free=list(machine.free), fetching=set(machine.fetching))
+        pools[machine.region, machine.gpu_type].append(copy)
+    return [_decide(job, pools[job.region, job.gpu_type], now) for job in queue]
+
+
+def _decide(job: QueuedJob, pool: list[Machine], now: datetime) -> Start | Wait:
+    if job.not_before and job.not_before > now:
+        return Wait(job.id, "Waiting a moment before the next attempt.")
+    if not pool:
+        return Wait(job.id, f"No {job.gpu_type} worker is online in {job.region}. The job starts when one is.")
+    large_enough = [machine for machine in pool if machine.device_count >= job.gpus]
+    if not large_enough:
+        most = max(machine.device_count for machine in pool)
+        return Wait(
+            job.id, f"No worker online in {job.region} has {job.gpus} × {job.gpu_type}; the largest has {most}."
+        )
+
+    key = job.model.key
+    with_model = [machine for machine in large_enough if key in machine.model_keys]
+    if ready := [machine for machine in with_model if len(machine.free) >= job.gpus]:
+        # The tightest fit leaves whole machines for the jobs that need them.
+        machine = min(ready, key=lambda machine: len(machine.free))
+        devices, machine.free = machine.free[: job.gpus], machine.free[job.gpus :]
+        return Start(job.id, machine.worker_id, "train", devices, f"Starting on {machine.name}.")
+
+    if job.model.source == "hub" and (decision := _fetch(job, large_enough, anywhere=not with_model)):
+        return decision
+    if not with_model:
+        which = f"No {job.gpu_type} worker online in {job.region}"
+        return Wait(job.id, f"{which} has the model folder {job.model.name} as it was when the job was submitted.")
+    # Hold back the machine that is nearest to fitting, or smaller jobs could keep this one waiting for ever.
+    max(with_model, key=lambda machine: len(machine.free)).free = []
+    return Wait(job.id, f"Waiting for {job.gpus} × {job.gpu_type} in {job.region} to come free.")
+
+
+def _fetch(job: QueuedJob, machines: list[Machine], *, anywhere: bool) -> Start | Wait | None:
+    """Download the weights under an attempt that holds no device, so that no GPU waits for the network."""
+    key = job.model.key
+    lacking = [machine for machine in machines if key not in machine.model_keys]
+    useful = [machine for machine in lacking if anywhere or len(machine.free) >= job.gpus]
+    if not useful:
+        return None
+    machine = max(useful, key=lambda machine: (key in machine.fetching, len(machine.free)))
+    reason = f"Downloading {job.model.name} to {machine.name}. No GPU is held meanwhile."
+    if key in machine.fetching:
+        return Wait(job.id, reason)
+    machine.fetching.add(key)
+    return Start(job.id, machine.worker_id, "fetch", [], reason)

@@ -1,0 +1,139 @@
+"""Creating and choosing a team's storage."""
+
+import ipaddress
+import secrets
+import socket
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from django.conf import settings
+from django.db import IntegrityError, transaction
+from pydantic import Field, SecretStr
+
+from tuneyard.jobs.models import Bucket, Region, Storage
+from tuneyard.jobs.stores import open_store
+from tuneyard.jobs.stores.base import StoreError
+from tuneyard.platform.encryption import encrypt
+from tuneyard.platform.models import Team
+from tuneyard.spec.base import Settings, suggest
+from tuneyard.spec.errors import FieldError
+from tuneyard.spec.job import Name
+
+Endpoint = Annotated[str, Field(max_length=500, pattern=r"^https?://[\w.\[\]:-]+(/[\w./-]*)?$")]
+
+
+class OwnBucket(Settings):
+    bucket: str = Field(max_length=255, pattern=r"^[A-Za-z0-9._-]+$")
+    prefix: str = Field("", max_length=200, pattern=r"^/?([\w-][\w.-]*/?)*$")
+    """A folder in the bucket to keep everything under."""
+    endpoint: Endpoint | None = None
+    """Such as https://s3.example.com. Leave it out for AWS."""
+    worker_endpoint: Endpoint | None = None
+    """Where workers reach the store under another address."""
+    browser_endpoint: Endpoint | None = None
+    """Where users reach the store under another address."""
+    s3_region: str = Field("us-east-1", pattern=r"^[a-zA-Z0-9]([a-zA-Z0-9-]{0,60}[a-zA-Z0-9])?$")
+    access_key_id: str = Field(pattern=r"^[!-~]{1,255}$")
+    secret_access_key: SecretStr = Field(min_length=1, max_length=500)
+
+
+class NewStorage(Settings):
+    name: Name
+    region: Name
+    s3: OwnBucket | None = None
+    """The team's own bucket. Without it, the storage is on the region's own store."""
+
+
+def find_region(name: str, field: str) -> Region:
+    if region := Region.objects.filter(name__iexact=name).first():
+        return region
+    known = Region.objects.values_list("name", flat=True)
+    raise FieldError(field, f"There is no region '{name}'. {suggest(name, known)}")
+
+
+def find_storage(team: Team, storage_id: str, field: str) -> Storage:
+    if storage := team.storages.select_related("bucket").filter(id=storage_id).first():
+        return storage
+    known = ", ".join(f"{other.id} ({other.name}, {other.region_id})" for other in team.storages.all()[:10])
+    fix = f"It has: {known}." if known else "Create one first."
+    raise FieldError(field, f"Your team has no storage with the id '{storage_id}'. {fix}")
+
+
+def default_storage(team: Team, region: Region | None, field: str) -> Storage:
+    """The team's first storage, in `region` if one is given."""
+    storages = team.storages.filter(region=region) if region else team.storages.all()
+    if storage := storages.select_related("bucket").order_by("created_at").first():
+        return storage
+    where = f" in {region}" if region else ""
+    raise FieldError(field, f"Your team has no storage{where}. Create one in the job form, or POST /api/v1/storages.")
+
+
+def create_storage(team: Team, request: NewStorage) -> Storage:
+    storage = Storage(team=team, name=request.name, region=find_region(request.region, "region"))
+    if request.s3:
+        bucket = _own_bucket(team, request.s3)
+        storage.prefix = f"{request.s3.prefix.strip('/') or 'tuneyard'}/{storage.id}"
+    elif storage.region.bucket:
+        bucket = storage.region.bucket
+        storage.prefix = f"{team.id}/{storage.id}"
+    else:
+        raise FieldError("s3", f"The region {storage.region} has no store of its own. Give your own S3 bucket.")
+    try:
+        check_bucket(bucket, storage.prefix)
+    except StoreError as error:
+        raise FieldError("s3" if request.s3 else "region", error.message, code="storage_check_failed") from error
+    try:
+        with transaction.atomic():
+            if request.s3:
+                bucket.save()
+            storage.bucket = bucket
+            storage.save()
+    except IntegrityError:
+        raise FieldError("name", f"There is a storage of this name in {storage.region}. Choose another.") from None
+    return storage
+
+
+def check_bucket(bucket: Bucket, prefix: str) -> None:
+    """Write, read and delete, so that wrong keys show now and not at the first checkpoint."""
+    store = open_store(bucket)
+    folder, content = f"{prefix}/check-{secrets.token_hex(8)}", secrets.token_bytes(32)
+    with NamedTemporaryFile() as file:
+        file.write(content)
+        file.flush()
+        store.put_file(f"{folder}/probe", Path(file.name))
+    read_back = store.read(f"{folder}/probe", 0, len(content))
+    store.delete_folder(folder)
+    if read_back != content or store.size(f"{folder}/probe") is not None:
+        raise StoreError(f"{bucket} did not return what was written, or did not delete it. Check the endpoint.")
+
+
+def _own_bucket(team: Team, request: OwnBucket) -> Bucket:
+    for field in ("endpoint", "worker_endpoint"):
+        if endpoint := getattr(request, field):
+            _require_public(endpoint, f"s3.{field}")
+    return Bucket(
+        team=team,
+        name=request.bucket,
+        endpoint=request.endpoint or "",
+        worker_endpoint=request.worker_endpoint or "",
+        browser_endpoint=request.browser_endpoint or "",
+        s3_region=request.s3_region,
+        access_key_id=request.access_key_id,
+        encrypted_secret_key=encrypt(request.secret_access_key.get_secret_value()),
+    )
+
+
+def _require_public(endpoint: str, field: str) -> None:
+    """Otherwise any user could aim the server at its own private network."""
+    try:
+        address = urlsplit(endpoint)
+        if {address.hostname, address.netloc} & set(settings.ALLOWED_BUCKET_HOSTS):
+            return
+        found = socket.getaddrinfo(address.hostname, address.port)
+    except (OSError, ValueError):
+        raise FieldError(field, f"The host of {endpoint} was not found. Check the address.") from None
+    if not all(ipaddress.ip_address(entry[4][0]).is_global for entry in found):
+        fix = "Ask the operator to add it to TUNEYARD_ALLOWED_BUCKET_HOSTS."
+        raise FieldError(field, f"{address.hostname} is a private address. {fix}")

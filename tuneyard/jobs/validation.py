@@ -1,0 +1,126 @@
+"""A job's `validating` state: read its data for its method, tokenise it, and run the preflight."""
+
+from pathlib import Path
+
+from django.db import transaction
+
+from tuneyard.data.preflight import Hardware, preflight
+from tuneyard.data.tokens import TokenFile, token_file_key, write_token_file
+from tuneyard.jobs import events, fleet, states
+from tuneyard.jobs.base_models import description_folder
+from tuneyard.jobs.claims import Claim, Progress, run_claimed, within
+from tuneyard.jobs.datasets import readings, rows
+from tuneyard.jobs.drafts import Draft, freeze, require_usable
+from tuneyard.jobs.estimates import estimate_seconds
+from tuneyard.jobs.models import Dataset, Job, JobInput, Reading, Tokenization
+from tuneyard.jobs.stores import open_store
+from tuneyard.platform.models import Secret
+from tuneyard.spec.events import Failure
+from tuneyard.spec.manifest import file_sha256
+from tuneyard.spec.preflight import Preflight, PreflightProblem
+from tuneyard.spec.worker import CPU
+
+
+def validate_job(job_id: str) -> None:
+    # Checked before claiming: a dataset sends this message again when it is done, and must not find the job held.
+    if not JobInput.objects.filter(job_id=job_id, reading=None, dataset__status=Dataset.Status.VALIDATING).exists():
+        run_claimed(Job, job_id, _validate, _fail)
+
+
+@transaction.atomic
+def _fail(claim: Claim, code: str, message: str) -> None:
+    if job := claim.row.select_for_update().first():
+        states.fail(job.id, Failure(code=code, message=message))
+
+
+def _validate(claim: Claim) -> None:
+    if (job := claim.row.first()) is None:
+        return
+    draft = Draft(job, list(job.inputs.all()))
+    if not job.method:
+        freeze(draft)
+        with transaction.atomic():
+            claim.row.update(method=job.method, stored_spec=job.stored_spec)
+            JobInput.objects.bulk_update(draft.inputs, ["options", "reading"])
+
+    model_folder = model_folder_of(job)
+    with readings.scratch_folder() as scratch:
+        files = []
+        for index, item in enumerate(draft.inputs):
+            progress = within(claim.progress, index / len(draft.inputs), (index + 1) / len(draft.inputs))
+            files.append(_prepare(job, item, model_folder, Path(scratch), progress))
+        report = check(draft, files, model_folder)
+
+    with transaction.atomic():
+        if claim.row.select_for_update().first() is None:
+            return
+        stored = events.storable(report.model_dump())
+        if report.errors:
+            message = " ".join(problem.message for problem in report.errors[:3])
+            states.fail(job.id, Failure(code="preflight_failed", message=message), preflight=stored)
+        else:
+            states.move(job.id, Job.Status.QUEUED, preflight=stored, total_steps=report.steps)
+
+
+def model_folder_of(job: Job) -> Path:
+    token = job.created_by.secret(Secret.Kind.HUB) if job.model.restricted else None
+    return description_folder(job.model, token)
+
+
+def _prepare(job: Job, item: JobInput, model_folder: Path, scratch: Path, progress: Progress) -> TokenFile:
+    if item.reading is None:
+        known = readings.find_reading(item.dataset, item.options)
+        item.reading = known or readings.read(item.dataset, item.options, within(progress, 0, 0.2))
+        progress = within(progress, 0.2, 1)
+    require_usable(item, item.reading.report)
+    target = scratch / f"{item.pk}.arrow"
+    item.tokenization = _tokenize(job, item.reading, model_folder, target, progress)
+    item.save()
+    return TokenFile(target)
+
+
+def _tokenize(job: Job, reading: Reading, model_folder: Path, target: Path, progress: Progress) -> Tokenization:
+    """Leaves the token file at `target`, whether it was made now or by an earlier job."""
+    spec, store = job.spec, open_store(reading.dataset.storage.bucket)
+    assert spec.method is not None
+    cache_key = token_file_key(reading.sha256, model_folder, spec.method, spec.training.max_tokens)
+    if cached := reading.tokenizations.filter(cache_key=cache_key).order_by("created_at").last():
+        if store.size(cached.key) == cached.size:
+            store.get_file(cached.key, target)
+        if target.exists() and file_sha256(target) == cached.sha256:
+            return cached
+    row_file, line_file = (rows.download(reading, name, target.parent) for name in (rows.ROWS, rows.LINES))
+    rows.verify(reading, row_file)
+    write_token_file(row_file, line_file, target, model_folder, spec.method, spec.training.max_tokens, progress)
+    row_file.unlink()
+    made = Tokenization(reading=reading, cache_key=cache_key, size=target.stat().st_size, sha256=file_sha256(target))
+    store.put_file(made.key, target)
+    made.save()
+    return made
+
+
+def check(draft: Draft, files: list[TokenFile], model_folder: Path, total_rows: int | None = None) -> Preflight:
+    """`files` has one token file for each of the draft's inputs."""
+    job = draft.job
+    named = [(item, (item.dataset.name, file)) for item, file in zip(draft.inputs, files, strict=True)]
+    train = [pair for item, pair in named if not item.for_evaluation]
+    evaluation = next((pair for item, pair in named if item.for_evaluation), None)
+    report = preflight(job.spec, model_folder, train, evaluation, _hardware(job), total_rows=total_rows)
+    for item in draft.inputs:
+        if item.reading and (skipped := item.reading.report.rows - item.reading.report.valid):
+            message = f"{skipped:,} bad rows are skipped, as chosen for this dataset. Its page lists them."
+            report.problems.append(PreflightProblem(level="notice", dataset=item.dataset.name, message=message))
+    report.seconds = estimate_seconds(job, report)
+    return report
+
+
+def _hardware(job: Job) -> Hardware:
+    memory = {offer.gpu_type: offer.memory_gib for offer in fleet.availability(job.region_id)}
+    return Hardware(
+        parameters=job.model.parameters,
+        gpu_type=job.gpu_type_id,
+        memory_gib=memory.pop(job.gpu_type_id),
+        cpu=job.gpu_type.is_cpu,
+        gpus=job.gpus,
+        other_types={name: size for name, size in memory.items() if name != CPU},
+    )

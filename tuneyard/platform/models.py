@@ -1,0 +1,147 @@
+"""People, their teams, and their credentials."""
+
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Self
+
+from django.contrib.auth.models import AbstractUser
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from tuneyard.platform.encryption import decrypt, encrypt
+from tuneyard.platform.tokens import hash_token, new_id, new_token
+
+
+def id_field(prefix: str) -> "models.CharField[str, str]":
+    return models.CharField(primary_key=True, max_length=32, default=partial(new_id, prefix), editable=False)
+
+
+class User(AbstractUser):
+    """A superuser is a site admin."""
+
+    def secret(self, kind: "Secret.Kind") -> str | None:
+        saved = self.secrets.filter(kind=kind).first()
+        return decrypt(saved.encrypted_value) if saved else None
+
+    def save_secret(self, kind: "Secret.Kind", value: str) -> None:
+        self.secrets.update_or_create(kind=kind, defaults={"encrypted_value": encrypt(value)})
+
+
+class Secret(models.Model):
+    class Kind(models.TextChoices):
+        WANDB = "wandb", "Weights & Biases key"
+        HUB = "hub", "Hugging Face token"
+
+    user = models.ForeignKey(User, models.CASCADE, related_name="secrets")
+    kind = models.CharField(max_length=16, choices=Kind)
+    encrypted_value = models.TextField()
+    saved_at = models.DateTimeField(auto_now=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["user", "kind"], name="one_secret_of_a_kind")]
+
+    def __str__(self) -> str:
+        return self.get_kind_display()
+
+
+class Team(models.Model):
+    id = id_field("team")
+    name = models.CharField(max_length=100, unique=True)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Role(models.TextChoices):
+    OWNER = "owner"
+    MEMBER = "member"
+
+
+class Membership(models.Model):
+    """Who is acting, and for which team. Every request resolves to one of these."""
+
+    user = models.ForeignKey(User, models.CASCADE, related_name="memberships")
+    team = models.ForeignKey(Team, models.CASCADE, related_name="memberships")
+    role = models.CharField(max_length=16, choices=Role, default=Role.MEMBER)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["user", "team"], name="one_membership_a_team")]
+
+    def __str__(self) -> str:
+        return f"{self.user} in {self.team}"
+
+    @property
+    def manages_team(self) -> bool:
+        return self.role == Role.OWNER or self.user.is_superuser
+
+
+class Invitation(models.Model):
+    LIFETIME = timedelta(days=7)
+
+    id = id_field("invite")
+    team = models.ForeignKey(Team, models.CASCADE, related_name="invitations")
+    role = models.CharField(max_length=16, choices=Role)
+    token_hash = models.CharField(max_length=64, unique=True)
+    expires_at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return f"Invitation to {self.team}"
+
+    @classmethod
+    def issue(cls, team: Team, role: str) -> str:
+        token = new_token("tyi")
+        cls.objects.create(team=team, role=role, token_hash=hash_token(token), expires_at=timezone.now() + cls.LIFETIME)
+        return token
+
+    @classmethod
+    def find(cls, token: str) -> "Invitation | None":
+        return cls.objects.filter(token_hash=hash_token(token), expires_at__gt=timezone.now()).first()
+
+    def accept(self, user: User) -> Membership | None:
+        """Deleting the row is the claim, so two people cannot both use one link."""
+        if not Invitation.objects.filter(pk=self.pk).delete()[0]:
+            return None
+        return Membership.objects.get_or_create(user=user, team=self.team, defaults={"role": self.role})[0]
+
+
+class ApiKey(models.Model):
+    """Acts as its owner in one team, and ends with that membership."""
+
+    id = id_field("key")
+    membership = models.ForeignKey(Membership, models.CASCADE, related_name="api_keys")
+    name = models.CharField(max_length=100)
+    token_hash = models.CharField(max_length=64, unique=True)
+    hint = models.CharField(max_length=16)
+    read_only = models.BooleanField(default=False)
+    created_at = models.DateTimeField(auto_now_add=True)
+    expires_at = models.DateTimeField(null=True)
+    last_used_at = models.DateTimeField(null=True)
+    revoked_at = models.DateTimeField(null=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def issue(
+        cls, membership: Membership, name: str, *, read_only: bool = False, expires_at: datetime | None = None
+    ) -> tuple[Self, str]:
+        """The token is returned this once; only its hash is stored."""
+        token = new_token("ty")
+        key = cls(membership=membership, name=name, read_only=read_only, expires_at=expires_at)
+        key.token_hash, key.hint = hash_token(token), f"ty_…{token[-4:]}"
+        key.save()
+        return key, token
+
+    @property
+    def expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= timezone.now()
+
+    def note_use(self) -> None:
+        """At most one write a minute, so that a polling client does not write on every read."""
+        now = timezone.now()
+        before = now - timedelta(minutes=1)
+        if self.last_used_at is None or self.last_used_at < before:
+            stale = Q(last_used_at=None) | Q(last_used_at__lt=before)
+            ApiKey.objects.filter(stale, pk=self.pk).update(last_used_at=now)

@@ -1,0 +1,159 @@
+"""Django settings, all from the environment. docs/deployment.md lists the variables."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import dj_database_url
+
+from tuneyard import __version__
+
+
+def _list(name: str) -> list[str]:
+    return [item.strip() for item in os.environ.get(name, "").split(",") if item.strip()]
+
+
+def _number(name: str, default: float) -> float:
+    return float(os.environ.get(name) or default)
+
+
+HOME = Path(os.environ.get("TUNEYARD_HOME") or "~/.tuneyard").expanduser().resolve()
+PUBLIC_URL = (os.environ.get("TUNEYARD_PUBLIC_URL") or "http://127.0.0.1:8000").rstrip("/")
+EMBEDDED = os.environ.get("TUNEYARD_EMBEDDED") == "1"
+
+LEASE_SECONDS = _number("TUNEYARD_LEASE_SECONDS", 120)
+HEARTBEAT_SECONDS = _number("TUNEYARD_HEARTBEAT_SECONDS", min(2, LEASE_SECONDS / 6))
+MAX_FAILURES = int(_number("TUNEYARD_MAX_FAILURES", 3))
+SIGNED_URL_SECONDS = int(_number("TUNEYARD_SIGNED_URL_SECONDS", 3600))
+PART_BYTES = int(_number("TUNEYARD_PART_MIB", 16) * 2**20)
+ALLOWED_BUCKET_HOSTS = _list("TUNEYARD_ALLOWED_BUCKET_HOSTS")
+DATASETS_FOLDER = Path(folder) if (folder := os.environ.get("TUNEYARD_DATASETS")) else None
+
+BROKER_URL = os.environ.get("REDIS_URL") or f"sqla+sqlite:///{HOME / 'broker.sqlite3'}"
+# Workers can reach this one, so it is never the server's own by default. Without it they learn of work by heartbeat.
+FLEET_BROKER_URL = os.environ.get("TUNEYARD_FLEET_BROKER_URL")
+
+SECRET_KEY_FILE = HOME / "secret_key"
+SECRET_KEY = os.environ.get("TUNEYARD_SECRET_KEY") or (
+    SECRET_KEY_FILE.read_text().strip() if SECRET_KEY_FILE.exists() else ""
+)
+SECRET_KEY_FALLBACKS = _list("TUNEYARD_OLD_SECRET_KEYS")
+
+ALLOWED_HOSTS = [urlsplit(PUBLIC_URL).hostname, "localhost", "127.0.0.1", "[::1]", *_list("TUNEYARD_ALLOWED_HOSTS")]
+CSRF_TRUSTED_ORIGINS = [PUBLIC_URL]
+SESSION_COOKIE_NAME = "tuneyard_session"
+CSRF_COOKIE_NAME = "tuneyard_csrf"
+if PUBLIC_URL.startswith("https://"):
+    SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
+    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+
+_database: dict[str, Any] = dict(
+    dj_database_url.parse(url)
+    if (url := os.environ.get("DATABASE_URL"))
+    else {"ENGINE": "django.db.backends.sqlite3", "NAME": HOME / "tuneyard.sqlite3"}
+)
+if _database["ENGINE"].endswith("sqlite3"):
+    # A deferred transaction that reads and then writes fails at once under contention; an immediate one waits.
+    _options = {"transaction_mode": "IMMEDIATE", "timeout": 30, "init_command": "PRAGMA journal_mode=WAL"}
+else:
+    _options = {"pool": {"min_size": 1, "max_size": int(_number("TUNEYARD_DATABASE_CONNECTIONS", 20)), "timeout": 10}}
+    _database["CONN_HEALTH_CHECKS"] = True
+DATABASES = {"default": _database | {"OPTIONS": _options | _database.get("OPTIONS", {})}}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+INSTALLED_APPS = [
+    "tuneyard.platform",
+    "tuneyard.jobs",
+    "tuneyard.api",
+    "tuneyard.frontend",
+    "django.contrib.admin",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.humanize",
+    "django.contrib.sessions",
+    "django.contrib.messages",
+    "django.contrib.staticfiles",
+    "django_htmx",
+    "rest_framework",
+    "drf_spectacular",
+    "drf_spectacular_sidecar",
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+]
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+ROOT_URLCONF = "tuneyard.urls"
+TIME_ZONE = "UTC"
+
+AUTH_USER_MODEL = "platform.User"
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator", "OPTIONS": {"min_length": 10}},
+    {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
+]
+LOGIN_URL = "sign-in"
+LOGIN_REDIRECT_URL = "jobs"
+LOGOUT_REDIRECT_URL = "sign-in"
+
+STATIC_URL = "/static/"
+_plotly = find_spec("plotly")
+STATICFILES_DIRS = [("plotly", Path(_plotly.origin).parent / "package_data")] if _plotly and _plotly.origin else []
+DATA_UPLOAD_MAX_MEMORY_SIZE = 8 * 2**20
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": [],
+    "DEFAULT_PARSER_CLASSES": ["rest_framework.parsers.JSONParser"],
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
+    "EXCEPTION_HANDLER": "tuneyard.api.errors.handle_exception",
+    "URL_FORMAT_OVERRIDE": None,
+}
+SPECTACULAR_SETTINGS = {
+    "TITLE": "Tuneyard",
+    "DESCRIPTION": "Upload data, submit fine-tuning jobs, follow them and download the results.",
+    "VERSION": __version__,
+    "OAS_VERSION": "3.1.0",
+    "SCHEMA_PATH_PREFIX": "/api/v1",
+    "SERVE_INCLUDE_SCHEMA": False,
+    "SWAGGER_UI_DIST": "SIDECAR",
+    "SWAGGER_UI_FAVICON_HREF": "SIDECAR",
+    "SWAGGER_UI_SETTINGS": {"deepLinking": True, "validatorUrl": None},
+}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "filters": {
+        "not_health": {
+            "()": "django.utils.log.CallbackFilter",
+            "callback": lambda record: "/healthz" not in (record.args or ()),
+        }
+    },
+    "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["console"], "level": "WARNING"},
+    "loggers": {
+        "tuneyard": {"level": os.environ.get("TUNEYARD_LOG_LEVEL", "INFO")},
+        # A 4xx is the client's business, and the path of a storage URL is a credential.
+        "django.request": {"level": "ERROR", "filters": ["not_health"]},
+    },
+}

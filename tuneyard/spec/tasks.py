@@ -1,0 +1,41 @@
+"""Celery task and queue names, and the settings that both Celery apps share.
+
+A message carries only an id. The database is the truth, so a lost or repeated message does no harm.
+"""
+
+from typing import Any
+
+ACCEPT_ATTEMPT = "tuneyard.accept_attempt"
+VALIDATE_DATASET = "tuneyard.validate_dataset"
+VALIDATE_JOB = "tuneyard.validate_job"
+TIDY_JOB = "tuneyard.tidy_job"
+
+SERVER_QUEUE = "tuneyard.server"
+
+
+def worker_queue(worker_id: str) -> str:
+    return f"tuneyard.worker.{worker_id}"
+
+
+def celery_settings(broker_url: str) -> dict[str, Any]:
+    transport_options: dict[str, Any] = {}
+    if broker_url.startswith("sqla+"):
+        from kombu.transport.sqlalchemy import Transport
+
+        # As a transport option, this would be passed on to SQLAlchemy's create_engine, which refuses it.
+        Transport.polling_interval = 0.1
+    else:
+        transport_options = {"socket_timeout": 10, "socket_connect_timeout": 2, "socket_keepalive": True}
+    return {
+        # Not `broker_url`, which a CELERY_BROKER_URL in the environment would override for both apps.
+        "broker_read_url": broker_url,
+        "broker_write_url": broker_url,
+        "broker_transport_options": transport_options | {"max_retries": 0} if transport_options else {},
+        "broker_connection_max_retries": None,
+        "broker_connection_retry_on_startup": True,
+        "task_publish_retry": False,
+        "task_ignore_result": True,
+        "worker_enable_remote_control": False,
+        "worker_hijack_root_logger": False,
+        "worker_prefetch_multiplier": 1,
+    }

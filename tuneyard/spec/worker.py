@@ -1,0 +1,150 @@
+"""The protocol between workers and the server."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tuneyard.spec.base import Message
+from tuneyard.spec.events import Event, Failure
+from tuneyard.spec.job import JobSpec, Name
+from tuneyard.spec.manifest import Manifest, RelativePath, StoredFile
+
+WORKER_API = "/api/worker/v1"
+CPU = "CPU"
+
+AttemptKind = Literal["fetch", "train"]
+Order = Literal["cancel", "pause"]
+
+
+class Device(Message):
+    """A GPU, or one slot of a CPU worker."""
+
+    index: int
+    product: Name
+    """The name that the driver gives, or `CPU`."""
+    memory_gib: float = Field(gt=0, allow_inf_nan=False)
+    occupied: bool = False
+    """In use by a process that is not ours."""
+
+
+class ModelRef(Message):
+    source: Literal["hub", "folder"]
+    name: Name
+    revision: Name
+    """A hub commit, or a fingerprint of a folder's files."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.source}:{self.name}@{self.revision}"
+
+
+class WorkerState(Message):
+    instance: Name
+    """Differs for every start, so that two machines cannot share a name unnoticed."""
+    devices: list[Device]
+    models: list[ModelRef]
+    """The models whose weights are on this machine."""
+    running: list[str] = []
+    """Attempts whose supervisor is alive."""
+    stopping: bool = False
+
+
+class Registration(WorkerState):
+    name: Name
+    region: Name | None = None
+
+
+class WorkerReply(Message):
+    worker_id: str
+    heartbeat_seconds: float
+    assignments: list[str] = []
+    """Attempts to accept. The same ids are sent through the broker, which is only quicker."""
+    unknown_models: list[ModelRef] = []
+    """Folder models whose tokenizer and config the server wants."""
+
+
+class SignedDownload(StoredFile):
+    ticket: str
+    """Trade it for a signed URL, as often as needed while the attempt lives."""
+
+
+class ResumePoint(Message):
+    step: int
+    files: list[SignedDownload]
+
+
+class Grant(Message):
+    """Everything that a supervisor needs. It holds secrets, so it travels by pipe and is never written to disk."""
+
+    attempt_id: str
+    kind: AttemptKind
+    token: str
+    heartbeat_seconds: float
+    devices: list[int]
+    job_id: str
+    spec: JobSpec
+    model: ModelRef
+    model_is_restricted: bool
+    """Gated or private, so that being in the cache gives no right to use it."""
+    train_files: list[SignedDownload] = []
+    evaluation_file: SignedDownload | None = None
+    checkpoints: list[ResumePoint] = []
+    """Newest first."""
+    hub_token: str | None = None
+    wandb_key: str | None = None
+
+
+class Report(Message):
+    """Renews the attempt's lease."""
+
+    events: list[Event] = []
+    devices_released: bool = False
+
+
+class ReportReply(Message):
+    order: Order | None = None
+
+
+class Finish(Message):
+    outcome: Literal["succeeded", "stopped", "failed"]
+    failure: Failure | None = None
+
+
+class DownloadRequest(Message):
+    ticket: str
+
+
+class SignedUrl(Message):
+    url: str
+    """Relative to the server's address when the storage is a folder on the server."""
+
+
+class UploadStart(Message):
+    path: RelativePath
+    """Under the attempt's own prefix."""
+    size: int = Field(ge=0)
+
+
+class UploadStarted(Message):
+    upload_id: str
+    part_size: int
+
+
+UploadId = Annotated[str, Field(min_length=1, max_length=2000)]
+
+
+class PartRequest(Message):
+    path: RelativePath
+    upload_id: UploadId
+    number: int = Field(ge=1, le=10_000)
+    md5: str = Field(max_length=24)
+    """Base64. It is signed into the URL, so the store refuses a part that was damaged on the way."""
+
+
+class UploadEnd(UploadStart):
+    upload_id: UploadId
+    etags: list[str] = Field(min_length=1, max_length=10_000)
+
+
+class Commit(Message):
+    manifest: Manifest
