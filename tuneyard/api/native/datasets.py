@@ -1,0 +1,149 @@
+"""Datasets: creating them, choosing how they are read, and looking at their rows."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from django.core.files.uploadhandler import TemporaryFileUploadHandler
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.shortcuts import get_object_or_404
+from drf_spectacular.utils import extend_schema
+from pydantic import BeforeValidator, Field
+from rest_framework.parsers import JSONParser, MultiPartParser
+from rest_framework.request import Request
+
+from tuneyard.api.base import reply
+from tuneyard.api.native import schemas
+from tuneyard.api.native.base import TeamView, whole_list
+from tuneyard.api.native.openapi import PAGING, query_parameters
+from tuneyard.jobs import previews
+from tuneyard.jobs.datasets import catalog, create, rows
+from tuneyard.jobs.models import Dataset, Storage
+from tuneyard.jobs.storages import default_storage, find_storage
+from tuneyard.spec.base import Settings, parse
+from tuneyard.spec.dataset import DataPreview, ReadOptions
+from tuneyard.spec.errors import FieldError
+from tuneyard.spec.job import HubDataset, Name
+
+
+def _from_json_text(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+class DatasetFile(create.ReadSettings):
+    file: Any = Field(json_schema_extra={"type": "string", "format": "binary"})
+    storage: Name | None = None
+    """Default: the team's first storage."""
+    name: Name | None = None
+    """Default: the file's name."""
+    options: Annotated[ReadOptions, BeforeValidator(_from_json_text)] = ReadOptions()
+    """As JSON text."""
+
+
+class DatasetFromHub(HubDataset, create.ReadSettings):
+    storage: Name | None = None
+
+
+class DatasetCopy(Settings):
+    storage: Name
+
+
+class StoringView(TeamView):
+    def storage(self, storage_id: str | None) -> Storage:
+        team = self.actor.team
+        return find_storage(team, storage_id, "storage") if storage_id else default_storage(team, None, "storage")
+
+
+class Datasets(StoringView):
+    parser_classes = [MultiPartParser, JSONParser]
+
+    def initialize_request(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Request:
+        request.upload_handlers = [TemporaryFileUploadHandler(request)]
+        return super().initialize_request(request, *args, **kwargs)
+
+    @extend_schema(operation_id="list_datasets", parameters=PAGING, responses=schemas.Page[schemas.Dataset])
+    def get(self, request: Request) -> HttpResponse:
+        """The team's datasets, newest first."""
+        return self.page(self.actor.team.datasets.select_related("storage", "reading"), schemas.Dataset.of)
+
+    @extend_schema(
+        operation_id="create_dataset",
+        request={"multipart/form-data": DatasetFile, "application/json": DatasetFromHub},
+        responses={201: schemas.Dataset},
+    )
+    def post(self, request: Request) -> HttpResponse:
+        """Upload a file, or name a Hugging Face dataset. Poll the dataset until it has left `validating`."""
+        if "file" in request.FILES:
+            given = self.body(DatasetFile)
+            name, path = given.name or given.file.name, Path(given.file.temporary_file_path())
+            dataset = create.create_from_file(self.actor, self.storage(given.storage), name, path, given)
+        elif isinstance(request.data, dict) and "hub" in request.data:
+            source = self.body(DatasetFromHub)
+            dataset = create.hub_dataset(self.actor, self.storage(source.storage), source, source, "hub")
+            if dataset._state.adding:
+                create.begin_validation(dataset)
+        else:
+            raise FieldError("file", "Send the data as the multipart field `file`, as `curl -F file=@PATH` does.")
+        return reply(schemas.Dataset.of(dataset), 201)
+
+
+class BuiltInDatasets(TeamView):
+    @extend_schema(operation_id="list_built_in_datasets", responses=schemas.Page[schemas.BuiltInDataset])
+    def get(self, request: Request) -> HttpResponse:
+        """Public datasets that a job can name directly, with their licences."""
+        return whole_list(schemas.BuiltInDataset.copying(item) for item in catalog.BUILT_IN)
+
+
+class DatasetView(StoringView):
+    @property
+    def dataset(self) -> Dataset:
+        return get_object_or_404(self.actor.team.datasets, pk=self.kwargs["id"])
+
+
+class DatasetDetail(DatasetView):
+    @extend_schema(operation_id="get_dataset", responses=schemas.Dataset)
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """The dataset's status, and its first problems by line."""
+        return reply(schemas.Dataset.of(self.dataset))
+
+    @extend_schema(operation_id="update_dataset", request=create.ReadSettings, responses=schemas.Dataset)
+    def patch(self, request: Request, id: str) -> HttpResponse:
+        """Read the file again under other options, or go on without its bad rows. Submitted jobs are not affected."""
+        dataset, given = self.dataset, self.body(create.ReadSettings)
+        current = {"options": dataset.options, "skip_bad_rows": dataset.skip_bad_rows}
+        merged = parse(create.ReadSettings, current | given.model_dump(exclude_unset=True))
+        return reply(schemas.Dataset.of(create.read_again(dataset, merged)))
+
+
+class Preview(DatasetView):
+    changes_nothing = True
+
+    @extend_schema(operation_id="preview_dataset", request=ReadOptions, responses=DataPreview)
+    def post(self, request: Request, id: str) -> HttpResponse:
+        """How the first rows would read under these options."""
+        return reply(rows.preview_with(self.dataset, self.body(ReadOptions)))
+
+
+class Problems(DatasetView):
+    @extend_schema(operation_id="download_problems", responses={302: None})
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """Redirects to the full report: one JSON problem a line."""
+        return HttpResponseRedirect(rows.problems_url(self.dataset))
+
+
+class Tokens(DatasetView):
+    @extend_schema(
+        operation_id="view_tokens", parameters=query_parameters(previews.TokenQuery), responses=schemas.RowTokens
+    )
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """One row as a model will see it: what is trained, and where it is cut."""
+        viewed = previews.view_tokens(self.actor, self.dataset, self.query(previews.TokenQuery))
+        return reply(schemas.RowTokens(row=viewed.row.number, line=viewed.row.line, **dict(viewed.view)))
+
+
+class Copy(DatasetView):
+    @extend_schema(operation_id="copy_dataset", request=DatasetCopy, responses={201: schemas.Dataset})
+    def post(self, request: Request, id: str) -> HttpResponse:
+        """Copy the dataset to another storage, for jobs in that storage's region."""
+        copy = create.copy_to(self.actor, self.dataset, self.storage(self.body(DatasetCopy).storage))
+        return reply(schemas.Dataset.of(copy), 201)

@@ -1,0 +1,65 @@
+"""Teaches drf-spectacular about our pydantic models, keys and errors."""
+
+import re
+from typing import Any
+
+from drf_spectacular.contrib.pydantic import PydanticExtension
+from drf_spectacular.extensions import OpenApiAuthenticationExtension
+from drf_spectacular.openapi import AutoSchema
+from drf_spectacular.plumbing import ResolvedComponent
+from drf_spectacular.utils import OpenApiParameter
+from pydantic import BaseModel
+
+from tuneyard.api.native.schemas import ErrorReply
+
+PAGING = [
+    OpenApiParameter("cursor", str, description="Follow the `next` URL, which holds it."),
+    OpenApiParameter("limit", int, description="Entries on a page."),
+]
+
+
+def query_parameters(model: type[BaseModel]) -> list[OpenApiParameter]:
+    schema = model.model_json_schema()
+    return [
+        OpenApiParameter(name, field, required=name in schema.get("required", []), description=field.get("description"))
+        for name, field in schema["properties"].items()
+    ]
+
+
+class ModelSchemas(PydanticExtension):
+    priority = 1
+
+    def get_name(self, auto_schema: AutoSchema, direction: Any) -> str:
+        return re.sub(r"Page\[(\w+)\]", r"\1Page", super().get_name(auto_schema, direction))
+
+    def map_serializer(self, auto_schema: AutoSchema, direction: Any) -> dict[str, Any]:
+        """In validation mode, since the other leaves out write-only fields such as the W&B key."""
+        schema: dict[str, Any] = self.target.model_json_schema(ref_template="#/components/schemas/{model}")
+        for name, part in schema.pop("$defs", {}).items():
+            auto_schema.registry.register_on_missing(ResolvedComponent(name, ResolvedComponent.SCHEMA, part, name))
+        return schema
+
+
+class KeyScheme(OpenApiAuthenticationExtension):
+    target_class = "tuneyard.api.authentication.KeyAuthentication"
+    name = "apiKey"
+
+    def get_security_definition(self, auto_schema: AutoSchema) -> dict[str, str]:
+        return {"type": "http", "scheme": "bearer", "description": "A key from your account page. Or send X-API-Key."}
+
+
+class BrowserScheme(OpenApiAuthenticationExtension):
+    target_class = "tuneyard.api.authentication.BrowserAuthentication"
+    name = "session"
+
+    def get_security_definition(self, auto_schema: AutoSchema) -> dict[str, str]:
+        return {"type": "apiKey", "in": "cookie", "name": "tuneyard_session", "description": "A signed-in browser."}
+
+
+class NativeSchema(AutoSchema):
+    def get_operation(self, *args: Any, **kwargs: Any) -> Any:
+        operation = super().get_operation(*args, **kwargs)
+        if operation is not None:
+            content = {"application/json": {"schema": self.resolve_serializer(ErrorReply, "response").ref}}  # type: ignore[arg-type]
+            operation["responses"]["default"] = {"description": "An error.", "content": content}
+        return operation

@@ -1,0 +1,45 @@
+"""A job's events as server-sent events."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+from tuneyard.jobs import events
+from tuneyard.jobs.models import Event, Job
+from tuneyard.platform.streaming import off_loop, release_request_connection
+
+POLL_SECONDS = 0.3
+KEEP_ALIVE_SECONDS = 15
+_BATCH = 500
+
+
+def _read(job_id: str, after: int) -> tuple[list[dict[str, Any]], bool]:
+    # The status comes first: every event of a job that has ended is then sure to be visible.
+    status, last_event = Job.objects.values_list("status", "last_event").get(pk=job_id)
+    newer = Event.objects.filter(job_id=job_id, number__gt=after).order_by("number")
+    return [events.as_dict(event) for event in newer[:_BATCH]] if last_event > after else [], status in Job.ENDED
+
+
+async def event_stream(job_id: str, after: int) -> AsyncIterator[str]:
+    await release_request_connection()
+    yield "retry: 1000\n\n"
+    sent_at = time.monotonic()
+    while True:
+        batch, ended = await off_loop(partial(_read, job_id, after))
+        if batch:
+            after, sent_at = batch[-1]["number"], time.monotonic()
+            yield "".join(
+                f"id: {item['number']}\nevent: {item['type']}\ndata: {json.dumps(item)}\n\n" for item in batch
+            )
+        if len(batch) == _BATCH:
+            continue
+        if ended:
+            yield "event: end\ndata: {}\n\n"
+            return
+        if time.monotonic() - sent_at > KEEP_ALIVE_SECONDS:
+            sent_at = time.monotonic()
+            yield ": proxies close a silent connection\n\n"
+        await asyncio.sleep(POLL_SECONDS)

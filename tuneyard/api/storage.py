@@ -1,0 +1,47 @@
+"""The signed URLs of folder storage. The signature is the only credential, as with S3."""
+
+import re
+
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
+from django.utils.http import content_disposition_header
+from django.views.decorators.csrf import csrf_exempt
+
+from tuneyard.api.errors import error_response
+from tuneyard.jobs.models import Bucket
+from tuneyard.jobs.stores import open_store
+from tuneyard.jobs.stores.base import Store, StoreError, content_md5, read_chunks
+from tuneyard.jobs.stores.folder import FolderPermit
+from tuneyard.platform.streaming import stream
+
+
+@csrf_exempt
+def signed_file(request: HttpRequest, signed: str) -> HttpResponseBase:
+    permit = FolderPermit.verify(signed)
+    if permit is None or request.method not in (("PUT",) if permit.upload_id else ("GET", "HEAD")):
+        return error_response(403, "link_expired", "This link has expired or is not valid. Ask for a new one.")
+    store = open_store(Bucket.objects.get(pk=permit.bucket_id))
+    if permit.upload_id is None:
+        return _download(request, store, permit)
+    data = request.read()
+    if content_md5(data) != permit.md5:
+        return error_response(400, "bad_digest", "The part was damaged on the way. Send it again.")
+    try:
+        return HttpResponse(headers={"ETag": store.put_part(permit.key, permit.upload_id, permit.number, data)})
+    except StoreError as error:
+        return error_response(503, error.code, error.message)
+
+
+def _download(request: HttpRequest, store: Store, permit: FolderPermit) -> HttpResponseBase:
+    if (size := store.size(permit.key)) is None:
+        return error_response(404, "not_found", "The file has been deleted.")
+    start, end = 0, size
+    headers = {"Accept-Ranges": "bytes", "Content-Type": "application/octet-stream"}
+    if wanted := re.fullmatch(r"bytes=(\d{1,18})-(\d{0,18})", request.headers.get("Range", "")):
+        start, end = int(wanted[1]), min(size, int(wanted[2] or size) + 1)
+        if start >= end:
+            return HttpResponse(status=416, headers={"Content-Range": f"bytes */{size}"})
+        headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
+    headers["Content-Length"] = str(end - start)
+    headers["Content-Disposition"] = content_disposition_header(True, permit.filename or "") or "attachment"
+    chunks = read_chunks(store, permit.key, start, end if request.method == "GET" else start)
+    return StreamingHttpResponse(stream(chunks), status=206 if wanted else 200, headers=headers)

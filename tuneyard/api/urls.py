@@ -1,0 +1,24 @@
+from django.http import HttpRequest, JsonResponse
+from django.urls import include, path, re_path
+from django.views.decorators.csrf import csrf_exempt
+from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
+
+from tuneyard.api import health, storage
+from tuneyard.api.errors import error_response
+
+
+@csrf_exempt
+def no_such_route(request: HttpRequest) -> JsonResponse:
+    hint = "Routes have no trailing slash." if request.path.endswith("/") else "They are listed at /api/docs."
+    return error_response(404, "not_found", f"There is no such route. {hint}")
+
+
+urlpatterns = [
+    path("healthz", health.healthz),
+    path("storage/<signed>", storage.signed_file),
+    path("api/v1/", include("tuneyard.api.native.urls")),
+    path("api/worker/v1/", include("tuneyard.api.worker")),
+    path("api/schema", SpectacularJSONAPIView.as_view(), name="schema"),
+    path("api/docs", SpectacularSwaggerView.as_view(url_name="schema"), name="api-docs"),
+    re_path(r"^api/", no_such_route),
+]

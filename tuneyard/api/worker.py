@@ -1,0 +1,126 @@
+"""The routes that workers and their supervisors call. `spec.worker` holds the messages."""
+
+from typing import cast
+
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404
+from django.urls import path
+from pydantic import Field
+from rest_framework.request import Request
+
+from tuneyard.api.authentication import AttemptAuthentication, WorkerAuthentication
+from tuneyard.api.base import AuthenticatedView, reply
+from tuneyard.jobs import attempts, checkpoints, fleet, grants
+from tuneyard.jobs.base_models import describe_folder_model
+from tuneyard.jobs.models import Attempt, Worker, WorkerToken
+from tuneyard.spec import worker as protocol
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.events import Failure
+
+
+class WorkerView(AuthenticatedView):
+    authentication_classes = [WorkerAuthentication]
+    schema = None
+
+    @property
+    def token(self) -> WorkerToken:
+        return cast(WorkerToken, self.request.auth)
+
+
+class Register(WorkerView):
+    def post(self, request: Request) -> HttpResponse:
+        return reply(fleet.register(self.token, self.body(protocol.Registration)))
+
+
+class Heartbeat(WorkerView):
+    def post(self, request: Request, worker_id: str) -> HttpResponse:
+        worker = get_object_or_404(Worker, pk=worker_id, token=self.token)
+        return reply(fleet.heartbeat(worker, self.body(protocol.WorkerState)))
+
+
+class DescribedModel(protocol.ModelRef):
+    parameters: int = Field(ge=0, lt=2**63)
+
+
+class DescribeModel(WorkerView):
+    def put(self, request: Request) -> HttpResponse:
+        model = self.query(DescribedModel)
+        describe_folder_model(model, model.parameters, request._request.read())
+        return reply()
+
+
+class Accept(WorkerView):
+    def post(self, request: Request, worker_id: str, attempt_id: str) -> HttpResponse:
+        attempt = get_object_or_404(Attempt, pk=attempt_id, worker_id=worker_id, worker__token=self.token)
+        attempt = attempts.accept(attempt)
+        try:
+            return reply(grants.grant_for(attempt))
+        except UserError as error:
+            failure = Failure(code=error.code, message=error.message)
+            attempts.finish(attempt, protocol.Finish(outcome="failed", failure=failure))
+            raise
+
+
+class AttemptView(AuthenticatedView):
+    authentication_classes = [AttemptAuthentication]
+    schema = None
+
+    @property
+    def attempt(self) -> Attempt:
+        attempt = cast(Attempt, self.request.auth)
+        attempts.require_live(attempt)
+        return attempt
+
+
+class Report(AttemptView):
+    def post(self, request: Request) -> HttpResponse:
+        return reply(attempts.report(self.attempt, self.body(protocol.Report)))
+
+
+class SignDownload(AttemptView):
+    def post(self, request: Request) -> HttpResponse:
+        ticket = self.body(protocol.DownloadRequest).ticket
+        return reply(protocol.SignedUrl(url=grants.sign_download(self.attempt, ticket)))
+
+
+class StartUpload(AttemptView):
+    def post(self, request: Request) -> HttpResponse:
+        return reply(checkpoints.start_upload(self.attempt, self.body(protocol.UploadStart)))
+
+
+class SignPart(AttemptView):
+    def post(self, request: Request) -> HttpResponse:
+        return reply(protocol.SignedUrl(url=checkpoints.sign_part(self.attempt, self.body(protocol.PartRequest))))
+
+
+class FinishUpload(AttemptView):
+    def post(self, request: Request) -> HttpResponse:
+        checkpoints.finish_upload(self.attempt, self.body(protocol.UploadEnd))
+        return reply()
+
+
+class Commit(AttemptView):
+    def post(self, request: Request) -> HttpResponse:
+        checkpoints.commit(self.attempt, self.body(protocol.Commit).manifest)
+        return reply()
+
+
+class Finish(AttemptView):
+    def post(self, request: Request) -> HttpResponse:
+        attempts.finish(self.attempt, self.body(protocol.Finish))
+        return reply()
+
+
+urlpatterns = [
+    path("workers", Register.as_view()),
+    path("workers/<worker_id>/heartbeat", Heartbeat.as_view()),
+    path("workers/<worker_id>/attempts/<attempt_id>/accept", Accept.as_view()),
+    path("models", DescribeModel.as_view()),
+    path("attempt/report", Report.as_view()),
+    path("attempt/sign-download", SignDownload.as_view()),
+    path("attempt/start-upload", StartUpload.as_view()),
+    path("attempt/sign-part", SignPart.as_view()),
+    path("attempt/finish-upload", FinishUpload.as_view()),
+    path("attempt/commit", Commit.as_view()),
+    path("attempt/finish", Finish.as_view()),
+]
