@@ -1,0 +1,64 @@
+"""An authenticated connection to the server, which turns its error replies back into our exceptions."""
+
+from typing import Any
+
+import httpx
+from pydantic import BaseModel
+
+from tuneyard import __version__
+from tuneyard.spec.errors import ConflictError, StaleAttemptError, TuneyardError, UnavailableError, UserError
+
+
+class RefusedError(UserError):
+    """The server does not accept the key or token."""
+
+
+def http_client(**options: Any) -> httpx.Client:
+    return httpx.Client(
+        timeout=httpx.Timeout(60, connect=10),
+        # A proxy in the environment is for the internet, and cannot reach this machine's loopback.
+        mounts={"all://127.0.0.1": None, "all://localhost": None},
+        **options,
+    )
+
+
+class Connection:
+    def __init__(self, url: str, token: str, prefix: str) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise UserError(f"'{url}' is not a server address. Write it as http://HOST:PORT or https://HOST.")
+        self.url = url.rstrip("/")
+        headers = {"Authorization": f"Bearer {token}", "User-Agent": f"tuneyard/{__version__}"}
+        self.http = http_client(base_url=self.url + prefix, headers=headers)
+
+    def request(self, method: str, path: str, body: BaseModel | None = None, **options: Any) -> httpx.Response:
+        if body is not None:
+            options |= {"content": body.model_dump_json(), "headers": {"Content-Type": "application/json"}}
+        try:
+            response = self.http.request(method, path, **options)
+        except httpx.TransportError as error:
+            raise UnavailableError(f"The server at {self.url} did not answer ({type(error).__name__}).") from error
+        if not response.is_success:
+            raise _error_of(response)
+        return response
+
+    def close(self) -> None:
+        self.http.close()
+
+
+def _error_of(response: httpx.Response) -> TuneyardError:
+    status = response.status_code
+    try:
+        error = response.json()["error"]
+        message, code, fields = error["message"], error["code"], error.get("fields")
+    except (ValueError, KeyError, TypeError):
+        # A proxy's page, or a host name that the server does not answer to. Neither is a verdict on the request.
+        hint = " Is this host name in the server's TUNEYARD_ALLOWED_HOSTS?" if status == 400 else ""
+        return UnavailableError(f"{response.url.host} answered HTTP {status}.{hint}")
+    kind: type[TuneyardError] = UserError
+    if code == StaleAttemptError.code:
+        kind = StaleAttemptError
+    elif status >= 500 or status == 429:
+        kind = UnavailableError
+    elif status in (401, 409):
+        kind = RefusedError if status == 401 else ConflictError
+    return kind(message, code=code, fields=fields)

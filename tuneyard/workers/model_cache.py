@@ -1,0 +1,55 @@
+"""Hub models on this machine. The files are in Hugging Face's own cache; we note which downloads are whole."""
+
+import hashlib
+from pathlib import Path
+
+from tuneyard.spec.base import Message
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.hub import check_access, explained_hub_errors, hub_credential
+from tuneyard.spec.model import DESCRIPTION_PATTERNS, WEIGHT_PATTERNS, weight_files
+from tuneyard.spec.worker import ModelRef
+
+
+class _Note(Message):
+    model: ModelRef
+    path: Path
+
+
+class ModelCache:
+    def __init__(self, home: Path) -> None:
+        self._notes = home / "hub-models"
+
+    def _whole(self) -> list[_Note]:
+        notes = [_Note.model_validate_json(file.read_bytes()) for file in self._notes.glob("*.json")]
+        return [note for note in notes if weight_files(note.path)]
+
+    def models(self) -> list[ModelRef]:
+        return [note.model for note in self._whole()]
+
+    def find(self, model: ModelRef, restricted: bool, token: str | None) -> Path | None:
+        path = next((note.path for note in self._whole() if note.model == model), None)
+        if path and restricted:
+            # Another user's token may have filled the cache, and this user's access may have been withdrawn.
+            check_access(model.name, model.revision, token)
+        return path
+
+    def download(self, model: ModelRef, restricted: bool, token: str | None) -> Path:
+        from huggingface_hub import snapshot_download
+
+        if restricted:
+            check_access(model.name, model.revision, token)
+        with explained_hub_errors(model.name, token):
+            path = snapshot_download(
+                model.name,
+                revision=model.revision,
+                token=hub_credential(token),
+                allow_patterns=DESCRIPTION_PATTERNS + WEIGHT_PATTERNS,
+                ignore_patterns=["*/*"],
+            )
+        if not weight_files(Path(path)):
+            raise UserError(f"{model.name} lacks some of its safetensors weights. Choose another model.")
+        self._notes.mkdir(parents=True, exist_ok=True)
+        draft = self._notes / f"{hashlib.sha256(model.key.encode()).hexdigest()}.draft"
+        draft.write_text(_Note(model=model, path=Path(path)).model_dump_json())
+        draft.replace(draft.with_suffix(".json"))
+        return Path(path)

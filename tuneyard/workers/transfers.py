@@ -1,0 +1,127 @@
+"""Files to and from storage, through signed URLs: in parallel parts, each of which is tried until it arrives."""
+
+import base64
+import hashlib
+import math
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+
+from tuneyard.client.connection import http_client
+from tuneyard.client.worker import AttemptClient
+from tuneyard.spec.errors import TuneyardError, UnavailableError
+from tuneyard.spec.manifest import StoredFile, file_sha256
+from tuneyard.spec.worker import PartRequest, SignedDownload, UploadEnd, UploadStart, UploadStarted
+from tuneyard.workers.retry import patiently
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+PARALLEL_FILES = 2
+PARALLEL_PARTS = 4
+DOWNLOAD_PART_BYTES = 16 * 2**20
+# An upload holds hours of training and no GPU. A download holds a GPU and nothing that could be lost.
+UPLOAD_PATIENCE_SECONDS = 6 * 3600
+DOWNLOAD_PATIENCE_SECONDS = 600
+_UPLOAD_RESTARTS = 3
+
+
+class DamagedFileError(TuneyardError):
+    """The store does not have what it should. Asking again for the same thing will not help."""
+
+    code = "stored_file_damaged"
+
+
+def _in_parallel(call: Callable[[Item], Result], items: Iterable[Item], width: int) -> list[Result]:
+    pool = ThreadPoolExecutor(width)
+    try:
+        return list(pool.map(call, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class Transfers:
+    def __init__(self, server: AttemptClient, warn: Callable[[str], None]) -> None:
+        self._server = server
+        self._warn = warn
+        # Not the server's client, which would send the attempt's token to the store.
+        self._store = http_client()
+
+    def upload_folder(self, folder: Path, remote_folder: str) -> list[StoredFile]:
+        def upload(path: Path) -> StoredFile:
+            name = path.relative_to(folder).as_posix()
+            file = StoredFile(name=name, size=path.stat().st_size, sha256=file_sha256(path))
+            start = UploadStart(path=f"{remote_folder}/{name}", size=file.size)
+            for _ in range(_UPLOAD_RESTARTS):
+                try:
+                    self._upload(path, start)
+                    return file
+                except DamagedFileError:
+                    self._warn(f"The store has forgotten the upload of {name}. Starting it again.")
+            raise UnavailableError(f"The store keeps losing the upload of {name}. Check its bucket and its disk.")
+
+        return _in_parallel(upload, sorted(path for path in folder.rglob("*") if path.is_file()), PARALLEL_FILES)
+
+    def _upload(self, path: Path, start: UploadStart) -> None:
+        started = self.persist(lambda: self._server.start_upload(start))
+        numbers = range(1, max(1, math.ceil(start.size / started.part_size)) + 1)
+        etags = _in_parallel(partial(self._upload_part, path, start, started), numbers, PARALLEL_PARTS)
+        end = UploadEnd(path=start.path, size=start.size, upload_id=started.upload_id, etags=etags)
+        self.persist(lambda: self._server.finish_upload(end))
+
+    def _upload_part(self, path: Path, start: UploadStart, started: UploadStarted, number: int) -> str:
+        with path.open("rb") as file:
+            file.seek((number - 1) * started.part_size)
+            data = file.read(started.part_size)
+        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        part = PartRequest(path=start.path, upload_id=started.upload_id, number=number, md5=md5)
+
+        def send() -> str:
+            url = self._server.sign_part(part)
+            return self._ask_store("PUT", url, content=data, headers={"Content-MD5": md5}).headers["ETag"]
+
+        return self.persist(send)
+
+    def persist(self, call: Callable[[], Result]) -> Result:
+        return patiently(call, UPLOAD_PATIENCE_SECONDS, self._warn)
+
+    def download(self, files: list[SignedDownload], folder: Path) -> None:
+        _in_parallel(lambda file: self._download(file, folder / file.name), files, PARALLEL_FILES)
+
+    def _download(self, file: SignedDownload, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(b"")
+
+        def fetch(offset: int) -> None:
+            length = min(DOWNLOAD_PART_BYTES, file.size - offset)
+            headers = {"Range": f"bytes={offset}-{offset + length - 1}"}
+            data = patiently(
+                lambda: self._ask_store("GET", self._server.sign_download(file.ticket), headers=headers).content,
+                DOWNLOAD_PATIENCE_SECONDS,
+                self._warn,
+            )
+            with target.open("r+b") as output:
+                output.seek(offset)
+                output.write(data[:length])
+
+        _in_parallel(fetch, range(0, file.size, DOWNLOAD_PART_BYTES), PARALLEL_PARTS)
+        if file_sha256(target) != file.sha256:
+            raise DamagedFileError(f"{file.name} in the storage does not match its SHA-256.")
+
+    def _ask_store(self, method: str, url: str, **options: Any) -> httpx.Response:
+        """Messages name only the host, since a signed URL is a credential."""
+        host = httpx.URL(url).netloc.decode()
+        try:
+            response = self._store.request(method, url, **options)
+        except httpx.TransportError as error:
+            fix = "Check that workers can reach the storage's worker endpoint."
+            raise UnavailableError(f"The store at {host} did not answer ({type(error).__name__}). {fix}") from None
+        if response.status_code in (404, 416):
+            raise DamagedFileError(f"The store at {host} no longer has the whole file.")
+        if not response.is_success:
+            raise UnavailableError(f"The store at {host} answered HTTP {response.status_code}.")
+        return response

@@ -1,0 +1,229 @@
+"""The worker: it reports its devices and models, and starts a supervisor for each attempt that it is given."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuneyard.client.worker import WorkerClient
+from tuneyard.spec.errors import TuneyardError, UnavailableError, UserError
+from tuneyard.spec.liveness import mark_alive
+from tuneyard.spec.worker import Grant, Registration, WorkerReply, WorkerState
+from tuneyard.workers.attempt import Launch
+from tuneyard.workers.celery import start_consuming
+from tuneyard.workers.devices import Devices
+from tuneyard.workers.environment import without_credentials
+from tuneyard.workers.model_cache import ModelCache
+from tuneyard.workers.model_folders import ModelFolders
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    server_url: str
+    token: str
+    name: str
+    region: str | None
+    home: Path
+    models: Path | None
+    broker_url: str | None
+    stop_seconds: float
+
+
+@dataclass(frozen=True)
+class _Running:
+    supervisor: subprocess.Popen[bytes]
+    devices: list[int]
+
+
+class Worker:
+    def __init__(self, config: WorkerConfig, devices: Devices) -> None:
+        self.stop_requests = 0
+        """The first hands the attempts back in order; the second kills them."""
+        self._config = config
+        self._devices = devices
+        self._server = WorkerClient(config.server_url, config.token)
+        self._folders = ModelFolders(config.models)
+        self._cache = ModelCache(config.home)
+        self._instance = secrets.token_hex(8)
+        self._worker_id = ""
+        self._heartbeat_seconds = 1.0
+        # Held around each heartbeat too, so that the list of running attempts is true when the server reads it.
+        self._lock = threading.RLock()
+        self._running: dict[str, _Running] = {}
+        self._started: set[str] = set()
+        self._refused_models: set[str] = set()
+        self._complaint = ""
+        config.home.mkdir(parents=True, exist_ok=True)
+        self._home_lock = (config.home / "lock").open("w")
+
+    def run(self) -> None:
+        if not self._take_home() or not self._register():
+            return
+        if self._config.broker_url:
+            start_consuming(self._config.broker_url, self._worker_id, self.accept)
+        try:
+            while not self.stop_requests:
+                self._beat()
+                self._pause(self._heartbeat_seconds)
+        finally:
+            self._hand_back()
+
+    def _pause(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while not self.stop_requests and time.monotonic() < until:
+            time.sleep(_TICK_SECONDS)
+
+    def _complain(self, message: str) -> None:
+        if message != self._complaint:
+            logger.warning("%s", message)
+        self._complaint = message
+
+    def _take_home(self) -> bool:
+        """Supervisors inherit the lock, so a restarted worker waits for those of the last one to hand back."""
+        while not self.stop_requests:
+            try:
+                fcntl.flock(self._home_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._complain(f"Waiting for another worker to leave {self._config.home}. To run two, give --home.")
+                self._pause(0.5)
+            else:
+                shutil.rmtree(self._config.home / "attempts", ignore_errors=True)
+                return True
+        return False
+
+    def _register(self) -> bool:
+        while not self.stop_requests:
+            try:
+                state = dict(self._state())
+                reply = self._server.register(Registration(name=self._config.name, region=self._config.region, **state))
+                self._describe_models(reply)
+            except UnavailableError as error:
+                self._complain(f"{error.message} Trying again.")
+                self._pause(0.5)
+            else:
+                self._worker_id = reply.worker_id
+                products = ", ".join(device.product for device in state["devices"])
+                logger.info("%s joined %s with: %s", self._config.name, self._server.url, products)
+                return True
+        return False
+
+    def _state(self) -> WorkerState:
+        self._reap()
+        ours = {index for running in self._running.values() for index in running.devices}
+        folder_models = [model.ref for model in self._folders.scan() if model.ref.key not in self._refused_models]
+        return WorkerState(
+            instance=self._instance,
+            devices=self._devices.survey(ours),
+            models=folder_models + self._cache.models(),
+            running=list(self._running),
+            stopping=self.stop_requests > 0,
+        )
+
+    def _beat(self) -> None:
+        try:
+            with self._lock:
+                reply = self._server.heartbeat(self._worker_id, self._state())
+                self._started &= {*reply.assignments, *self._running}
+            self._heartbeat_seconds, self._complaint = reply.heartbeat_seconds, ""
+            mark_alive()
+            self._describe_models(reply)
+        except UnavailableError as error:
+            return self._complain(f"{error.message} Running jobs go on.")
+        for attempt_id in reply.assignments:
+            self.accept(attempt_id)
+        return None
+
+    def _describe_models(self, reply: WorkerReply) -> None:
+        with self._lock:
+            wanted = [model for model in self._folders.scan() if model.ref in reply.unknown_models]
+        for model in wanted:
+            try:
+                self._server.describe_model(model.ref, model.parameters, model.description())
+            except (UserError, OSError) as error:
+                logger.warning("%s is not offered as a model: %s", model.path, error)
+                self._refused_models.add(model.ref.key)
+
+    def accept(self, attempt_id: str) -> None:
+        with self._lock:
+            if attempt_id in self._started or self.stop_requests:
+                return
+            try:
+                self._start(self._server.accept(self._worker_id, attempt_id))
+            except (TuneyardError, OSError) as error:
+                # If the attempt is still wanted, the next heartbeat lists it again.
+                logger.info("Did not start %s: %s", attempt_id, error)
+
+    def _work_folder(self, attempt_id: str) -> Path:
+        return self._config.home / "attempts" / attempt_id
+
+    def _start(self, grant: Grant) -> None:
+        launch = Launch(
+            server_url=self._server.url,
+            grant=grant,
+            home=self._config.home,
+            work_folder=self._work_folder(grant.attempt_id),
+            model_folder=next((model.path for model in self._folders.scan() if model.ref == grant.model), None),
+            device_environment=self._devices.environment(grant.devices),
+            stop_seconds=self._config.stop_seconds,
+        )
+        launch.work_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        supervisor = subprocess.Popen(
+            [sys.executable, "-m", "tuneyard.workers.supervisor"],
+            env=without_credentials(os.environ)
+            | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
+            stdin=subprocess.PIPE,
+            pass_fds=[self._home_lock.fileno()],
+            start_new_session=True,
+        )
+        self._started.add(grant.attempt_id)
+        self._running[grant.attempt_id] = _Running(supervisor, grant.devices)
+        assert supervisor.stdin is not None
+        supervisor.stdin.write(launch.model_dump_json().encode() + b"\n")
+        supervisor.stdin.flush()
+        logger.info("Started %s (%s) for %s", grant.attempt_id, grant.kind, grant.job_id)
+
+    def _reap(self) -> None:
+        for attempt_id, running in list(self._running.items()):
+            if running.supervisor.poll() is not None:
+                _close_input(running.supervisor)
+                del self._running[attempt_id]
+                shutil.rmtree(self._work_folder(attempt_id), ignore_errors=True)
+
+    def _hand_back(self) -> None:
+        self.stop_requests = max(1, self.stop_requests)
+        with self._lock:
+            self._say_stopping()
+            if self._running:
+                logger.warning("Saving checkpoints and handing jobs back. Interrupt again to stop at once.")
+            for running in self._running.values():
+                _close_input(running.supervisor)
+            while self._running:
+                if self.stop_requests > 1:
+                    for running in self._running.values():
+                        running.supervisor.kill()
+                time.sleep(_TICK_SECONDS)
+                self._reap()
+            self._say_stopping()
+
+    def _say_stopping(self) -> None:
+        """So that the server sends no more work here, and need not wait for a lease to learn what has ended."""
+        with contextlib.suppress(TuneyardError):
+            self._server.heartbeat(self._worker_id, self._state())
+
+
+def _close_input(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(OSError):
+        assert process.stdin is not None
+        process.stdin.close()
