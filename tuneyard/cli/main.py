@@ -4,10 +4,17 @@ import sys
 
 import typer
 
-from tuneyard.cli import data
+from tuneyard.cli import data, demo, server, up, worker
 from tuneyard.spec.errors import TuneyardError
 
-app = typer.Typer(help="Fine-tune language models on your own GPUs.", no_args_is_help=True)
+# Tracebacks are plain, since the pretty ones can print local variables, and those hold secrets.
+app = typer.Typer(
+    help="Fine-tune language models on your own GPUs.", no_args_is_help=True, pretty_exceptions_enable=False
+)
+app.command()(up.up)
+app.command()(demo.demo)
+app.command()(server.server)
+app.command()(worker.worker)
 app.add_typer(data.app, name="data")
 
 

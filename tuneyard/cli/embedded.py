@@ -1,0 +1,139 @@
+"""The whole platform on one machine, with everything it stores in one home folder."""
+
+import fcntl
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuneyard.cli.extras import require
+from tuneyard.cli.processes import Child, Family
+from tuneyard.cli.server import migrate, require_free_port, server_children, set_up_django
+from tuneyard.cli.worker import STOP_SECONDS
+from tuneyard.spec.errors import UserError
+
+_EVERY_ADDRESS = ("0.0.0.0", "::")
+
+
+@dataclass(frozen=True)
+class Platform:
+    family: Family
+    url: str
+    credentials_file: Path
+    credentials: dict[str, str]
+
+
+@contextmanager
+def embedded_platform(home: Path, host: str, port: int, models: Path | None, devices: str) -> Iterator[Platform]:
+    """Yields once jobs can be submitted, and stops every process on the way out."""
+    require("server", "worker")
+    from tuneyard.workers.devices import find_devices
+
+    find_devices(devices)
+    home = home.expanduser().resolve()
+    local_host = "127.0.0.1" if host in _EVERY_ADDRESS else f"[{host}]" if ":" in host else host
+    url = f"http://{local_host}:{port}"
+    with _sole_use_of(home), Family() as family:
+        require_free_port(host, port)
+        _configure(home, url, host)
+        credentials = _prepare_database(home, url)
+        family.start(*server_children(host, port))
+        _wait_for(family, url, ready=False)
+        family.start(_worker(home, url, models, devices))
+        _wait_for(family, url, ready=True)
+        yield Platform(family, os.environ["TUNEYARD_PUBLIC_URL"], home / "credentials.json", credentials)
+
+
+@contextmanager
+def _sole_use_of(home: Path) -> Iterator[None]:
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (home / "lock").open("w")
+    except OSError as error:
+        raise UserError(f"Cannot use {home} as the home folder: {error.strerror}. Give another --home.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Tuneyard is already running in {home}. Stop it, or give another --home.") from None
+        yield
+
+
+def _write_private(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    draft.touch(mode=0o600)
+    draft.write_text(text)
+    draft.replace(path)
+
+
+def _kept_secret(path: Path) -> str:
+    if not path.exists():
+        _write_private(path, secrets.token_hex(32))
+    return path.read_text().strip()
+
+
+def _configure(home: Path, url: str, host: str) -> None:
+    """Settings go through the environment, so that each can still be swapped for its production part."""
+    environment = os.environ
+    environment.update(TUNEYARD_HOME=str(home), TUNEYARD_EMBEDDED="1")
+    environment.setdefault("TUNEYARD_PUBLIC_URL", url)
+    environment.setdefault("TUNEYARD_LOG_LEVEL", "WARNING")
+    environment.setdefault("TUNEYARD_WORKER_TOKEN", _kept_secret(home / "worker_token"))
+    if host in _EVERY_ADDRESS:
+        environment.setdefault("TUNEYARD_ALLOWED_HOSTS", "*")
+    if not environment.get("TUNEYARD_SECRET_KEY"):
+        _kept_secret(home / "secret_key")
+    # The broker's file keeps every message that it has delivered, and holds nothing that the database does not.
+    broker = home / "broker.sqlite3"
+    for file in home.glob(f"{broker.name}*"):
+        file.unlink()
+    environment.setdefault("TUNEYARD_FLEET_BROKER_URL", environment.get("REDIS_URL") or f"sqla+sqlite:///{broker}")
+
+
+def _prepare_database(home: Path, url: str) -> dict[str, str]:
+    set_up_django()
+    from django.db import connections
+
+    from tuneyard.jobs.bootstrap import ADMIN_NAME, prepare_embedded_start
+
+    file = home / "credentials.json"
+    credentials: dict[str, str] = json.loads(file.read_text()) if file.exists() else {}
+    password = os.environ.get("TUNEYARD_ADMIN_PASSWORD") or secrets.token_urlsafe(15)
+    if migrate(password):
+        credentials = {"username": ADMIN_NAME, "password": password}
+    if api_key := prepare_embedded_start(needs_key="api_key" not in credentials):
+        credentials["api_key"] = api_key
+    connections.close_all()
+    credentials["url"] = url
+    _write_private(file, json.dumps(credentials, indent=2) + "\n")
+    return credentials
+
+
+def _worker(home: Path, url: str, models: Path | None, devices: str) -> Child:
+    from tuneyard.workers.environment import without_credentials
+
+    passed_on = ["TUNEYARD_WORKER_TOKEN", "TUNEYARD_FLEET_BROKER_URL", "TUNEYARD_LOG_LEVEL", "TUNEYARD_STOP_SECONDS"]
+    environment = without_credentials(os.environ) | {name: os.environ[name] for name in passed_on if name in os.environ}
+    arguments = ["worker", "--server", url, "--name", "this-machine", "--home", str(home / "worker")]
+    arguments += ["--region", os.environ.get("TUNEYARD_REGION") or "local", "--devices", devices]
+    arguments += ["--models", str(models)] if models else []
+    return Child("worker", arguments, environment, float(os.environ.get("TUNEYARD_STOP_SECONDS") or STOP_SECONDS) + 30)
+
+
+def _wait_for(family: Family, url: str, *, ready: bool) -> None:
+    """Until the server answers at all, or with `ready`, until its worker has joined."""
+    import httpx
+
+    from tuneyard.client.connection import http_client
+
+    with http_client() as client:
+        while family.tend():
+            try:
+                if client.get(f"{url}/healthz").is_success or not ready:
+                    return
+            except httpx.TransportError:
+                continue
+    raise SystemExit(0)
