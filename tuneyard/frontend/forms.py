@@ -1,0 +1,45 @@
+"""The small forms of the account and team pages."""
+
+from datetime import datetime, timedelta
+
+from django import forms
+from django.contrib.auth.forms import UserCreationForm
+from django.utils import timezone
+
+from tuneyard.platform.models import Role, Team, User
+
+
+class KeyForm(forms.Form):
+    name = forms.CharField(max_length=100, widget=forms.TextInput({"placeholder": "What will use it"}))
+    access = forms.ChoiceField(choices=[("full", "Full"), ("read", "Read-only")])
+    days = forms.TypedChoiceField(
+        label="Expires",
+        choices=[("", "Never"), (7, "In 7 days"), (30, "In 30 days"), (90, "In 90 days"), (365, "In a year")],
+        coerce=int,
+        required=False,
+    )
+
+    @property
+    def expires_at(self) -> datetime | None:
+        days = self.cleaned_data["days"]
+        return timezone.now() + timedelta(days=days) if days else None
+
+
+class SecretForm(forms.Form):
+    value = forms.RegexField(r"^[!-~]+$", max_length=500, strip=True)
+
+
+class InviteForm(forms.Form):
+    role = forms.ChoiceField(choices=list(reversed(Role.choices)))
+
+
+class TeamForm(forms.ModelForm):
+    class Meta:
+        model = Team
+        fields = ["name"]
+
+
+class SignUpForm(UserCreationForm):
+    class Meta:
+        model = User
+        fields = ["username"]

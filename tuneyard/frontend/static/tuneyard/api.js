@@ -1,0 +1,26 @@
+// The REST API, called with the browser's session.
+
+export const csrfToken = document.querySelector("meta[name=csrf-token]").content;
+
+export class ApiError extends Error {
+  constructor(status, text) {
+    let error = { message: status ? `The server answered HTTP ${status}.` : "The server did not answer." };
+    try {
+      error = JSON.parse(text).error ?? error;
+    } catch {
+      // A proxy's error page; the status says enough.
+    }
+    super(status === 401 ? "You are signed out. Sign in again in another tab, then retry." : error.message);
+    this.status = status;
+    this.temporary = status === 0 || status >= 500;
+  }
+}
+
+export async function api(method, path, body) {
+  const headers = { "X-CSRFToken": csrfToken, "Content-Type": "application/json" };
+  const response = await fetch(`/api/v1/${path}`, { method, headers, body: body && JSON.stringify(body) }).catch(() => {
+    throw new ApiError(0, "");
+  });
+  if (!response.ok) throw new ApiError(response.status, await response.text());
+  return response.status === 204 ? null : response.json();
+}

@@ -1,0 +1,27 @@
+// What every page does.
+import { api, csrfToken } from "./api.js";
+import { $, localiseTimes, onClick, showError } from "./dom.js";
+
+localiseTimes();
+document.addEventListener("htmx:afterSwap", localiseTimes);
+document.addEventListener("htmx:configRequest", (event) => (event.detail.headers["X-CSRFToken"] = csrfToken));
+document.addEventListener("htmx:sendError", () => showError("The server did not answer. Nothing you typed is lost."));
+document.addEventListener("htmx:responseError", (event) =>
+  showError(`The server answered HTTP ${event.detail.xhr.status}. Nothing you typed is lost; try again.`),
+);
+document.addEventListener("htmx:afterRequest", (event) => {
+  if (event.detail.successful && $("#page-error").textContent.includes("Nothing you typed")) showError(null);
+});
+document.addEventListener("submit", (event) => {
+  if (event.target.dataset.confirm && !confirm(event.target.dataset.confirm)) event.preventDefault();
+});
+
+onClick("button[data-post]", (button) => api("POST", button.dataset.post));
+onClick("[data-copy]", async (button) => {
+  const source = $(button.dataset.copy);
+  getSelection().selectAllChildren(source);
+  // The clipboard API exists only over HTTPS and on localhost.
+  if (navigator.clipboard) await navigator.clipboard.writeText(source.textContent);
+  else document.execCommand("copy");
+  button.textContent = "Copied";
+});

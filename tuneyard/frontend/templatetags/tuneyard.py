@@ -1,0 +1,62 @@
+"""How numbers, times and statuses read on every page."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+from django import template
+from django.utils.html import format_html
+
+register = template.Library()
+
+
+@register.filter
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "–"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days} d {hours} h"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+
+
+@register.filter
+def seconds_until(start: datetime | None, end: datetime | None) -> float | None:
+    return (end - start).total_seconds() if start and end else None
+
+
+@register.filter
+def figure(value: Any) -> str:
+    if not isinstance(value, int | float):
+        return "–"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+@register.filter
+def moment(value: datetime | None) -> str:
+    """The script on the page rewrites it in the viewer's zone."""
+    if value is None:
+        return "–"
+    return format_html('<time datetime="{}">{} UTC</time>', value.isoformat(), f"{value:%Y-%m-%d %H:%M}")
+
+
+@register.filter
+def badge(status: str) -> str:
+    return format_html('<span class="badge {}">{}</span>', status, status.capitalize())
+
+
+@register.filter
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=2)
+
+
+@register.filter
+def largest(items: list[Any], attribute: str) -> float:
+    return max(item[attribute] if isinstance(item, dict) else getattr(item, attribute) for item in items)
+
+
+@register.filter
+def minus(value: int, other: int) -> int:
+    return value - other

@@ -1,0 +1,40 @@
+from django.contrib.auth import views as auth
+from django.urls import path
+from django.views.generic import RedirectView
+
+from tuneyard.frontend.views import account, datasets, job_form, jobs, team
+
+urlpatterns = [
+    path("", RedirectView.as_view(pattern_name="jobs")),
+    path("sign-in", auth.LoginView.as_view(template_name="accounts/sign_in.html"), name="sign-in"),
+    path("sign-out", auth.LogoutView.as_view(), name="sign-out"),
+    path("invitations/<token>", team.invitation, name="invitation"),
+    path("account", account.account, name="account"),
+    path("account/keys", account.create_key, name="create-key"),
+    path("account/keys/<id>/revoke", account.revoke_key, name="revoke-key"),
+    path("account/secrets/<kind>", account.save_secret, name="save-secret"),
+    path("account/password", account.change_password, name="change-password"),
+    path("team", team.team, name="team"),
+    path("team/switch", team.switch, name="switch-team"),
+    path("team/new", team.create, name="create-team"),
+    path("team/invitations", team.invite, name="invite"),
+    path("team/invitations/<id>/withdraw", team.withdraw, name="withdraw-invitation"),
+    path("team/members/<int:id>/remove", team.remove_member, name="remove-member"),
+    path("jobs", jobs.job_list, name="jobs"),
+    path("jobs/new", job_form.new_job, name="new-job"),
+    path("jobs/new/preflight", job_form.preflight, name="new-job-preflight"),
+    path("jobs/new/resources", job_form.part, {"template": "job_form/resources.html"}, name="new-job-resources"),
+    path("jobs/new/data", job_form.part, {"template": "job_form/data.html"}, name="new-job-data"),
+    path("jobs/<id>", jobs.job_page, name="job"),
+    path("jobs/<id>/heading", jobs.part, {"template": "jobs/heading.html"}, name="job-heading"),
+    path("jobs/<id>/progress", jobs.part, {"template": "jobs/progress.html"}, name="job-progress"),
+    path("jobs/<id>/outputs", jobs.part, {"template": "jobs/outputs.html"}, name="job-outputs"),
+    path("jobs/<id>/inputs", jobs.part, {"template": "jobs/inputs.html"}, name="job-inputs"),
+    path("datasets", datasets.dataset_list, name="datasets"),
+    path("datasets/<id>", datasets.dataset_page, name="dataset"),
+    path("datasets/<id>/progress", datasets.progress, name="dataset-progress"),
+    path("datasets/<id>/preview", datasets.preview, name="dataset-preview"),
+    path("datasets/<id>/read", datasets.read_again, name="dataset-read"),
+    path("datasets/<id>/tokens", datasets.tokens, name="dataset-tokens"),
+    path("examples/<name>", datasets.example, name="example"),
+]

@@ -1,0 +1,89 @@
+"""The account page: API keys, saved secrets and the password."""
+
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.auth import update_session_auth_hash
+from django.contrib.auth.forms import PasswordChangeForm
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.utils import timezone
+from django.views.decorators.http import require_POST
+
+from tuneyard.frontend.forms import KeyForm, SecretForm
+from tuneyard.frontend.views.base import member_page, show
+from tuneyard.platform.models import ApiKey, Membership, Secret
+
+_SECRET_USES = {
+    Secret.Kind.WANDB: "Lets your jobs log to W&B.",
+    Secret.Kind.HUB: "For gated or private models and datasets, such as Llama.",
+}
+
+
+def _page(request: HttpRequest, actor: Membership, **context: Any) -> HttpResponse:
+    saved = dict(actor.user.secrets.values_list("kind", "saved_at"))
+    password_form = context.pop("password_form", None) or PasswordChangeForm(actor.user)
+    password_form.fields["old_password"].widget.attrs.pop("autofocus")
+    return show(
+        request,
+        actor,
+        "accounts/account.html",
+        keys=actor.api_keys.order_by("-created_at"),
+        secrets=[{"kind": kind, "use": use, "saved_at": saved.get(kind)} for kind, use in _SECRET_USES.items()],
+        password_form=password_form,
+        **{"key_form": KeyForm(), **context},
+    )
+
+
+@member_page
+def account(request: HttpRequest, actor: Membership) -> HttpResponse:
+    return _page(request, actor)
+
+
+@require_POST
+@member_page
+def create_key(request: HttpRequest, actor: Membership) -> HttpResponse:
+    form = KeyForm(request.POST)
+    if not form.is_valid():
+        return _page(request, actor, key_form=form)
+    read_only = form.cleaned_data["access"] == "read"
+    _, token = ApiKey.issue(actor, form.cleaned_data["name"], read_only=read_only, expires_at=form.expires_at)
+    # No redirect, since the token would have to be stored to survive one.
+    return _page(request, actor, new_token=token)
+
+
+@require_POST
+@member_page
+def revoke_key(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
+    key = get_object_or_404(actor.api_keys, pk=id)
+    actor.api_keys.filter(pk=id, revoked_at=None).update(revoked_at=timezone.now())
+    messages.success(request, f"The key “{key.name}” no longer works.")
+    return redirect("account")
+
+
+@require_POST
+@member_page
+def save_secret(request: HttpRequest, actor: Membership, kind: str) -> HttpResponse:
+    if kind not in Secret.Kind.values:
+        raise Http404
+    label, form = Secret.Kind(kind).label, SecretForm(request.POST)
+    if "remove" in request.POST:
+        actor.user.secrets.filter(kind=kind).delete()
+        messages.success(request, f"Your {label} is removed.")
+    elif form.is_valid():
+        actor.user.save_secret(Secret.Kind(kind), form.cleaned_data["value"])
+        messages.success(request, f"Your {label} is saved.")
+    else:
+        messages.error(request, f"That is not a {label}. Paste it alone, with no spaces.")
+    return redirect("account")
+
+
+@require_POST
+@member_page
+def change_password(request: HttpRequest, actor: Membership) -> HttpResponse:
+    form = PasswordChangeForm(actor.user, request.POST)
+    if not form.is_valid():
+        return _page(request, actor, password_form=form)
+    update_session_auth_hash(request, form.save())
+    messages.success(request, "Your password is changed.")
+    return redirect("account")

@@ -1,0 +1,106 @@
+"""The list of datasets, and the dataset page: its problems, how it is read, and its tokens."""
+
+from django.http import Http404, HttpRequest, HttpResponse, QueryDict
+from django.shortcuts import get_object_or_404
+from django.utils.http import content_disposition_header
+from django.views.decorators.http import require_POST
+from django_htmx.http import HttpResponseClientRefresh
+
+from tuneyard.data.examples import EXAMPLES
+from tuneyard.frontend.settings_form import controls, nested
+from tuneyard.frontend.views.base import member_page, page_of, show
+from tuneyard.jobs import previews
+from tuneyard.jobs.base_models import folder_models
+from tuneyard.jobs.datasets import catalog, create, rows
+from tuneyard.jobs.model_templates import TEMPLATES
+from tuneyard.jobs.models import Dataset
+from tuneyard.platform.models import Membership
+from tuneyard.spec.base import parse
+from tuneyard.spec.dataset import Columns, ReadOptions, Templates
+from tuneyard.spec.errors import TuneyardError
+
+
+def _dataset(actor: Membership, id: str) -> Dataset:
+    return get_object_or_404(actor.team.datasets.select_related("storage", "reading"), pk=id)
+
+
+@member_page
+def dataset_list(request: HttpRequest, actor: Membership) -> HttpResponse:
+    page = page_of(request, actor.team.datasets.select_related("storage", "reading").order_by("-created_at"))
+    is_live = any(dataset.status == Dataset.Status.VALIDATING for dataset in page)
+    storages = actor.team.storages.order_by("created_at")
+    return show(request, actor, "datasets/list.html", page=page, is_live=is_live, storages=storages)
+
+
+@member_page
+def dataset_page(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
+    dataset = _dataset(actor, id)
+    options = dataset.options
+    templates = {item.label: item for item in controls(Templates, "templates", values=options.get("templates"))}
+    columns = controls(Columns, "columns", values=options.get("columns"))
+    models = [version.name for version in folder_models()] + [template.hub_id for template in TEMPLATES]
+    last_used = dataset.uses.order_by("pk").values_list("job__model__name", flat=True).last()
+    return show(
+        request,
+        actor,
+        "datasets/page.html",
+        dataset=dataset,
+        report=dataset.report,
+        built_in=catalog.find_built_in(dataset.hub["hub"]) if dataset.hub else None,
+        parts=[(column, templates.get(column.label)) for column in columns],
+        file_controls=controls(ReadOptions, without=["columns", "templates"], values=options),
+        models=models,
+        model=request.GET.get("model") or last_used or "",
+        other_storages=actor.team.storages.exclude(region=dataset.storage.region_id),
+    )
+
+
+@member_page
+def progress(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
+    dataset = _dataset(actor, id)
+    if dataset.status != Dataset.Status.VALIDATING:
+        return HttpResponseClientRefresh()
+    return show(request, actor, "datasets/progress.html", dataset=dataset)
+
+
+def _options(posted: QueryDict) -> ReadOptions:
+    return parse(ReadOptions, nested(posted, ReadOptions.model_fields, verbatim=["templates", "delimiter", "columns"]))
+
+
+@require_POST
+@member_page
+def preview(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
+    try:
+        found = rows.preview_with(_dataset(actor, id), _options(request.POST))
+    except TuneyardError as error:
+        return show(request, actor, "parts/error.html", error=error)
+    return show(request, actor, "datasets/preview.html", preview=found)
+
+
+@require_POST
+@member_page
+def read_again(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
+    try:
+        # Rows that go bad under the new options must be seen before they are skipped.
+        create.read_again(_dataset(actor, id), create.ReadSettings(options=_options(request.POST)))
+    except TuneyardError as error:
+        return show(request, actor, "parts/error.html", error=error)
+    return HttpResponseClientRefresh()
+
+
+@member_page
+def tokens(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
+    dataset = _dataset(actor, id)
+    try:
+        query = parse(previews.TokenQuery, nested(request.GET, previews.TokenQuery.model_fields))
+        viewed = previews.view_tokens(actor, dataset, query)
+    except TuneyardError as error:
+        return show(request, actor, "parts/error.html", error=error)
+    return show(request, actor, "datasets/tokens.html", dataset=dataset, viewed=viewed)
+
+
+def example(request: HttpRequest, name: str) -> HttpResponse:
+    if name not in EXAMPLES:
+        raise Http404
+    headers = {"Content-Disposition": content_disposition_header(True, name)}
+    return HttpResponse(EXAMPLES[name].read_bytes(), content_type="application/jsonl", headers=headers)

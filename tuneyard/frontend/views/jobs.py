@@ -1,0 +1,82 @@
+"""The list of jobs, and the job page."""
+
+import json
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+
+from tuneyard.frontend.views.base import member_page, page_of, show
+from tuneyard.jobs import checkpoints, events
+from tuneyard.jobs.models import Job
+from tuneyard.platform.models import Membership
+
+_LOG_LINES = 1000
+_CHART_POINTS = 2000
+
+PHASES = {
+    "downloading_model": "Downloading the model",
+    "downloading_data": "Fetching the data",
+    "loading": "Loading the model",
+    "training": "Training",
+    "saving": "Saving",
+    "evaluating": "Comparing with the base model",
+    "uploading": "Uploading to storage",
+}
+
+
+@member_page
+def job_list(request: HttpRequest, actor: Membership) -> HttpResponse:
+    jobs = actor.team.jobs.select_related("model", "created_by").defer("stored_spec", "preflight", "evaluation")
+    page = page_of(request, jobs.order_by("-created_at"))
+    return show(request, actor, "jobs/list.html", page=page, is_live=any(not job.has_ended for job in page))
+
+
+def _context(actor: Membership, id: str) -> dict[str, Any]:
+    job = get_object_or_404(actor.team.jobs.select_related("model", "created_by", "storage"), pk=id)
+    return {
+        "job": job,
+        "activity": _activity(job),
+        "result": lambda: checkpoints.result_of(job),
+        "checkpoints": job.checkpoints.filter(kind="checkpoint").order_by("-step")[:50],
+        "attempts": job.attempts.select_related("worker").order_by("created_at"),
+        "inputs": job.inputs.select_related("dataset"),
+        "settings": lambda: json.dumps(job.spec.model_dump(exclude_none=True), indent=2),
+    }
+
+
+def _activity(job: Job) -> str:
+    match job.status:
+        case Job.Status.VALIDATING:
+            return "Checking the data with the model's tokenizer. No GPU is held meanwhile."
+        case Job.Status.QUEUED:
+            return job.waiting_reason or "Waiting for a worker."
+        case Job.Status.RUNNING:
+            return PHASES.get(job.phase, "Starting")
+        case Job.Status.PAUSED:
+            return "Paused. It continues from its last checkpoint when you resume it."
+    return job.get_status_display()
+
+
+@member_page
+def job_page(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
+    context = _context(actor, id)
+    job: Job = context["job"]
+    # The stream goes on from exactly this event, so nothing is missed and nothing comes twice.
+    past = job.events.filter(number__lte=job.last_event)
+    steps = (events.as_metrics(event) for event in past.filter(type="step").order_by("number").iterator())
+    lines = past.exclude(type="step").order_by("-number")[:_LOG_LINES]
+    state = {
+        "id": job.id,
+        "lastEvent": job.last_event,
+        "hasEnded": job.has_ended,
+        "points": events.thin(steps, 1 + job.step // _CHART_POINTS, "reward" if job.method == "grpo" else "loss"),
+        "events": [events.as_dict(event) for event in reversed(lines)],
+        "phases": PHASES,
+    }
+    return show(request, actor, "jobs/page.html", state=state, **context)
+
+
+@member_page
+def part(request: HttpRequest, actor: Membership, id: str, template: str) -> HttpResponse:
+    return show(request, actor, template, **_context(actor, id))
