@@ -40,6 +40,13 @@ class TestReport:
         assert 502 in [problem.line for problem in result.report.problems]
         assert any(problem.message.startswith("500 rows") for problem in result.report.problems)
 
+    def test_the_first_duplicates_are_listed_after_a_spill(self, monkeypatch):
+        monkeypatch.setattr(duplicates, "ROWS_IN_MEMORY", 100)
+        monkeypatch.setattr(duplicates, "_BUCKET_BITS", 1)
+        monkeypatch.setattr("tuneyard.data.validate.BATCH_BYTES", 0)
+        problems = read(numbered(100) * 2).report.problems
+        assert [problem.line for problem in problems] == [*range(101, 111), None]
+
     def test_messages_are_short_and_storable(self):
         result = read(json.dumps(chat({"role": "\0\ud800\x1b" + "x" * 5000, "content": "Hi"}) | {"\0\ud800": 1}))
         text = result.only("error").message + "".join(result.report.columns)

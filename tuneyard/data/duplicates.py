@@ -16,7 +16,7 @@ Entries = NDArray[np.uint64]
 
 
 class DuplicateFinder:
-    """Calls `report(lines, originals)` with rows that equal an earlier one."""
+    """Calls `report(lines, originals)` with rows that equal an earlier one, each call's in order."""
 
     def __init__(self, report: Callable[[Sequence[int], Sequence[int]], None]) -> None:
         self._report = report
@@ -67,6 +67,7 @@ class DuplicateFinder:
         _, firsts, groups = np.unique(entries[:, 0], return_index=True, return_inverse=True)
         originals = firsts[groups]
         repeats = np.flatnonzero(originals != np.arange(len(entries)))
+        repeats = repeats[np.argsort(entries[repeats, 1])]
         for start in range(0, len(repeats), _REPORTED_AT_ONCE):
             some = repeats[start : start + _REPORTED_AT_ONCE]
             self._report(entries[some, 1].tolist(), entries[originals[some], 1].tolist())
