@@ -147,11 +147,19 @@ def test_the_learning_rate_follows_the_scheduler(tmp_path, tiny_model, scheduler
 
 
 def test_a_model_that_cannot_be_packed_trains_and_the_log_says_why_it_is_slower(tmp_path):
-    random_model("lfm2").save_pretrained(tmp_path / "model")
+    random_model("bloom").save_pretrained(tmp_path / "model")
     TOKENIZER.save_pretrained(tmp_path / "model")
-    job = Job.create(tmp_path / "job", tmp_path / "model", CHATS[:3], training={"max_steps": 3, "learning_rate": 0.01})
+    job = Job.create(
+        tmp_path / "job",
+        tmp_path / "model",
+        CHATS[:3],
+        evaluation_rows=CHATS[3:4],
+        training={"max_steps": 3, "learning_rate": 0.01},
+        evaluation={"sample_tokens": 3},
+    )
 
     assert job.run().outcome == "succeeded"
+    assert len(job.events(Evaluated)[0].samples) == 1
     assert job.metric("loss")[-1] < job.metric("loss")[0]
     assert any("each pass takes one sequence" in log.message for log in job.events(Log))
 

@@ -33,7 +33,7 @@ def load_model(folder: Path, spec: JobSpec, hardware: Hardware) -> Any:
 
 def _load_base(folder: Path, hardware: Hardware) -> Any:
     try:
-        base, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=hardware.dtype,
             device_map={"": hardware.device},
@@ -49,6 +49,7 @@ def _load_base(folder: Path, hardware: Hardware) -> Any:
             "without custom code, with its weights in safetensors.",
             code="model_unusable",
         ) from error
+    base, loading = loaded
     # transformers fills these with random numbers and carries on.
     if missing := sorted(loading["missing_keys"]):
         raise UserError(

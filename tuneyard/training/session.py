@@ -1,6 +1,7 @@
 """Everything that one run of the trainer has loaded."""
 
 import operator
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -52,7 +53,9 @@ class Session:
         model = load_model(task.model_path, spec, hardware)
 
         reply_tokens = spec.grpo.max_completion_tokens if spec.grpo else 0
-        budget = token_budget(min(split.train.longest_row + reply_tokens, renderer.context_tokens), hardware.cpu)
+        # Models without position embeddings name no limit.
+        context_tokens = renderer.context_tokens or sys.maxsize
+        budget = token_budget(min(split.train.longest_row + reply_tokens, context_tokens), hardware.cpu)
         # Before the checkpoint is read, so that every attempt of a job checks the same weights and decides alike.
         log_probs = checked(LogProbs(hardware, budget), model, renderer.tokenizer)
         if task.resume_step:
@@ -70,7 +73,7 @@ class Session:
             renderer=renderer,
             model=model,
             log_probs=log_probs,
-            sampler=Sampler(model, hardware, renderer.stop_token_ids, renderer.context_tokens),
+            sampler=Sampler(model, hardware, renderer.stop_token_ids, context_tokens),
             scorer=Scorer(spec.grpo.rewards if spec.grpo else []),
         )
 
