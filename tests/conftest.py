@@ -11,3 +11,31 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 def tiny_model(tmp_path_factory):
     """The folder of a model named `tiny`; its parent serves as a `--models` folder."""
     return build_tiny_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+# The fixtures below import Django only when used, so that the trainer's tests run where it is not installed.
+
+
+@pytest.fixture
+def home(db, settings, tmp_path):
+    """A server with the region `local`, whose store is a folder."""
+    from tuneyard.jobs.models import Bucket, Region
+
+    settings.HOME = tmp_path / "home"
+    Region.objects.create(name="local", bucket=Bucket.objects.create(kind="folder", name="storage"))
+    return settings.HOME
+
+
+@pytest.fixture
+def ada(home):
+    from tests.support.server import Member
+
+    return Member("ada")
+
+
+@pytest.fixture
+def machine(home, tiny_model):
+    """Two H100s and the model `tiny`."""
+    from tests.support.server import Machine
+
+    return Machine(tiny_model.parent)

@@ -63,7 +63,7 @@ def _submit(client: "Client") -> Any:
             "model": MODEL,
             "datasets": [train["id"]],
             "training": TRAINING,
-            "evaluation": {"dataset": test["id"], "sample_tokens": 24},
+            "evaluation": {"dataset": test["id"], "sample_tokens": 20},
         }
     )
 

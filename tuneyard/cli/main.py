@@ -19,6 +19,8 @@ app.add_typer(data.app, name="data")
 
 
 def main() -> None:
+    # Only the trainer needs torch. Where it is installed, loading a tokenizer would import it: seconds, for nothing.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
         app()
     except TuneyardError as error:

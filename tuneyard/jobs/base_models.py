@@ -40,11 +40,11 @@ def resolve_model(name: str, hub_token: str | None) -> ModelVersion:
 
 
 def _resolve_hub_model(hub_id: str, token: str | None) -> ModelVersion:
-    from huggingface_hub import model_info
+    from huggingface_hub import HfApi
 
     try:
         with explained_hub_errors(hub_id, token):
-            info = model_info(hub_id, token=hub_credential(token), timeout=HUB_TIMEOUT_SECONDS)
+            info = HfApi().model_info(hub_id, token=hub_credential(token), timeout=HUB_TIMEOUT_SECONDS)
     except UnavailableError:
         # A public model that was used before goes on working while the hub is away.
         if known := ModelVersion.objects.filter(source="hub", name=hub_id, restricted=False).order_by("pk").last():

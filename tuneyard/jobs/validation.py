@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from django.db import transaction
+from django.template.defaultfilters import pluralize
 
 from tuneyard.data.preflight import Hardware, preflight
 from tuneyard.data.tokens import TokenFile, token_file_key, write_token_file
@@ -108,7 +109,7 @@ def check(draft: Draft, files: list[TokenFile], model_folder: Path, total_rows: 
     report = preflight(job.spec, model_folder, train, evaluation, _hardware(job), total_rows=total_rows)
     for item in draft.inputs:
         if item.reading and (skipped := item.reading.report.rows - item.reading.report.valid):
-            message = f"{skipped:,} bad rows are skipped, as chosen for this dataset. Its page lists them."
+            message = f"{skipped:,} bad row{pluralize(skipped, ' is,s are')} skipped, as you chose. See the dataset's page."
             report.problems.append(PreflightProblem(level="notice", dataset=item.dataset.name, message=message))
     report.seconds = estimate_seconds(job, report)
     return report

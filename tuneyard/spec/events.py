@@ -36,7 +36,7 @@ class Step(Message):
     step: int
     metrics: dict[str, FiniteFloat]
     """Always `loss`, `learning_rate`, `grad_norm`, `epoch`, `seconds`, `tokens` and `tokens_per_second`.
-    GRPO adds `reward`, `reward_std`, `reply_tokens`, `cut_off_share` and `signal_share`."""
+    GRPO adds `reward`, `reward_std`, `reply_tokens`, `cut_off_share`, `signal_share` and `scorer_error_share`."""
 
 
 class CheckpointSaved(Message):

@@ -1,0 +1,24 @@
+# Two images: `--target server` has no PyTorch, and `--target worker` has no Django.
+FROM python:3.11-slim-bookworm AS base
+ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+RUN useradd --create-home --uid 1000 tuneyard \
+    && install --directory --owner tuneyard /var/lib/tuneyard /var/cache/models
+WORKDIR /app
+
+FROM base AS server
+COPY . .
+RUN pip install --constraint requirements.txt '.[server]'
+USER tuneyard
+EXPOSE 8000
+CMD ["tuneyard", "server", "--host", "0.0.0.0"]
+
+FROM base AS worker
+# Triton compiles its kernels' launchers on first use. PyTorch's wheels bring the CUDA libraries.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+COPY requirements.txt .
+RUN pip install --constraint requirements.txt torch
+COPY . .
+RUN pip install --constraint requirements.txt '.[worker]'
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER tuneyard
+CMD ["tuneyard", "worker"]

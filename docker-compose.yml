@@ -1,0 +1,190 @@
+# `make .env` writes the secrets; docs/deployment.md has the rest.
+name: tuneyard
+
+x-server: &server
+  image: tuneyard-server
+  pull_policy: never
+  build: {context: ., target: server}
+  init: true
+  restart: unless-stopped
+  networks: [backend, fleet]
+  volumes: [server-home:/var/lib/tuneyard]
+  depends_on:
+    migrate: {condition: service_completed_successfully}
+    redis: {condition: service_healthy}
+  environment: &server-environment
+    DATABASE_URL: postgres://tuneyard:${POSTGRES_PASSWORD:?run make .env}@postgres:5432/tuneyard
+    REDIS_URL: redis://:${REDIS_PASSWORD:?run make .env}@redis:6379/0
+    TUNEYARD_FLEET_BROKER_URL: &fleet-broker redis://:${FLEET_REDIS_PASSWORD:?run make .env}@fleet-redis:6379/0
+    TUNEYARD_HOME: /var/lib/tuneyard
+    TUNEYARD_ALIVE_FILE: /tmp/alive
+    TUNEYARD_SECRET_KEY: ${TUNEYARD_SECRET_KEY:?run make .env}
+    TUNEYARD_OLD_SECRET_KEYS: ${TUNEYARD_OLD_SECRET_KEYS:-}
+    TUNEYARD_PUBLIC_URL: ${TUNEYARD_PUBLIC_URL:-http://localhost:8000}
+    TUNEYARD_ALLOWED_HOSTS: web
+    TUNEYARD_ALLOWED_BUCKET_HOSTS: ${TUNEYARD_ALLOWED_BUCKET_HOSTS:-}
+    TUNEYARD_LEASE_SECONDS: ${TUNEYARD_LEASE_SECONDS:-}
+
+x-worker: &worker
+  image: tuneyard-worker
+  pull_policy: never
+  build: {context: ., target: worker}
+  init: true
+  restart: unless-stopped
+  # Not `backend`: a worker cannot reach the database or the server's broker.
+  networks: [fleet]
+  # Ranks exchange tensors through shared memory, and Docker gives 64 MB.
+  shm_size: 16gb
+  # Longer than TUNEYARD_STOP_SECONDS, in which running jobs save a checkpoint and upload it.
+  stop_grace_period: 11m
+  depends_on:
+    web: {condition: service_healthy}
+    fleet-redis: {condition: service_healthy}
+  environment:
+    TUNEYARD_URL: http://web:8000
+    TUNEYARD_WORKER_TOKEN: ${TUNEYARD_WORKER_TOKEN:?run make .env}
+    TUNEYARD_FLEET_BROKER_URL: *fleet-broker
+    TUNEYARD_REGION: ${TUNEYARD_REGION:-local}
+    TUNEYARD_WORKER_HOME: /var/lib/tuneyard
+    TUNEYARD_STOP_SECONDS: 600
+    TUNEYARD_ALIVE_FILE: /tmp/alive
+    HF_HOME: /var/cache/models
+  healthcheck: &alive
+    test: [CMD, sh, -c, 'test -n "$$(find /tmp/alive -mmin -2)"']
+    interval: 30s
+    start_period: 60s
+
+# Nothing is saved: a message carries only an id, and a lost one is sent again.
+x-redis: &redis
+  image: redis:7.4-alpine
+  restart: unless-stopped
+  healthcheck:
+    test: [CMD, sh, -c, "redis-cli ping | grep -q PONG"]
+    interval: 5s
+
+services:
+  postgres:
+    image: postgres:17-alpine
+    restart: unless-stopped
+    networks: [backend]
+    shm_size: 256mb
+    volumes: [postgres:/var/lib/postgresql/data]
+    environment:
+      POSTGRES_USER: tuneyard
+      POSTGRES_DB: tuneyard
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?run make .env}
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, tuneyard]
+      interval: 5s
+      start_period: 30s
+
+  redis:
+    <<: *redis
+    networks: [backend]
+    command: [redis-server, --save, "", --requirepass, "${REDIS_PASSWORD:?run make .env}"]
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:?run make .env}
+
+  fleet-redis:
+    <<: *redis
+    networks: [fleet]
+    command: [redis-server, --save, "", --requirepass, "${FLEET_REDIS_PASSWORD:?run make .env}"]
+    environment:
+      REDISCLI_AUTH: ${FLEET_REDIS_PASSWORD:?run make .env}
+
+  seaweedfs:
+    image: chrislusf/seaweedfs:4.18
+    restart: unless-stopped
+    networks: [backend, fleet]
+    ports: ["${TUNEYARD_BIND:-127.0.0.1}:8333:8333"]
+    volumes: [seaweedfs:/data]
+    # Only the S3 gateway listens outside the container: the master and the volume server ask for no credentials.
+    command:
+      - server
+      - -dir=/data
+      - -ip=127.0.0.1
+      - -ip.bind=127.0.0.1
+      - -master.peers=none
+      - -master.telemetry=false
+      - -master.volumeSizeLimitMB=1024
+      - -volume.max=0
+      - -s3
+      - -s3.ip.bind=0.0.0.0
+      - -s3.port.iceberg=0
+    environment:
+      AWS_ACCESS_KEY_ID: ${S3_ACCESS_KEY:?run make .env}
+      AWS_SECRET_ACCESS_KEY: ${S3_SECRET_KEY:?run make .env}
+      # Without these, the filer serves every object to anyone.
+      WEED_JWT_FILER_SIGNING_KEY: ${S3_SIGNING_KEY:?run make .env}
+      WEED_JWT_FILER_SIGNING_READ_KEY: read-${S3_SIGNING_KEY:?run make .env}
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8333/healthz"]
+      interval: 5s
+      start_period: 30s
+
+  migrate:
+    <<: *server
+    restart: "no"
+    command: [tuneyard, server, --role, migrate]
+    depends_on:
+      postgres: {condition: service_healthy}
+      seaweedfs: {condition: service_healthy}
+    environment:
+      <<: *server-environment
+      TUNEYARD_ADMIN_PASSWORD: ${TUNEYARD_ADMIN_PASSWORD:?run make .env}
+      TUNEYARD_WORKER_TOKEN: ${TUNEYARD_WORKER_TOKEN:?run make .env}
+      TUNEYARD_REGION: ${TUNEYARD_REGION:-local}
+      TUNEYARD_S3_BUCKET: tuneyard
+      TUNEYARD_S3_ENDPOINT: http://seaweedfs:8333
+      TUNEYARD_S3_WORKER_ENDPOINT: ${TUNEYARD_S3_WORKER_ENDPOINT:-}
+      TUNEYARD_S3_BROWSER_ENDPOINT: ${TUNEYARD_S3_BROWSER_ENDPOINT:-http://localhost:8333}
+      TUNEYARD_S3_ACCESS_KEY: ${S3_ACCESS_KEY:?run make .env}
+      TUNEYARD_S3_SECRET_KEY: ${S3_SECRET_KEY:?run make .env}
+
+  web:
+    <<: *server
+    command: [tuneyard, server, --role, web, --host, 0.0.0.0, --port, "8000"]
+    ports: ["${TUNEYARD_BIND:-127.0.0.1}:8000:8000"]
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/healthz')"]
+      interval: 10s
+      start_period: 30s
+
+  tasks:
+    <<: *server
+    command: [tuneyard, server, --role, tasks]
+    healthcheck: *alive
+
+  scheduler:
+    <<: *server
+    command: [tuneyard, server, --role, scheduler]
+    healthcheck: *alive
+
+  worker:
+    <<: *worker
+    command: [tuneyard, worker, --name, gpu-1, --devices, gpu]
+    volumes: [gpu-work:/var/lib/tuneyard, models:/var/cache/models]
+    ulimits: {memlock: -1}
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+  # docker compose --profile cpu up --scale worker=0
+  worker-cpu:
+    <<: *worker
+    profiles: [cpu]
+    command: [tuneyard, worker, --name, cpu-1, --devices, cpu]
+    volumes: [cpu-work:/var/lib/tuneyard, models:/var/cache/models]
+
+networks:
+  backend: {}
+  fleet: {}
+
+volumes:
+  postgres: {}
+  seaweedfs: {}
+  server-home: {}
+  gpu-work: {}
+  cpu-work: {}
+  models: {}

@@ -1,0 +1,49 @@
+import pytest
+from asgiref.sync import async_to_sync
+from django.core.management import call_command
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status", "words"),
+    [
+        ("POST", "jobs", b"{", 400, "JSON parse error"),
+        ("POST", "jobs", b"[]", 400, "must be a JSON object"),
+        ("POST", "jobs", b"[" * 100_000, 400, "nested too deeply"),
+        ("POST", "jobs", b"", 400, "model: Field required"),
+        ("POST", "datasets", b"{}", 400, "multipart field `file`"),
+        ("GET", "jobs/", None, 404, "no trailing slash"),
+        ("GET", "jobs/%00", None, 404, "nothing with this id"),
+        ("DELETE", "jobs", None, 405, "not allowed"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_every_error_has_the_same_envelope(ada, method, path, body, status, words):
+    error = ada.refusal(method, path, body, status)
+
+    assert error["code"]
+    assert words in error["message"]
+
+
+def test_the_openapi_schema_is_valid_and_has_no_gaps(db, tmp_path):
+    call_command("spectacular", "--validate", "--fail-on-warn", "--file", tmp_path / "schema.yml")
+
+    assert "/api/v1/jobs/{id}/artifacts" in (tmp_path / "schema.yml").read_text()
+
+
+@pytest.mark.parametrize("headers", [[(b"content-length", b"999999999")], []])
+def test_an_oversized_body_is_refused_before_it_is_stored(headers):
+    from tuneyard.platform.asgi import application
+
+    sent, received = [], []
+
+    async def receive():
+        received.append(2**20)
+        return {"type": "http.request", "body": bytes(2**20), "more_body": len(received) < 100}
+
+    async def send(message):
+        sent.append(message)
+
+    async_to_sync(application)({"type": "http", "path": "/api/v1/jobs", "headers": headers}, receive, send)
+
+    assert sent[0]["status"] == 413
+    assert len(received) == (0 if headers else 9)

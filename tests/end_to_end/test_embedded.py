@@ -1,0 +1,166 @@
+"""`tuneyard up` when things are stopped, killed or wrong."""
+
+import json
+import signal
+import stat
+import subprocess
+
+import pytest
+
+from tests.support import hub as hub_names
+from tests.support.platforms import TUNEYARD, signed_in
+from tests.support.processes import clean_environment, is_alive, wait_for
+from tests.support.rest import chat_rows
+
+pytestmark = pytest.mark.slow
+
+STEPS = 300
+LONG = {"training": {"max_steps": STEPS, "save_steps": 20, "learning_rate": 1e-3}}
+
+
+@pytest.fixture(scope="module")
+def dataset(embedded):
+    return embedded.rest.upload(chat_rows())
+
+
+def steps_in(rest, job_id):
+    return [entry["step"] for entry in rest.all(f"jobs/{job_id}/metrics")]
+
+
+def wait_for_more_steps(rest, job_id, count=1):
+    """Of a new attempt, past where the job has been."""
+    reached = rest.call("GET", f"jobs/{job_id}")["step"]
+    rest.wait(job_id, lambda job: job["status"] == "running" and job["step"] >= reached + count)
+
+
+def free_slots(rest):
+    return next(offer["free"] for offer in rest.all("regions")[0]["gpus"] if offer["gpu_type"] == "CPU")
+
+
+def test_the_credentials_are_private(embedded):
+    assert stat.S_IMODE((embedded.home / "credentials.json").stat().st_mode) == 0o600
+    assert embedded.credentials["url"] == embedded.url
+
+
+def test_a_second_start_in_the_same_home_is_refused(embedded):
+    second = subprocess.run([*map(str, embedded.command)], capture_output=True, text=True, env=clean_environment())
+
+    assert second.returncode == 1
+    assert "already running" in second.stderr
+
+
+def test_a_job_that_is_paused_killed_and_interrupted_ends_with_the_weights_of_its_twin(embedded, dataset):
+    rest = embedded.rest
+    twin = rest.submit(dataset, **LONG)
+    rest.succeeded(twin)
+    job_id = rest.submit(dataset, **LONG)
+
+    wait_for_more_steps(rest, job_id)
+    assert rest.call("POST", f"jobs/{job_id}/pause")["status"] == "paused"
+    wait_for(lambda: "Stopped on" in rest.log(job_id), "the pause")
+    assert rest.all(f"jobs/{job_id}/checkpoints")[-1]["step"] == steps_in(rest, job_id)[-1]
+    assert free_slots(rest) == 2
+
+    rest.call("POST", f"jobs/{job_id}/resume")
+    wait_for_more_steps(rest, job_id)
+    embedded.program.descendant("tuneyard.training").kill()
+    wait_for(lambda: "The trainer was killed" in rest.log(job_id), "the kill to be noticed")
+
+    wait_for_more_steps(rest, job_id)
+    processes = embedded.program.descendants()
+    assert embedded.program.stop(signal.SIGINT) == 0
+    assert not [process for process in processes if is_alive(process)]
+
+    key = embedded.credentials["api_key"]
+    rest = embedded.start().rest
+    assert embedded.credentials["api_key"] == key
+    rest.succeeded(job_id)
+    assert rest.log(job_id).count("Stopped on") == 2
+    assert steps_in(rest, job_id) == list(range(1, STEPS + 1))
+    assert rest.weights_sha256(job_id) == rest.weights_sha256(twin)
+
+
+def test_a_trainer_dies_with_its_supervisor_and_cancel_ends_the_next_one(embedded, dataset):
+    rest = embedded.rest
+    job_id = rest.submit(dataset, training={"max_steps": 1_000_000})
+    rest.wait(job_id, lambda job: job["phase"] == "loading")
+    trainer = embedded.program.descendant("tuneyard.training")
+
+    embedded.program.descendant("tuneyard.workers.supervisor").kill()
+    wait_for(lambda: not is_alive(trainer), "the trainer to die")
+    wait_for_more_steps(rest, job_id)
+    trainer = embedded.program.descendant("tuneyard.training")
+    assert rest.call("POST", f"jobs/{job_id}/cancel")["status"] == "cancelled"
+
+    wait_for(lambda: not is_alive(trainer) and free_slots(rest) == 2, "the slot to come free")
+    wait_for(lambda: not list((embedded.home / "worker/attempts").iterdir()), "the work folder to go")
+    assert rest.call("GET", f"jobs/{job_id}")["status"] == "cancelled"
+
+
+def test_a_users_mistake_fails_once_with_the_fix_and_a_traceback(embedded, dataset):
+    rest = embedded.rest
+    job_id = rest.submit(dataset, tuning={"target_modules": ["query_key_value"]})
+
+    job = rest.wait(job_id, lambda job: job["status"] == "failed")
+
+    assert "query_key_value" in job["error"]["message"]
+    assert "q_proj" in job["error"]["message"]
+    assert rest.log(job_id).count("Running on") <= 1
+
+
+def test_a_gated_model_is_fetched_without_a_device_and_trained_on_two_ranks(embedded, dataset, hub, tmp_path):
+    rest = embedded.rest
+    with signed_in(embedded.url, "admin", embedded.credentials["password"]) as browser:
+        browser.post("/account/secrets/hub", data={"value": hub_names.TOKEN})
+    wandb_key = "0123456789" * 4
+    job_id = rest.submit(
+        dataset,
+        model=hub_names.GATED,
+        resources={"gpus": "all"},
+        training={"max_steps": 3},
+        tracking={"wandb": {"api_key": wandb_key}},
+    )
+
+    job = rest.succeeded(job_id)
+
+    history = rest.all(f"jobs/{job_id}/events")
+    order = [event.get("phase") or event.get("status") for event in history]
+    assert order.index("downloading_model") < order.index("running")
+    assert "tracker" in [event["type"] for event in history]
+    assert job["spec"]["resources"]["gpus"] == 2
+    assert "2 × CPU" in rest.log(job_id)
+    assert not {"modeling_custom.py", "pytorch_model.bin"} & set(hub.downloads)
+    config = json.loads((rest.download(job_id, tmp_path) / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == (hub_names.GATED, hub_names.REVISION)
+    stored = [path.read_bytes() for path in embedded.home.rglob("*") if path.is_file()]
+    assert not [secret for secret in (wandb_key, hub_names.TOKEN) if any(secret.encode() in data for data in stored)]
+
+
+def test_nothing_outlives_a_killed_parent(embedded):
+    processes = embedded.program.descendants()
+
+    embedded.program.process.kill()
+
+    wait_for(lambda: not any(is_alive(process) for process in processes), "the children to stop")
+    assert embedded.start().rest.all("storages")
+
+
+def test_the_demo_teaches_a_real_model(tmp_path):
+    environment = clean_environment()
+    del environment["OMP_NUM_THREADS"]
+
+    demo = subprocess.run(
+        [TUNEYARD, "demo", "--home", tmp_path],
+        capture_output=True,
+        text=True,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+    )
+
+    assert demo.returncode == 0, demo.stderr
+    replies = {
+        when: [line.partition(":")[2].strip() for line in demo.stdout.splitlines() if line.strip().startswith(when)]
+        for when in ("Before:", "After:")
+    }
+    assert [list(json.loads(reply)) for reply in replies["After:"]] == [["team"]] * 3
+    assert not [reply for reply in replies["Before:"] if reply.startswith('{"team"')]

@@ -1,0 +1,97 @@
+import re
+
+import pytest
+from django.test import Client
+from django.utils import timezone
+
+from tests.support.server import Caller, Member
+from tuneyard.platform.models import Invitation, Membership, Secret, User
+from tuneyard.spec.errors import UserError
+
+
+def invitation_link(browser, role="member"):
+    return re.search(r"/invitations/tyi_\w+", browser.post("/team/invitations", {"role": role}).text)[0]
+
+
+def sign_up(link, name):
+    browser, password = Client(), "a long enough password"
+    return browser, browser.post(link, {"username": name, "password1": password, "password2": password})
+
+
+def test_an_invitation_lets_one_person_in(ada):
+    link = invitation_link(ada.browser())
+
+    browser, _ = sign_up(link, "grace")
+    _, second = sign_up(link, "edsger")
+
+    assert "ada&#x27;s team" in browser.get("/jobs").text
+    assert second.status_code == 404
+    assert not User.objects.filter(username="edsger").exists()
+
+
+def test_an_invitation_expires(ada):
+    link = invitation_link(ada.browser())
+    Invitation.objects.update(expires_at=timezone.now())
+
+    assert "no longer works" in sign_up(link, "grace")[1].text
+
+
+def test_someone_with_an_account_joins_a_second_team_and_switches_back(ada):
+    grace = Member("grace")
+    browser = grace.browser()
+
+    browser.post(invitation_link(ada.browser()))
+
+    assert browser.get("/api/v1/storages").json()["results"][0]["id"] == ada.storage.id
+    browser.post("/team/switch", {"team": grace.team.id})
+    assert browser.get("/api/v1/storages").json()["results"][0]["id"] == grace.storage.id
+    assert ada.browser().post("/team/switch", {"team": grace.team.id}).status_code == 404
+
+
+def test_a_member_cannot_manage_the_team_and_their_keys_end_with_them(ada):
+    browser, _ = sign_up(invitation_link(ada.browser()), "grace")
+    token = re.search(r"ty_\w{48}", browser.post("/account/keys", {"name": "k", "access": "full"}).text)[0]
+    for path in ("/team/invitations", "/team/new", f"/team/members/{ada.membership.pk}/remove"):
+        assert browser.post(path, {"role": "owner", "name": "x"}).status_code == 403
+
+    ada.browser().post(f"/team/members/{Membership.objects.get(user__username='grace').pk}/remove")
+
+    assert Caller(token, "/api/v1").send("GET", "jobs").status_code == 401
+    assert "not in a team" in browser.get("/jobs").text
+
+
+def test_a_key_takes_its_access_and_expiry_from_the_form_and_can_be_revoked(ada):
+    browser = ada.browser()
+    page = browser.post("/account/keys", {"name": "dashboards", "access": "read", "days": "7"})
+    reader, key = (
+        Caller(re.search(r"ty_\w{48}", page.text)[0], "/api/v1"),
+        ada.membership.api_keys.get(name="dashboards"),
+    )
+    assert "no-store" in page["Cache-Control"]
+    assert (key.read_only, (key.expires_at - timezone.now()).days) == (True, 6)
+    assert Member("grace").browser().post(f"/account/keys/{key.id}/revoke").status_code == 404
+    assert reader.send("GET", "jobs").status_code == 200
+
+    browser.post(f"/account/keys/{key.id}/revoke")
+
+    assert reader.send("GET", "jobs").status_code == 401
+
+
+def test_a_secret_is_stored_encrypted_and_never_shown(ada):
+    page = ada.browser().post("/account/secrets/hub", {"value": " hf_very_secret\n"}, follow=True)
+
+    assert "hf_very_secret" not in page.text + str(Secret.objects.values())
+    assert ada.user.secret(Secret.Kind.HUB) == "hf_very_secret"
+    ada.browser().post("/account/secrets/hub", {"remove": ""})
+    assert ada.user.secret(Secret.Kind.HUB) is None
+
+
+def test_secrets_outlive_a_new_secret_key_only_with_the_old_one_at_hand(ada, settings):
+    ada.user.save_secret(Secret.Kind.WANDB, "value")
+    old, settings.SECRET_KEY = settings.SECRET_KEY, "another key"
+    with pytest.raises(UserError, match="TUNEYARD_OLD_SECRET_KEYS"):
+        ada.user.secret(Secret.Kind.WANDB)
+
+    settings.SECRET_KEY_FALLBACKS = [old]
+
+    assert ada.user.secret(Secret.Kind.WANDB) == "value"

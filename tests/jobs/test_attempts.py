@@ -1,0 +1,222 @@
+"""The state machine and the lease, driven through the workers' routes."""
+
+from datetime import timedelta
+
+import pytest
+from django.db import IntegrityError, transaction
+from django.test import Client
+from django.utils import timezone
+
+from tuneyard.jobs import attempts, checkpoints
+from tuneyard.jobs.models import Attempt, Job
+from tuneyard.jobs.scheduling.passes import schedule
+
+
+@pytest.fixture
+def job_id(ada, machine):
+    return ada.validated_job()
+
+
+def free_gpus(member):
+    return next(offer["free"] for offer in member.call("GET", "regions")["results"][0]["gpus"] if offer["online"])
+
+
+def after_the_lease(settings):
+    return timezone.now() + timedelta(seconds=settings.LEASE_SECONDS + 1)
+
+
+def test_a_job_goes_from_queued_to_a_result(ada, machine, job_id):
+    run = machine.take(job_id)
+    run.train(1, 4)
+    running = ada.job(job_id)
+    run.commit("result", 4)
+    assert ada.call("GET", f"jobs/{job_id}/artifacts")["results"] == []
+    run.finish("succeeded")
+
+    assert (running["status"], running["step"], running["seconds_left"]) == ("running", 4, 12)
+    history = ada.call("GET", f"jobs/{job_id}/events")["results"]
+    assert [event["status"] for event in history if "status" in event] == [
+        "validating",
+        "queued",
+        "running",
+        "succeeded",
+    ]
+    assert [event["number"] for event in history] == list(range(1, len(history) + 1))
+    assert [file["name"] for file in ada.call("GET", f"jobs/{job_id}/artifacts")["results"]] == ["adapter.safetensors"]
+
+
+def test_an_assignment_comes_by_heartbeat_and_may_be_accepted_twice(ada, machine, job_id):
+    schedule(timezone.now())
+
+    [attempt_id] = machine.beat()["assignments"]
+    grants = [machine.call("POST", f"workers/{machine.id}/attempts/{attempt_id}/accept") for _ in range(2)]
+
+    assert grants[0]["token"] == grants[1]["token"]
+    assert ada.job(job_id)["status"] == "running"
+
+
+def test_the_database_allows_one_live_attempt(machine, job_id):
+    machine.take(job_id)
+
+    with pytest.raises(IntegrityError), transaction.atomic():
+        Attempt.objects.create(job_id=job_id, worker_id=machine.id, lease_expires_at=timezone.now())
+
+
+def test_a_repeated_report_is_stored_once(ada, machine, job_id):
+    run = machine.take(job_id)
+    run.train(1, 2)
+    run.sent = 0
+
+    run.train(1, 3)
+
+    assert [entry["step"] for entry in ada.call("GET", f"jobs/{job_id}/metrics")["results"]] == [1, 2, 3]
+
+
+def test_an_expired_lease_requeues_from_the_checkpoint_and_fences_the_old_attempt(ada, machine, job_id, settings):
+    old = machine.take(job_id)
+    old.train(1, 5)
+    old.commit("checkpoint", 3)
+    late = old.store("checkpoint", 5)
+    attempts.expire_leases(timezone.now())
+    assert ada.job(job_id)["status"] == "running"
+
+    attempts.expire_leases(after_the_lease(settings))
+
+    assert ada.job(job_id)["status"] == "queued"
+    for route, body in [("report", {}), ("commit", late), ("finish", {"outcome": "failed"})]:
+        assert old.refusal("POST", route, body, 409)["code"] == "attempt_stale"
+    new = machine.take(job_id)
+    assert [checkpoint["step"] for checkpoint in new.grant["checkpoints"]] == [3]
+    new.train(4, 6)
+    assert [entry["step"] for entry in ada.call("GET", f"jobs/{job_id}/metrics")["results"]] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_lease_renewed_during_the_sweep_holds(ada, machine, job_id):
+    machine.take(job_id)
+
+    attempts.lose(Attempt.objects.get(), "Silent.", expired_at=timezone.now())
+
+    assert ada.job(job_id)["status"] == "running"
+
+
+def test_a_worker_that_no_longer_runs_an_attempt_loses_it_at_once(ada, machine, job_id):
+    run = machine.take(job_id)
+    machine.beat(running=[run.grant["attempt_id"]])
+    assert ada.job(job_id)["status"] == "running"
+
+    machine.beat(running=[])
+
+    assert ada.job(job_id)["status"] == "queued"
+
+
+def test_retries_are_capped_and_a_checkpoint_starts_the_count_again(ada, machine, job_id):
+    for _ in range(2):
+        machine.take(job_id).finish("failed", retry=True)
+    progressing = machine.take(job_id)
+    progressing.commit("checkpoint", 1)
+    progressing.finish("failed", retry=True)
+    machine.take(job_id).finish("failed", retry=True)
+    assert ada.job(job_id)["status"] == "queued"
+
+    machine.take(job_id).finish("failed", retry=True)
+
+    assert ada.job(job_id)["error"]["message"] == "3 attempts in a row failed. The last one: It broke."
+
+
+def test_a_users_mistake_is_not_retried_and_shows_its_traceback(ada, machine, job_id):
+    machine.take(job_id).finish("failed", traceback="Traceback <here>")
+
+    assert ada.job(job_id)["error"] == {"code": "broke", "message": "It broke.", "traceback": "Traceback <here>"}
+    assert "Traceback &lt;here&gt;" in ada.browser().get(f"/jobs/{job_id}").text
+
+
+def test_handing_back_never_counts_as_a_failure(ada, machine, job_id):
+    for _ in range(4):
+        machine.take(job_id).finish("stopped")
+
+    assert ada.job(job_id)["status"] == "queued"
+
+
+def test_success_needs_a_result_and_a_commit_needs_its_files(machine, job_id):
+    run = machine.take(job_id)
+    manifest = run.store("result", 1)
+    manifest["manifest"]["files"][0]["size"] += 1
+
+    assert "holds 7 bytes" in run.refusal("POST", "commit", manifest, 409)["message"]
+    assert "committed its result" in run.refusal("POST", "finish", {"outcome": "succeeded"}, 409)["message"]
+
+
+@pytest.mark.parametrize("state", ["validating", "queued", "assigned", "running", "paused"])
+def test_cancel_works_in_every_state(ada, machine, state):
+    job_id = ada.call("POST", "jobs", ada.spec())["id"] if state == "validating" else ada.validated_job()
+    if state == "assigned":
+        schedule(timezone.now())
+    run = machine.take(job_id) if state in ("running", "paused") else None
+    if state == "paused":
+        ada.call("POST", f"jobs/{job_id}/pause")
+
+    assert ada.call("POST", f"jobs/{job_id}/cancel")["status"] == "cancelled"
+
+    if run:
+        assert (run.report()["order"], free_gpus(ada)) == ("cancel", 1)
+        run.finish("stopped")
+    schedule(timezone.now())
+    assert (ada.call("POST", f"jobs/{job_id}/cancel")["status"], free_gpus(ada)) == ("cancelled", 2)
+
+
+def test_a_job_that_has_ended_stays_as_it_is(ada, machine, job_id):
+    machine.take(job_id).finish("failed")
+
+    for action in ("cancel", "pause", "resume"):
+        assert "failed" in ada.refusal("POST", f"jobs/{job_id}/{action}", status=409)["message"]
+
+
+def test_a_resumed_job_waits_until_its_pause_has_been_stored(ada, machine, job_id):
+    run = machine.take(job_id)
+    ada.call("POST", f"jobs/{job_id}/pause")
+    ada.call("POST", f"jobs/{job_id}/resume")
+    assert run.report(devices_released=True)["order"] == "pause"
+    schedule(timezone.now())
+    assert (Attempt.objects.count(), free_gpus(ada)) == (1, 2)
+
+    run.commit("checkpoint", 7)
+    run.finish("stopped")
+
+    assert machine.take(job_id).grant["checkpoints"][0]["step"] == 7
+
+
+def test_tidying_keeps_the_newest_checkpoints_and_an_upload_in_flight(ada, machine, job_id, home):
+    run = machine.take(job_id)
+    for step in (1, 2, 3):
+        run.commit("checkpoint", step)
+    run.store("checkpoint", 4)
+
+    def folders_after_tidying():
+        checkpoints.tidy(job_id)
+        return sorted(path.name for path in home.rglob("checkpoint-*"))
+
+    assert folders_after_tidying() == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
+    run.finish("failed")
+    assert folders_after_tidying() == ["checkpoint-2", "checkpoint-3"]
+
+
+def test_a_ticket_works_only_for_its_own_attempt(ada, machine, job_id):
+    ours, theirs = machine.take(job_id), machine.take(ada.validated_job())
+    ticket = {"ticket": ours.grant["train_files"][0]["ticket"]}
+
+    assert Client().get(ours.call("POST", "sign-download", ticket)["url"]).status_code == 200
+    assert "not issued to this attempt" in theirs.refusal("POST", "sign-download", ticket)["message"]
+
+
+def test_revoking_a_workers_token_cuts_off_its_attempts(machine, job_id):
+    run = machine.take(job_id)
+    machine.row.revoked = True
+    machine.row.save()
+
+    assert run.refusal("POST", "report", {}, 401)["code"] == "invalid_token"
+
+
+def test_text_that_postgresql_refuses_is_replaced(machine, job_id):
+    machine.take(job_id).report({"type": "log", "message": "a\0b"})
+
+    assert Job.objects.get().events.latest("number").data["message"] == "a\ufffdb"

@@ -1,0 +1,50 @@
+"""Enough of the Hugging Face Hub's HTTP API to serve one model folder under three names."""
+
+import hashlib
+import json
+import re
+from urllib.parse import urlsplit
+
+REVISION = "0123456789abcdef0123456789abcdef01234567"
+TOKEN = "hf_the_only_token_that_works"
+PUBLIC, GATED, PICKLED = "acme/tiny", "acme/gated", "acme/pickled"
+
+
+class Hub:
+    def __init__(self, model_folder):
+        self.tokens = {TOKEN}
+        self.downloads = []
+        self.is_down = False
+        self._files = {path.name: path.read_bytes() for path in model_folder.iterdir()}
+        self._files |= {"modeling_custom.py": b"raise SystemExit", "pytorch_model.bin": b"not to be unpickled"}
+
+    def __call__(self, method, path, headers, body):
+        if self.is_down:
+            return 503, {}, b""
+        found = re.fullmatch(r"(/api/models)?/(\w+/\w+)(?:/(revision|tree|resolve)/(\w+)/?(.*))?", urlsplit(path).path)
+        if not found or found[2] not in (PUBLIC, GATED, PICKLED):
+            return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        _, model, route, _, name = found.groups()
+        files = {key: data for key, data in self._files.items() if model != PICKLED or "safetensors" not in key}
+        if route == "tree":
+            return _json(
+                [{"type": "file", "path": key, "size": len(data), "oid": _oid(data)} for key, data in files.items()]
+            )
+        if route != "resolve":
+            siblings = [{"rfilename": key} for key in files]
+            size = {"parameters": {"F32": 100_000}, "total": 100_000}
+            gated = model == GATED and "manual"
+            return _json({"id": model, "sha": REVISION, "gated": gated, "siblings": siblings, "safetensors": size})
+        if model == GATED and headers.get("Authorization", "").removeprefix("Bearer ") not in self.tokens:
+            return 401, {"X-Error-Code": "GatedRepo"}, b""
+        if method == "GET":
+            self.downloads.append(name)
+        return 200, {"X-Repo-Commit": REVISION, "ETag": f'"{_oid(files[name])}"'}, files[name]
+
+
+def _oid(data):
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+def _json(value):
+    return 200, {"Content-Type": "application/json"}, json.dumps(value).encode()

@@ -1,0 +1,103 @@
+"""Starting real programs on free loopback ports, and waiting for them."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def find_program(name):
+    """Its path. Without it the test is skipped, or under CI failed."""
+    folders = [ROOT / ".tools/bin", *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)]
+    if path := shutil.which(name, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]])):
+        return path
+    message = f"{name} is not installed; .ci/run shows where to get it"
+    return pytest.fail(message) if os.environ.get("CI") == "true" else pytest.skip(message)
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def wait_for(condition, what, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Gave up waiting for {what}"
+        time.sleep(0.1)
+    return result
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def clean_environment(**extra):
+    """This process's environment, less anything that would point a server at a developer's own setup."""
+    ours = ("TUNEYARD_", "DJANGO_", "DATABASE_URL", "REDIS_URL", "AWS_ACCESS", "AWS_SECRET", "WANDB_", "HF_HUB_OFFLINE")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    # One thread is the quickest for the tiny model, and makes runs comparable bit for bit.
+    return kept | {"OMP_NUM_THREADS": "1"} | {name: str(value) for name, value in extra.items()}
+
+
+class Program:
+    def __init__(self, command, log, environment=None, **options):
+        self.log = log
+        with log.open("ab") as output:
+            self.process = subprocess.Popen(
+                [str(part) for part in command],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                cwd=log.parent,
+                **options,
+            )
+
+    def wait_until(self, condition, what):
+        def checked():
+            assert self.process.poll() is None, f"It exited while waiting for {what}:\n{self.log.read_text()[-4000:]}"
+            return condition()
+
+        return wait_for(checked, what)
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+
+    def descendant(self, module):
+        """The one that runs `python -m module`."""
+        for process in self.descendants():
+            with contextlib.suppress(psutil.Error):
+                if module in process.cmdline():
+                    return process
+        return None
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.process.wait(120)
+
+    def kill(self):
+        descendants = self.descendants()
+        self.process.kill()
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -1,0 +1,100 @@
+"""The REST API as a user's script would call it, with plain httpx."""
+
+import hashlib
+import json
+
+import httpx
+
+from tests.support.processes import wait_for
+
+ENDED = ("succeeded", "failed", "cancelled")
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def chat_rows(count=24):
+    return [
+        {"messages": [{"role": "user", "content": f"Ticket {number}"}, {"role": "assistant", "content": "billing"}]}
+        for number in range(count)
+    ]
+
+
+def answer_rows(count=8):
+    return [{"messages": {"role": "user", "content": f"Q{number}"}, "gt_answer": "7"} for number in range(count)]
+
+
+class Rest:
+    def __init__(self, url, key):
+        self.url = url
+        self.http = httpx.Client(
+            base_url=f"{url}/api/v1", headers={"Authorization": f"Bearer {key}"}, timeout=120, trust_env=False
+        )
+
+    def call(self, method, path, **options):
+        response = self.http.request(method, path, **options)
+        assert response.is_success, response.text
+        return response.json() if response.content else None
+
+    def all(self, path):
+        page, results = {"next": path}, []
+        while page["next"]:
+            page = self.call("GET", page["next"])
+            results += page["results"]
+        return results
+
+    def settled(self, dataset):
+        def read():
+            current = self.call("GET", f"datasets/{dataset['id']}")
+            return current if current["status"] != "validating" else None
+
+        return wait_for(read, "the dataset to be read")
+
+    def upload(self, rows):
+        return self.settled(self.call("POST", "datasets", files={"file": ("rows.jsonl", jsonl(rows))}))
+
+    def submit(self, dataset, model="tiny", **spec):
+        return self.call("POST", "jobs", json={"model": model, "datasets": [dataset["id"]], **spec})["id"]
+
+    def wait(self, job_id, condition):
+        def read():
+            job = self.call("GET", f"jobs/{job_id}")
+            assert condition(job) or job["status"] not in ENDED, (job["status"], job["error"], self.log(job_id))
+            return job if condition(job) else None
+
+        return wait_for(read, f"job {job_id}", 400)
+
+    def succeeded(self, job_id):
+        return self.wait(job_id, lambda job: job["status"] == "succeeded")
+
+    def log(self, job_id):
+        return "\n".join(event["message"] for event in self.all(f"jobs/{job_id}/events") if event["type"] == "log")
+
+    def download(self, job_id, folder):
+        """Each artifact through its signed URL, with no key, checked against its hash."""
+        folder.mkdir(exist_ok=True)
+        for artifact in self.all(f"jobs/{job_id}/artifacts"):
+            content = httpx.get(artifact["url"], trust_env=False).raise_for_status().content
+            assert (len(content), hashlib.sha256(content).hexdigest()) == (artifact["size"], artifact["sha256"])
+            (folder / artifact["name"]).write_bytes(content)
+        return folder
+
+    def weights_sha256(self, job_id):
+        artifacts = {item["name"]: item["sha256"] for item in self.all(f"jobs/{job_id}/artifacts")}
+        return artifacts["adapter_model.safetensors"]
+
+
+def loss_of_reply(model_folder, adapter_folder):
+    """On a row of `chat_rows`, for the base and the tuned model, with plain peft and transformers."""
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(adapter_folder)
+    prompt = tokenizer.apply_chat_template(chat_rows()[0]["messages"][:1], add_generation_prompt=True)["input_ids"]
+    reply = [*tokenizer.encode("billing"), tokenizer.eos_token_id]
+    batch = {"input_ids": torch.tensor([prompt + reply]), "labels": torch.tensor([[-100] * len(prompt) + reply])}
+    model = AutoModelForCausalLM.from_pretrained(model_folder)
+    base = model(**batch).loss.item()
+    return base, PeftModel.from_pretrained(model, adapter_folder)(**batch).loss.item()

@@ -1,0 +1,97 @@
+"""PostgreSQL, Redis and SeaweedFS, started from the commands and settings in docker-compose.yml."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+from tests.support.processes import ROOT, Program, clean_environment, find_program, free_ports, listens
+
+
+def compose_config(env_file):
+    command = [find_program("docker-compose"), "--file", ROOT / "docker-compose.yml", "--env-file", env_file]
+    command += ["--profile", "cpu", "config", "--format", "json"]
+    return subprocess.run(command, capture_output=True, text=True, env=clean_environment())
+
+
+def compose_services(folder):
+    """As Compose resolves them, with secrets from `make .env`."""
+    subprocess.run(["make", "--file", ROOT / "Makefile", ".env"], cwd=folder, check=True, capture_output=True)
+    resolved = compose_config(folder / ".env")
+    assert resolved.returncode == 0, resolved.stderr
+    return json.loads(resolved.stdout)["services"]
+
+
+@contextmanager
+def postgres(service, logs):
+    """Yields its port."""
+    initdb, settings, [port] = Path(find_program("initdb")), service["environment"], free_ports(1)
+    # PostgreSQL refuses to run as root, and no other user may enter pytest's folders.
+    user = "nobody" if os.geteuid() == 0 else None
+    with tempfile.TemporaryDirectory(prefix="tuneyard-postgres-") as folder:
+        data, password = Path(folder, "data"), Path(folder, "password")
+        password.write_text(settings["POSTGRES_PASSWORD"])
+        if user:
+            shutil.chown(folder, user)
+        run = {"user": user, "cwd": folder, "check": True, "capture_output": True}
+        access = ["--username", settings["POSTGRES_USER"], "--pwfile", password, "--auth", "scram-sha-256"]
+        subprocess.run([initdb, data, "--no-sync", "--encoding", "UTF8", "--locale", "C", *access], **run)
+        server = initdb.resolve().with_name("postgres")
+        create = f"CREATE DATABASE {settings['POSTGRES_DB']}".encode()
+        subprocess.run([server, "--single", "-D", data, "postgres"], input=create, **run)
+        command = [server, "-D", data, "-h", "127.0.0.1", "-p", port, "-k", folder, "-F"]
+        program = Program(command, logs / "postgres.log", user=user)
+        try:
+            program.wait_until(lambda: "ready to accept" in program.log.read_text(), "PostgreSQL")
+            yield port
+        finally:
+            program.kill()
+
+
+@contextmanager
+def redis(service, logs):
+    """Yields its port."""
+    [port] = free_ports(1)
+    command = [find_program("redis-server"), *service["command"][1:], "--bind", "127.0.0.1", "--port", port]
+    program = Program(command, logs / f"redis-{port}.log")
+    try:
+        program.wait_until(lambda: listens(port), "Redis")
+        yield port
+    finally:
+        program.kill()
+
+
+@contextmanager
+def seaweedfs(service, logs):
+    """Yields its S3 port."""
+    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    with tempfile.TemporaryDirectory(prefix="tuneyard-weed-") as folder:
+        # Of a flag that is given twice, the later one counts.
+        here = [f"-dir={folder}", "-s3.ip.bind=127.0.0.1", *(f"-{name}={port}" for name, port in ports.items())]
+        here += [f"-{part}.localSocket={folder}/{part}.sock" for part in ("s3", "filer")]
+        here += ["-master.volumeSizeLimitMB=64", "-volume.max=100"]
+        command = [find_program("weed"), *service["command"], *here]
+        program = Program(command, logs / f"seaweedfs-{secrets.token_hex(2)}.log", os.environ | service["environment"])
+        health = service["healthcheck"]["test"][-1].replace("8333", str(ports["s3.port"]))
+        try:
+            program.wait_until(lambda: answers(health), "SeaweedFS")
+            yield ports["s3.port"]
+        finally:
+            program.kill()
+            for port in ports.values():
+                for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                    leftover.unlink()
+
+
+def answers(url):
+    try:
+        return httpx.get(url, trust_env=False).is_success
+    except httpx.TransportError:
+        return False

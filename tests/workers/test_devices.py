@@ -1,0 +1,79 @@
+"""NVML's calls are replaced here, so these check our rules and not the driver."""
+
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from tuneyard.spec.errors import UserError
+from tuneyard.workers.devices import find_devices
+from tuneyard.workers.environment import without_credentials
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    cards = [SimpleNamespace(uuid=f"GPU-{name}", total=80 * 2**30, used=0, processes=[]) for name in ("aa", "bb", "cc")]
+    calls = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: len(cards),
+        "nvmlDeviceGetHandleByIndex": lambda index: cards[index],
+        "nvmlDeviceGetUUID": lambda card: card.uuid,
+        "nvmlDeviceGetName": lambda card: "NVIDIA H100",
+        "nvmlDeviceGetMemoryInfo": lambda card, version=None: card,
+        "nvmlDeviceGetComputeRunningProcesses": lambda card: card.processes,
+    }
+    for name, call in calls.items():
+        monkeypatch.setattr(pynvml, name, call)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return cards
+
+
+def test_a_gpu_is_occupied_by_another_process_or_its_memory_but_not_by_us(cards):
+    cards[0].processes = ["someone's notebook"]
+    cards[1].used = 30 * 2**30
+    devices = find_devices("auto")
+
+    assert [device.occupied for device in devices.survey(ours=set())] == [True, True, False]
+    assert [device.occupied for device in devices.survey(ours={1})] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "visible", "indexes"), [("2,0", None, [0, 2]), ("auto", "1", [1]), ("gpu", "GPU-cc,0", [0, 2])]
+)
+def test_the_flag_or_the_variable_picks_the_cards(cards, monkeypatch, wanted, visible, indexes):
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    devices = find_devices(wanted)
+
+    assert [device.index for device in devices.survey(set())] == indexes
+    assert devices.environment(indexes[-1:]) == {"CUDA_VISIBLE_DEVICES": cards[indexes[-1]].uuid}
+
+
+def test_without_a_visible_gpu_only_auto_falls_back_to_the_cpu(cards, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+    assert [device.product for device in find_devices("auto").survey(set())] == ["CPU"]
+    with pytest.raises(UserError, match="No NVIDIA GPU is visible"):
+        find_devices("gpu")
+
+
+@pytest.mark.parametrize(
+    ("wanted", "words"), [("7", "this machine has 3"), ("cpu:0", "not understood"), ("", "not under")]
+)
+def test_a_wrong_flag_is_explained(cards, wanted, words):
+    with pytest.raises(UserError, match=words):
+        find_devices(wanted)
+
+
+def test_a_trainers_environment_holds_no_credentials():
+    secrets = [
+        "TUNEYARD_WORKER_TOKEN",
+        "DATABASE_URL",
+        "REDIS_URL",
+        "AWS_SECRET_ACCESS_KEY",
+        "HF_TOKEN",
+        "WANDB_API_KEY",
+    ]
+    needed = {"PATH": "/bin", "HF_HOME": "/models", "NCCL_DEBUG": "INFO"}
+
+    assert without_credentials(dict.fromkeys(secrets, "secret") | needed) == needed
