@@ -9,7 +9,7 @@ from django.core.management import call_command
         ("POST", "jobs", b"{", 400, "JSON parse error"),
         ("POST", "jobs", b"[]", 400, "must be a JSON object"),
         ("POST", "jobs", b"[" * 100_000, 400, "nested too deeply"),
-        ("POST", "jobs", b"", 400, "model: Field required"),
+        ("POST", "jobs", b"", 400, "model: This is required"),
         ("POST", "datasets", b"{}", 400, "multipart field `file`"),
         ("GET", "jobs/", None, 404, "no trailing slash"),
         ("GET", "jobs/%00", None, 404, "nothing with this id"),

@@ -46,8 +46,8 @@ def server():
 
 def test_events_wait_out_an_outage_in_order_and_without_secrets(server):
     server.status = 503
-    server.reporter.info("one")
-    server.reporter.info("the key is s3cret")
+    server.reporter.warn("one")
+    server.reporter.warn("the key is s3cret")
     wait_for(lambda: server.refusals > 2, "some refusals")
     assert not server.reporter.flush(0)
 

@@ -4,6 +4,7 @@ import os
 import socket
 import warnings
 from enum import StrEnum
+from types import FrameType
 from typing import Annotated
 
 import typer
@@ -100,8 +101,14 @@ def server_children(host: str, port: int) -> list[Child]:
 def _serve_web(host: str, port: int) -> None:
     import uvicorn
 
-    # Open event streams would hold a shutdown for ever; their clients reconnect.
-    uvicorn.run(
+    from tuneyard.platform.streaming import shutting_down
+
+    class Server(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            shutting_down.set()
+            super().handle_exit(sig, frame)
+
+    config = uvicorn.Config(
         "tuneyard.platform.asgi:application",
         host=host,
         port=port,
@@ -112,6 +119,7 @@ def _serve_web(host: str, port: int) -> None:
         timeout_graceful_shutdown=2,
         timeout_keep_alive=30,
     )
+    Server(config).run()
 
 
 def _run_tasks() -> None:

@@ -6,6 +6,7 @@ from tuneyard.frontend.views import account, datasets, job_form, jobs, team
 
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="jobs")),
+    path("favicon.ico", RedirectView.as_view(url="/static/tuneyard/icon.svg")),
     path("sign-in", auth.LoginView.as_view(template_name="accounts/sign_in.html"), name="sign-in"),
     path("sign-out", auth.LogoutView.as_view(), name="sign-out"),
     path("invitations/<token>", team.invitation, name="invitation"),

@@ -35,6 +35,7 @@ class OwnBucket(Settings):
     browser_endpoint: Endpoint | None = None
     """Where users reach the store under another address."""
     s3_region: str = Field("us-east-1", pattern=r"^[a-zA-Z0-9]([a-zA-Z0-9-]{0,60}[a-zA-Z0-9])?$")
+    """Default: us-east-1, which most stores other than AWS accept."""
     access_key_id: str = Field(pattern=r"^[!-~]{1,255}$")
     secret_access_key: SecretStr = Field(min_length=1, max_length=500)
 

@@ -1,5 +1,6 @@
 """Streaming under ASGI, where Django would read a plain iterator to its end before sending any of it."""
 
+import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TypeVar
 
@@ -7,6 +8,9 @@ from asgiref.sync import sync_to_async
 from django.db import connections
 
 Result = TypeVar("Result")
+
+# An event stream has no end of its own, and would hold up the web process's exit. Its clients reconnect.
+shutting_down = threading.Event()
 
 
 async def off_loop(function: Callable[[], Result]) -> Result:

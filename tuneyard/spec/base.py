@@ -11,6 +11,15 @@ from tuneyard.spec.errors import UserError
 
 Model = TypeVar("Model", bound=BaseModel)
 
+_PLAINER = {
+    "missing": "This is required",
+    "int_parsing": "Give a whole number",
+    "int_from_float": "Give a whole number",
+    "float_parsing": "Give a number, such as 0.5 or 1e-4",
+    "model_type": "Give a group of settings, as {name: value}",
+    "string_pattern_mismatch": "It holds characters that are not allowed here, or is not of the usual form. Check it",
+}
+
 
 class Message(BaseModel):
     """Passed between our processes. Unknown keys are ignored, so that the two ends can be upgraded in turn."""
@@ -81,7 +90,7 @@ def parse(model: type[Model], data: Any) -> Model:
         fields: dict[str, str] = {}
         for detail in error.errors():
             path = ".".join(str(part) for part in detail["loc"])
-            fields.setdefault(path, detail["msg"].removeprefix("Value error, ").rstrip(".") + ".")
-        fields = {path: text.replace("?.", "?") for path, text in fields.items()}
+            text = _PLAINER.get(detail["type"]) or detail["msg"].removeprefix("Value error, ")
+            fields.setdefault(path, text if text.endswith((".", "?")) else f"{text}.")
         message = " ".join(f"{path}: {text}" if path else text for path, text in fields.items())
         raise UserError(message, fields={path: text for path, text in fields.items() if path}) from None

@@ -101,7 +101,7 @@ class Evaluation(Settings):
     """A dataset to evaluate on, in place of a held-out share."""
     samples: int = Field(3, ge=0, le=32, title="Sample replies")
     """How many evaluation prompts both models answer, to be shown side by side."""
-    sample_tokens: int = Field(128, ge=1, le=32_768, title="Longest sample reply, in tokens")
+    sample_tokens: int = Field(128, ge=1, le=32_768, title="Longest sample, in tokens")
     """For SFT. GRPO's samples are as long as its replies."""
 
 
@@ -124,6 +124,7 @@ class Grpo(Settings):
 
 class Wandb(Settings):
     project: Name = Field("tuneyard", title="W&B project")
+    """The project that the run goes in. With `tracking.wandb` left out, nothing is sent to W&B."""
     entity: Name | None = Field(None, title="W&B entity")
     """Default: the key's default entity."""
     api_key: SecretStr | None = Field(None, exclude=True, max_length=500, title="W&B key")

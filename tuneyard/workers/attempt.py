@@ -67,7 +67,6 @@ class AttemptRun:
         if path := cache.find(grant.model, grant.model_is_restricted, grant.hub_token):
             return path
         self._reporter.emit(Phase(phase="downloading_model"))
-        self._reporter.info(f"Downloading {grant.model.name} at revision {grant.model.revision[:12]}.")
         return cache.download(grant.model, grant.model_is_restricted, grant.hub_token)
 
     def _write_task(self, model_path: Path) -> None:

@@ -51,9 +51,6 @@ class Reporter:
             self._waiting.append(Event(number=self._count, time=at or time.time(), body=body))
             self._changed.notify_all()
 
-    def info(self, message: str) -> None:
-        self.emit(Log(message=message))
-
     def warn(self, message: str) -> None:
         self.emit(Log(level="warning", message=message))
 

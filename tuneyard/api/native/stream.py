@@ -9,7 +9,7 @@ from typing import Any
 
 from tuneyard.jobs import events
 from tuneyard.jobs.models import Event, Job
-from tuneyard.platform.streaming import off_loop, release_request_connection
+from tuneyard.platform.streaming import off_loop, release_request_connection, shutting_down
 
 POLL_SECONDS = 0.3
 KEEP_ALIVE_SECONDS = 15
@@ -27,7 +27,7 @@ async def event_stream(job_id: str, after: int) -> AsyncIterator[str]:
     await release_request_connection()
     yield "retry: 1000\n\n"
     sent_at = time.monotonic()
-    while True:
+    while not shutting_down.is_set():
         batch, ended = await off_loop(partial(_read, job_id, after))
         if batch:
             after, sent_at = batch[-1]["number"], time.monotonic()

@@ -7,6 +7,8 @@ from typing import Any
 from django import template
 from django.utils.html import format_html
 
+from tuneyard.spec.dataset import Problem
+
 register = template.Library()
 
 
@@ -55,6 +57,13 @@ def as_json(value: Any) -> str:
 @register.filter
 def largest(items: list[Any], attribute: str) -> float:
     return max(item[attribute] if isinstance(item, dict) else getattr(item, attribute) for item in items)
+
+
+@register.filter
+def weightiest(problems: list[Problem]) -> list[Problem]:
+    """Errors first, and within a level the totals before the single lines."""
+    levels = ["error", "warning", "notice"]
+    return sorted(problems, key=lambda problem: (levels.index(problem.level), problem.line is not None))
 
 
 @register.filter

@@ -84,9 +84,11 @@ class Job(Validated):
 
     @property
     def seconds_left(self) -> float | None:
-        if self.status != self.Status.RUNNING or self.seconds_per_step is None or self.total_steps is None:
+        """Of training. Nothing is known of how long the evaluation and the upload will take."""
+        steps_left = (self.total_steps or 0) - self.step
+        if self.status != self.Status.RUNNING or self.seconds_per_step is None or steps_left <= 0:
             return None
-        return (self.total_steps - self.step) * self.seconds_per_step
+        return steps_left * self.seconds_per_step
 
 
 class JobInput(models.Model):

@@ -16,6 +16,7 @@ function showWhatApplies() {
     if (control(name).options) control(name).options[0].text = `Default (${{ true: "yes", false: "no" }[value] ?? value})`;
     else control(name).placeholder = value;
   }
+  if (control("tuning.rank").value > 0) control("tuning.alpha").placeholder = 2 * control("tuning.rank").value;
   control("other_model").hidden = control("model").value !== "";
   $("#model-note").textContent = control("model").selectedOptions[0].dataset.note ?? "";
   $("#offline-type").hidden = $("[name='resources.gpu_type']:checked")?.dataset.online !== "0";
