@@ -32,7 +32,6 @@ SYNTAX = [*'{}[]",:;\t\r\n \\#\0é1', "prompt", "text", "answer", '"prompt":', '
 options = st.fixed_dictionaries(
     {"method": st.sampled_from([None, "sft", "grpo", "dpo"])},
     optional={
-        "require_answer": st.booleans(),
         "columns": st.sampled_from([{}, {}, {"prompt": "prompt.0"}, {"text": "column1"}, {"messages": "input"}]),
         "templates": st.sampled_from([{}, {}, {"completion": "{answer} {{x}}"}, {"system": "Be brief"}]),
     },

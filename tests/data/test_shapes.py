@@ -223,9 +223,8 @@ class TestMethods:
         assert read([{"problem": "?", "solution": "Add.", "answer": "42"}], method="sft").replies == ["Add."]
 
     @pytest.mark.parametrize("record", [chat(user("Hi")), {"prompt": "Hi"}])
-    def test_grpo_needs_an_answer_unless_told_otherwise(self, record):
+    def test_grpo_needs_an_answer(self, record):
         assert "no answer" in read([record], method="grpo").only("error").message
-        assert read([record], method="grpo", require_answer=False).rows == [{"prompt": [user("Hi")]}]
 
     @pytest.mark.parametrize(
         ("record", "method", "words"),

@@ -37,7 +37,6 @@ Delimiter = Annotated[str | None, _read_option(help="The character between cells
 Header = Annotated[bool | None, _read_option("--header/--no-header", help="Whether the first row names the columns.")]
 SkipLines = Annotated[int | None, _read_option(help="How many lines stand above the table.")]
 Sheet = Annotated[str | None, _read_option(help="The workbook's sheet to read.")]
-RequireAnswer = Annotated[bool, _read_option(help="Whether a GRPO row must have an answer.")]
 
 
 @app.command()
@@ -57,10 +56,9 @@ def check(
     header: Header = None,
     skip_lines: SkipLines = None,
     sheet: Sheet = None,
-    require_answer: RequireAnswer = True,
 ) -> None:
     """Say what would go wrong in training. Exits with 0 when every row is usable, else with 1."""
-    options = _options(method, column, template, encoding, delimiter, header, skip_lines, sheet, require_answer)
+    options = _options(method, column, template, encoding, delimiter, header, skip_lines, sheet)
     if max_tokens is not None and model is None:
         raise UserError("--max-tokens needs a tokenizer to count with. Add --model.")
     preflight = None
@@ -115,10 +113,9 @@ def convert(
     header: Header = None,
     skip_lines: SkipLines = None,
     sheet: Sheet = None,
-    require_answer: RequireAnswer = True,
 ) -> None:
     """Print the rows as canonical JSONL. Problems go to standard error, and a dropped row makes the exit status 1."""
-    options = _options(method, column, template, encoding, delimiter, header, skip_lines, sheet, require_answer)
+    options = _options(method, column, template, encoding, delimiter, header, skip_lines, sheet)
     with _data_extra(), _seekable(file) as source, _created(report_path, source) as problems:
         from tuneyard.data.validate import validate
 
@@ -144,7 +141,6 @@ def _options(
     header: bool | None,
     skip_lines: int | None,
     sheet: str | None,
-    require_answer: bool,
 ) -> ReadOptions:
     given = {
         "method": method and method.lower(),
@@ -155,7 +151,6 @@ def _options(
         "header": header,
         "skip_lines": skip_lines,
         "sheet": sheet,
-        "require_answer": require_answer,
     }
     return parse(ReadOptions, given)
 

@@ -19,4 +19,4 @@ def max_expanded_bytes(compressed_bytes: int) -> int:
 
 
 def in_words(size: int) -> str:
-    return f"{size / 2**30:.3g} GB" if size >= 2**30 else f"{size / 2**20:.4g} MB"
+    return f"{size / 2**30:.3g} GiB" if size >= 2**30 else f"{size / 2**20:.4g} MiB"

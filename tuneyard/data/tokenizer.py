@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
-# Encoding takes over a hundred times the text's size in memory, and a row may be 16 MB.
+# Encoding takes over a hundred times the text's size in memory, and a row may be 16 MiB.
 _PART_CHARACTERS = 100_000
 _BATCH_CHARACTERS = 1_000_000
 _NEIGHBOURS = 200

@@ -78,8 +78,6 @@ class ReadOptions(Settings):
     """How many lines, such as a title, come before a table. Default: detected."""
     sheet: str | None = Field(None, min_length=1, max_length=200)
     """The name of the workbook's sheet to read. Default: the only one that holds rows."""
-    require_answer: bool = True
-    """Whether a GRPO row must have an answer. Turn it off for rewards that check none."""
 
     @field_validator("encoding")
     @classmethod

@@ -20,10 +20,7 @@ _NO_REPLY = (
     "The conversation has no assistant reply, so SFT has nothing to learn, and no answer for a GRPO reward to check. "
     "Add the reply, or an `answer` column."
 )
-_NO_ANSWER = (
-    "The row has no answer for a reward to check. Add an `answer`, "
-    "or turn `require_answer` off if the job's rewards need none."
-)
+_NO_ANSWER = "The row has no answer for a reward to check. Add an `answer`, or remove the row."
 _MARKER_NOTE = None, "Where an answer is a worked solution that ends in `#### …`, only what follows the #### is kept."
 _BOXED_NOTE = None, "Where an answer is a worked solution, only what is in its last \\boxed{…} is kept."
 
@@ -31,11 +28,9 @@ _BOXED_NOTE = None, "Where an answer is a worked solution, only what is in its l
 class RowBuilder:
     """For records that have the same keys as `record`. Adds to `notes` as it goes."""
 
-    def __init__(
-        self, layout: Layout, record: Fields, notes: Notes, tool_lists: ToolLists, *, require_answer: bool
-    ) -> None:
+    def __init__(self, layout: Layout, record: Fields, notes: Notes, tool_lists: ToolLists) -> None:
         self._tool_lists = tool_lists
-        self._layout, self._notes, self._require_answer = layout, notes, require_answer
+        self._layout, self._notes = layout, notes
         self._get = {part: source.getter(record) for part, source in layout.parts.items()}
         self._label = {part: source.label for part, source in layout.parts.items()}
         self._additions = [part for part in ("input", "context") if part in layout.parts]
@@ -126,9 +121,7 @@ class RowBuilder:
         value = self._get["answer"](record) if "answer" in self._get else reply
         if answer := self._answer(value):
             return {"prompt": turns, "answer": answer}
-        if self._require_answer:
-            raise RowError(Kind.NO_ANSWER, _NO_ANSWER)
-        return {"prompt": turns}
+        raise RowError(Kind.NO_ANSWER, _NO_ANSWER)
 
     def _answer(self, value: Any) -> str | None:
         if type(value) is not str:

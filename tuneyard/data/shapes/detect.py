@@ -70,7 +70,7 @@ class Shape:
         if method == "sft":
             return Layout(method, self._one_each(wanted | {"completion": self._completion(by_prompt=bool(by_prompt))}))
         answer = found["answer"] or self._solution or found["completion"]
-        if not answer and by_prompt and self._options.require_answer and not self.has_replies():
+        if not answer and by_prompt and not self.has_replies():
             raise ShapeError(f"There is no answer for a reward to check. {self._ask('answer')}")
         return Layout(method, self._one_each(wanted | {"answer": answer}), worked_answer=not found["answer"])
 
@@ -157,7 +157,7 @@ class Shape:
             first = first[0] if isinstance(first, list) and first else first
             return "sharegpt" if isinstance(first, dict) and names.find("from", first) else "chat", methods
         if not has_reply:
-            return "prompts", [] if self._options.require_answer else ["grpo"]
+            return "prompts", []
         if prompt == "instruction":
             return "dolly" if self._named(("response",)) and self._named(names.CONTEXT) else "alpaca", methods
         return "prompt_completion" if found["completion"] else "question_answer", methods

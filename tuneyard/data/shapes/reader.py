@@ -116,7 +116,7 @@ class RowReader:
             layout = replace(layout, parts=layout.parts | shape.side_parts(layout))
         except ShapeError as error:
             raise RowError(Kind.MISSING, str(error)) from None
-        builder = RowBuilder(layout, record, self.notes, self._tool_lists, require_answer=self._options.require_answer)
+        builder = RowBuilder(layout, record, self.notes, self._tool_lists)
         self._say_what_is_used(layout, builder)
         if note is None:
             return builder.build
@@ -128,8 +128,8 @@ class RowReader:
         return build_and_warn
 
     def _missing(self, layout: Layout, record: Fields) -> list[str]:
-        parts = {part: one for part, one in layout.parts.items() if part != "answer" or self._options.require_answer}
-        return [column.label for source in parts.values() for column in source.columns if not column.locate(record)]
+        sources = layout.parts.values()
+        return [column.label for source in sources for column in source.columns if not column.locate(record)]
 
     def _own_layout(self, shape: Shape, method: Method, missing: list[str]) -> Layout:
         """For a row that is complete in another shape. A leftover `text` column does not make it so."""
