@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.data.reading import assistant, chat, read, system, table, user
-from tuneyard.data.containers.json_syntax import CLOSELY_READ_RECORDS
+from tuneyard.data.containers.json_lines import EXACTLY_READ_RECORDS
 
 HELLO = chat(user("Hi"), assistant("Hello"))
 PAIR = {"prompt": [user("Hi")], "chosen": [assistant("Hello")], "rejected": [assistant("Go")]}
@@ -183,7 +183,7 @@ class TestMessages:
 class TestExactText:
     NUMBERS = ["7", "1.50", "1e3", "1E+400", "-0.0", "123456789012345678901234567890", "9" * 5000]
 
-    @pytest.mark.parametrize("rows_before", [0, CLOSELY_READ_RECORDS + 500])
+    @pytest.mark.parametrize("rows_before", [0, EXACTLY_READ_RECORDS + 500])
     def test_numbers_keep_their_spelling(self, rows_before):
         filler = json.dumps({"prompt": "x" * 300, "answer": "3/4"}) + "\n"
         text = filler * rows_before + "".join(f'{{"prompt": "?", "answer": {number}}}\n' for number in self.NUMBERS)

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 MESSAGES = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat", "turns")
+# Gemini's name for the conversation, which other files give to plain text.
+CONTENTS = ("contents",)
 PROMPT = ("instruction", "prompt", "question", "problem", "query", "user", "human", "user_message", "user_prompt")
 # These go after the prompt. With no other prompt, `input` is the prompt.
 INPUT = ("input", "inputs", "input_text")
@@ -31,7 +33,7 @@ GOLD = (
 )
 CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output", "preferred")
 REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output", "non_preferred")
-SYSTEM = ("system", "system_prompt", "system_message")
+SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 HISTORY = ("history",)
 TOOLS = ("tools", "functions")
 TEXT = ("text",)

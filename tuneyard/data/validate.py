@@ -7,15 +7,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from io import BytesIO
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import orjson
 
 from tuneyard.data.containers.base import SAMPLE_BYTES, Container, Reading, Record
+from tuneyard.data.containers.data_frame import UNPACKED, table_rows
 from tuneyard.data.containers.detect import open_container
 from tuneyard.data.duplicates import DuplicateFinder
+from tuneyard.data.garbled import find_garbled
 from tuneyard.data.limits import MAX_ROW_BYTES
 from tuneyard.data.problems import FileError, Kind, ProblemLog, RowError
 from tuneyard.data.shapes.messages import is_messages
@@ -178,6 +180,11 @@ class _Validation:
                     break
         except FileError as error:
             rest = _raising(error)
+        if len(head) == 1 and (table := table_rows(head[0][1])):
+            self._log.about_file("notice", UNPACKED)
+            unpacked = ((number, row, 0) for number, row in enumerate(table, 1))
+            head[:] = islice(unpacked, HEAD_RECORDS)
+            rest = chain(unpacked, rest)
         if readable := [(line, value) for line, value, _ in head if type(value) is dict]:
             self._reader.settle([value for _, value in readable], readable[0][0])
         return chain(head, rest)
@@ -194,6 +201,9 @@ class _Validation:
         block = b"".join(rows)
         for index, kind, message in find_placeholders(rows, block):
             self._log.about_row(lines[index], kind, message)
+        # Such damage runs through a whole file, so the first batch shows it.
+        if not self._report.valid and (garbled := find_garbled(rows)):
+            self._log.about_file("warning", garbled[1], lines[garbled[0]])
         self._duplicates.add(rows, lines)
         self._report.valid += len(rows)
         if self._rows_file:
@@ -209,6 +219,9 @@ def _as_fields(value: Any) -> dict[str, Any]:
         raise value
     if isinstance(value, list) and is_messages(value):
         return {"messages": value}
+    if isinstance(value, str) and value.startswith('{"'):
+        message = "The row is JSON inside a JSON string, so it was encoded twice. Call json.dumps on it only once."
+        raise RowError(Kind.WRONG_TYPE, message)
     example = '{"prompt": "…", "completion": "…"}'
     raise RowError(Kind.WRONG_TYPE, f"The row is {kind_of(value)}. Write each row as an object, such as {example}.")
 

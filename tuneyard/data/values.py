@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,7 @@ def exact_decoder(**options: Any) -> json.JSONDecoder:
 
 
 EXACT = exact_decoder()
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s++(?=\{)""")
 _PLAIN = frozenset((str, int, bool, type(None)))
 
 
@@ -108,11 +110,18 @@ def embedded(text: str) -> Any:
             if len(text) > 200_000:
                 raise ValueError from None
             with warnings.catch_warnings(action="ignore"):
-                value = EXACT.decode(json.dumps(ast.literal_eval(text.strip())))
+                value = EXACT.decode(json.dumps(ast.literal_eval(_with_commas(text.strip()))))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
             raise ValueError(f"{error.msg.removesuffix(' at').lower()} near {near(text, error.pos)}") from None
     check_nesting(value)
     return value
+
+
+def _with_commas(text: str) -> str:
+    """numpy prints an array of objects with no commas between them, and `Dataset.to_csv` saves that."""
+    if not text.startswith("[{'"):
+        return text
+    return _STRING_OR_GAP.sub(lambda match: match[1] or "}, ", text)
 
 
 def near(text: str, position: int) -> str:

@@ -16,6 +16,7 @@ from tuneyard.data.shapes.messages import is_messages
 _PREAMBLE = re.compile(r"(?:[\s\ufeff\x1e]++|(?://|#|```)[^\r\n]*+)*+")
 _ARRAY_START = re.compile(r"""\[\s*+(?:[\[\]{"'/#]|$|(?:[-\d.]++|null|true|false)\s*+[,\]])""")
 _OBJECT_START = re.compile(r"""\{\s*+(?:["'“}]|\w++\s*+:|$)""")
+_ENCODED_TWICE = re.compile(r'"\{\\"[^\r\n]*\}"(?:[\r\n]|$)')
 # Only a value's extent matters here, and `int` refuses very long numbers.
 _STRICT = json.JSONDecoder(parse_int=str)
 
@@ -48,6 +49,8 @@ def _text_container(text: Text) -> Container:
         return JsonStream(text) if _spans_lines(head) else JsonLines(text)
     if _ARRAY_START.match(head):
         return JsonLines(text) if _first_list_is_a_row(_lines(head)) else JsonStream(text)
+    if _ENCODED_TWICE.match(head):
+        return JsonLines(text)
     if not text.head().strip() or (text.reading.options.delimiter is None and _is_one_a_line(_lines(head)[1:])):
         return JsonLines(text)
     return Delimited(text)

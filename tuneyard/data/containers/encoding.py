@@ -25,14 +25,17 @@ _LATIN = {
     "cp1250": ["ąćęłńóśźż", "áčďéěíňóřšťúůýž", "áäčďéíĺľňóôŕšťúýž", "áéíóöőúüű", "ăâîşţ", "čćđšž"],
     "cp1254": ["çğıİöşüâî"],
 }
-_SIGNS = set("‘’“”„‚–—…€£¥¢©®™°±×÷µ§•·«»\xa0\xad")
+_SIGNS = set("‘’“”„‚–—…€£¥¢©®™°±×÷µ§•·«»‹›†‡‰¶´¬\xa0\xad")
 _SIGNS_OUTSIDE_WORDS = set("¿¡¹²³¼½¾ºª")
 _LONG_RUN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{5}")
+# Quotes, dashes and no-break spaces, which the three Latin code pages share, and which do come in runs.
+_PUNCTUATION = re.compile(rb"[\x85\x91-\x97\xa0\xab\xbb]")
 _APART_FROM_WORDS = re.compile(r"(?<![^\W\d_])[^\W\d_a-zA-Z]{2,}(?![^\W\d_])")
 # Half of a UTF-8 character reads as one of these capitals, which are no word on their own.
 _LONE_CAPITAL = re.compile(r"(?<![^\W\d_])[ÂÃĂ](?![^\W\d_])")
 _CYRILLIC_WORD = re.compile("[А-ЯЁ]?[а-яё]+|[А-ЯЁ]")
 _LITTLE_EVIDENCE = 24
+_LETTERS_OF_A_LANGUAGE = 5
 
 
 def marked_encoding(start: bytes) -> tuple[str | None, int]:
@@ -109,7 +112,7 @@ def _reads_as_one_language(data: bytes, encoding: str) -> bool:
         text = data.decode(encoding)
     except UnicodeDecodeError:
         return False
-    if _LONG_RUN.search(data) or _LONE_CAPITAL.search(text) or _APART_FROM_WORDS.search(text):
+    if _LONG_RUN.search(_PUNCTUATION.sub(b" ", data)) or _LONE_CAPITAL.search(text) or _APART_FROM_WORDS.search(text):
         return False
     letters = []
     for match in re.finditer(r"[^\x00-\x7f]", text):
@@ -120,6 +123,11 @@ def _reads_as_one_language(data: bytes, encoding: str) -> bool:
     if any(all(letter in alphabet for letter in letters) for alphabet in alphabets):
         return True
     # English borrows a word from every western language, but has few accents in all.
-    western = "".join(alphabets[:-1])
-    foreign = any(_reads_as_one_language(data, other) for other in _LATIN if encoding == "cp1252" and other != encoding)
-    return encoding == "cp1252" and not foreign and all(letter in western for letter in letters)
+    if encoding != "cp1252":
+        return False
+    western = set("".join(alphabets[:-1]))
+    # `crêpe` and `jalapeño` also spell Polish letters, but a text in such a language soon uses more of them.
+    if western.issuperset(letters) and len({letter.lower() for letter in letters}) < _LETTERS_OF_A_LANGUAGE:
+        return True
+    foreign = any(_reads_as_one_language(data, other) for other in _LATIN if other != encoding)
+    return not foreign and western.union("šžŠŽ").issuperset(letters)

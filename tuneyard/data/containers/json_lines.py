@@ -11,16 +11,15 @@ import orjson
 
 from tuneyard.data import limits
 from tuneyard.data.containers.base import Container, Record, sample_is_full
-from tuneyard.data.containers.json_syntax import (
-    CLOSELY_READ_RECORDS,
-    COMMENT_STARTS,
-    COMMENTS_SKIPPED,
-    ExactParser,
-    syntax_error,
-)
+from tuneyard.data.containers.json_syntax import COMMENT_STARTS, COMMENTS_SKIPPED, ExactParser, syntax_error
 from tuneyard.data.containers.text import Text
 from tuneyard.data.problems import Kind, RowError
 from tuneyard.data.values import EXACT, too_deep, too_large
+
+# The rows that settle the shape need their numbers exact.
+EXACTLY_READ_RECORDS = 1000
+# Looking for a repeated key doubles the cost of parsing. A larger file is spot-checked until one is found.
+CLOSELY_READ_BYTES = 16 * 2**20
 
 # Joining files with `cat` leaves byte-order marks in the middle.
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x00\x1a\x1e]*")
@@ -40,6 +39,7 @@ class JsonLines(Container):
     def records(self) -> Iterator[Record]:
         number = 0
         loads = orjson.loads
+        is_small = self._text.reading.path.stat().st_size <= CLOSELY_READ_BYTES
         for lines in self._blocks():
             if lines is None:
                 number += 1
@@ -49,12 +49,14 @@ class JsonLines(Container):
                 number += len(lines)
                 continue
             # A file that keeps needing exact numbers is cheaper to parse that way at once.
-            fast = self._parser.parsed >= CLOSELY_READ_RECORDS and self._rereads * 10 < number
+            at_start = self._parser.parsed < EXACTLY_READ_RECORDS
+            fast = not at_start and self._rereads * 10 < number
+            closely = is_small or at_start or self._parser.found_repeated_key or _may_repeat_a_key(lines[0])
             for line in lines:
                 number += 1
                 if line == b"\n":
                     continue
-                if fast:
+                if fast and not (closely and _may_repeat_a_key(line)):
                     try:
                         value = loads(line)
                     except orjson.JSONDecodeError:
@@ -63,7 +65,7 @@ class JsonLines(Container):
                         self._line = line
                         yield number, value, len(line)
                         continue
-                yield from self._parse_exactly(number, line)
+                yield from self._parse_exactly(number, line, closely=closely)
 
     def reread(self) -> Any:
         self._rereads += 1
@@ -107,7 +109,7 @@ class JsonLines(Container):
         if length:
             yield [b"".join(unfinished)] if length <= limits.MAX_ROW_BYTES else None
 
-    def _parse_exactly(self, number: int, line: bytes) -> Iterator[Record]:
+    def _parse_exactly(self, number: int, line: bytes, *, closely: bool) -> Iterator[Record]:
         text = line.decode(errors="surrogateescape").rstrip("\r\n")
         position = _skip_gap(text, 0)
         while position < len(text):
@@ -115,7 +117,7 @@ class JsonLines(Container):
                 self._log.about_file("notice", COMMENTS_SKIPPED, number)
                 return
             try:
-                value, end = self._parser.parse(text, position, number)
+                value, end = self._parser.parse(text, position, number, closely=closely)
             except json.JSONDecodeError as error:
                 self.lost_rows |= bool(_ANOTHER_ROW.search(text, position))
                 yield number, syntax_error(error, f"column {error.pos + 1}"), 0
@@ -131,6 +133,14 @@ class JsonLines(Container):
                 return
             yield number, value, end - position
             position = following
+
+
+def _may_repeat_a_key(line: bytes) -> bool:
+    """A key that the parser dropped takes its quotes with it."""
+    try:
+        return orjson.dumps(orjson.loads(line)).count(b'"') != line.count(b'"')
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        return False
 
 
 def _skip_gap(text: str, position: int) -> int:

@@ -7,9 +7,6 @@ from typing import Any
 from tuneyard.data.problems import Kind, ProblemLog, RowError, quote
 from tuneyard.data.values import EXACT, check_nesting, exact_decoder, near
 
-# Looking for a repeated key doubles the cost of parsing, and a writer that repeats one does so from the start.
-CLOSELY_READ_RECORDS = 1000
-
 COMMENT_STARTS = ("//", "#", "```")
 COMMENTS_SKIPPED = "Comment lines and code fences between the rows were skipped."
 
@@ -17,17 +14,19 @@ COMMENTS_SKIPPED = "Comment lines and code fences between the rows were skipped.
 class ExactParser:
     def __init__(self, log: ProblemLog) -> None:
         self.parsed = 0
+        self.found_repeated_key = False
         self._log = log
         self._repeated: list[str] = []
         self._close_decoder = exact_decoder(object_pairs_hook=self._object)
 
-    def parse(self, text: str, start: int, line: int) -> tuple[Any, int]:
+    def parse(self, text: str, start: int, line: int, *, closely: bool = True) -> tuple[Any, int]:
         """The value at `start`, or a RowError in its place, and where it ends. Raises what `json` raises."""
         self._repeated.clear()
-        decoder = self._close_decoder if self.parsed < CLOSELY_READ_RECORDS else EXACT
+        decoder = self._close_decoder if closely else EXACT
         value, end = decoder.raw_decode(text, start)
         self.parsed += 1
         if self._repeated:
+            self.found_repeated_key = True
             message = f"The key {quote(self._repeated[0])} appears twice, and only its last value is read. Remove one."
             self._log.about_row(line, Kind.REPEATED_KEY, message)
         try:

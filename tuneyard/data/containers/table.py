@@ -19,6 +19,10 @@ Row = tuple[int, list[str] | RowError]
 HEAD_ROWS = 50
 
 _NAME = re.compile(r"(?:[^\W\d]|#)[\w.#/()%:-]{0,40}(?: [\w.#/()%-]{1,20}){0,3}(?<![.:])")
+# A workbook marks these cells as errors, and its reader reports them. In a CSV they are just text.
+_SPREADSHEET_ERRORS = frozenset(
+    ("#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!")
+)
 _NUMBERED = re.compile(r"column_?\d+")
 _MESSAGES_IN_A_CELL = re.compile(r"""\[?\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
 
@@ -67,6 +71,9 @@ class Table:
             for column, cell in record.items():
                 if cell.startswith(("[", "{")) and _MESSAGES_IN_A_CELL.match(cell):
                     record[column] = self._messages_or_text(column, cell, line)
+                elif not self._ragged and len(cell) < 10 and cell in _SPREADSHEET_ERRORS:
+                    message = f"{quote(column)} holds the spreadsheet error {cell}. Correct the cell, and save again."
+                    self._log.about_row(line, Kind.SPREADSHEET_ERROR, message)
             yield line, record, sum(map(len, cells))
         if self._failure:
             raise self._failure

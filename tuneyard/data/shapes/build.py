@@ -208,13 +208,20 @@ class RowBuilder:
     def _after_preamble(self, turns: list[Turn], record: Fields) -> list[Turn]:
         if "history" in self._get:
             turns = read_history(self._get["history"](record), self._label["history"], self._notes) + turns
-        if "system" in self._get and not is_blank(value := self._get["system"](record)):
-            system = self._text("system", value)
+        if "system" in self._get and not is_blank(value := self._get["system"](record)) and value != []:
+            system = self._system(value)
             if turns[0]["role"] != "system":
                 return [{"role": "system", "content": system}, *turns]
             if turns[0]["content"] != system:
                 self._notes.append((None, "Where a conversation has its own system message, that one is used."))
         return turns
+
+    def _system(self, value: Any) -> str:
+        if type(value) is dict:
+            value = value.get("parts") or (value["content"] if is_messages(value) and "content" in value else value)
+        if type(value) is not str and is_parts(value):
+            value = join_parts(value, quote(self._label["system"]))
+        return self._text("system", value)
 
     def _reply(self, part: str, value: Any) -> list[Turn]:
         if type(value) is not str:

@@ -114,8 +114,9 @@ class Shape:
         instructions = self._named(("instruction",))
         if instructions and self._named(names.INPUT) and self._named(("output",)) and len(prompts) == 2:
             prompts = instructions if self._named(("prompt",)) else prompts
+        contents = [one for one in self._named(names.CONTENTS) if is_messages(self._first_value(one))]
         found = {
-            "messages": self._named(names.MESSAGES) or self._nested(names.MESSAGES[:1], under=names.INPUT),
+            "messages": self._named(names.MESSAGES) or self._nested(names.MESSAGES[:1], under=names.INPUT) or contents,
             "prompt": prompts or self._named(names.INPUT),
             "completion": self._named(names.COMPLETION),
             "answer": self._gold or self._answer,

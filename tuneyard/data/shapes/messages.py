@@ -4,6 +4,7 @@ from typing import Any
 
 from tuneyard.data.names import plain
 from tuneyard.data.problems import Kind, RowError, quote
+from tuneyard.data.shapes.blocks import split_blocks
 from tuneyard.data.shapes.content import Notes, as_text, is_blank, is_parts, join_parts
 from tuneyard.data.shapes.tools import read_tool_calls
 from tuneyard.data.values import Number, check_nesting, embedded, kind_of
@@ -29,7 +30,7 @@ _FIELD_ALIASES = {
     **dict.fromkeys(_ROLE_KEYS[1:], "role"),
     **dict.fromkeys(("value", "text", "parts"), "content"),
     **dict.fromkeys(("reasoning", "thinking"), "reasoning_content"),
-    **dict.fromkeys(("train", "loss"), "weight"),
+    **dict.fromkeys(("train", "training", "loss"), "weight"),
     _CALL: "tool_calls",
 }
 _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
@@ -108,6 +109,8 @@ def _read_turn(given: Any, where: str, notes: Notes) -> list[Turn]:
             return _read_exchange(given, where, notes)
         shown = quote(as_text(name, where, []))
         raise RowError(Kind.ROLE, f"{where} has the unknown role {shown}. Use system, user, assistant or tool.")
+    if type(content) is list and (turns := split_blocks(fields | {"role": role})):
+        return [read for turn in turns for read in _read_turn(turn, where, notes)]
     if role == _CALL:
         role, content, calls = "assistant", None, calls or content
     text = content if type(content) is str else "" if content is None else _read_content(content, role, where, notes)
@@ -133,6 +136,8 @@ def _read_turn(given: Any, where: str, notes: Notes) -> list[Turn]:
 def _with_usual_keys(given: dict[str, Any], where: str) -> dict[str, Any]:
     """An alias gives way to the usual key. It then stays under its own name, and is reported as not used."""
     fields = {plain(key): value for key, value in given.items() if value is not None}
+    if is_blank(fields.get("content")) and "refusal" in fields:
+        fields["content"] = fields.pop("refusal")
     for alias, key in _FIELD_ALIASES.items():
         if alias in fields and key not in fields:
             fields[key] = join_parts(fields.pop(alias), where) if alias == "parts" else fields.pop(alias)

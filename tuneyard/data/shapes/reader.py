@@ -158,7 +158,7 @@ class UnreadRowError(RowError):
 
 
 def _check_saved_by_row(records: list[Fields]) -> None:
-    """By default, pandas saves a whole table as one object that is keyed by column, then by row number."""
+    """A table in one object that `table_rows` could not unpack, as when its columns differ in length."""
     record = records[0]
     if len(records) > 1 or len(record) < 2 or not all(isinstance(value, dict | list) for value in record.values()):
         return
