@@ -1,0 +1,63 @@
+"""The device that a measuring process runs on: its best matmul speed, and the process's peak memory."""
+
+import platform
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def find_device(cpu: bool) -> torch.device:
+    return (None if cpu else torch.accelerator.current_accelerator(check_available=True)) or torch.device("cpu")
+
+
+def working_dtype(device: torch.device) -> torch.dtype:
+    """On a CPU without hardware for it, bf16 is several times slower than fp32."""
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+def synchronized_clock(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def describe_machine(cpu: bool) -> dict[str, Any]:
+    device = find_device(cpu)
+    if device.type == "cpu":
+        capability = torch.backends.cpu.get_cpu_capability()
+        name = f"{platform.machine()} CPU ({capability}), {torch.get_num_threads()} threads, fp32"
+    else:
+        name = f"{torch.get_device_module(device).get_device_name()}, bf16"
+    return {"device": name, "cpu": device.type == "cpu", "peak_flops": _matmul_peak(device)}
+
+
+def _matmul_peak(device: torch.device) -> float:
+    """The best of several sizes, layouts and libraries: a trainer that picks a better one must not pass 100%."""
+    best = 0.0
+    for size in (512, 1024) if device.type == "cpu" else (4096, 8192):
+        left, right = torch.randn(2, size, size, device=device, dtype=working_dtype(device))
+        products = [(torch.mm, left, right), (torch.nn.functional.linear, left, right)]
+        if device.type == "cpu" and torch.backends.mkldnn.is_available():
+            products.append((torch.nn.functional.linear, left.to_mkldnn(), right.to_mkldnn()))
+        for product in products:
+            best = max(best, 2 * size**3 / min(_seconds_each(device, *product) for _ in range(5)))
+    return best
+
+
+def _seconds_each(device: torch.device, multiply: Callable[..., Any], *matrices: torch.Tensor) -> float:
+    # A GPU needs a queue of work to hide the cost of a launch.
+    count = 1 if device.type == "cpu" else 20
+    start = synchronized_clock(device)
+    for _ in range(count):
+        multiply(*matrices)
+    return (synchronized_clock(device) - start) / count

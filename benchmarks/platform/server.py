@@ -1,0 +1,102 @@
+"""`tuneyard up` on a free loopback port, with a home of its own and one model."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+MODEL_NAME = "benchmark"
+# Asking more often would take the trainer's cores, and be charged to the platform.
+JOB_POLL_SECONDS = 5
+
+
+class Api:
+    def __init__(self, http: httpx.Client) -> None:
+        self._http = http
+
+    def upload(self, rows: Path) -> str:
+        dataset = self._call("POST", "datasets", files={"file": (rows.name, rows.read_bytes())})["id"]
+        _wait(lambda: self._call("GET", f"datasets/{dataset}")["status"] != "validating", "the dataset", 300)
+        return dataset
+
+    def submit(self, dataset: str, settings: dict[str, Any]) -> str:
+        return self._call("POST", "jobs", json={"model": MODEL_NAME, "datasets": [dataset]} | settings)["id"]
+
+    def steps_when_done(self, job_id: str) -> list[dict[str, Any]]:
+        def ended() -> dict[str, Any] | None:
+            job = self._call("GET", f"jobs/{job_id}")
+            return job if job["status"] in ("succeeded", "failed", "cancelled") else None
+
+        if (job := _wait(ended, "the job", 7200, JOB_POLL_SECONDS))["status"] != "succeeded":
+            sys.exit(f"The job ended as {job['status']}: {job['error']}")
+        page, steps = {"next": f"jobs/{job_id}/events"}, []
+        while page["next"]:
+            page = self._call("GET", page["next"])
+            steps += [event for event in page["results"] if event["type"] == "step"]
+        return steps
+
+    def _call(self, method: str, path: str, **options: Any) -> Any:
+        response = self._http.request(method, path, **options)
+        if not response.is_success:
+            sys.exit(f"{method} {path} answered {response.status_code}: {response.text}")
+        return response.json()
+
+
+@contextmanager
+def running_platform(folder: Path, model: Path, cpu: bool) -> Iterator[Api]:
+    models, home, log = folder / "models", folder / "home", folder / "up.log"
+    models.mkdir(parents=True)
+    (models / MODEL_NAME).symlink_to(model)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    command = [sys.executable, "-m", "tuneyard", "up", "--home", home, "--port", str(port), "--models", models]
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [*command, "--devices", "cpu" if cpu else "auto"],
+            env=_isolated_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    def healthy() -> bool:
+        if process.poll() is not None:
+            sys.exit(f"tuneyard up exited:\n{log.read_text()[-2000:]}")
+        try:
+            return httpx.get(f"{url}/healthz", trust_env=False).is_success
+        except httpx.TransportError:
+            return False
+
+    try:
+        _wait(healthy, "tuneyard up", 300)
+        headers = {"Authorization": "Bearer " + json.loads((home / "credentials.json").read_text())["api_key"]}
+        with httpx.Client(base_url=f"{url}/api/v1", headers=headers, timeout=300, trust_env=False) as http:
+            yield Api(http)
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def _isolated_environment() -> dict[str, str]:
+    """Nothing may point this server at the user's own database, queue or storage."""
+    withheld = ("TUNEYARD_", "DJANGO_", "DATABASE_URL", "REDIS_URL", "AWS_", "WANDB_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(withheld)}
+
+
+def _wait(condition: Callable[[], Any], what: str, seconds: float, pause: float = 0.5) -> Any:
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            sys.exit(f"Gave up waiting for {what} after {seconds} seconds.")
+        time.sleep(pause)
+    return result

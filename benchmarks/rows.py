@@ -1,0 +1,92 @@
+"""The rows that the benchmarks train on. The same arguments always give the same rows."""
+
+import json
+import random
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Row = dict[str, Any]
+
+SYSTEM_PROMPT_TOKENS = 250
+TEAMS = ["billing", "shipping", "support", "sales"]
+# Common enough to be one token each in any English vocabulary, so that a count of words is a count of tokens.
+_TEXT = """
+the a she he they we each every half twice more less than then buys sells gives makes needs keeps pays counts reads
+apples books boxes cars coins days hours miles pages people friends water money price total week month market school
+garden river train order account three four five seven ten red green small large first last how many much left for with
+"""
+WORDS = _TEXT.split()
+
+
+class Problem(NamedTuple):
+    question: str
+    answer: str
+
+
+def problems(gsm8k: Path | None, count: int) -> list[Problem]:
+    """The file's first problems, or generated ones of like lengths."""
+    if gsm8k is None:
+        choose = random.Random(0)
+        return [
+            Problem(f"{_words(choose, 30, 90)}?", f"{_words(choose, 50, 190)}\n#### {choose.randrange(1000)}")
+            for _ in range(count)
+        ]
+    try:
+        records = [json.loads(line) for line in gsm8k.read_text(encoding="utf-8").split("\n") if line.strip()]
+        found = [Problem(record["question"], record["answer"]) for record in records]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SystemExit(f"{gsm8k} is not GSM8K, a JSON question and answer a line: {error!r}") from error
+    if not found:
+        raise SystemExit(f"{gsm8k} has no rows.")
+    return list(islice(cycle(found), count))
+
+
+def describe_source(gsm8k: Path | None) -> str:
+    return f"GSM8K rows from {gsm8k.name}" if gsm8k else "generated rows of GSM8K's lengths (no --gsm8k file given)"
+
+
+def solved_chats(source: list[Problem], tokenizer: Any = None) -> list[Row]:
+    return [_chat(user=problem.question, assistant=problem.answer) for problem in source]
+
+
+def questions(source: list[Problem], tokenizer: Any = None) -> list[Row]:
+    return [
+        _chat(user=problem.question) | {"gt_answer": problem.answer.rpartition("####")[2].strip().replace(",", "")}
+        for problem in source
+    ]
+
+
+def tickets(source: list[Problem], tokenizer: Any) -> list[Row]:
+    """As many rows as `source`, each a short request and a shorter reply under one long system prompt."""
+    choose = random.Random(1)
+    rules = tokenizer.encode(_words(choose, SYSTEM_PROMPT_TOKENS, SYSTEM_PROMPT_TOKENS), add_special_tokens=False)
+    system = tokenizer.decode(rules[:SYSTEM_PROMPT_TOKENS])
+    return [
+        _chat(system=system, user=_words(choose, 20, 38), assistant=json.dumps({"team": choose.choice(TEAMS)}))
+        for _ in source
+    ]
+
+
+def alpaca_length_chats(source: list[Problem], tokenizer: Any = None) -> list[Row]:
+    """As many rows as `source`, of about 55 prompt tokens (Alpaca's preamble included) and 60 reply tokens."""
+    choose = random.Random(2)
+    replies = [min(400, 1 + int(choose.expovariate(1 / 60))) for _ in source]
+    # The whole prompt is random, so a preamble that real Alpaca rows share earns us nothing here.
+    return [_chat(user=_words(choose, 40, 70), assistant=_words(choose, length, length)) for length in replies]
+
+
+def write_jsonl(path: Path, rows: list[Row]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def read_jsonl(path: Path) -> list[Row]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def _words(choose: random.Random, fewest: int, most: int) -> str:
+    return " ".join(choose.choices(WORDS, k=choose.randint(fewest, most)))
+
+
+def _chat(**turns: str) -> Row:
+    return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}

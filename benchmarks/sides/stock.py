@@ -1,0 +1,129 @@
+"""Stock TRL, unmodified, under one of the named settings."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import AutoTokenizer, TrainerCallback
+
+from benchmarks.device import find_device, peak_memory_bytes, synchronized_clock
+from benchmarks.rows import read_jsonl
+from benchmarks.sides.inputs import labelled_ids, load_base, lora_config
+from benchmarks.trial import Outcome, TimedStep, Trial, read_trial, write_outcome
+from benchmarks.workloads import STOCK_SETTINGS, StockSetting, text_reward
+
+
+class Stopwatch(TrainerCallback):
+    """Times what our trainer's `seconds` covers: from before the rollouts to after the optimizer's update."""
+
+    def __init__(self, folder: Path, device: torch.device, only_start: bool) -> None:
+        self._folder, self._device, self._only_start = folder, device, only_start
+        self._steps: list[TimedStep] = []
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not self._steps:
+            self._first_step_at = time.time()
+        if self._only_start:
+            self.on_train_end(args, state, control)
+            sys.exit()
+        self._started = synchronized_clock(self._device)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        # The Trainer also logs a summary at the end.
+        if "loss" not in logs:
+            return
+        step = TimedStep(
+            seconds=synchronized_clock(self._device) - self._started,
+            tokens=int(logs["num_tokens"]) - sum(step.tokens for step in self._steps),
+            loss=logs["loss"],
+            ended_at=time.time(),
+        )
+        if "reward" in logs:
+            step.reply_tokens, step.signal_share = logs["completions/mean_length"], 1 - logs["frac_reward_zero_std"]
+        self._steps.append(step)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        peak = peak_memory_bytes(self._device)
+        write_outcome(self._folder, Outcome(steps=self._steps, peak_bytes=peak, first_step_at=self._first_step_at))
+
+
+def shared_arguments(trial: Trial, setting: StockSetting, folder: Path) -> dict[str, Any]:
+    training, grpo = trial.spec.training, trial.spec.grpo
+    sequences = training.batch_size * (grpo.group_size if grpo else 1)
+    micro_batch = setting.micro_batch or sequences
+    return {
+        "output_dir": str(folder),
+        "max_steps": training.max_steps,
+        "learning_rate": training.learning_rate,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": sequences // micro_batch,
+        "use_cpu": trial.cpu,
+        "bf16": setting.always_bf16 or not trial.cpu,
+        "activation_checkpointing": setting.checkpoint_activations,
+        "seed": training.seed,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def sft_trainer(trial: Trial, setting: StockSetting, arguments: dict[str, Any], **parts: Any) -> Any:
+    from trl import SFTConfig, SFTTrainer
+
+    if setting.renders_text:
+        rows = [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in read_jsonl(trial.rows)]
+    else:
+        rows = labelled_ids(trial)
+    if setting.padding_free:
+        # TRL would pad the row for cuDNN, which plans anew for each shape, and count that padding as tokens.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        arguments = arguments | {"padding_free": True, "pad_to_multiple_of": None}
+    config = SFTConfig(**arguments, max_length=None, train_sampling_strategy="sequential")
+    return SFTTrainer(args=on_one_device(config), train_dataset=Dataset.from_list(rows), **parts)
+
+
+def grpo_trainer(trial: Trial, setting: StockSetting, arguments: dict[str, Any], **parts: Any) -> Any:
+    from trl import GRPOConfig, GRPOTrainer
+
+    def reward(completions: list[list[dict[str, str]]], **kwargs: Any) -> list[float]:
+        return [text_reward(messages[0]["content"]) for messages in completions]
+
+    grpo = trial.spec.grpo
+    config = GRPOConfig(
+        **arguments,
+        num_generations=grpo.group_size,
+        max_completion_length=grpo.max_completion_tokens,
+        temperature=grpo.temperature,
+        shuffle_dataset=False,
+    )
+    prompts = Dataset.from_list([{"prompt": row["messages"]} for row in read_jsonl(trial.rows)])
+    return GRPOTrainer(args=on_one_device(config), train_dataset=prompts, reward_funcs=reward, **parts)
+
+
+def on_one_device(config: Any) -> Any:
+    """With several GPUs in sight, the Trainer would use them all and multiply the batch."""
+    config._n_gpu = min(config.n_gpu, 1)
+    return config
+
+
+def main(folder: Path) -> None:
+    trial = read_trial(folder)
+    setting, device = STOCK_SETTINGS[trial.setting], find_device(trial.cpu)
+    make_trainer = grpo_trainer if trial.spec.grpo else sft_trainer
+    make_trainer(
+        trial,
+        setting,
+        shared_arguments(trial, setting, folder),
+        model=load_base(trial, device),
+        processing_class=AutoTokenizer.from_pretrained(trial.model),
+        peft_config=lora_config(trial),
+        callbacks=[Stopwatch(folder, device, trial.only_start)],
+    ).train()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

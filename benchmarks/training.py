@@ -1,0 +1,163 @@
+"""Our trainer against stock TRL, in turn and in fresh processes, on the same rows, model, LoRA and batch.
+
+    python -m benchmarks.training --gsm8k train.jsonl
+    python -m benchmarks.training --workloads sft-gsm8k --stock micro-1 padded padding-free
+    python -m benchmarks.training --random llama-3.2-1b     # one GPU, no downloads
+
+Only steps are timed, and only real tokens are counted. Exits with 1 when a target is missed.
+"""
+
+import argparse
+import tempfile
+from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks import comparison, flops, models, rows
+from benchmarks.comparison import MEMORY_WORKLOAD, Figures
+from benchmarks.device import describe_machine
+from benchmarks.options import make_parser, positive
+from benchmarks.report import Report
+from benchmarks.runner import TrialError, in_fresh_process, make_spec, run_trial, write_data
+from benchmarks.trial import Trial
+from benchmarks.workloads import STOCK_SETTINGS, WORKLOADS
+from tuneyard.data.render import Renderer
+
+TOKENIZER_PROBLEMS = 2000
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = make_parser("training", __doc__)
+    parser.add_argument("--random", choices=models.SHAPES, help="random weights in this shape, in place of --model")
+    parser.add_argument(
+        "--workloads", nargs="+", choices=[*WORKLOADS, "memory"], help="default: all; spdl-recipe only with --random"
+    )
+    parser.add_argument(
+        "--stock", nargs="+", choices=STOCK_SETTINGS, help="default: micro-1 on the CPU; padded, padding-free on a GPU"
+    )
+    parser.add_argument("--steps", type=positive, help="timed steps; default: 1 on the CPU, 20 on a GPU")
+    parser.add_argument("--warmup", type=int, help="untimed steps before them; default: 0 on the CPU, 5 on a GPU")
+    parser.add_argument("--small-budget", type=positive, default=256, help="tokens a pass, for the second memory row")
+    parser.add_argument("--cpu", action="store_true", help="use the CPU even where there is a GPU")
+    arguments = parser.parse_args()
+    if arguments.random and arguments.model:
+        parser.error("give --random or --model, not both")
+    if (arguments.warmup or 0) < 0:
+        parser.error("--warmup cannot be negative")
+    return arguments
+
+
+def fill_in_defaults(arguments: argparse.Namespace, cpu: bool) -> None:
+    arguments.cpu = cpu
+    arguments.steps = arguments.steps or (1 if cpu else 20)
+    if arguments.warmup is None:
+        arguments.warmup = 0 if cpu else 5
+    arguments.stock = arguments.stock or (["micro-1"] if cpu else ["padded", "padding-free"])
+    usual = [name for name in WORKLOADS if arguments.random or name != "spdl-recipe"]
+    arguments.workloads = arguments.workloads or [*usual, "memory"]
+
+
+def prepare_model(arguments: argparse.Namespace, scratch: Path) -> Path:
+    if not arguments.random:
+        return arguments.model or models.smollm2_folder()
+    texts = [text for problem in rows.problems(arguments.gsm8k, TOKENIZER_PROBLEMS) for text in problem]
+    texts += [" ".join(rows.WORDS + rows.TEAMS)] * TOKENIZER_PROBLEMS
+    in_fresh_process(models.write_random_model, scratch / "model", arguments.random, texts, arguments.cpu)
+    return scratch / "model"
+
+
+def choose_trainers(name: str, arguments: argparse.Namespace) -> list[tuple[str, str]]:
+    """Each side and setting once, so that the speed and memory rows share their runs."""
+    chosen = []
+    if name in arguments.workloads:
+        chosen.append(("ours", "automatic"))
+        if name == "spdl-recipe":
+            # A larger model's padded batch may not fit without checkpointing.
+            chosen += [("spdl_recipe", "plain"), ("spdl_recipe", "checkpointed")]
+        else:
+            # TRL's GRPO has no padding-free mode.
+            sft = WORKLOADS[name].method == "sft"
+            chosen += [("stock", key) for key in arguments.stock if sft or not STOCK_SETTINGS[key].padding_free]
+    if name == MEMORY_WORKLOAD and "memory" in arguments.workloads:
+        chosen += [("ours", "automatic"), ("stock", "micro-1"), ("ours", "small-budget"), ("stock", "padded")]
+    return list(dict.fromkeys(chosen))
+
+
+def plan_trials(name: str, arguments: argparse.Namespace, model: Path, scratch: Path) -> list[Trial]:
+    workload, steps = WORKLOADS[name], arguments.warmup + arguments.steps
+    problems = rows.problems(arguments.gsm8k, steps * workload.batch_size)
+    spec = make_spec(workload, steps)
+    source, tokens = write_data(
+        scratch / name, workload.make_rows(problems, Renderer.load(model).tokenizer), model, spec
+    )
+    return [
+        Trial(
+            side=side,
+            setting=setting,
+            spec=make_spec(workload, steps, token_budget=arguments.small_budget) if setting == "small-budget" else spec,
+            model=model,
+            rows=source,
+            tokens=tokens,
+            cpu=arguments.cpu,
+        )
+        for side, setting in choose_trainers(name, arguments)
+    ]
+
+
+def measure(
+    report: Report, name: str, trials: list[Trial], arguments: argparse.Namespace, peak_flops: float
+) -> dict[str, Figures]:
+    """Each trainer's medians. One that fails, as a padded batch may for lack of memory, has none."""
+    runs: dict[str, list[Figures]] = defaultdict(list)
+    for repeat in range(arguments.repeats):
+        # Every other repeat runs backwards, so that a machine that speeds up or slows down favours no side.
+        for trial in reversed(trials) if repeat % 2 else trials:
+            trainer = f"{trial.side} {trial.setting}"
+            facts = {"workload": name, "trainer": trainer, "repeat": repeat + 1}
+            try:
+                outcome = run_trial(trial)
+            except TrialError as error:
+                report.add("failures", f"{name:18} {trainer:26} FAILED with {error}", **facts, error=str(error))
+                continue
+            figures = comparison.figures_of(name, trial, outcome, arguments.warmup, peak_flops)
+            runs[trainer].append(figures)
+            report.add("runs", figures.line(name, trainer), **facts, **asdict(figures), **outcome.model_dump())
+    return {trainer: comparison.medians(figures) for trainer, figures in runs.items()}
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    machine = in_fresh_process(describe_machine, arguments.cpu)
+    fill_in_defaults(arguments, machine["cpu"])
+    report = Report(
+        arguments.json,
+        device=machine["device"],
+        matmul_peak_gflops=round(machine["peak_flops"] / 10**9, 1),
+        model=f"random {arguments.random}" if arguments.random else str(arguments.model or models.SMOLLM2),
+        rows=rows.describe_source(arguments.gsm8k),
+        steps=f"{arguments.steps} timed, after {arguments.warmup} to warm up",
+        repeats=arguments.repeats,
+        formula=flops.FORMULA,
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        model = prepare_model(arguments, Path(scratch))
+        names = [name for name in WORKLOADS if choose_trainers(name, arguments)]
+        trials = {name: plan_trials(name, arguments, model, Path(scratch)) for name in names}
+        print(comparison.HEADING, flush=True)
+        results = {name: measure(report, name, trials[name], arguments, machine["peak_flops"]) for name in names}
+
+    print(f"\nMedians\n{comparison.HEADING}")
+    for name, trainers in results.items():
+        for trainer, figures in trainers.items():
+            report.add("medians", figures.line(name, trainer), workload=name, trainer=trainer, **asdict(figures))
+    print()
+    for name, trainers in results.items():
+        if name in arguments.workloads:
+            comparison.judge_speed(report, name, trainers, arguments.cpu)
+    if "memory" in arguments.workloads:
+        comparison.judge_memory(report, results[MEMORY_WORKLOAD])
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()

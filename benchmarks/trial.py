@@ -1,0 +1,49 @@
+"""One run of one trainer in a process of its own: what it is asked to do, and what it reports."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from tuneyard.spec.job import JobSpec
+
+
+class Trial(BaseModel):
+    side: Literal["ours", "stock", "spdl_recipe"]
+    """A module of `benchmarks.sides`."""
+    setting: str
+    spec: JobSpec
+    model: Path
+    rows: Path
+    tokens: Path
+    cpu: bool
+    only_start: bool = False
+    """For stock TRL: exit as step 1 begins."""
+
+
+class TimedStep(BaseModel):
+    seconds: float
+    tokens: int
+    """Without padding, and with a shared prefix counted for each sequence."""
+    loss: float
+    ended_at: float
+    """Unix seconds."""
+    saved_share: float = 0
+    reply_tokens: float | None = None
+    signal_share: float | None = None
+    data_wait_share: float | None = None
+
+
+class Outcome(BaseModel):
+    steps: list[TimedStep]
+    peak_bytes: int
+    first_step_at: float
+    """Unix seconds."""
+
+
+def read_trial(folder: Path) -> Trial:
+    return Trial.model_validate_json((folder / "trial.json").read_bytes())
+
+
+def write_outcome(folder: Path, outcome: Outcome) -> None:
+    (folder / "outcome.json").write_text(outcome.model_dump_json())

@@ -1,0 +1,65 @@
+"""What is trained, and the stock settings that it can be trained with."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from benchmarks import rows
+
+GROUP_SIZE = 8
+REPLY_TOKENS = 48
+
+
+@dataclass(frozen=True)
+class Workload:
+    make_rows: Callable[[list[rows.Problem], Any], list[rows.Row]]
+    least_speedup: float
+    method: Literal["sft", "grpo"] = "sft"
+    batch_size: int = 8
+    rank: int = 16
+    target_modules: tuple[str, ...] | None = None
+    """Default: all linear layers."""
+
+
+WORKLOADS = {
+    "sft-gsm8k": Workload(rows.solved_chats, least_speedup=1.3),
+    "sft-system-prompt": Workload(rows.tickets, least_speedup=4.5),
+    "grpo-gsm8k": Workload(rows.questions, least_speedup=2.5, method="grpo", batch_size=2),
+    "spdl-recipe": Workload(
+        rows.alpaca_length_chats, least_speedup=4, batch_size=32, rank=8, target_modules=("q_proj", "v_proj")
+    ),
+}
+
+
+@dataclass(frozen=True)
+class StockSetting:
+    """No setting changes which sequences make up a step. That rules out `packing`; padding-free is its equal here."""
+
+    micro_batch: int | None = None
+    """Default: the whole batch in one pass."""
+    padding_free: bool = False
+    checkpoint_activations: bool = False
+    always_bf16: bool = False
+    """Otherwise only on an accelerator."""
+    renders_text: bool = False
+    """Gives TRL prompt and completion messages, where it also trains on whatever the template puts after the stop
+    token. Otherwise it gets our token ids and labels, so that both sides do exactly the same work."""
+
+
+STOCK_SETTINGS = {
+    "micro-1": StockSetting(micro_batch=1),
+    "micro-2": StockSetting(micro_batch=2),
+    "micro-4": StockSetting(micro_batch=4),
+    "padded": StockSetting(),
+    "padding-free": StockSetting(padding_free=True),
+    "padding-free-2": StockSetting(padding_free=True, micro_batch=2),
+    "micro-1-text": StockSetting(micro_batch=1, renders_text=True),
+    "padded-checkpointed": StockSetting(checkpoint_activations=True),
+    "defaults": StockSetting(checkpoint_activations=True, always_bf16=True, renders_text=True),
+}
+
+
+def text_reward(reply: str) -> float:
+    """Differs within every group. A small model gets no sum right, and we would skip the tied groups' backward pass."""
+    return zlib.crc32(reply.encode()) / 2**32
