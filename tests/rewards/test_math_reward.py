@@ -54,6 +54,15 @@ def children():
         ("Half of 48 is 24.\n#### 72", "72"),
         (r"\text{Evelyn}", "The answer is Evelyn."),
         ("B", "The answer is (B)."),
+        ("72", "The answer is 72, not 73"),
+        ("72", "The answer is not 73 but 72"),
+        ("72", "The answer is 72. It is not 73."),
+        ("72", "She did not sell 3, so she has 72."),
+        ("72", "She needs at least 72 clips."),
+        ("3000000", "The answer is 3 million."),
+        ("3 million", r"\boxed{3 \text{ million}}"),
+        ("1, 2", "So x is 1 or 2."),
+        ("not possible", "The answer is not possible"),
     ],
 )
 def test_a_right_answer_scores_one(scorer, gold, reply):
@@ -70,6 +79,16 @@ def test_a_right_answer_scores_one(scorer, gold, reply):
         ("3", r"So we get 3\sqrt{13} in the end"),
         ("3", "#### 3 million"),
         ("0.5", "#### 0.6"),
+        ("72", "The answer is not 72"),
+        ("72", "48 + 24 = 72. But the answer is definitely not **72**."),
+        ("72", "#### not 72"),
+        ("72", "It can't be 72"),
+        ("72", "72 is not the answer"),
+        ("72", "The answer is less than 72"),
+        ("72", "The answer is anything but 72"),
+        ("72", "It could be 73 or 72"),
+        ("72", "The answer is 72 million"),
+        ("1/2", r"The answer is not $\frac{1}{2}$"),
         ("72", "The answer is -72"),
         ("72", r"72 is too many, so \boxed{71}"),
         ("72", r"\boxed{71} \boxed{72}"),
@@ -145,3 +164,8 @@ def test_the_process_ends_with_its_parent():
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
 
     assert (result.returncode, result.stdout) == (-9, "True\n")
+
+
+@pytest.mark.parametrize("gold", ['{"target": ["4"]}', '["4", "four"]'])
+def test_a_gold_answer_that_is_json_gives_no_score(scorer, gold):
+    assert score(scorer, gold, "4") is None

@@ -19,14 +19,27 @@ _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]*)")
 _HEADING = re.compile(r"\**(?:\d+[.):]\s+\**)?[^\W\d]{2}|\s*$")
 _LATEX_WORDS = re.compile(r"\\(?:text\w*|mbox|mathrm|operatorname|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
 _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?=[\s.,:;!?]|$)")
+_VALUE = r"(?:\$[^$\n]{1,80}\$|\$?[-+]?\d(?:[\d,./]{0,40}\d)?|\\[a-z]+\S{0,80})"
+_DENIED = re.compile(
+    r"(?:(?:\bnot|n['’]t|\bcannot|\bnever)(?: be| equal| equal to| exactly)?|\b(?:anything but|other than|rather than)"
+    rf"|\bis (?:less|fewer|smaller|more|greater|larger) than) \**{_VALUE}"
+    rf"|{_VALUE}\** (?:is not|isn['’]t) (?:the (?:\w+ )?answer|right|correct)|{_VALUE}\** is (?:wrong|incorrect)",
+    re.IGNORECASE,
+)
+_EITHER = re.compile(r"(?<![\w./])(-?\d[\d.]{0,40}),? or (?:maybe |perhaps )?(-?\d+(?:\.\d+)?)(?: [a-z]+)?\W*\Z")
+_SENTENCE_END = re.compile(r"[.!?]\s+(?=\w)|\n")
+_MULTIPLES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_MULTIPLE = re.compile(rf"(\S+) ({'|'.join(_MULTIPLES)})(?: [a-z]+)?\.?")
 
 
 def plain_number(text: str) -> Decimal | None:
-    """The value of `1,200`, `$18`, `1e-05` or `72 clips`."""
-    number = _NUMBER.fullmatch(text.strip())
+    """The value of `1,200`, `$18`, `1e-05`, `3 million` or `72 clips`."""
+    multiple = _MULTIPLE.fullmatch(" ".join(_TEXT_COMMAND.sub(r" \1", text).split()))
+    number = _NUMBER.fullmatch(multiple[1] if multiple else text.strip())
     if number is None or _NOT_UNITS.intersection(number["unit"].split()):
         return None
-    return Decimal(re.sub("[, ]", "", number["digits"]))
+    value = Decimal(re.sub("[, ]", "", number["digits"]))
+    return value * _MULTIPLES[multiple[2]] if multiple else value
 
 
 def plain_words(text: str) -> str | None:
@@ -40,6 +53,9 @@ def plain_words(text: str) -> str | None:
 def gold_answer(answer: object) -> str:
     """The final answer in a row's `answer`, which may be a worked solution. Empty if there is none."""
     text = "" if answer is None else final_part(str(answer))
+    # math-verify can take JSON, such as an object or a list of accepted spellings, for a formula.
+    if text.startswith(('{"', '["')):
+        return ""
     # What spreadsheets and data frames write into an empty cell.
     return "" if text.casefold() in _PLACEHOLDERS else marked_answer(text) or stated_answer(text) or text
 
@@ -64,6 +80,24 @@ def stated_answer(text: str) -> str | None:
     """What follows "The answer is" or "Answer:" at the very end."""
     stated = _STATED.search(text[-500:])
     return stated[1].rstrip(".* ") if stated else None
+
+
+def asserted(reply: str) -> str:
+    """The reply without the values that its last sentence denies. math-verify would take the 72 out of `not 72`."""
+    if _last_boxes(reply):
+        return reply
+    sentence = _SENTENCE_END.split(reply[-500:])[-1]
+    if (either := _EITHER.search(sentence)) and plain_number(either[1]) != plain_number(either[2]):
+        return f"#### {either[1]}, {either[2]}"
+    kept, denials = _DENIED.subn("", sentence)
+    if not denials:
+        return reply
+    if any(map(str.isdigit, kept)):
+        return reply.removesuffix(sentence) + kept
+    # `The answer is 72. It is not 73.` has given its answer, while `… = 72. The answer is not 72.` gives none.
+    earlier = reply.removesuffix(sentence).rstrip()
+    is_given = marked_answer(earlier) or stated_answer(earlier)
+    return earlier if is_given and is_given not in sentence else ""
 
 
 def words(text: str) -> list[str]:

@@ -9,7 +9,15 @@ import threading
 from contextlib import suppress
 from typing import IO, Any, cast
 
-from tuneyard.rewards.answers import final_part, gold_answer, marked_answer, plain_number, plain_words, stated_answer
+from tuneyard.rewards.answers import (
+    asserted,
+    final_part,
+    gold_answer,
+    marked_answer,
+    plain_number,
+    plain_words,
+    stated_answer,
+)
 from tuneyard.spec.errors import UnavailableError
 
 CPU_SECONDS = 5.0
@@ -47,11 +55,11 @@ class MathReward:
         gold, reply = gold_answer(row.get("answer")), final_part(reply)
         if not gold:
             return None
-        answer = marked_answer(reply) or stated_answer(reply) or reply
         if expected_words := plain_words(gold):
-            return float(expected_words == plain_words(answer.rpartition("\n")[2]))
+            return float(expected_words == plain_words(_answer_in(reply).rpartition("\n")[2]))
+        reply = asserted(reply)
         if (expected := plain_number(gold)) is not None:
-            given = plain_number(answer)
+            given = plain_number(_answer_in(reply))
             # Numbers that differ only after the point are left to math-verify, which allows for rounding.
             if given is not None and (given == expected or abs(given - expected) >= 1):
                 return float(given == expected)
@@ -103,3 +111,7 @@ class MathReward:
             if not line:
                 self.close()
         return line
+
+
+def _answer_in(reply: str) -> str:
+    return marked_answer(reply) or stated_answer(reply) or reply
