@@ -51,6 +51,11 @@ def test_check_with_a_model_fails_on_a_row_that_is_left_out(run, tiny_model):
     assert 3 in [problem["line"] for problem in report["problems"]]
 
 
+def test_a_row_that_is_left_out_is_not_called_usable(run, tiny_model):
+    text = jsonl([HELLO, chat(user("word " * 300), assistant("ok"))])
+    assert "1 of 2 rows are usable" in run("check", text, "--model", str(tiny_model), "--max-tokens", "128").stdout
+
+
 def test_convert_prints_only_rows(run):
     result = run("convert", "question,answer\n2+2?,So #### 4\n", "--method", "GRPO")
     assert (result.exit_code, json.loads(result.stdout)) == (0, {"prompt": [user("2+2?")], "answer": "4"})

@@ -139,3 +139,8 @@ def test_a_refusal_is_the_reply():
 def test_a_turn_that_is_marked_off_is_not_learnt(key):
     (row,) = read([chat(user("Hi"), assistant("Go away", **{key: False}), user("Hi?"), assistant("Hello"))]).rows
     assert row["messages"][1] == assistant("Go away", weight=0)
+
+
+def test_a_column_that_a_path_reads_is_not_called_unused():
+    result = read([{"instruction": "Hi", "output": ["a", "b"]}], columns={"chosen": "output.0", "rejected": "output.1"})
+    assert (result.rows[0]["rejected"], result.full_report) == ([assistant("b")], [])

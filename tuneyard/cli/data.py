@@ -88,7 +88,8 @@ def check(
         extra = {"preflight": preflight and preflight.model_dump(mode="json")} if model else {}
         typer.echo(json.dumps(report.model_dump(mode="json") | extra, indent=2))
     else:
-        _say([*map(_describe, report.problems), _summary(report)])
+        kept = report.valid - (preflight.left_out_rows if preflight else 0)
+        _say([*map(_describe, report.problems), _summary(report.model_copy(update={"valid": kept}))])
         if preflight:
             _say(
                 [

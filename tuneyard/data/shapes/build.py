@@ -38,6 +38,7 @@ class RowBuilder:
         places = [column.locate(record) for source in layout.parts.values() for column in source.columns]
         whole = {place[0] for place in places if place and (not place[1] or plain(place[0]) == "input")}
         self.unused = self.left_out = [key for key in record if key not in whole]
+        self.partly_used = {place[0] for place in places if place} - whole
         self._carried: list[tuple[str, str]] = []
         if layout.method == "grpo":
             # Sorted and in lower case, so that the row is the same however the file was saved.

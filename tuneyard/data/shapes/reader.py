@@ -146,8 +146,8 @@ class RowReader:
         if needed := [key for key in builder.left_out if names.plain(key) in _LOOK_LIKE_INPUT]:
             message = f"The model will not see {quote_all(needed)}. If the prompt needs that as text, give a template."
             self._log.about_file("warning", message)
-        elif builder.unused:
-            self._log.about_file("notice", f"Columns that are not used: {quote_all(sorted(builder.unused))}.")
+        elif unused := sorted(set(builder.unused) - builder.partly_used):
+            self._log.about_file("notice", f"Columns that are not used: {quote_all(unused)}.")
 
 
 class UnreadRowError(RowError):
