@@ -28,8 +28,13 @@ def main(root: Path) -> None:
     )
     folder.task.write_text(task.model_dump_json())
 
-    # The trainer leaves through os._exit, which would take its peak memory with it.
-    with patch.object(Scorer, "score", score), patch.object(os, "_exit", sys.exit), suppress(SystemExit):
+    with (
+        # Entering a scorer would start the maths process, which nothing here uses, beside the timed steps.
+        patch.multiple(Scorer, score=score, __enter__=lambda scorer: scorer),
+        # The trainer leaves through os._exit, which would take its peak memory with it.
+        patch.object(os, "_exit", sys.exit),
+        suppress(SystemExit),
+    ):
         runpy.run_module("tuneyard.training", run_name="__main__")
 
     events = [Event.model_validate_json(line) for line in folder.events.read_bytes().splitlines()]
