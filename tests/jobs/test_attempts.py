@@ -220,3 +220,11 @@ def test_text_that_postgresql_refuses_is_replaced(machine, job_id):
     machine.take(job_id).report({"type": "log", "message": "a\0b"})
 
     assert Job.objects.get().events.latest("number").data["message"] == "a\ufffdb"
+
+
+def test_an_attempt_after_running_out_of_memory_gets_the_smaller_layout(machine, job_id):
+    layout = {"token_budget": 4096, "checkpoint_activations": False}
+    machine.take(job_id).finish("failed", retry=True, next_layout=layout)
+    machine.take(job_id).finish("failed", retry=True)
+
+    assert machine.take(job_id).grant["layout"] == layout

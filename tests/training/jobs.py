@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tuneyard.data.tokens import write_token_file
 from tuneyard.data.validate import validate
 from tuneyard.spec.dataset import ReadOptions
-from tuneyard.spec.events import Event, Log, Step
+from tuneyard.spec.events import Event, Log, PassLayout, Step
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 from tuneyard.training import program
@@ -39,6 +39,7 @@ CHATS = [chat(f"Ticket {number}{'!' * number}", "ok" + " done" * (number % 3)) f
 SEVENS = [problem(f"{number}+{7 - number}?", "7") for number in range(8)]
 SEVENS_TRAINING = {"max_steps": 5, "batch_size": 2, "learning_rate": 0.02, "scheduler": "constant", "seed": 3}
 SEVENS_GRPO = {"group_size": 128, "max_completion_tokens": 1}
+CHECKPOINTED = PassLayout(token_budget=1024, checkpoint_activations=True)
 
 
 def full_precision():

@@ -4,7 +4,7 @@ import pytest
 
 from tests.training.jobs import CHATS, Job, same_weights
 from tuneyard.spec.events import CheckpointSaved, Ended, Evaluated, Phase, Plan, Step
-from tuneyard.training import session, stepwise
+from tuneyard.training import sizing, stepwise
 from tuneyard.training.eventlog import EventLog
 
 CHECKPOINT_FILES = {
@@ -95,7 +95,7 @@ def test_a_stopped_job_saves_its_step_and_resumes_bit_identically(
     assert not job.folder.result.exists()
 
     # The checkpoint's budget wins over the one that this worker would choose.
-    monkeypatch.setattr(session, "token_budget", lambda *_: 1)
+    monkeypatch.setattr(sizing, "token_budget", lambda *_: 1)
     assert job.resume_from(2).run() == Ended(outcome="succeeded", step=5)
     assert job.events(Plan) == [Plan(first_step=3, total_steps=5)]
     assert job.metric("loss") == unbroken.metric("loss")[2:]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.training.jobs import SEVENS, SEVENS_GRPO, SEVENS_TRAINING, Job, problem, same_weights
+from tests.training.jobs import CHECKPOINTED, SEVENS, SEVENS_GRPO, SEVENS_TRAINING, Job, problem, same_weights
 from tuneyard.rewards.scorer import Scorer
 from tuneyard.spec.events import Evaluated, Sample, Step
 from tuneyard.training.grpo import GrpoTrainer
@@ -82,8 +82,8 @@ def test_a_resumed_job_is_bit_identical(tmp_path, tiny_model, monkeypatch):
 
 def test_in_bf16_with_checkpointed_activations_only_the_adapter_moves(tmp_path, tiny_model, monkeypatch):
     score_with(monkeypatch, checksum)
-    hardware = replace(Hardware.detect(cpu=False), dtype=torch.bfloat16, checkpoint_activations=True)
-    session = small_job(tmp_path, tiny_model, steps=2).session(hardware)
+    hardware = replace(Hardware.detect(cpu=False), dtype=torch.bfloat16)
+    session = small_job(tmp_path, tiny_model, steps=2).session(hardware).with_layout(CHECKPOINTED)
     before = {name: weight.detach().clone() for name, weight in session.model.named_parameters()}
 
     GrpoTrainer(session).train()

@@ -9,16 +9,20 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
+from tests.training.architectures import model_folder
 from tests.training.jobs import CHATS, Job, chat, full_precision, problem, relative_error
 from tuneyard.rewards.scorer import Scorer
+from tuneyard.spec.job import Reward
 from tuneyard.training.grpo import GrpoTrainer
 from tuneyard.training.sft import SftTrainer
 
 BUDGETS = [1, 90, 10_000]
-ROWS = [*CHATS[:5], chat("Hi", "Hello", "And again?", "Hello once more")]
+# They share a template, a prompt, a reply's start, and in one case every token.
+ROWS = [*CHATS[:5], CHATS[0], chat("Hi", "Hello", "And again?", "Hello once more"), chat("Hi", "Help")]
+# Of one length: stock TRL pads prompts on the left without shifting positions, which changes GPT-2's own output.
 REPLIES = {
     "3+4?": ["7", "It is 12", "The answer is 7", "no"],
-    "And what is 10-3?": ["1", "2", "3", "none"],
+    "9-2?": ["1", "2", "3", "none"],
     "7*1?": ["9", "so 7", "8 I think", "0"],
 }
 
@@ -41,7 +45,9 @@ def one_step(trainer):
 
 def stock_model(folder):
     config = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
-    return get_peft_model(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), config)
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config.fan_in_fan_out = base.config.model_type == "gpt2"
+    return get_peft_model(base, config)
 
 
 def stock_config(kind, folder, **settings):
@@ -60,6 +66,7 @@ def stock_config(kind, folder, **settings):
 
 
 def assert_same_step(kind, session, budget, expected):
+    assert session.log_probs.shares_prefixes
     trainer = kind(replace(session, log_probs=replace(session.log_probs, token_budget=budget)))
     # Clipping would hide an error in the gradient's scale.
     trainer.args.max_grad_norm = 1e9
@@ -70,9 +77,20 @@ def assert_same_step(kind, session, budget, expected):
     assert relative_error(gradients, expected[1]) < 1e-4
 
 
+@pytest.fixture(scope="module", params=["llama", "qwen2", "qwen3", "gemma", "gpt2"])
+def model(request, tmp_path_factory):
+    return model_folder(request.param, tmp_path_factory.mktemp(request.param))
+
+
 @pytest.fixture(scope="module")
-def sft(tmp_path_factory, tiny_model):
-    job = Job.create(tmp_path_factory.mktemp("sft"), tiny_model, ROWS, training={"batch_size": len(ROWS)})
+def scorer():
+    with Scorer([Reward(type="math")]) as scorer:
+        yield scorer
+
+
+@pytest.fixture(scope="module")
+def sft(tmp_path_factory, model):
+    job = Job.create(tmp_path_factory.mktemp("sft"), model, ROWS, training={"batch_size": len(ROWS)})
     sequences = [sequence for row in job.session().split.train for sequence in row.sequences]
     data = {
         "input_ids": [sequence.tokens for sequence in sequences],
@@ -81,7 +99,7 @@ def sft(tmp_path_factory, tiny_model):
     config = stock_config(
         SFTConfig, job.folder.root, per_device_train_batch_size=len(ROWS), dataset_kwargs={"skip_prepare_dataset": True}
     )
-    return job, one_step(SFTTrainer(stock_model(tiny_model), config, train_dataset=Dataset.from_dict(data)))
+    return job, one_step(SFTTrainer(stock_model(model), config, train_dataset=Dataset.from_dict(data)))
 
 
 @pytest.mark.parametrize("budget", BUDGETS)
@@ -100,25 +118,24 @@ class ScriptedSampler:
 
 
 @pytest.fixture(scope="module")
-def grpo(tmp_path_factory, tiny_model):
+def grpo(tmp_path_factory, model, scorer):
     job = Job.create(
         tmp_path_factory.mktemp("grpo"),
-        tiny_model,
+        model,
         [problem(question, "7") for question in REPLIES],
         method="grpo",
         training={"batch_size": 3},
         grpo={"group_size": 4, "temperature": 0.8},
     )
     stock = GRPOTrainer(
-        stock_model(tiny_model),
+        stock_model(model),
         lambda completions, **_: [float(reply[0]["content"].endswith("7")) for reply in completions],
         stock_config(GRPOConfig, job.folder.root, per_device_train_batch_size=12, num_generations=4, temperature=0.8),
         Dataset.from_list([{"prompt": [{"role": "user", "content": question}]} for question in REPLIES]),
     )
-    sampler = ScriptedSampler(AutoTokenizer.from_pretrained(tiny_model))
+    sampler = ScriptedSampler(AutoTokenizer.from_pretrained(model))
     stock._generate_single_turn = lambda prompts, *_: (sampler.sample(prompts), None, None)
-    with Scorer(job.task.spec.grpo.rewards) as scorer:
-        yield job, {"sampler": sampler, "scorer": scorer}, one_step(stock)
+    return job, {"sampler": sampler, "scorer": scorer}, one_step(stock)
 
 
 @pytest.mark.parametrize("budget", BUDGETS)

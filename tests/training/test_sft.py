@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.training.architectures import TOKENIZER, random_model
-from tests.training.jobs import CHATS, Job, chat, same_weights
+from tests.training.jobs import CHATS, CHECKPOINTED, Job, chat, same_weights
 from tuneyard.spec.events import Ended, Evaluated, Log, Phase, Plan, Step
 from tuneyard.training import evaluation
 from tuneyard.training.hardware import Hardware
@@ -43,6 +43,7 @@ def test_events_tell_the_whole_story(trained):
     assert trained.events(Plan) == [Plan(first_step=1, total_steps=15)]
     assert [step.step for step in trained.events(Step)] == list(range(1, 16))
     metrics = {"loss", "learning_rate", "grad_norm", "epoch", "seconds", "tokens", "tokens_per_second"}
+    metrics |= {"samples_per_second", "saved_share", "data_wait_share"}
     assert trained.events(Step)[0].metrics.keys() == metrics
     assert trained.metric("epoch")[-1] == 5
     assert trained.events()[-1] == Ended(outcome="succeeded", step=15)
@@ -108,7 +109,7 @@ def test_the_adapter_names_a_hub_model_by_id_and_revision_and_follows_the_tuning
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_only_the_adapter_moves_and_it_stays_fp32(tmp_path, tiny_model, dtype):
     job = Job.create(tmp_path, tiny_model, CHATS[:4], training={"max_steps": 3, "learning_rate": 0.01})
-    session = job.session(replace(Hardware.detect(cpu=False), dtype=dtype, checkpoint_activations=True))
+    session = job.session(replace(Hardware.detect(cpu=False), dtype=dtype)).with_layout(CHECKPOINTED)
     before = {name: weight.detach().clone() for name, weight in session.model.named_parameters()}
 
     SftTrainer(session).train()
@@ -116,7 +117,7 @@ def test_only_the_adapter_moves_and_it_stays_fp32(tmp_path, tiny_model, dtype):
     moved = {name for name, weight in session.model.named_parameters() if not torch.equal(weight, before[name])}
     assert moved == {name for name in before if "lora_" in name}
     assert {weight.dtype for name, weight in before.items() if name not in moved} == {dtype}
-    assert session.log_probs.packed
+    assert session.log_probs.shares_prefixes
     assert session.log_probs.chunked_head
     assert job.metric("loss")[-1] < job.metric("loss")[0]
     state = torch.load(job.folder.checkpoint(3) / "optimizer.pt")["state"]
@@ -128,9 +129,9 @@ def test_only_the_adapter_moves_and_it_stays_fp32(tmp_path, tiny_model, dtype):
 def test_only_assistant_tokens_and_their_stop_token_are_trained(tmp_path, tiny_model):
     session = Job.create(tmp_path, tiny_model, [chat("Hi", "Hello", "Bye", "See you")]).session()
 
-    (one_pass,) = SftTrainer(session).plan_step(1, session.split.train[:]).passes
+    work = SftTrainer(session).plan_step(1, session.split.train[:])
 
-    targets = Pack.of(one_pass["sequences"], torch.device("cpu")).targets
+    targets = Pack.of(work.sequences, share=True).targets
     assert session.renderer.tokenizer.decode(targets) == "Hello<|im_end|>See you<|im_end|>"
 
 
@@ -161,7 +162,7 @@ def test_a_model_that_cannot_be_packed_trains_and_the_log_says_why_it_is_slower(
     assert job.run().outcome == "succeeded"
     assert len(job.events(Evaluated)[0].samples) == 1
     assert job.metric("loss")[-1] < job.metric("loss")[0]
-    assert any("each pass takes one sequence" in log.message for log in job.events(Log))
+    assert any("each has its own pass" in log.message for log in job.events(Log))
 
 
 def test_plain_text_is_sampled_from_its_first_half(tmp_path, tiny_model):

@@ -8,6 +8,7 @@ from tuneyard.jobs.stores import open_store
 from tuneyard.platform.encryption import decrypt
 from tuneyard.platform.models import Secret
 from tuneyard.spec.errors import UserError
+from tuneyard.spec.events import Failure
 from tuneyard.spec.worker import Grant, ResumePoint, SignedDownload
 
 _TOKEN_SALT = "tuneyard.attempt"
@@ -45,6 +46,8 @@ def grant_for(attempt: Attempt) -> Grant:
         grant.evaluation_file = next((_token_file(attempt, item) for item in inputs if item.for_evaluation), None)
         checkpoints = job.checkpoints.filter(kind="checkpoint").order_by("-step", "-created_at")[:5]
         grant.checkpoints = [_resume_point(attempt, checkpoint) for checkpoint in checkpoints]
+        failures = job.attempts.filter(failure__isnull=False).order_by("-created_at").values_list("failure", flat=True)
+        grant.layout = next(filter(None, (Failure.model_validate(item).next_layout for item in failures)), None)
         grant.wandb_key = _wandb_key(job)
     return grant
 

@@ -52,7 +52,9 @@ def move(job_id: str, target: Status, *, only_from: Status | None = None, **fiel
 def fail(job_id: str, failure: Failure, **fields: Any) -> None:
     if not Job.objects.select_for_update().get(pk=job_id).has_ended:
         events.log(job_id, failure.message, "error")
-        move(job_id, Status.FAILED, error=events.storable(failure.model_dump(exclude={"retry"})), **fields)
+        move(
+            job_id, Status.FAILED, error=events.storable(failure.model_dump(exclude={"retry", "next_layout"})), **fields
+        )
 
 
 def cancel(job_id: str) -> None:

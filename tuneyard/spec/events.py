@@ -35,7 +35,8 @@ class Step(Message):
     type: Literal["step"] = "step"
     step: int
     metrics: dict[str, FiniteFloat]
-    """Always `loss`, `learning_rate`, `grad_norm`, `epoch`, `seconds`, `tokens` and `tokens_per_second`.
+    """Always `loss`, `learning_rate`, `grad_norm`, `epoch`, `seconds`, `tokens`, `tokens_per_second`,
+    `samples_per_second`, `saved_share` and `data_wait_share`.
     GRPO adds `reward`, `reward_std`, `reply_tokens`, `cut_off_share`, `signal_share` and `scorer_error_share`."""
 
 
@@ -68,6 +69,13 @@ class TrackerStarted(Message):
     url: str | None = None
 
 
+class PassLayout(Message):
+    """How a step is split into passes. A resumed job keeps it, since another split rounds differently."""
+
+    token_budget: int = Field(ge=1)
+    checkpoint_activations: bool = False
+
+
 class Failure(Message):
     code: str
     message: str
@@ -75,6 +83,8 @@ class Failure(Message):
     traceback: str | None = None
     retry: bool = False
     """Whether another attempt with the same settings could succeed."""
+    next_layout: PassLayout | None = None
+    """For the next attempt, after several ranks ran out of memory."""
 
 
 class Ended(Message):

@@ -84,6 +84,8 @@ class Training(Settings):
     """Steps over which the learning rate rises from zero."""
     max_tokens: int = Field(2048, ge=8, le=1_048_576, title="Longest row, in tokens")
     """SFT cuts longer rows; GRPO leaves out longer prompts. Never more than the model's context."""
+    token_budget: int | None = Field(None, ge=1, le=1_048_576, title="Tokens in one pass")
+    """Less takes less memory, and changes the result only by rounding. Default: chosen from the free memory."""
     save_steps: int | None = Field(None, ge=1, le=100_000_000, title="Steps between checkpoints")
     """Default: a checkpoint every 10 minutes."""
     keep_checkpoints: int = Field(2, ge=1, le=1000, title="Checkpoints kept")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from tuneyard.spec.base import Message
-from tuneyard.spec.events import Event, Failure
+from tuneyard.spec.events import Event, Failure, PassLayout
 from tuneyard.spec.job import JobSpec, Name
 from tuneyard.spec.manifest import Manifest, RelativePath, StoredFile
 
@@ -90,6 +90,7 @@ class Grant(Message):
     evaluation_file: SignedDownload | None = None
     checkpoints: list[ResumePoint] = []
     """Newest first."""
+    layout: PassLayout | None = None
     hub_token: str | None = None
     wandb_key: str | None = None
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from tuneyard.spec.base import Message
+from tuneyard.spec.events import PassLayout
 from tuneyard.spec.job import JobSpec
 
 # When this variable is set, the trainer treats the end of its standard input as its supervisor's death.
@@ -25,6 +26,8 @@ class TrainerTask(Message):
     evaluation_file: str | None = None
     resume_step: int | None = None
     """Continue from `WorkFolder.checkpoint(resume_step)`."""
+    layout: PassLayout | None = None
+    """In place of the checkpoint's, or of the one that the trainer would choose."""
     cpu: bool = False
     """Train on the CPU even where there is an accelerator."""
 

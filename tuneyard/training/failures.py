@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 
 from tuneyard.spec.errors import TuneyardError, UnavailableError
-from tuneyard.spec.events import Failure
+from tuneyard.spec.events import Failure, PassLayout
 
 # Libraries written in C++ or Rust report these faults as general errors, with only their text to go by.
 MEMORY_TEXTS = ("out of memory", "can't allocate memory", "cannot allocate memory", "std::bad_alloc", "alloc_failed")
@@ -15,7 +15,17 @@ LOST_RANK_TEXTS = ("connection closed by peer", "connection reset by peer")
 DEVICE_ERRORS = {"AcceleratorError", "DistError"}
 
 
+class RestartSmallerError(Exception):
+    def __init__(self, layout: PassLayout) -> None:
+        self.layout = layout
+
+
 def explain(error: BaseException) -> Failure:
+    if isinstance(error, RestartSmallerError):
+        message = "One of the job's devices ran out of memory. The next attempt takes smaller passes."
+        return explain(error.__cause__ or MemoryError()).model_copy(
+            update={"message": message, "retry": True, "next_layout": error.layout}
+        )
     code, message, retry = _diagnose(error)
     details = "".join(traceback.format_exception(error))
     return Failure(code=code, message=_printable(message), traceback=_printable(details), retry=retry)

@@ -1,6 +1,7 @@
 """GRPO: TRL's advantages and loss, on our sampler's replies and the primitive's log-probabilities."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from tuneyard.data.tokens import TokenRow
 from tuneyard.spec.errors import UserError
 from tuneyard.training.session import Session
 from tuneyard.training.signal_check import SignalCheck, rollout_metrics
+from tuneyard.training.sizing import release_memory
 from tuneyard.training.stepwise import Stepwise, StepWork, make_config
 
 # Keeps these draws apart from other uses of the job's seed.
@@ -60,7 +62,6 @@ class GrpoTrainer(Stepwise, GRPOTrainer):
         )
         # With beta 0, a reply without advantage adds nothing to the loss or its gradient.
         useful = batch["advantages"].nonzero()[:, 0].tolist()
-        groups = session.log_probs.passes([sequences[index] for index in useful])
         filler = _select(batch, [0])
         filler["advantages"].zero_()
         filler["prompt_mask"][:, :-1] = filler["completion_mask"][:, 1:] = 0
@@ -70,9 +71,11 @@ class GrpoTrainer(Stepwise, GRPOTrainer):
         metrics["cut_off_share"] = self._metrics["train"]["completions/clipped_ratio"][-1]
         self._signal_check.observe(step, metrics)
         return StepWork(
-            passes=[_select(batch, [useful[index] for index in group]) for group in groups],
+            sequences=[sequences[index] for index in useful],
+            inputs_of=lambda group: _select(batch, [useful[index] for index in group]),
             filler=filler,
             tokens=sum(session.hardware.gather(sum(map(len, sequences)))),
+            samples=len(rows) * group_size,
             metrics=metrics,
         )
 
@@ -88,8 +91,18 @@ class GrpoTrainer(Stepwise, GRPOTrainer):
 
     def _generate_single_turn(self, prompt_ids: Any, *args: Any, **kwargs: Any) -> tuple[list[list[int]], None, None]:
         grpo = self.session.grpo
-        replies = self.session.sampler.sample(prompt_ids, self._seeds, grpo.max_completion_tokens, grpo.temperature)
-        return replies, None, None
+        while True:
+            sampler = self.session.sampler
+            try:
+                return sampler.sample(prompt_ids, self._seeds, grpo.max_completion_tokens, grpo.temperature), None, None
+            except torch.OutOfMemoryError:
+                if (fewer := min(sampler.batch_size, len(prompt_ids)) // 2) == 0:
+                    raise
+            # Each reply follows from its own seed, so the same ones come out.
+            release_memory(self.session.hardware)
+            self.session.model.train()
+            self.session = replace(self.session, sampler=replace(sampler, batch_size=fewer))
+            self.session.events.warning(f"Sampling ran out of memory, and now takes {fewer} replies at a time.")
 
     def _reward(self, completions: list[str], row: list[dict[str, Any]], **kwargs: Any) -> list[float | None]:
         return self.session.rewards(row, completions)

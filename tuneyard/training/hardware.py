@@ -1,6 +1,8 @@
 """The device that this process trains on, and its place among the job's ranks."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -32,7 +34,6 @@ class Hardware:
     device: torch.device
     dtype: torch.dtype = torch.float32
     """Of the frozen weights and the matrix products. Adapters and optimizer state are always fp32."""
-    checkpoint_activations: bool = False
     rank: int = 0
     ranks: int = 1
 
@@ -42,7 +43,7 @@ class Hardware:
         if accelerator is None:
             return cls(torch.device("cpu"), rank=rank_index(), ranks=rank_count())
         device = torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", "0")))
-        return cls(device, torch.bfloat16, checkpoint_activations=True, rank=rank_index(), ranks=rank_count())
+        return cls(device, torch.bfloat16, rank=rank_index(), ranks=rank_count())
 
     @property
     def cpu(self) -> bool:
@@ -55,7 +56,9 @@ class Hardware:
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Select the device and join the other ranks."""
-        if not self.cpu:
+        if self.cpu:
+            _keep_freed_memory()
+        else:
             torch.accelerator.set_device_index(self.device.index)
         if self.ranks > 1:
             # Never destroyed, since the process is about to exit anyway: gloo's destructor holds the GIL while it
@@ -74,3 +77,12 @@ class Hardware:
         values = [value] * self.ranks
         dist.all_gather_object(values, value)
         return values
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise glibc gives a pass's activations back to the kernel, and the next pass faults each page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(mmap_threshold, 32 * 2**20)

@@ -17,6 +17,7 @@ from tuneyard.spec.errors import UserError
 from tuneyard.spec.job import JobSpec
 from tuneyard.training.hardware import Hardware
 from tuneyard.training.logprobs import add_scoring
+from tuneyard.training.lora import fuse_lora
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
@@ -28,7 +29,9 @@ def load_model(folder: Path, spec: JobSpec, hardware: Hardware) -> Any:
     add_scoring(base)
     config = _lora_config(base, spec)
     torch.manual_seed(spec.training.seed)
-    return get_peft_model(base, config, autocast_adapter_dtype=True)
+    model = get_peft_model(base, config, autocast_adapter_dtype=True)
+    fuse_lora(model)
+    return model
 
 
 def _load_base(folder: Path, hardware: Hardware) -> Any:

@@ -8,18 +8,12 @@ from typing import Any
 
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
-from tuneyard.spec.base import Message
 from tuneyard.spec.errors import TuneyardError
+from tuneyard.spec.events import PassLayout
 from tuneyard.spec.workfolder import TrainerTask
 from tuneyard.training.model import ADAPTER_WEIGHTS, load_adapter, save_adapter
 
 LAYOUT_NAME = "layout.json"
-
-
-class Layout(Message):
-    """How steps were split into passes. A resumed job keeps it, since another split rounds differently."""
-
-    token_budget: int
 
 
 @contextmanager
@@ -37,7 +31,7 @@ def whole_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def write_checkpoint(target: Path, trainer: Any, task: TrainerTask, layout: Layout) -> None:
+def write_checkpoint(target: Path, trainer: Any, task: TrainerTask, layout: PassLayout) -> None:
     """There is no random state to save: the data order and every draw follow from the seed and the step."""
     with whole_folder(target) as folder:
         save_adapter(trainer.model, folder, task.spec.model, task.model_revision)
@@ -46,7 +40,7 @@ def write_checkpoint(target: Path, trainer: Any, task: TrainerTask, layout: Layo
         (folder / LAYOUT_NAME).write_text(layout.model_dump_json())
 
 
-def read_checkpoint(folder: Path, model: Any) -> Layout:
+def read_checkpoint(folder: Path, model: Any) -> PassLayout:
     """Load the adapter. The Trainer loads the rest, but would silently start afresh on a file that is missing."""
     for name in (ADAPTER_WEIGHTS, OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, LAYOUT_NAME):
         if not (folder / name).is_file():
@@ -55,7 +49,7 @@ def read_checkpoint(folder: Path, model: Any) -> Layout:
                 code="checkpoint_incomplete",
             )
     load_adapter(model, folder)
-    return Layout.model_validate_json((folder / LAYOUT_NAME).read_bytes())
+    return PassLayout.model_validate_json((folder / LAYOUT_NAME).read_bytes())
 
 
 def write_result(target: Path, model: Any, tokenizer: Any, task: TrainerTask) -> None:

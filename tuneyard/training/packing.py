@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
-import torch
 
 from tuneyard.data.render import TokenSequence
+
+# What one more pass costs, in tokens. It only breaks ties: a cut that repeats more of a prefix than this is worse.
+_PASS_COST = 32
+# Attention may copy each sequence's keys and values, so a pass holds at most this many budgets of unshared tokens.
+_MOST_SHARING = 8
 
 
 def scored_positions(sequence: TokenSequence) -> np.ndarray:
@@ -21,35 +26,90 @@ def input_length(sequence: TokenSequence) -> int:
     return int(scored[-1]) if len(scored) else 0
 
 
+def _in_tree_order(sequences: Sequence[TokenSequence], share: bool) -> tuple[list[int], list[int], list[int]]:
+    """The indices in sorted order, each one's length, and how much of it the one before has too.
+
+    Sorted, a sequence shares most with its neighbour, so laying them out in turn walks their tree depth first.
+    """
+    inputs = {index: tokens for index, item in enumerate(sequences) if len(tokens := item.tokens[: input_length(item)])}
+    order = sorted(inputs, key=lambda index: inputs[index].astype(">u4").tobytes()) if share else list(inputs)
+    shared = [0] + [_common_length(inputs[a], inputs[b]) if share else 0 for a, b in pairwise(order)]
+    return order, [len(inputs[index]) for index in order], shared[: len(order)]
+
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
+
+
 @dataclass(frozen=True)
 class Pack:
-    """One forward pass. Scores are (source, target) pairs and not labels, so that a token can have several."""
+    """One forward pass: a prefix tree's nodes, depth first. Node k is an ancestor of q when k ≤ q < ends[k]."""
 
-    tokens: torch.Tensor
-    positions: torch.Tensor
-    """Each token's depth in its own sequence. The model starts a new attention block wherever it is 0."""
-    sources: torch.Tensor
-    """Indices into `tokens` whose output is scored: sequence by sequence, each from left to right."""
-    targets: torch.Tensor
+    tokens: np.ndarray
+    positions: np.ndarray
+    """Each node's depth."""
+    ends: np.ndarray
+    """One past each node's last descendant."""
+    branches: list[tuple[int, np.ndarray]]
+    """For each run of new nodes, in order: its length, and the path from the root to its last node."""
+    sources: np.ndarray
+    """The nodes whose output is scored: sequence by sequence, each from left to right. A node may come often."""
+    targets: np.ndarray
     """The token that each source should predict."""
 
     @classmethod
-    def of(cls, sequences: Sequence[TokenSequence], device: torch.device) -> Self:
-        tokens, positions, sources, targets = [], [], [], []
-        start = 0
-        for sequence in sequences:
-            scored, length = scored_positions(sequence), input_length(sequence)
-            tokens.append(sequence.tokens[:length])
-            positions.append(np.arange(length))
-            sources.append(start + scored - 1)
-            targets.append(sequence.tokens[scored])
-            start += length
-        columns = (tokens, positions, sources, targets)
-        return cls(*(torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(device) for parts in columns))
+    def of(cls, sequences: Sequence[TokenSequence], *, share: bool) -> Self:
+        order, lengths, shared = _in_tree_order(sequences, share)
+        size = sum(lengths) - sum(shared)
+        tokens, positions, ends = (np.full(size, size, np.int64) for _ in range(3))
+        paths: dict[int, np.ndarray] = {}
+        branches, path, start = [], np.empty(0, np.int64), 0
+        for index, length, common in zip(order, lengths, shared, strict=True):
+            ends[path[common:]] = start
+            new = np.arange(start, start + length - common)
+            tokens[new], positions[new] = sequences[index].tokens[common:length], np.arange(common, length)
+            paths[index] = path = np.concatenate([path[:common], new])
+            if len(new):
+                branches.append((len(new), path))
+            start += len(new)
+        scored = {index: scored_positions(sequences[index]) for index in sorted(paths)}
+        sources = np.concatenate([paths[index][places - 1] for index, places in scored.items()])
+        targets = np.concatenate([sequences[index].tokens[places] for index, places in scored.items()])
+        return cls(tokens, positions, ends, branches, sources, targets.astype(np.int64))
+
+
+def node_count(sequences: Sequence[TokenSequence], *, share: bool) -> int:
+    _, lengths, shared = _in_tree_order(sequences, share)
+    return sum(lengths) - sum(shared)
+
+
+def fill_trees(sequences: Sequence[TokenSequence], token_budget: int) -> list[list[int]]:
+    """Cut the sorted sequences into passes within the budget, where the cuts repeat the fewest shared tokens."""
+    order, lengths, shared = _in_tree_order(sequences, share=True)
+    unshared = np.cumsum([0, *lengths])
+    nodes = unshared - np.cumsum([0, *shared])
+    repeated = np.array(shared)
+    # For the first `end` sequences: the least cost, and where their last pass then starts.
+    cost, last_start = np.zeros(len(order) + 1, np.int64), [0]
+    for end in range(1, len(order) + 1):
+        starts = np.arange(min(end - 1, np.searchsorted(nodes, nodes[end] - token_budget)), end)
+        sizes = nodes[end] - nodes[starts] + repeated[starts]
+        fits = (sizes <= token_budget) & (unshared[end] - unshared[starts] <= _MOST_SHARING * token_budget)
+        fits[-1] = True  # A sequence longer than the budget goes alone.
+        totals = np.where(fits, cost[starts] + sizes + _PASS_COST, np.iinfo(np.int64).max)
+        cost[end] = totals.min()
+        last_start.append(int(starts[totals.argmin()]))
+    passes, end = [], len(order)
+    while end:
+        passes.append(order[last_start[end] : end])
+        end = last_start[end]
+    return passes[::-1]
 
 
 def fill_passes(lengths: Sequence[int], token_budget: int) -> list[list[int]]:
-    """Group the indices of `lengths` into few passes within the budget. A longer one gets a pass of its own."""
+    """Group the indices of unshared `lengths` into few passes within the budget. A longer one goes alone."""
     passes: list[list[int]] = []
     room: list[int] = []
     for index in _longest_first(lengths):

@@ -10,11 +10,23 @@ from tuneyard.training.evaluation import evaluate
 from tuneyard.training.eventlog import EventLog
 from tuneyard.training.grpo import GrpoTrainer
 from tuneyard.training.hardware import Hardware
+from tuneyard.training.logprobs import Packing
 from tuneyard.training.outputs import write_result
 from tuneyard.training.process import StopRequestedError, StopSwitch
 from tuneyard.training.session import Session
 from tuneyard.training.sft import SftTrainer
+from tuneyard.training.sizing import describe_layout
 from tuneyard.training.tracking import tracking
+
+_PACKINGS = {
+    Packing.TREE_BY_BLOCK: "Shared prefixes are computed once, with block-sparse attention.",
+    Packing.TREE_BY_BRANCH: "Shared prefixes are computed once.",
+    Packing.UNSHARED: (
+        "Prefixes are not shared: that would not be exact with this model's attention window, dropout or own "
+        "attention code. That is slower."
+    ),
+    Packing.ONE_AT_A_TIME: "This model cannot keep packed sequences apart, so each has its own pass. That is slower.",
+}
 
 
 def train(task: TrainerTask, folder: WorkFolder, events: EventLog, stop: StopSwitch) -> None:
@@ -60,8 +72,7 @@ def _describe(session: Session) -> None:
         f"Training {trained:,} of {total:,} parameters on {hardware.ranks} × {hardware.device.type.upper()} in "
         f"{'bf16' if hardware.mixed_precision else 'fp32'}, with {len(session.split.train):,} rows."
     )
-    if not session.log_probs.packed:
-        events.info("This model cannot keep packed sequences apart, so each pass takes one sequence. That is slower.")
+    events.info(f"{_PACKINGS[session.log_probs.packing]} {describe_layout(session.layout)}")
     if not session.log_probs.chunked_head:
         events.info("This model's output head is unusual, so it runs whole. That is slower and takes more memory.")
 

@@ -1,5 +1,6 @@
 """Compares the primitive's shortcuts with the model's plain output, on the job's own device, before step 1."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 
 from tuneyard.data.render import TokenSequence
-from tuneyard.training.logprobs import LogProbs
+from tuneyard.training.logprobs import LogProbs, Packing
 
 # Ordinary text: on random tokens, a real model's rounding errors are too large to tell from a fault.
 PROBE_TEXT = (
@@ -15,33 +16,105 @@ PROBE_TEXT = (
     "To make bread, mix flour, water and salt, then let the dough rest overnight. "
     "Seventeen is a prime number, because nothing but one and itself divides it."
 )
-PROBE_TOKENS = 14
+PROBE_TOKENS = 12
+SHARED_TOKENS = 3
 
 # Mean differences in nats. Passes of one shape run the same kernels, so they must agree more closely.
 ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 SAME_SHAPE_ROUNDING = {torch.float32: 1e-5, torch.bfloat16: 0.01}
+GRADIENT_ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 
 
-@torch.no_grad()
-def checked(log_probs: LogProbs, model: Any, tokenizer: Any) -> LogProbs:
-    """`log_probs` without the shortcuts that would change this model's results."""
+def checked(
+    log_probs: LogProbs,
+    model: Any,
+    tokenizer: Any,
+    longest: int,
+    warn: Callable[[str], None],
+    *,
+    try_blocks: bool,
+) -> LogProbs:
+    """`log_probs` with every shortcut that leaves this model's results as they are, on rows up to `longest`."""
+    probes = _probes(tokenizer)
     model.eval()
-    tokens = np.resize(tokenizer.encode(PROBE_TEXT, add_special_tokens=False), (3, PROBE_TOKENS))
-    probe, neighbour, other_neighbour = (TokenSequence(row, np.ones(PROBE_TOKENS, dtype=bool)) for row in tokens)
-    dtype = log_probs.hardware.dtype
+    with torch.no_grad():
+        plain = replace(log_probs, chunked_head=False)(model, probes[-1:])
+        log_probs = replace(log_probs, chunked_head=_head_agrees(log_probs, model, probes[-1], plain))
+        tree = replace(log_probs, packing=Packing.TREE_BY_BRANCH)
+        if longest > _attention_window(model) or not _tree_is_exact(tree, model, probes, plain):
+            unshared = replace(log_probs, packing=Packing.UNSHARED)
+            return unshared if _keeps_apart(unshared, model, probes, plain) else log_probs
 
-    plain = replace(log_probs, chunked_head=False)(model, [probe])
+    if not try_blocks:
+        return tree
+    blocks = replace(log_probs, packing=Packing.TREE_BY_BLOCK)
+    if fault := _fault_of(blocks, log_probs, model, probes):
+        warn(f"FlexAttention {fault}, so attention runs branch by branch. The result is the same, but slower.")
+        return tree
+    return blocks
+
+
+def _probes(tokenizer: Any) -> list[TokenSequence]:
+    """Three sequences that part at the same token. In a tree, the last one comes after either of the others."""
+    tokens = np.resize(tokenizer.encode(PROBE_TEXT, add_special_tokens=False), (3, PROBE_TOKENS))
+    tokens[:, : SHARED_TOKENS + 1] = tokens[0, : SHARED_TOKENS + 1]
+    tokens[:, SHARED_TOKENS] = np.unique(tokens)[:3]
+    return [TokenSequence(row, np.ones(PROBE_TOKENS, dtype=bool)) for row in tokens]
+
+
+def _attention_window(model: Any) -> float:
+    """A tree's mask has no window, which is exact only while every sequence fits in the model's."""
+    config = model.config.get_text_config()
+    if set(getattr(config, "layer_types", None) or [None]) == {"full_attention"}:
+        return float("inf")
+    windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
+    return min((window for window in windows if isinstance(window, int) and window > 0), default=float("inf"))
+
+
+def _head_agrees(log_probs: LogProbs, model: Any, probe: TokenSequence, plain: torch.Tensor) -> bool:
     try:
-        head_agrees = _distance(log_probs(model, [probe]), plain) <= ROUNDING[dtype]
+        return _distance(log_probs(model, [probe]), plain) <= ROUNDING[log_probs.hardware.dtype]
     except AttributeError:
         # The model is not a backbone followed by one linear layer.
-        head_agrees = False
-    log_probs = replace(log_probs, chunked_head=head_agrees)
+        return False
 
-    # A model that ignores position_ids, or has recurrent layers, lets a sequence see the one before it.
-    packed, repacked = (log_probs(model, [before, probe])[-len(plain) :] for before in (neighbour, other_neighbour))
-    isolated = _distance(packed, repacked) <= SAME_SHAPE_ROUNDING[dtype]
-    return replace(log_probs, packed=isolated and _distance(packed, plain) <= ROUNDING[dtype])
+
+def _tree_is_exact(tree: LogProbs, model: Any, probes: list[TokenSequence], plain: torch.Tensor) -> bool:
+    # In training mode, so that dropout shows as a difference: sequences that share a node would share its noise.
+    model.train()
+    try:
+        return _keeps_apart(tree, model, probes, plain)
+    except Exception:
+        # A model that applies the mask by itself fails on our placeholder, each in a way of its own.
+        return False
+    finally:
+        model.eval()
+
+
+def _keeps_apart(log_probs: LogProbs, model: Any, probes: list[TokenSequence], plain: torch.Tensor) -> bool:
+    """A model that ignores position_ids, or has recurrent layers, lets a sequence see the one before it."""
+    dtype = log_probs.hardware.dtype
+    first, second = (log_probs(model, [before, probes[-1]])[-len(plain) :] for before in probes[:2])
+    return _distance(first, second) <= SAME_SHAPE_ROUNDING[dtype] and _distance(first, plain) <= ROUNDING[dtype]
+
+
+def _fault_of(fast: LogProbs, plain: LogProbs, model: Any, probes: list[TokenSequence]) -> str | None:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def with_gradient(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        gradients = torch.autograd.grad(scores.sum(), weights, materialize_grads=True)
+        return scores.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
+    expected, expected_gradient = with_gradient(torch.cat([plain(model, [probe]) for probe in probes]))
+    try:
+        scores, gradient = with_gradient(fast(model, probes))
+    except Exception as error:
+        return f"failed on this device ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
+    dtype = fast.hardware.dtype
+    gradient_error = ((gradient - expected_gradient).norm() / expected_gradient.norm()).item()
+    if _distance(scores, expected) <= ROUNDING[dtype] and gradient_error <= GRADIENT_ROUNDING[dtype]:
+        return None
+    return f"disagreed with plain attention on this device (gradient error {gradient_error:.1e})"
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> float:

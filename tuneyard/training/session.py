@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from tuneyard.data.memory import token_budget
 from tuneyard.data.plan import Split, StepPlan
 from tuneyard.data.render import Renderer
 from tuneyard.data.tokens import TokenFile
 from tuneyard.rewards.scorer import Scorer
 from tuneyard.spec.errors import UserError
+from tuneyard.spec.events import PassLayout
 from tuneyard.spec.job import Grpo, JobSpec
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 from tuneyard.training.eventlog import EventLog
@@ -22,6 +22,7 @@ from tuneyard.training.outputs import read_checkpoint
 from tuneyard.training.process import StopSwitch
 from tuneyard.training.sampler import Sampler
 from tuneyard.training.selfcheck import checked
+from tuneyard.training.sizing import apply_layout, choose_layout
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Session:
     renderer: Renderer
     model: Any
     """The PEFT model, holding the checkpoint's adapter if the task resumes from one."""
+    longest: int
+    """The most tokens that one training sequence can have."""
+    layout: PassLayout
     log_probs: LogProbs
     sampler: Sampler
     scorer: Scorer
@@ -55,12 +59,18 @@ class Session:
         reply_tokens = spec.grpo.max_completion_tokens if spec.grpo else 0
         # Models without position embeddings name no limit.
         context_tokens = renderer.context_tokens or sys.maxsize
-        budget = token_budget(min(split.train.longest_row + reply_tokens, context_tokens), hardware.cpu)
+        longest = min(split.train.longest_row + reply_tokens, context_tokens)
         # Before the checkpoint is read, so that every attempt of a job checks the same weights and decides alike.
-        log_probs = checked(LogProbs(hardware, budget), model, renderer.tokenizer)
-        if task.resume_step:
-            layout = read_checkpoint(folder.checkpoint(task.resume_step), model)
-            log_probs = replace(log_probs, token_budget=layout.token_budget)
+        log_probs = checked(
+            LogProbs(hardware, longest),
+            model,
+            renderer.tokenizer,
+            max(longest, split.evaluation.longest_row),
+            events.warning,
+            try_blocks=not hardware.cpu,
+        )
+        saved = read_checkpoint(folder.checkpoint(task.resume_step), model) if task.resume_step else None
+        layout = task.layout or saved or choose_layout(log_probs, model, longest, spec.training.token_budget)
 
         return cls(
             task=task,
@@ -72,10 +82,15 @@ class Session:
             plan=StepPlan(len(split.train), spec),
             renderer=renderer,
             model=model,
-            log_probs=log_probs,
+            longest=longest,
+            layout=layout,
+            log_probs=apply_layout(layout, log_probs, model),
             sampler=Sampler(model, hardware, renderer.stop_token_ids, context_tokens),
             scorer=Scorer(spec.grpo.rewards if spec.grpo else []),
         )
+
+    def with_layout(self, layout: PassLayout) -> Self:
+        return replace(self, layout=layout, log_probs=apply_layout(layout, self.log_probs, self.model))
 
     @property
     def spec(self) -> JobSpec:

@@ -33,9 +33,11 @@ class SftTrainer(Stepwise, SFTTrainer):
             return {"sequences": members, "weight": weight, "step_trained_tokens": trained_tokens}
 
         return StepWork(
-            passes=[one_pass([share[index] for index in group], 1) for group in self.session.log_probs.passes(share)],
+            sequences=share,
+            inputs_of=lambda group: one_pass([share[index] for index in group], 1),
             filler=one_pass([SHORTEST_SEQUENCE], 0),
             tokens=sum(len(sequence.tokens) for sequence in sequences),
+            samples=len(rows),
         )
 
     def compute_loss(

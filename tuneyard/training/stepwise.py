@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -13,11 +13,15 @@ from datasets import Dataset
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
+from tuneyard.data.render import TokenSequence
 from tuneyard.data.tokens import TokenRow
 from tuneyard.spec.errors import UserError
-from tuneyard.spec.events import CheckpointSaved, Step
-from tuneyard.training.outputs import Layout, write_checkpoint
+from tuneyard.spec.events import CheckpointSaved, PassLayout, Step
+from tuneyard.training.batches import batches
+from tuneyard.training.failures import RestartSmallerError
+from tuneyard.training.outputs import write_checkpoint
 from tuneyard.training.session import Session
+from tuneyard.training.sizing import describe_layout, release_memory, smaller
 
 Config = TypeVar("Config", bound=TrainingArguments)
 
@@ -27,12 +31,15 @@ SCHEDULERS = {"linear": "linear", "cosine": "cosine", "constant": "constant_with
 
 @dataclass(frozen=True)
 class StepWork:
-    passes: list[dict[str, Any]]
-    """This rank's inputs to `compute_loss`."""
+    sequences: list[TokenSequence]
+    """This rank's, to be split into passes."""
+    inputs_of: Callable[[list[int]], dict[str, Any]]
+    """What `compute_loss` takes for a pass of these indices of `sequences`."""
     filler: dict[str, Any]
     """A pass that adds nothing to the loss, for a rank that has fewer than the others."""
     tokens: int
-    """Of the whole step, on all ranks."""
+    """Of the whole step on all ranks, as if nothing were shared."""
+    samples: int
     metrics: dict[str, float] = field(default_factory=dict)
 
 
@@ -52,7 +59,8 @@ def make_config(kind: type[Config], session: Session, **settings: Any) -> Config
         seed=training.seed,
         use_cpu=hardware.cpu,
         bf16=hardware.mixed_precision,
-        activation_checkpointing=hardware.checkpoint_activations and session.model.supports_gradient_checkpointing,
+        # The session turns it on, and may do so between two tries at a step.
+        activation_checkpointing=False,
         # Adapters on a vision tower, or on an expert that no token chose, get no gradient.
         ddp_find_unused_parameters=text_config is not model_config or hasattr(text_config, "num_experts_per_tok"),
         logging_steps=1,
@@ -88,39 +96,58 @@ class Stepwise(Trainer):
         raise NotImplementedError
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        return self._batches(first_step=1)
+        return batches(self.session, first_step=1)
 
     def get_resumed_dataloader(self, dataloader: DataLoader[Any], num_batches: int) -> DataLoader[Any]:
-        return self._batches(first_step=num_batches + 1)
-
-    def _batches(self, first_step: int) -> DataLoader[Any]:
-        """The whole job as one of the Trainer's epochs. Every rank gets the whole batch, and picks its own share."""
-        session = self.session
-
-        def load(step: Any) -> dict[str, Any]:
-            return {"step": step, "rows": [session.split.train[index] for index in session.plan.rows(step)]}
-
-        steps: Any = range(first_step, session.plan.total_steps + 1)
-        return DataLoader(steps, batch_size=None, collate_fn=load)
+        return batches(self.session, first_step=num_batches + 1)
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         session, step = self.session, inputs["step"]
-        self._step_started = time.perf_counter()
+        self._waited = inputs["waited"]
+        self._step_started = time.perf_counter() - self._waited
         # A few models have dropout that cannot be switched off. This makes it repeat after a resume.
         seeds = np.random.SeedSequence([session.spec.training.seed, step, session.hardware.rank])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
         # TRL reads this flag to tell a training batch from an evaluation batch.
         model.train()
-        self._work = work = self.plan_step(step, inputs["rows"])
-
-        # Sharded engines communicate on every pass, and DDP on the last, so no rank may run fewer than another.
-        count = max(1, *session.hardware.gather(len(work.passes)))
-        loss = torch.zeros((), device=self.args.device)
-        for number, one_pass in enumerate(work.passes + [work.filler] * (count - len(work.passes)), 1):
-            with self.accelerator.no_sync(model) if number < count else nullcontext():
-                loss += super().training_step(model, one_pass, None)
+        self._work = self.plan_step(step, inputs["rows"])
+        while True:
+            try:
+                loss = self._run_passes(model)
+                break
+            except torch.OutOfMemoryError as error:
+                layout = self._layout_after(error)
+            # The same batch again, from clean gradients: a smaller pass changes the step only by rounding.
+            model.zero_grad()
+            release_memory(session.hardware)
+            self.session = self.session.with_layout(layout)
+            session.events.warning(f"Step {step} ran out of memory, and is run again. {describe_layout(layout)}")
         self._require_finite("loss", sum(session.hardware.gather(loss.item())))
         return loss
+
+    def _run_passes(self, model: Any) -> torch.Tensor:
+        work, log_probs = self._work, self.session.log_probs
+        groups = log_probs.passes(work.sequences)
+        tokens_read = sum(log_probs.tokens_read([work.sequences[index] for index in group]) for group in groups)
+        by_rank = self.session.hardware.gather((len(groups), tokens_read))
+        self._tokens_read = sum(tokens for _, tokens in by_rank)
+        # Sharded engines communicate on every pass, and DDP on the last, so no rank may run fewer than another.
+        count = max(1, *(passes for passes, _ in by_rank))
+        loss = torch.zeros((), device=self.args.device)
+        for number in range(count):
+            inputs = work.inputs_of(groups[number]) if number < len(groups) else work.filler
+            with self.accelerator.no_sync(model) if number < count - 1 else nullcontext():
+                loss += super().training_step(model, inputs, None)
+        return loss
+
+    def _layout_after(self, error: torch.OutOfMemoryError) -> PassLayout:
+        session = self.session
+        if (layout := smaller(session.layout, session.model, session.longest)) is None:
+            raise error
+        if session.hardware.ranks > 1:
+            # The other ranks are waiting in a collective that this one can no longer join.
+            raise RestartSmallerError(layout) from error
+        return layout
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return inputs
@@ -157,7 +184,13 @@ class Stepwise(Trainer):
             return
         step, seconds = self.state.global_step, time.perf_counter() - self._step_started
         metrics = logs | self._work.metrics | {"epoch": self.session.plan.epoch(step), "seconds": seconds}
-        metrics |= {"tokens": self._work.tokens, "tokens_per_second": self._work.tokens / seconds}
+        metrics |= {
+            "tokens": self._work.tokens,
+            "tokens_per_second": self._work.tokens / seconds,
+            "samples_per_second": self._work.samples / seconds,
+            "saved_share": 1 - self._tokens_read / self._work.tokens,
+            "data_wait_share": self._waited / seconds,
+        }
         self.session.events.emit(Step(step=step, metrics=metrics))
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -165,8 +198,7 @@ class Stepwise(Trainer):
         if self.control.should_training_stop:
             session.events.phase("saving")
         if session.hardware.rank == 0:
-            layout = Layout(token_budget=session.log_probs.token_budget)
-            write_checkpoint(session.folder.checkpoint(step), self, session.task, layout)
+            write_checkpoint(session.folder.checkpoint(step), self, session.task, session.layout)
         session.events.emit(CheckpointSaved(step=step))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:

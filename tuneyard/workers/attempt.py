@@ -85,6 +85,7 @@ class AttemptRun:
             train_files=[file.name for file in grant.train_files],
             evaluation_file=grant.evaluation_file.name if grant.evaluation_file else None,
             resume_step=self._download_checkpoint(),
+            layout=grant.layout,
             cpu=grant.spec.resources.gpu_type == CPU,
         )
         self._folder.task.write_text(task.model_dump_json(indent=2))

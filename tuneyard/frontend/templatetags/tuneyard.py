@@ -37,6 +37,11 @@ def figure(value: Any) -> str:
 
 
 @register.filter
+def percent(share: Any) -> str:
+    return f"{share:.0%}" if isinstance(share, int | float) else "–"
+
+
+@register.filter
 def moment(value: datetime | None) -> str:
     """The script on the page rewrites it in the viewer's zone."""
     if value is None:

@@ -1,0 +1,54 @@
+"""The output head on scored positions only, a chunk at a time, so that a row's logits never exist at once."""
+
+from typing import Any
+
+import torch
+from trl.kernels import ChunkedLogProbFunction
+
+VOCABULARY_CHUNK = 16_384
+_LOGITS_AT_A_TIME = 2**23
+
+
+def target_log_probs(causal_lm: Any, hidden: torch.Tensor, targets: torch.Tensor, temperature: float) -> torch.Tensor:
+    config, head = causal_lm.config.get_text_config(), causal_lm.get_output_embeddings()
+    soft_cap, scale = getattr(config, "final_logit_softcapping", None), _logit_scale(config)
+    is_plain = soft_cap is None and head.bias is None and not head.weight.requires_grad
+    if is_plain and hidden.device.type == "cpu" and head.weight.dtype == torch.float32:
+        return _FrozenHead.apply(hidden * (scale / temperature), head.weight, targets)
+    log_probs, *_ = ChunkedLogProbFunction.apply(
+        hidden, head.weight, head.bias, targets, temperature, VOCABULARY_CHUNK, soft_cap, scale, (), None, None
+    )
+    return log_probs
+
+
+def _logit_scale(config: Any) -> float:
+    """Cohere and Falcon-H1 multiply their logits, and Granite divides them. The self-check catches other ways."""
+    factor = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
+    return factor / (getattr(config, "logits_scaling", None) or 1.0)
+
+
+class _FrozenHead(torch.autograd.Function):
+    """Two matrix products where TRL's kernel takes three, which is what counts on the CPU.
+
+    A token's gradient has the same direction whatever the loss does with its log-probability. So it is taken while
+    the logits are at hand, and the backward pass only scales it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        log_probs, directions = [], []
+        rows = max(64, _LOGITS_AT_A_TIME // len(weight))
+        for chunk, wanted in zip(hidden.split(rows), targets[:, None].split(rows), strict=True):
+            logits = chunk @ weight.T
+            torch.log_softmax(logits, dim=1, out=logits)
+            log_probs.append(chosen := logits.gather(1, wanted))
+            if ctx.needs_input_grad[0]:
+                # The floor keeps out denormal numbers, which slow a CPU's matrix product many times over.
+                directions.append(logits.clamp_(min=-60).exp_().scatter_(1, wanted, chosen.expm1()) @ weight)
+        if directions:
+            ctx.save_for_backward(torch.cat(directions))
+        return torch.cat(log_probs)[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.saved_tensors[0] * -gradient[:, None], None, None
