@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo up test test-slow test-all test-gpu lint
+.PHONY: install demo up test test-slow test-all test-gpu bench bench-gpu lint
 
 install: $(INSTALLED)
 
@@ -33,6 +33,15 @@ test-all: install
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.accelerator.is_available() else "PyTorch sees no GPU.")'
 	$(PYTHON) -m pytest -p no:django tests/training
+
+# GSM8K=FILE takes that dataset's JSONL in place of generated rows. Each exits with 1 on a missed target.
+bench: install
+	$(BIN)/python -m benchmarks.training $(if $(GSM8K),--gsm8k $(GSM8K))
+
+# As test-gpu: the trainer's tests, then the benchmark on random weights. The second model runs whatever the first gave.
+bench-gpu: test-gpu
+	-$(PYTHON) -m benchmarks.training --random llama-3.2-1b --repeats 1
+	$(PYTHON) -m benchmarks.training --random qwen2.5-3b --repeats 1
 
 lint: install
 	$(BIN)/ruff check .

@@ -61,14 +61,14 @@ def page() -> str:
                 "Model templates",
                 ["Model", "SFT", "GRPO"],
                 templates,
-                "The name after the slash is enough. These defaults replace the ones above; only SmolLM2's have been run.",
+                "The name after the slash is enough. These replace the defaults above. Only SmolLM2 has been run.",
             ),
             table(
                 "Built-in datasets",
                 ["Name", "On the hub", "Licence", "Holds"],
                 datasets,
-                "A hub dataset is copied into the team's storage once for each region. Loading has been tested on a local\n"
-                "dataset folder and not against the hub, so check the licence on the dataset's own page.",
+                "A hub dataset is copied into the team's storage once for each region. Loading has been tested\n"
+                "on a local dataset folder and not against the hub, so check the licence on the dataset's own page.",
             ),
         ]
     )

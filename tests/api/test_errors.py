@@ -13,6 +13,7 @@ from django.core.management import call_command
         ("POST", "datasets", b"{}", 400, "multipart field `file`"),
         ("GET", "jobs/", None, 404, "no trailing slash"),
         ("GET", "jobs/%00", None, 404, "nothing with this id"),
+        ("GET", "jobs?cursor=cD14", None, 400, "cursor"),
         ("DELETE", "jobs", None, 405, "not allowed"),
     ],
     ids=lambda value: str(value)[:20],

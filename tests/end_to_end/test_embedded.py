@@ -97,7 +97,7 @@ def test_a_trainer_dies_with_its_supervisor_and_cancel_ends_the_next_one(embedde
     assert rest.call("GET", f"jobs/{job_id}")["status"] == "cancelled"
 
 
-def test_a_users_mistake_fails_once_with_the_fix_and_a_traceback(embedded, dataset):
+def test_a_layer_that_the_model_lacks_fails_the_job_before_it_runs(embedded, dataset):
     rest = embedded.rest
     job_id = rest.submit(dataset, tuning={"target_modules": ["query_key_value"]})
 
@@ -105,7 +105,7 @@ def test_a_users_mistake_fails_once_with_the_fix_and_a_traceback(embedded, datas
 
     assert "query_key_value" in job["error"]["message"]
     assert "q_proj" in job["error"]["message"]
-    assert rest.log(job_id).count("Running on") <= 1
+    assert job["started_at"] is None
 
 
 def test_a_gated_model_is_fetched_without_a_device_and_trained_on_two_ranks(embedded, dataset, hub, tmp_path):

@@ -8,7 +8,7 @@ import httpx
 import pytest
 import redis
 
-from tests.support.processes import wait_for
+from tests.support.processes import is_alive, wait_for
 from tests.support.rest import answer_rows, chat_rows, jsonl, loss_of_reply
 from tests.support.services import compose_config
 
@@ -35,21 +35,21 @@ def test_sft_runs_by_rest_while_transfers_expire_and_break(production, tiny_mode
         ("PUT", "result/adapter_config.json", "1"): "drop",
     }
     dataset = rest.upload(chat_rows())
-    # At this rank the adapter takes more than one part.
+    worker = production.programs["worker-cpu"]
+    waiting_trainer = wait_for(lambda: worker.descendant("tuneyard.training"), "a trainer to stand by")
     job_id = rest.submit(
         dataset,
-        tuning={"rank": 768, "alpha": 192},
+        tuning={"rank": 768, "alpha": 192},  # So that the adapter takes more than one part.
         training={"max_steps": 12, "save_steps": 4, "keep_checkpoints": 1, "learning_rate": 1e-3},
         evaluation={"fraction": 0.2, "sample_tokens": 12},
     )
 
-    rest.wait(job_id, lambda job: job["phase"] == "loading")
-    worker = production.programs["worker-cpu"]
-    trainer_environment = str(worker.descendant("tuneyard.training").environ())
+    trainer_environment = str(waiting_trainer.environ())
     worker_environment = str(production.environment("worker-cpu"))
     with rest.http.stream("GET", f"jobs/{job_id}/stream") as stream:
         streamed = [json.loads(line[6:]) for line in stream.iter_lines() if line.startswith("data: ")]
     job = rest.succeeded(job_id)
+    assert not is_alive(waiting_trainer), "The trainer that stood by is the one that ran the job"
 
     secrets = production.compose["migrate"]["environment"]
     withheld = [secrets[name] for name in ("TUNEYARD_SECRET_KEY", "TUNEYARD_S3_SECRET_KEY", "TUNEYARD_S3_ACCESS_KEY")]

@@ -109,7 +109,8 @@ def test_a_worker_that_no_longer_runs_an_attempt_loses_it_at_once(ada, machine, 
     assert ada.job(job_id)["status"] == "queued"
 
 
-def test_retries_are_capped_and_a_checkpoint_starts_the_count_again(ada, machine, job_id):
+def test_retries_are_capped_and_a_checkpoint_starts_the_count_again(ada, machine, job_id, settings):
+    settings.MAX_FAILURES = 3
     for _ in range(2):
         machine.take(job_id).finish("failed", retry=True)
     progressing = machine.take(job_id)
@@ -130,7 +131,8 @@ def test_a_users_mistake_is_not_retried_and_shows_its_traceback(ada, machine, jo
     assert "Traceback &lt;here&gt;" in ada.browser().get(f"/jobs/{job_id}").text
 
 
-def test_handing_back_never_counts_as_a_failure(ada, machine, job_id):
+def test_handing_back_never_counts_as_a_failure(ada, machine, job_id, settings):
+    settings.MAX_FAILURES = 3
     for _ in range(4):
         machine.take(job_id).finish("stopped")
 
@@ -174,7 +176,7 @@ def test_a_job_that_has_ended_stays_as_it_is(ada, machine, job_id):
 def test_a_resumed_job_waits_until_its_pause_has_been_stored(ada, machine, job_id):
     run = machine.take(job_id)
     ada.call("POST", f"jobs/{job_id}/pause")
-    ada.call("POST", f"jobs/{job_id}/resume")
+    assert "to be stored" in ada.call("POST", f"jobs/{job_id}/resume")["waiting_reason"]
     assert run.report(devices_released=True)["order"] == "pause"
     schedule(timezone.now())
     assert (Attempt.objects.count(), free_gpus(ada)) == (1, 2)
@@ -228,3 +230,25 @@ def test_an_attempt_after_running_out_of_memory_gets_the_smaller_layout(machine,
     machine.take(job_id).finish("failed", retry=True)
 
     assert machine.take(job_id).grant["layout"] == layout
+
+
+def test_a_committed_result_counts_even_if_its_supervisor_then_dies(ada, machine, job_id):
+    machine.take(job_id).commit("result", 3)
+
+    machine.beat(running=[])
+
+    assert ada.job(job_id)["status"] == "succeeded"
+
+
+def test_a_job_that_fell_back_keeps_its_new_checkpoints_over_the_damaged_ones(machine, job_id):
+    first = machine.take(job_id)
+    for step in (8, 9):
+        first.commit("checkpoint", step)
+    first.finish("stopped")
+    second = machine.take(job_id)
+    second.commit("checkpoint", 3)
+    second.finish("stopped")
+
+    checkpoints.tidy(job_id)
+
+    assert [checkpoint["step"] for checkpoint in machine.take(job_id).grant["checkpoints"]] == [3, 9]

@@ -133,3 +133,10 @@ def test_every_built_in_dataset_shows_its_licence(ada):
     assert [item["name"] for item in listed] == ["alpaca", "alpaca_zh_51k", "dolly", "gsm8k", "knights_and_knaves"]
     form = ada.browser().get("/jobs/new").text
     assert all(item.licence in form for item in catalog.BUILT_IN)
+
+
+def test_an_upload_that_the_store_has_lost_says_to_start_again(ada, home):
+    upload = ada.call("POST", "uploads", {"name": "a", "size": 3})["id"]
+    next(home.rglob(".upload-*")).rmdir()
+
+    assert ada.refusal("PUT", f"uploads/{upload}/parts/1", b"{}\n", 409)["code"] == "upload_gone"

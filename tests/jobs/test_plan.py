@@ -84,3 +84,11 @@ def test_a_retry_waits_out_its_pause():
 
     assert placed(plan([waiting], [machine()], NOW)) == [None]
     assert placed(plan([waiting], [machine()], NOW + timedelta(seconds=2))) == [("one", "train", [0])]
+
+
+def test_a_worker_on_which_the_job_failed_comes_last():
+    unlucky = job(failed_on=frozenset({"one"}))
+
+    assert placed(plan([unlucky], [machine(free=[1]), machine("two")], NOW)) == [("two", "train", [0])]
+    assert placed(plan([unlucky], [machine()], NOW)) == [("one", "train", [0])]
+    assert placed(plan([unlucky], [machine(models=[]), machine("two", free=[])], NOW)) == [None]

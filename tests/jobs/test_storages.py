@@ -69,3 +69,29 @@ def test_a_folder_refuses_a_damaged_part(store):
     url = store.sign_part("new", store.start_upload("new"), 1, content_md5(b"sent"))
 
     assert [Client().put(url, content).status_code for content in (b"s3nt", b"sent")] == [400, 200]
+
+
+class OneObject:
+    """Answers the bucket check as S3 in Ireland would."""
+
+    content = None
+
+    def __call__(self, method, path, headers, body):
+        if "/probe" not in path:
+            listed = f"<Contents><Key>{self.key}</Key></Contents>" if self.content and "list-type" in path else ""
+            return 200, {"x-amz-bucket-region": "eu-west-1"}, f"<Result>{listed}</Result>".encode()
+        if method in ("PUT", "DELETE"):
+            self.key, self.content = path.removeprefix("/ours/"), body
+        return 200 if self.content or method == "DELETE" else 404, {}, self.content if method == "GET" else b""
+
+
+def test_urls_are_signed_for_the_buckets_true_region_and_a_malformed_endpoint_is_refused(ada, settings):
+    with serving(OneObject()) as port:
+        settings.ALLOWED_BUCKET_HOSTS = [f"127.0.0.1:{port}"]
+        request = own_bucket(f"http://127.0.0.1:{port}")
+        malformed = request | {"s3": request["s3"] | {"browser_endpoint": "http://my_store:9000"}}
+        assert "not an address that S3 allows" in ada.refusal("POST", "storages", malformed)["message"]
+
+        storage = ada.team.storages.get(pk=ada.call("POST", "storages", request)["id"])
+
+    assert "eu-west-1" in open_store(storage.bucket).sign_download("key", "worker")

@@ -77,3 +77,16 @@ def test_a_trainers_environment_holds_no_credentials():
     needed = {"PATH": "/bin", "HF_HOME": "/models", "NCCL_DEBUG": "INFO"}
 
     assert without_credentials(dict.fromkeys(secrets, "secret") | needed) == needed
+
+
+@pytest.mark.parametrize(
+    ("error", "occupied"), [(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, False), (pynvml.NVML_ERROR_GPU_IS_LOST, True)]
+)
+def test_a_query_that_the_driver_lacks_is_passed_over_and_a_lost_card_gets_no_job(cards, monkeypatch, error, occupied):
+    def fail(card):
+        raise pynvml.NVMLError(error)
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", fail)
+    cards[1].used = 30 * 2**30
+
+    assert [device.occupied for device in find_devices("0,1").survey(set())] == [occupied, True]

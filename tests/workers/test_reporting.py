@@ -17,9 +17,13 @@ from tuneyard.workers.transfers import Transfers
 class Server:
     def __init__(self):
         self.status, self.refusals, self.messages, self.committed = 200, 0, [], []
+        self.commits_to_refuse = 0
         self.store_is_open, self.store_was_asked = threading.Event(), threading.Event()
 
     def __call__(self, method, path, headers, body):
+        if self.status == "proxy":
+            self.refusals += 1
+            return 200, {"Content-Type": "text/html"}, b"<h1>Back soon</h1>"
         if self.status != 200:
             self.refusals += 1
             code = "attempt_stale" if self.status == 409 else "unavailable"
@@ -30,8 +34,15 @@ class Server:
             return 200, {"ETag": "etag"}, b""
         sent = json.loads(body)
         self.messages += [event["body"]["message"] for event in sent.get("events", [])]
+        if "manifest" in sent and self.commits_to_refuse:
+            self.commits_to_refuse -= 1
+            return 409, {}, b'{"error": {"code": "conflict", "message": "No."}}'
         self.committed += [sent["manifest"]["step"]] if "manifest" in sent else []
-        return 200, {}, json.dumps({"upload_id": "upload", "part_size": 100, "url": "/part"}).encode()
+        return (
+            200,
+            {"Content-Type": "application/json"},
+            json.dumps({"upload_id": "upload", "part_size": 100, "url": "/part"}).encode(),
+        )
 
 
 @pytest.fixture
@@ -44,8 +55,9 @@ def server():
         server.reporter.stale.set()
 
 
-def test_events_wait_out_an_outage_in_order_and_without_secrets(server):
-    server.status = 503
+@pytest.mark.parametrize("outage", [503, "proxy"])
+def test_events_wait_out_an_outage_in_order_and_without_secrets(server, outage):
+    server.status = outage
     server.reporter.warn("one")
     server.reporter.warn("the key is s3cret")
     wait_for(lambda: server.refusals > 2, "some refusals")
@@ -82,3 +94,17 @@ def test_behind_a_slow_store_the_newest_checkpoint_wins_and_the_disk_does_not_fi
 
     assert server.committed == [1, 4]
     assert not list(folder.checkpoints.iterdir())
+
+
+def test_a_checkpoint_that_was_refused_is_kept_for_a_last_try(server, tmp_path):
+    folder = WorkFolder(tmp_path)
+    folder.checkpoint(1).mkdir(parents=True)
+    (folder.checkpoint(1) / "weights").write_bytes(b"w")
+    server.store_is_open.set()
+    server.commits_to_refuse = 1
+    shipper = Shipper(folder, server.client, Transfers(server.client, server.reporter.warn), server.reporter)
+
+    shipper.offer(1)
+    shipper.drain()
+
+    assert server.committed == [1]

@@ -12,6 +12,7 @@ from tuneyard.jobs.stores import open_store
 from tuneyard.jobs.stores.base import Store, StoreError, content_md5, read_chunks
 from tuneyard.jobs.stores.folder import FolderPermit
 from tuneyard.platform.streaming import stream
+from tuneyard.spec.errors import UploadGoneError
 
 
 @csrf_exempt
@@ -27,6 +28,8 @@ def signed_file(request: HttpRequest, signed: str) -> HttpResponseBase:
         return error_response(400, "bad_digest", "The part was damaged on the way. Send it again.")
     try:
         return HttpResponse(headers={"ETag": store.put_part(permit.key, permit.upload_id, permit.number, data)})
+    except UploadGoneError as error:
+        return error_response(404, error.code, error.message)
     except StoreError as error:
         return error_response(503, error.code, error.message)
 

@@ -125,6 +125,9 @@ def _serve_web(host: str, port: int) -> None:
 def _run_tasks() -> None:
     from celery.exceptions import SecurityWarning
 
+    # Before the pool forks, so that no job's validation waits for this import.
+    from transformers import AutoConfig, AutoTokenizer  # noqa: F401
+
     from tuneyard.platform.celery import app
 
     # Celery warns about root because of pickled messages, and we accept only JSON.

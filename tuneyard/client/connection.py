@@ -6,7 +6,14 @@ import httpx
 from pydantic import BaseModel
 
 from tuneyard import __version__
-from tuneyard.spec.errors import ConflictError, StaleAttemptError, TuneyardError, UnavailableError, UserError
+from tuneyard.spec.errors import (
+    ConflictError,
+    StaleAttemptError,
+    TuneyardError,
+    UnavailableError,
+    UploadGoneError,
+    UserError,
+)
 
 
 class RefusedError(UserError):
@@ -35,10 +42,12 @@ class Connection:
             options |= {"content": body.model_dump_json(), "headers": {"Content-Type": "application/json"}}
         try:
             response = self.http.request(method, path, **options)
-        except httpx.TransportError as error:
+        except httpx.RequestError as error:
             raise UnavailableError(f"The server at {self.url} did not answer ({type(error).__name__}).") from error
         if not response.is_success:
             raise _error_of(response)
+        if response.status_code != 204 and "json" not in response.headers.get("Content-Type", ""):
+            raise UnavailableError(f"{self.url} answered with a page that is not Tuneyard's, such as a proxy's.")
         return response
 
     def close(self) -> None:
@@ -55,8 +64,8 @@ def _error_of(response: httpx.Response) -> TuneyardError:
         hint = " Is this host name in the server's TUNEYARD_ALLOWED_HOSTS?" if status == 400 else ""
         return UnavailableError(f"{response.url.host} answered HTTP {status}.{hint}")
     kind: type[TuneyardError] = UserError
-    if code == StaleAttemptError.code:
-        kind = StaleAttemptError
+    if code in (StaleAttemptError.code, UploadGoneError.code):
+        kind = StaleAttemptError if code == StaleAttemptError.code else UploadGoneError
     elif status >= 500 or status == 429:
         kind = UnavailableError
     elif status in (401, 409):

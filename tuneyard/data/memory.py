@@ -16,7 +16,7 @@ _RUNTIME_GIB = 1.5
 
 
 def token_budget(longest_row: int, cpu: bool) -> int:
-    """The most tokens in one micro-batch."""
+    """The most tokens in one pass, where memory allows."""
     return max(longest_row, 1024 if cpu else 8192)
 
 
@@ -54,10 +54,12 @@ def estimate_gib(spec: JobSpec, config: ModelConfig, hardware: Hardware, longest
     resident = hardware.parameters * number_bytes + adapter * 4 * (4 + (hardware.gpus > 1))
 
     sequences = spec.training.batch_size * (spec.grpo.group_size if spec.grpo else 1)
-    tokens = min(token_budget(longest_row, hardware.cpu), sequences * longest_row)
-    # What a layer keeps of each token for the backward pass, its row of the dense attention mask included. The
+    # On a GPU the trainer shrinks its passes until they fit, so only the smallest decides whether a job can run.
+    budget = spec.training.token_budget or (token_budget(longest_row, cpu=True) if hardware.cpu else longest_row)
+    tokens = min(max(budget, longest_row), sequences * longest_row)
+    # What a layer keeps of each token for the backward pass. The
     # factors are counted from autograd's saved tensors; in bf16, norms and adapters keep converted copies too.
-    per_layer = (5 * hidden + 3 * query if hardware.cpu else 10 * hidden + 5 * query) + 4 * inner + tokens
+    per_layer = (5 * hidden + 3 * query if hardware.cpu else 10 * hidden + 5 * query) + 4 * inner
     # With checkpointing, only each layer's input is kept, and one layer at a time is run again with its gradients.
     kept = layers * per_layer if hardware.cpu else layers * hidden + 2 * per_layer
     logits = min(tokens, _HEAD_TILE[0]) * min(config.vocabulary, _HEAD_TILE[1]) * 4 * 4

@@ -37,10 +37,12 @@ class BucketForm(forms.ModelForm):
         if secret_key := self.cleaned_data["secret_key"]:
             self.instance.encrypted_secret_key = encrypt(secret_key)
         values = {name: self.cleaned_data[name] for name in self.Meta.fields}
+        candidate = Bucket(**values, encrypted_secret_key=self.instance.encrypted_secret_key)
         try:
-            check_bucket(Bucket(**values, encrypted_secret_key=self.instance.encrypted_secret_key), "tuneyard")
-        except (TuneyardError, ValueError) as error:
-            raise forms.ValidationError(str(error)) from error
+            check_bucket(candidate, "tuneyard")
+        except TuneyardError as error:
+            raise forms.ValidationError(error.message) from error
+        self.cleaned_data["s3_region"] = candidate.s3_region
 
 
 @admin.register(Bucket)

@@ -126,6 +126,9 @@ def expire_leases(now: datetime) -> None:
 
 def _end(attempt: Attempt, outcome: Outcome, failure: reported.Failure | None) -> None:
     job = attempt.job
+    if attempt.checkpoints.filter(kind="result").exists():
+        # The result is whole once it is committed, whatever became of its supervisor afterwards.
+        outcome, failure = Outcome.SUCCEEDED, None
     attempt.ended_at, attempt.outcome = timezone.now(), outcome
     attempt.failure = failure and events.storable(failure.model_dump())
     attempt.save()
@@ -158,11 +161,11 @@ def _retry_or_fail(job: Job, failure: reported.Failure) -> None:
         states.fail(job.id, failure.model_copy(update={"message": message}))
     else:
         events.log(job.id, f"An attempt failed. {failure.message} {_next_start(job)}", "warning")
-        not_before = timezone.now() + timedelta(seconds=min(300, 5 ** (count - 1)))
+        not_before = timezone.now() + timedelta(seconds=min(600, 10 ** (count - 1)))
         Job.objects.filter(pk=job.pk).update(failure_count=count, not_before=not_before)
         states.move(job.id, Status.QUEUED, only_from=Status.RUNNING)
 
 
 def _next_start(job: Job) -> str:
-    latest = job.checkpoints.filter(kind="checkpoint").order_by("step").last()
+    latest = job.checkpoints.filter(kind="checkpoint").order_by("created_at").last()
     return f"The job will continue from step {latest.step}." if latest else "The job will start from the beginning."

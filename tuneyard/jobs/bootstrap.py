@@ -69,12 +69,13 @@ def _configure_s3(bucket: Bucket) -> Bucket:
     bucket.endpoint = os.environ.get("TUNEYARD_S3_ENDPOINT", "")
     bucket.worker_endpoint = os.environ.get("TUNEYARD_S3_WORKER_ENDPOINT", "")
     bucket.browser_endpoint = os.environ.get("TUNEYARD_S3_BROWSER_ENDPOINT", "")
-    bucket.s3_region = os.environ.get("TUNEYARD_S3_REGION") or "us-east-1"
+    bucket.s3_region = os.environ.get("TUNEYARD_S3_REGION") or bucket.s3_region
     bucket.access_key_id = os.environ.get("TUNEYARD_S3_ACCESS_KEY", "")
     secret_key = os.environ.get("TUNEYARD_S3_SECRET_KEY")
     bucket.encrypted_secret_key = encrypt(secret_key) if secret_key else ""
     if bucket._state.adding:
         _create_when_store_is_up(bucket)
+        bucket.s3_region = S3Store(bucket).true_region()
     bucket.save()
     return bucket
 
@@ -83,7 +84,8 @@ def _create_when_store_is_up(bucket: Bucket) -> None:
     deadline = time.monotonic() + _STORE_PATIENCE_SECONDS
     while True:
         try:
-            return S3Store(bucket).create_bucket()
+            S3Store(bucket).create_bucket()
+            return
         except StoreError:
             if time.monotonic() > deadline:
                 raise

@@ -68,7 +68,8 @@ def signed_files(checkpoint: Checkpoint) -> Iterator[tuple[StoredFile, str]]:
 def tidy(job_id: str) -> None:
     """Forget the checkpoints past the number to keep, then delete every folder that no checkpoint names."""
     job = Job.objects.get(pk=job_id)
-    newest_first = job.checkpoints.filter(kind="checkpoint").order_by("-step", "-created_at")
+    # By age and not by step: a job that fell back past a damaged checkpoint saves lower steps again.
+    newest_first = job.checkpoints.filter(kind="checkpoint").order_by("-created_at")
     surplus = list(newest_first.values_list("pk", flat=True))[job.spec.training.keep_checkpoints :]
     Checkpoint.objects.filter(pk__in=surplus).delete()
 

@@ -44,7 +44,7 @@ def grant_for(attempt: Attempt) -> Grant:
         inputs = list(job.inputs.all())
         grant.train_files = [_token_file(attempt, item) for item in inputs if not item.for_evaluation]
         grant.evaluation_file = next((_token_file(attempt, item) for item in inputs if item.for_evaluation), None)
-        checkpoints = job.checkpoints.filter(kind="checkpoint").order_by("-step", "-created_at")[:5]
+        checkpoints = job.checkpoints.filter(kind="checkpoint").order_by("-created_at")[:5]
         grant.checkpoints = [_resume_point(attempt, checkpoint) for checkpoint in checkpoints]
         failures = job.attempts.filter(failure__isnull=False).order_by("-created_at").values_list("failure", flat=True)
         grant.layout = next(filter(None, (Failure.model_validate(item).next_layout for item in failures)), None)

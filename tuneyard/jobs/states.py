@@ -68,7 +68,8 @@ def pause(job_id: str) -> None:
 def resume(job_id: str) -> None:
     with locked(job_id) as job:
         already = job.status in (Status.QUEUED, Status.RUNNING)
-        if not already and not move(job_id, Status.QUEUED, only_from=Status.PAUSED):
+        reason = "Waiting for the pause's checkpoint to be stored." if job.attempts.filter(ended_at=None) else ""
+        if not already and not move(job_id, Status.QUEUED, only_from=Status.PAUSED, waiting_reason=reason):
             raise ConflictError(f"Only a paused job can be resumed, and this job's status is {job.status}.")
 
 

@@ -15,6 +15,7 @@ from pydantic import Field, SecretStr
 from tuneyard.jobs.models import Bucket, Region, Storage
 from tuneyard.jobs.stores import open_store
 from tuneyard.jobs.stores.base import StoreError
+from tuneyard.jobs.stores.s3 import S3Store
 from tuneyard.platform.encryption import encrypt
 from tuneyard.platform.models import Team
 from tuneyard.spec.base import Settings, suggest
@@ -35,7 +36,7 @@ class OwnBucket(Settings):
     browser_endpoint: Endpoint | None = None
     """Where users reach the store under another address."""
     s3_region: str = Field("us-east-1", pattern=r"^[a-zA-Z0-9]([a-zA-Z0-9-]{0,60}[a-zA-Z0-9])?$")
-    """Default: us-east-1, which most stores other than AWS accept."""
+    """Found by itself on AWS. Most other stores accept the default, us-east-1."""
     access_key_id: str = Field(pattern=r"^[!-~]{1,255}$")
     secret_access_key: SecretStr = Field(min_length=1, max_length=500)
 
@@ -97,7 +98,7 @@ def create_storage(team: Team, request: NewStorage) -> Storage:
 
 
 def check_bucket(bucket: Bucket, prefix: str) -> None:
-    """Write, read and delete, so that wrong keys show now and not at the first checkpoint."""
+    """Write, read and delete, so that wrong keys show now and not at the first checkpoint. Sets the S3 region."""
     store = open_store(bucket)
     folder, content = f"{prefix}/check-{secrets.token_hex(8)}", secrets.token_bytes(32)
     with NamedTemporaryFile() as file:
@@ -108,6 +109,11 @@ def check_bucket(bucket: Bucket, prefix: str) -> None:
     store.delete_folder(folder)
     if read_back != content or store.size(f"{folder}/probe") is not None:
         raise StoreError(f"{bucket} did not return what was written, or did not delete it. Check the endpoint.")
+    if isinstance(store, S3Store):
+        bucket.s3_region = store.true_region()
+    # A malformed endpoint shows only when a URL is signed for it.
+    store.sign_download(folder, "worker")
+    store.sign_download(folder, "browser")
 
 
 def _own_bucket(team: Team, request: OwnBucket) -> Bucket:

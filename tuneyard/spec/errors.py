@@ -30,6 +30,12 @@ class ConflictError(UserError):
     code = "conflict"
 
 
+class UploadGoneError(ConflictError):
+    """The store no longer has an upload's parts, so it must be started again."""
+
+    code = "upload_gone"
+
+
 class UnavailableError(TuneyardError):
     """Something that Tuneyard depends on did not answer. Trying again may help."""
 

@@ -10,12 +10,20 @@ from typing import NoReturn
 from tuneyard.spec.workfolder import SUPERVISED_VARIABLE, WorkFolder
 from tuneyard.training.process import StopSwitch, die_with_supervisor
 from tuneyard.training.program import run
+from tuneyard.training.standby import stand_by
 
 
 def main() -> NoReturn:
     parser = argparse.ArgumentParser(prog="python -m tuneyard.training", description="Train a work folder's task.")
     parser.add_argument("workdir", type=Path, help="a folder that holds task.json and the token files it names")
-    folder = WorkFolder(parser.parse_args().workdir.absolute())
+    parser.add_argument(
+        "--wait", action="store_true", help="import the libraries, then start on a JSON line of environment variables"
+    )
+    arguments = parser.parse_args()
+    folder = WorkFolder(arguments.workdir.absolute())
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_ERROR_REPORTING="false")
+    if arguments.wait:
+        stand_by()
     if not folder.root.is_dir():
         parser.error(f"{folder.root} is not a folder")
 
@@ -26,7 +34,6 @@ def main() -> NoReturn:
     if os.environ.get(SUPERVISED_VARIABLE):
         die_with_supervisor()
 
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_ERROR_REPORTING="false")
     ended = run(folder, stop)
     sys.stdout.flush()
     sys.stderr.flush()

@@ -8,35 +8,43 @@ from tuneyard.spec.base import Message
 from tuneyard.spec.errors import UnavailableError
 from tuneyard.spec.events import CheckpointSaved, Ended, Log, Phase, Plan
 from tuneyard.spec.worker import CPU, Finish, Grant
-from tuneyard.spec.workfolder import TrainerTask, WorkFolder
+from tuneyard.spec.workfolder import TrainerTask
 from tuneyard.workers.model_cache import ModelCache
 from tuneyard.workers.reporter import Reporter
+from tuneyard.workers.retry import patiently
 from tuneyard.workers.shipper import Shipper
 from tuneyard.workers.trainer_process import TrainerProcess
-from tuneyard.workers.transfers import DamagedFileError, Transfers
+from tuneyard.workers.transfers import DOWNLOAD_PATIENCE_SECONDS, DamagedFileError, Transfers
+
+
+class Placement(Message):
+    """The first line of a supervisor's standard input."""
+
+    work_folder: Path
+    device_environment: dict[str, str]
+    ranks: int
+    """0 for an attempt that trains nothing."""
 
 
 class Launch(Message):
-    """What a worker writes to its supervisor's standard input."""
+    """The second line, which a spare supervisor may wait long for."""
 
     server_url: str
     grant: Grant
     home: Path
-    work_folder: Path
     model_folder: Path | None
     """For an operator's model; empty if the folder has gone or changed since the job was placed."""
-    device_environment: dict[str, str]
     stop_seconds: float
 
 
 class AttemptRun:
-    def __init__(self, launch: Launch, server: AttemptClient, reporter: Reporter) -> None:
-        self.trainer: TrainerProcess | None = None
+    def __init__(self, launch: Launch, trainer: TrainerProcess, server: AttemptClient, reporter: Reporter) -> None:
+        self._trainer = trainer
         self.has_progress = False
         """Whether stopping at once could lose training."""
         self._launch = launch
         self._grant = launch.grant
-        self._folder = WorkFolder(launch.work_folder)
+        self._folder = trainer.folder
         self._reporter = reporter
         self._transfers = Transfers(server, reporter.warn)
         self._shipper = Shipper(self._folder, server, self._transfers, reporter)
@@ -64,14 +72,16 @@ class AttemptRun:
                 )
             return self._launch.model_folder
         cache = ModelCache(self._launch.home)
-        if path := cache.find(grant.model, grant.model_is_restricted, grant.hub_token):
+        access = grant.model, grant.model_is_restricted, grant.hub_token
+        if path := patiently(lambda: cache.find(*access), DOWNLOAD_PATIENCE_SECONDS, self._reporter.warn):
             return path
         self._reporter.emit(Phase(phase="downloading_model"))
-        return cache.download(grant.model, grant.model_is_restricted, grant.hub_token)
+        return patiently(lambda: cache.download(*access), DOWNLOAD_PATIENCE_SECONDS, self._reporter.warn)
 
     def _write_task(self, model_path: Path) -> None:
         grant = self._grant
         self._reporter.emit(Phase(phase="downloading_data"))
+        self._folder.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         files = [*grant.train_files, *filter(None, [grant.evaluation_file])]
         try:
             self._transfers.download(list({file.name: file for file in files}.values()), self._folder.root)
@@ -103,23 +113,21 @@ class AttemptRun:
         return None
 
     def _train(self) -> Ended:
-        environment = dict(self._launch.device_environment)
-        if self._grant.wandb_key:
-            environment["WANDB_API_KEY"] = self._grant.wandb_key
-        self.trainer = TrainerProcess(
-            self._folder,
-            len(self._grant.devices),
-            environment,
+        self._reporter.emit(Phase(phase="loading"))
+        self._trainer.start(
+            {"WANDB_API_KEY": self._grant.wandb_key} if self._grant.wandb_key else {},
             on_output=lambda line: self._reporter.emit(Log(level="output", message=line)),
         )
         ended = None
-        for event in self.trainer.events():
+        for event in self._trainer.events():
             match event.body:
                 case Ended():
                     ended, self.has_progress = event.body, True
                 case CheckpointSaved(step=step):
                     self._shipper.offer(step)
+                case Phase(phase="loading"):
+                    pass  # Reported above, since a trainer that is still importing cannot.
                 case body:
                     self.has_progress |= isinstance(body, Plan)
                     self._reporter.emit(body, event.time)
-        return ended or Ended(outcome="failed", failure=self.trainer.death())
+        return ended or Ended(outcome="failed", failure=self._trainer.death())

@@ -1,6 +1,8 @@
 """Finding this machine's devices, and noticing when someone else is using one."""
 
+import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import psutil
@@ -8,6 +10,8 @@ import pynvml
 
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.worker import CPU, Device
+
+logger = logging.getLogger(__name__)
 
 VISIBLE_DEVICES_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
@@ -40,6 +44,7 @@ class _Gpu:
 
 class Gpus:
     def __init__(self, indexes: list[int]) -> None:
+        self._broken: set[int] = set()
         self._handles = {index: pynvml.nvmlDeviceGetHandleByIndex(index) for index in indexes}
         self._gpus = {
             index: _Gpu(
@@ -64,12 +69,18 @@ class Gpus:
     def _is_occupied(self, index: int) -> bool:
         handle = self._handles[index]
         try:
-            # The second version of this call does not count the memory that the driver reserves.
-            used = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2).used
-            return bool(used > _OCCUPIED_BYTES or pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+            return bool(
+                _if_supported(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+                # The second version of this call does not count the memory that the driver reserves.
+                or _if_supported(
+                    lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2).used > _OCCUPIED_BYTES
+                )
+            )
         except pynvml.NVMLError as error:
-            # A card that has fallen off the bus must get no work; one that merely lacks a query may.
-            return bool(error.value != pynvml.NVML_ERROR_NOT_SUPPORTED)
+            if index not in self._broken:
+                logger.error("GPU %s gets no job while its driver fails with: %s. Check nvidia-smi.", index, error)
+            self._broken.add(index)
+            return True
 
     def environment(self, indexes: list[int]) -> dict[str, str]:
         # By UUID, because CUDA may number the cards in another order than nvidia-smi does.
@@ -77,6 +88,21 @@ class Gpus:
 
 
 Devices = CpuSlots | Gpus
+
+
+def _if_supported(query: Callable[[], object]) -> object:
+    """None where the driver is too old for the query, or a container may not make it."""
+    try:
+        return query()
+    except pynvml.NVMLError as error:
+        lacking = (
+            pynvml.NVML_ERROR_NOT_SUPPORTED,
+            pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+            pynvml.NVML_ERROR_NO_PERMISSION,
+        )
+        if error.value not in lacking:
+            raise
+        return None
 
 
 def find_devices(wanted: str) -> Devices:

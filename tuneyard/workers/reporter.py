@@ -91,4 +91,8 @@ class Reporter:
         except TuneyardError as error:
             # Sending the same events again would be refused again, and the lease would run out over a log line.
             logger.error("The server refused %s events: %s", len(batch), error.message)
+        except Exception:
+            # Nothing may end this thread: without it, an attempt never hears that it should stop.
+            logger.exception("Could not report")
+            return False
         return True

@@ -22,6 +22,7 @@ class Shipper:
         self._changed = threading.Condition()
         self._waiting: int | None = None
         self._busy = False
+        self._unsent: int | None = None
         threading.Thread(target=self._run, name="shipper", daemon=True).start()
 
     def offer(self, step: int) -> None:
@@ -32,8 +33,11 @@ class Shipper:
             shutil.rmtree(self._folder.checkpoint(superseded), ignore_errors=True)
 
     def drain(self) -> None:
+        """Wait for the uploads, and give one that failed a last try: its folder is the only copy."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting is None and not self._busy)
+        if self._unsent is not None:
+            self._send(self._unsent)
 
     def ship(self, source: Path, kind: Literal["checkpoint", "result"], step: int) -> None:
         manifest = Manifest(
@@ -50,11 +54,20 @@ class Shipper:
                 step, self._waiting, self._busy = self._waiting, None, True
             assert step is not None
             try:
-                self.ship(self._folder.checkpoint(step), "checkpoint", step)
-            except (TuneyardError, OSError, ValueError) as error:
-                self._reporter.warn(f"The checkpoint of step {step} was not stored: {error}")
+                self._send(step)
             finally:
-                shutil.rmtree(self._folder.checkpoint(step), ignore_errors=True)
                 with self._changed:
                     self._busy = False
                     self._changed.notify_all()
+
+    def _send(self, step: int) -> None:
+        if self._unsent is not None and self._unsent != step:
+            shutil.rmtree(self._folder.checkpoint(self._unsent), ignore_errors=True)
+        self._unsent = step
+        try:
+            self.ship(self._folder.checkpoint(step), "checkpoint", step)
+        except (TuneyardError, OSError, ValueError) as error:
+            self._reporter.warn(f"The checkpoint of step {step} was not stored: {error}")
+        else:
+            self._unsent = None
+            shutil.rmtree(self._folder.checkpoint(step), ignore_errors=True)

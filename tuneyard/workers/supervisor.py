@@ -20,8 +20,10 @@ from tuneyard.client.worker import AttemptClient
 from tuneyard.spec.errors import TuneyardError, UnavailableError
 from tuneyard.spec.events import Failure
 from tuneyard.spec.worker import Finish
-from tuneyard.workers.attempt import AttemptRun, Launch
+from tuneyard.spec.workfolder import WorkFolder
+from tuneyard.workers.attempt import AttemptRun, Launch, Placement
 from tuneyard.workers.reporter import Reporter
+from tuneyard.workers.trainer_process import TrainerProcess
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +32,13 @@ _LAST_WORD_SECONDS = 5
 
 
 class Supervisor:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, trainer: TrainerProcess) -> None:
+        self._trainer = trainer
         grant = launch.grant
         secrets = [secret for secret in (grant.token, grant.hub_token, grant.wandb_key) if secret]
         self._server = AttemptClient(launch.server_url, grant.token)
         self._reporter = Reporter(self._server, grant.heartbeat_seconds, secrets)
-        self._run = AttemptRun(launch, self._server, self._reporter)
+        self._run = AttemptRun(launch, trainer, self._server, self._reporter)
         self._stop_seconds = launch.stop_seconds
         self._deadline = float("inf")
 
@@ -47,11 +50,10 @@ class Supervisor:
         outcome: Future[Finish] = Future()
         threading.Thread(target=lambda: outcome.set_result(self._work()), name="work", daemon=True).start()
         while not wait([outcome], _WATCH_SECONDS).done and not self._must_stop_now():
-            if self._should_stop() and self._run.trainer:
-                self._run.trainer.request_stop()
+            if self._should_stop():
+                self._trainer.request_stop()
         finish = outcome.result() if outcome.done() else Finish(outcome="stopped")
-        if self._run.trainer:
-            self._run.trainer.kill()
+        self._trainer.kill()
         self._reporter.devices_released = True
         self._send(finish)
 
@@ -103,7 +105,13 @@ def _explain(error: Exception) -> Failure:
 
 def main() -> NoReturn:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    supervisor = Supervisor(Launch.model_validate_json(sys.stdin.buffer.readline()))
+    placement = Placement.model_validate_json(sys.stdin.buffer.readline())
+    trainer = TrainerProcess(WorkFolder(placement.work_folder), placement.ranks, placement.device_environment)
+    if not (launch := sys.stdin.buffer.readline()):
+        # A spare that was not needed.
+        trainer.kill()
+        os._exit(0)
+    supervisor = Supervisor(Launch.model_validate_json(launch), trainer)
     signal.signal(signal.SIGTERM, lambda number, frame: supervisor.hand_back())
 
     def wait_for_end_of_input() -> None:

@@ -1,6 +1,8 @@
 """The trainer as its supervisor sees it: a process group, an event file and some output."""
 
 import contextlib
+import io
+import json
 import os
 import signal
 import socket
@@ -10,6 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import cast
 
 from tuneyard.spec.events import Event, Failure
 from tuneyard.spec.workfolder import SUPERVISED_VARIABLE, WorkFolder
@@ -29,29 +32,48 @@ def _command(folder: WorkFolder, ranks: int) -> list[str]:
 
 
 class TrainerProcess:
-    def __init__(
-        self, folder: WorkFolder, ranks: int, environment: dict[str, str], on_output: Callable[[str], None]
-    ) -> None:
-        self._folder = folder
+    def __init__(self, folder: WorkFolder, ranks: int, environment: dict[str, str]) -> None:
+        """A one-device trainer is started at once, and imports its libraries while it waits for `start`."""
+        self.folder = folder
+        self._ranks = ranks
+        self._environment = environment
         self._last_lines: deque[str] = deque(maxlen=60)
-        folder.events.touch()
-        self._process = subprocess.Popen(
-            _command(folder, ranks),
-            cwd=folder.root,
-            env=os.environ
-            | environment
-            | {SUPERVISED_VARIABLE: "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"},
-            stdin=subprocess.PIPE,  # Never written to: its end tells every rank that we have died.
+        self._process = self._spawn(["--wait"], {}) if ranks == 1 else None
+
+    def _spawn(self, flags: list[str], secrets: dict[str, str]) -> subprocess.Popen[bytes]:
+        settings = {SUPERVISED_VARIABLE: "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+        return subprocess.Popen(
+            _command(self.folder, self._ranks) + flags,
+            cwd=self.folder.root.parent,
+            env=os.environ | self._environment | secrets | settings,
+            stdin=subprocess.PIPE,  # Its end tells every rank that we have died.
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            bufsize=0,
             start_new_session=True,
         )
+
+    def start(self, secrets: dict[str, str], on_output: Callable[[str], None]) -> None:
+        self.folder.events.touch()
+        if not self._wake(secrets):
+            self._process = self._spawn([], secrets)
         self._reader = threading.Thread(target=self._read_output, args=[on_output], name="output", daemon=True)
         self._reader.start()
 
+    def _wake(self, secrets: dict[str, str]) -> bool:
+        if self._process is None or self._process.poll() is not None:
+            return False
+        assert self._process.stdin is not None
+        try:
+            self._process.stdin.write(json.dumps(secrets).encode() + b"\n")
+        except BrokenPipeError:
+            return False
+        return True
+
     def _read_output(self, on_output: Callable[[str], None]) -> None:
-        assert self._process.stdout is not None
-        while raw := self._process.stdout.readline(_LINE_BYTES):
+        assert self._process is not None
+        output = io.BufferedReader(cast(io.RawIOBase, self._process.stdout))
+        while raw := output.readline(_LINE_BYTES):
             # A progress bar redraws itself after a carriage return; its last state is the line.
             if line := raw.decode(errors="replace").rstrip().rpartition("\r")[2]:
                 self._last_lines.append(line)
@@ -59,7 +81,8 @@ class TrainerProcess:
 
     def events(self) -> Iterator[Event]:
         """Each event as it is written, until the trainer has exited."""
-        with self._folder.events.open("rb") as file:
+        assert self._process is not None
+        with self.folder.events.open("rb") as file:
             while True:
                 exited = self._process.poll() is not None
                 while (line := file.readline()).endswith(b"\n"):
@@ -72,9 +95,13 @@ class TrainerProcess:
         self._reader.join(timeout=2)
 
     def request_stop(self) -> None:
-        self._folder.stop_request.touch()
+        # Before the work folder is made, there is no training to save.
+        with contextlib.suppress(FileNotFoundError):
+            self.folder.stop_request.touch()
 
     def kill(self) -> None:
+        if self._process is None:
+            return
         # torchrun gives each rank a group of its own; those end when the pipe does.
         assert self._process.stdin is not None
         self._process.stdin.close()
@@ -84,6 +111,7 @@ class TrainerProcess:
 
     def death(self) -> Failure:
         """For a trainer that exited without saying why."""
+        assert self._process is not None
         code = self._process.returncode
         if code == -signal.SIGKILL:
             message = (

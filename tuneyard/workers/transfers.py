@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import math
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,7 +14,7 @@ import httpx
 
 from tuneyard.client.connection import http_client
 from tuneyard.client.worker import AttemptClient
-from tuneyard.spec.errors import TuneyardError, UnavailableError
+from tuneyard.spec.errors import TuneyardError, UnavailableError, UploadGoneError
 from tuneyard.spec.manifest import StoredFile, file_sha256
 from tuneyard.spec.worker import PartRequest, SignedDownload, UploadEnd, UploadStart, UploadStarted
 from tuneyard.workers.retry import patiently
@@ -28,6 +29,7 @@ DOWNLOAD_PART_BYTES = 16 * 2**20
 UPLOAD_PATIENCE_SECONDS = 6 * 3600
 DOWNLOAD_PATIENCE_SECONDS = 600
 _UPLOAD_RESTARTS = 3
+_DOUBT_SECONDS = (1, 3, 10)
 
 
 class DamagedFileError(TuneyardError):
@@ -60,7 +62,7 @@ class Transfers:
                 try:
                     self._upload(path, start)
                     return file
-                except DamagedFileError:
+                except (DamagedFileError, UploadGoneError):
                     self._warn(f"The store has forgotten the upload of {name}. Starting it again.")
             raise UnavailableError(f"The store keeps losing the upload of {name}. Check its bucket and its disk.")
 
@@ -117,11 +119,16 @@ class Transfers:
         host = httpx.URL(url).netloc.decode()
         try:
             response = self._store.request(method, url, **options)
-        except httpx.TransportError as error:
+            # A store or a proxy that is just starting can answer 404 for a file that it has.
+            for pause in _DOUBT_SECONDS:
+                if response.status_code == 404:
+                    time.sleep(pause)
+                    response = self._store.request(method, url, **options)
+        except httpx.RequestError as error:
             fix = "Check that workers can reach the storage's worker endpoint."
             raise UnavailableError(f"The store at {host} did not answer ({type(error).__name__}). {fix}") from None
         if response.status_code in (404, 416):
             raise DamagedFileError(f"The store at {host} no longer has the whole file.")
-        if not response.is_success:
+        if not response.is_success or (method == "PUT" and "ETag" not in response.headers):
             raise UnavailableError(f"The store at {host} answered HTTP {response.status_code}.")
         return response

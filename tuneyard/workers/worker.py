@@ -3,11 +3,8 @@
 import contextlib
 import fcntl
 import logging
-import os
 import secrets
 import shutil
-import subprocess
-import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -19,10 +16,10 @@ from tuneyard.spec.liveness import mark_alive
 from tuneyard.spec.worker import Grant, Registration, WorkerReply, WorkerState
 from tuneyard.workers.attempt import Launch
 from tuneyard.workers.celery import start_consuming
-from tuneyard.workers.devices import Devices
-from tuneyard.workers.environment import without_credentials
+from tuneyard.workers.devices import CpuSlots, Devices
 from tuneyard.workers.model_cache import ModelCache
 from tuneyard.workers.model_folders import ModelFolders
+from tuneyard.workers.supervisor_process import SupervisorProcess
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +38,6 @@ class WorkerConfig:
     stop_seconds: float
 
 
-@dataclass(frozen=True)
-class _Running:
-    supervisor: subprocess.Popen[bytes]
-    devices: list[int]
-
-
 class Worker:
     def __init__(self, config: WorkerConfig, devices: Devices) -> None:
         self.stop_requests = 0
@@ -61,7 +52,8 @@ class Worker:
         self._heartbeat_seconds = 1.0
         # Held around each heartbeat too, so that the list of running attempts is true when the server reads it.
         self._lock = threading.RLock()
-        self._running: dict[str, _Running] = {}
+        self._running: dict[str, SupervisorProcess] = {}
+        self._spare: SupervisorProcess | None = None
         self._started: set[str] = set()
         self._refused_models: set[str] = set()
         self._complaint = ""
@@ -134,7 +126,7 @@ class Worker:
     def _beat(self) -> None:
         try:
             with self._lock:
-                reply = self._server.heartbeat(self._worker_id, self._state())
+                reply = self._server.heartbeat(self._worker_id, state := self._state())
                 self._started &= {*reply.assignments, *self._running}
             self._heartbeat_seconds, self._complaint = reply.heartbeat_seconds, ""
             mark_alive()
@@ -143,7 +135,7 @@ class Worker:
             return self._complain(f"{error.message} Running jobs go on.")
         for attempt_id in reply.assignments:
             self.accept(attempt_id)
-        return None
+        return self._keep_spare(state)
 
     def _describe_models(self, reply: WorkerReply) -> None:
         with self._lock:
@@ -165,54 +157,58 @@ class Worker:
                 # If the attempt is still wanted, the next heartbeat lists it again.
                 logger.info("Did not start %s: %s", attempt_id, error)
 
-    def _work_folder(self, attempt_id: str) -> Path:
-        return self._config.home / "attempts" / attempt_id
+    def _new_supervisor(self, devices: list[int]) -> SupervisorProcess:
+        environment = self._devices.environment(devices)
+        return SupervisorProcess(self._config.home / "attempts", devices, environment, self._home_lock.fileno())
+
+    def _keep_spare(self, state: WorkerState) -> None:
+        """Importing torch and TRL takes most of a start, so a trainer waits ready for the next free device."""
+        with self._lock:
+            ours = {index for running in self._running.values() for index in running.devices}
+            free = [device.index for device in state.devices if not device.occupied and device.index not in ours]
+            # On the CPU, the imports would take their time from the job that is running.
+            wanted = [] if ours and isinstance(self._devices, CpuSlots) else free[:1]
+            if self._spare and not (self._spare.alive and self._spare.devices == wanted):
+                self._spare.clear_away()
+                self._spare = None
+            if wanted and self._spare is None:
+                self._spare = self._new_supervisor(wanted)
 
     def _start(self, grant: Grant) -> None:
+        if self._spare and self._spare.alive and self._spare.devices == grant.devices:
+            supervisor, self._spare = self._spare, None
+        else:
+            supervisor = self._new_supervisor(grant.devices)
+        self._started.add(grant.attempt_id)
+        self._running[grant.attempt_id] = supervisor
         launch = Launch(
             server_url=self._server.url,
             grant=grant,
             home=self._config.home,
-            work_folder=self._work_folder(grant.attempt_id),
             model_folder=next((model.path for model in self._folders.scan() if model.ref == grant.model), None),
-            device_environment=self._devices.environment(grant.devices),
             stop_seconds=self._config.stop_seconds,
         )
-        launch.work_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        supervisor = subprocess.Popen(
-            [sys.executable, "-m", "tuneyard.workers.supervisor"],
-            env=without_credentials(os.environ)
-            | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
-            stdin=subprocess.PIPE,
-            pass_fds=[self._home_lock.fileno()],
-            start_new_session=True,
-        )
-        self._started.add(grant.attempt_id)
-        self._running[grant.attempt_id] = _Running(supervisor, grant.devices)
-        assert supervisor.stdin is not None
-        supervisor.stdin.write(launch.model_dump_json().encode() + b"\n")
-        supervisor.stdin.flush()
+        supervisor.send(launch)
         logger.info("Started %s (%s) for %s", grant.attempt_id, grant.kind, grant.job_id)
 
     def _reap(self) -> None:
-        for attempt_id, running in list(self._running.items()):
-            if running.supervisor.poll() is not None:
-                _close_input(running.supervisor)
-                del self._running[attempt_id]
-                shutil.rmtree(self._work_folder(attempt_id), ignore_errors=True)
+        for attempt_id in [key for key, supervisor in self._running.items() if not supervisor.alive]:
+            self._running.pop(attempt_id).clear_away()
 
     def _hand_back(self) -> None:
         self.stop_requests = max(1, self.stop_requests)
         with self._lock:
             self._say_stopping()
+            if self._spare:
+                self._spare.clear_away()
             if self._running:
                 logger.warning("Saving checkpoints and handing jobs back. Interrupt again to stop at once.")
             for running in self._running.values():
-                _close_input(running.supervisor)
+                running.hand_back()
             while self._running:
                 if self.stop_requests > 1:
                     for running in self._running.values():
-                        running.supervisor.kill()
+                        running.kill()
                 time.sleep(_TICK_SECONDS)
                 self._reap()
             self._say_stopping()
@@ -221,9 +217,3 @@ class Worker:
         """So that the server sends no more work here, and need not wait for a lease to learn what has ended."""
         with contextlib.suppress(TuneyardError):
             self._server.heartbeat(self._worker_id, self._state())
-
-
-def _close_input(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(OSError):
-        assert process.stdin is not None
-        process.stdin.close()

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
+from django.core.exceptions import ValidationError
 from django.db.models import Model, QuerySet
 from django.http import HttpResponse
 from pydantic import BaseModel
-from rest_framework.exceptions import PermissionDenied
+from rest_framework.exceptions import NotFound, PermissionDenied
 from rest_framework.pagination import CursorPagination
 from rest_framework.permissions import SAFE_METHODS
 from rest_framework.request import Request
@@ -16,6 +17,7 @@ from tuneyard.api.base import AuthenticatedView, reply
 from tuneyard.api.native.openapi import NativeSchema
 from tuneyard.api.native.schemas import Page
 from tuneyard.platform.models import Membership
+from tuneyard.spec.errors import UserError
 
 Row = TypeVar("Row", bound=Model)
 
@@ -41,7 +43,10 @@ class TeamView(AuthenticatedView):
         paginator = CursorPagination()
         paginator.ordering, paginator.page_size = ordering, size
         paginator.page_size_query_param, paginator.max_page_size = "limit", 10 * size
-        found = paginator.paginate_queryset(rows, self.request) or []
+        try:
+            found = paginator.paginate_queryset(rows, self.request) or []
+        except (NotFound, ValidationError, ValueError):
+            raise UserError("The cursor is not one of ours. Follow a list's `next` URL as it is.") from None
         return reply(Page[Any](results=[present(row) for row in found], next=paginator.get_next_link()))
 
 

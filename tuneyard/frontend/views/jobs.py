@@ -38,7 +38,7 @@ def _context(actor: Membership, id: str) -> dict[str, Any]:
         "job": job,
         "activity": _activity(job),
         "result": lambda: checkpoints.result_of(job),
-        "checkpoints": job.checkpoints.filter(kind="checkpoint").order_by("-step")[:50],
+        "checkpoints": job.checkpoints.filter(kind="checkpoint").order_by("-created_at")[:50],
         "attempts": job.attempts.select_related("worker").order_by("created_at"),
         "inputs": job.inputs.select_related("dataset"),
         "settings": lambda: json.dumps(job.spec.model_dump(exclude_none=True), indent=2),

@@ -18,8 +18,12 @@ def schedule(now: datetime) -> None:
     jobs = {job.id: job for job in queued.defer("stored_spec", "preflight").order_by("created_at")}
     if not jobs:
         return
+    failed_on: dict[str, frozenset[str]] = defaultdict(frozenset)
+    failed = Attempt.objects.filter(job__status=Job.Status.QUEUED, outcome=Attempt.Outcome.FAILED)
+    for job_id, worker_id in failed.values_list("job_id", "worker_id"):
+        failed_on[job_id] |= {worker_id}
     queue = [
-        QueuedJob(job.id, job.region_id, job.gpu_type_id, job.gpus, job.model.ref, job.not_before)
+        QueuedJob(job.id, job.region_id, job.gpu_type_id, job.gpus, job.model.ref, job.not_before, failed_on[job.id])
         for job in jobs.values()
     ]
     for decision in plan(queue, _machines(), now):

@@ -15,6 +15,8 @@ class QueuedJob:
     gpus: int
     model: ModelRef
     not_before: datetime | None = None
+    failed_on: frozenset[str] = frozenset()
+    """Ids of the workers on which an attempt failed. The fault may be the machine's, so others come first."""
 
 
 @dataclass
@@ -72,7 +74,7 @@ def _decide(job: QueuedJob, pool: list[Machine], now: datetime) -> Start | Wait:
     with_model = [machine for machine in large_enough if key in machine.model_keys]
     if ready := [machine for machine in with_model if len(machine.free) >= job.gpus]:
         # The tightest fit leaves whole machines for the jobs that need them.
-        machine = min(ready, key=lambda machine: len(machine.free))
+        machine = min(ready, key=lambda machine: (machine.worker_id in job.failed_on, len(machine.free)))
         devices, machine.free = machine.free[: job.gpus], machine.free[job.gpus :]
         return Start(job.id, machine.worker_id, "train", devices, f"Starting on {machine.name}.")
 
@@ -90,10 +92,10 @@ def _fetch(job: QueuedJob, machines: list[Machine], *, anywhere: bool) -> Start 
     """Download the weights under an attempt that holds no device, so that no GPU waits for the network."""
     key = job.model.key
     lacking = [machine for machine in machines if key not in machine.model_keys]
-    useful = [machine for machine in lacking if anywhere or len(machine.free) >= job.gpus]
-    if not useful:
+    idle = [machine for machine in lacking if len(machine.free) >= job.gpus and machine.worker_id not in job.failed_on]
+    if not (useful := lacking if anywhere else idle):
         return None
-    machine = max(useful, key=lambda machine: (key in machine.fetching, len(machine.free)))
+    machine = max(useful, key=lambda item: (key in item.fetching, item.worker_id not in job.failed_on, len(item.free)))
     reason = f"Downloading {job.model.name} to {machine.name}. No GPU is held meanwhile."
     if key in machine.fetching:
         return Wait(job.id, reason)

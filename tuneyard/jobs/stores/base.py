@@ -7,11 +7,12 @@ from typing import Literal, Protocol
 
 from django.conf import settings
 
-from tuneyard.spec.errors import UnavailableError
+from tuneyard.spec.errors import UnavailableError, UploadGoneError
 
 Audience = Literal["worker", "browser"]
 
 MAX_PARTS = 10_000
+UPLOAD_GONE = "The storage no longer has the parts of this upload. Start it again."
 _CHUNK_BYTES = 8 * 2**20
 
 
@@ -62,7 +63,7 @@ def finish_upload_once(store: Store, key: str, upload_id: str, etags: list[str],
     """Safe to repeat when the first answer was lost: the store then no longer knows the upload."""
     try:
         store.finish_upload(key, upload_id, etags)
-    except StoreError:
+    except (StoreError, UploadGoneError):
         if store.size(key) != size:
             raise
 

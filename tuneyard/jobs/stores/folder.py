@@ -12,8 +12,9 @@ from typing import BinaryIO
 from django.conf import settings
 from django.core import signing
 
-from tuneyard.jobs.stores.base import Audience, StoreError
+from tuneyard.jobs.stores.base import UPLOAD_GONE, Audience, StoreError
 from tuneyard.spec.base import Message
+from tuneyard.spec.errors import UploadGoneError
 
 _SALT = "tuneyard.folder-store"
 
@@ -101,6 +102,11 @@ class FolderStore:
         """Beside the object, so that deleting a folder takes its unfinished uploads too."""
         return self.path(key).with_name(f".upload-{hashlib.sha256(upload_id.encode()).hexdigest()[:32]}")
 
+    def _open_parts(self, key: str, upload_id: str) -> Path:
+        if not (parts := self._parts(key, upload_id)).is_dir():
+            raise UploadGoneError(UPLOAD_GONE)
+        return parts
+
     def start_upload(self, key: str) -> str:
         upload_id = secrets.token_hex(16)
         with self._explained():
@@ -108,14 +114,12 @@ class FolderStore:
         return upload_id
 
     def put_part(self, key: str, upload_id: str, number: int, data: bytes) -> str:
-        if not self._parts(key, upload_id).is_dir():
-            raise StoreError("The upload has been finished or abandoned. Start it again.")
-        with self._writing(self._parts(key, upload_id) / str(number)) as file:
+        with self._writing(self._open_parts(key, upload_id) / str(number)) as file:
             file.write(data)
         return hashlib.md5(data, usedforsecurity=False).hexdigest()
 
     def finish_upload(self, key: str, upload_id: str, etags: list[str]) -> None:
-        parts = self._parts(key, upload_id)
+        parts = self._open_parts(key, upload_id)
         with self._writing(self.path(key)) as target:
             for number in range(1, len(etags) + 1):
                 with (parts / str(number)).open("rb") as part:

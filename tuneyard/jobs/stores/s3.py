@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 from boto3.exceptions import Boto3Error
 from boto3.session import Session
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import BotoCoreError, ClientError, EndpointResolutionError
 from django.conf import settings
 from django.utils.http import content_disposition_header
 
 from tuneyard.jobs.models import Bucket
-from tuneyard.jobs.stores.base import Audience, StoreError, content_md5
+from tuneyard.jobs.stores.base import UPLOAD_GONE, Audience, StoreError, content_md5
 from tuneyard.platform.encryption import decrypt
+from tuneyard.spec.errors import UploadGoneError
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -55,13 +56,17 @@ class S3Store:
         return _client(endpoint, bucket.s3_region, bucket.access_key_id, bucket.encrypted_secret_key)
 
     @contextmanager
-    def _calling(self, action: str) -> Iterator["S3Client"]:
+    def _calling(self, action: str, endpoint: str = "") -> Iterator["S3Client"]:
         try:
-            yield self._client_at("")
+            yield self._client_at(endpoint)
+        except (ValueError, EndpointResolutionError) as error:
+            raise StoreError(f"{endpoint or self._bucket.endpoint} is not an address that S3 allows.") from error
         except (ClientError, Boto3Error, BotoCoreError) as error:
             cause = error.__context__ if isinstance(error, Boto3Error) else error
             if isinstance(cause, ClientError):
                 code = cause.response.get("Error", {}).get("Code", "an error")
+                if code == "NoSuchUpload":
+                    raise UploadGoneError(UPLOAD_GONE) from error
                 why = f"it answered {code}. {_FIXES.get(code, 'Check the store, and try again.')}"
             else:
                 why = f"{type(error).__name__}. Check the endpoint, and that the store is running."
@@ -73,6 +78,12 @@ class S3Store:
                 s3.head_bucket(Bucket=self._name)
             except ClientError:
                 s3.create_bucket(Bucket=self._name)
+
+    def true_region(self) -> str:
+        """boto3 follows AWS's redirect to another region by itself, but a URL signed for the wrong one is refused."""
+        with self._calling("reach") as s3:
+            headers = s3.head_bucket(Bucket=self._name)["ResponseMetadata"]["HTTPHeaders"]
+        return headers.get("x-amz-bucket-region") or self._bucket.s3_region
 
     def put_file(self, key: str, source: Path) -> None:
         with self._calling("write to") as s3:
@@ -134,7 +145,8 @@ class S3Store:
 
     def _sign(self, audience: Audience, operation: str, parameters: dict[str, Any]) -> str:
         endpoint = self._bucket.worker_endpoint if audience == "worker" else self._bucket.browser_endpoint
-        return self._client_at(endpoint).generate_presigned_url(operation, parameters, settings.SIGNED_URL_SECONDS)
+        with self._calling("sign a URL for", endpoint) as s3:
+            return s3.generate_presigned_url(operation, parameters, settings.SIGNED_URL_SECONDS)
 
     def sign_download(self, key: str, audience: Audience, filename: str | None = None) -> str:
         parameters: dict[str, Any] = {"Bucket": self._name, "Key": key}

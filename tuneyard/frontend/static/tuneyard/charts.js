@@ -12,8 +12,6 @@ const GRPO = {
   grad_norm: "Gradient norm",
 };
 
-let plotly;
-
 function loadPlotly(src) {
   return new Promise((onload, onerror) => document.head.append(element("script", { src, onload, onerror })));
 }
@@ -29,7 +27,7 @@ function colour(name) {
 
 export async function drawCharts(container, points) {
   if (!points.length && !container.children.length) return;
-  await (plotly ??= loadPlotly(container.dataset.plotly));
+  if (!window.Plotly) await loadPlotly(container.dataset.plotly);
   if (!container.children.length) {
     for (const [metric, title] of Object.entries("reward" in points[0] ? GRPO : SFT)) {
       const chart = element("div", { className: "chart", id: `chart-${metric}`, role: "img", ariaLabel: `${title} by step` });

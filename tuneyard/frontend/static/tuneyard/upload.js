@@ -35,6 +35,17 @@ async function patiently(call) {
 
 async function send(file, storage, onProgress) {
   const memory = `upload:${storage}:${file.name}:${file.size}:${file.lastModified}`;
+  try {
+    return await resume(memory, file, storage, onProgress);
+  } catch (error) {
+    if (error.status !== 409) throw error;
+    // The store has dropped the parts that we remembered.
+    localStorage.removeItem(memory);
+    return resume(memory, file, storage, onProgress);
+  }
+}
+
+async function resume(memory, file, storage, onProgress) {
   const earlier = localStorage.getItem(memory);
   let upload = earlier && (await api("GET", `uploads/${earlier}`).catch(() => null));
   upload ||= await api("POST", "uploads", { name: file.name.slice(0, 200), size: file.size, storage });
