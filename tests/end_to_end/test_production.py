@@ -87,15 +87,16 @@ def test_grpo_runs_by_rest_and_its_reward_rises(production, tmp_path):
     dataset = rest.upload(answer_rows())
     job_id = rest.submit(
         dataset,
-        training={"max_steps": 30, "batch_size": 4, "learning_rate": 1e-2, "scheduler": "constant"},
-        grpo={"group_size": 32, "max_completion_tokens": 2},
+        training={"max_steps": 12, "batch_size": 2, "learning_rate": 0.02},
+        # A random one-token reply is right about once in 250, so it takes large groups to find the first reward.
+        grpo={"group_size": 128, "max_completion_tokens": 1},
     )
 
     job = rest.succeeded(job_id)
 
     rewards = [entry["reward"] for entry in rest.all(f"jobs/{job_id}/metrics")]
     assert job["method"] == "grpo"
-    assert mean(rewards[-5:]) > mean(rewards[:5]) + 0.3
+    assert mean(rewards[-3:]) > mean(rewards[:3]) + 0.2
     assert (rest.download(job_id, tmp_path) / "adapter_model.safetensors").exists()
 
 

@@ -22,7 +22,10 @@ def chat_rows(count=24):
 
 
 def answer_rows(count=8):
-    return [{"messages": {"role": "user", "content": f"Q{number}"}, "gt_answer": "7"} for number in range(count)]
+    return [
+        {"messages": {"role": "user", "content": f"{number}+{7 - number}?"}, "gt_answer": "7"}
+        for number in range(count)
+    ]
 
 
 class Rest:

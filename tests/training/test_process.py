@@ -94,7 +94,13 @@ def assert_two_ranks_match_one(root, model, rows, **settings):
 
     assert two.events()[-1] == one.events()[-1]
     assert two.events(CheckpointSaved) == one.events(CheckpointSaved)
-    for name in one.events(Step)[0].metrics.keys() - {"seconds", "tokens_per_second"}:
+    for name in one.events(Step)[0].metrics.keys() - {
+        "seconds",
+        "tokens_per_second",
+        "samples_per_second",
+        "data_wait_share",
+        "saved_share",
+    }:
         assert two.metric(name) == pytest.approx(one.metric(name), rel=1e-3, abs=1e-5), name
     assert relative_error(two.adapter(), one.adapter()) < 1e-3
     (alone,), (shared,) = one.events(Evaluated), two.events(Evaluated)
