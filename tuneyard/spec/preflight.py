@@ -35,7 +35,7 @@ class Preflight(Message):
     """A histogram of row lengths in tokens, before cutting."""
     steps: int = 0
     memory_gib: float | None = None
-    """Estimated peak on each GPU."""
+    """Estimated need on each GPU. The trainer uses more where there is room."""
     seconds: float | None = None
     """Estimated from earlier jobs on the same GPU type."""
     problems: list[PreflightProblem] = []
