@@ -132,6 +132,8 @@ def _run_tasks() -> None:
 
     # Celery warns about root because of pickled messages, and we accept only JSON.
     warnings.simplefilter("ignore", SecurityWarning)
+    # It also announces its shutdown on standard output, whatever the log level. Logs go to standard error.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     concurrency = os.environ.get("TUNEYARD_TASK_PROCESSES") or "2"
     alone = ["--without-mingle", "--without-gossip", "--without-heartbeat"]
     app.start(["--quiet", "worker", "--concurrency", concurrency, "--loglevel", "WARNING", *alone])
