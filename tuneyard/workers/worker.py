@@ -172,7 +172,9 @@ class Worker:
                 self._spare.clear_away()
                 self._spare = None
             if wanted and self._spare is None:
-                self._spare = self._new_supervisor(wanted)
+                # A spare only saves time, and running jobs must not end because there is no room for one.
+                with contextlib.suppress(OSError):
+                    self._spare = self._new_supervisor(wanted)
 
     def _start(self, grant: Grant) -> None:
         if self._spare and self._spare.alive and self._spare.devices == grant.devices:
