@@ -5,7 +5,7 @@ from django.test import Client
 from tests.support.http_server import serving
 from tuneyard.jobs.models import Region
 from tuneyard.jobs.stores import open_store
-from tuneyard.jobs.stores.base import content_md5
+from tuneyard.spec.manifest import content_md5
 
 
 def own_bucket(endpoint):

@@ -14,10 +14,9 @@ from tuneyard.jobs.datasets.readings import validate_dataset
 from tuneyard.jobs.models import Attempt, Job, Region, WorkerToken
 from tuneyard.jobs.scheduling.passes import schedule
 from tuneyard.jobs.storages import NewStorage, create_storage
-from tuneyard.jobs.stores.base import content_md5
 from tuneyard.platform.models import ApiKey, Membership, Role, Team, User
 from tuneyard.platform.tokens import hash_token, new_token
-from tuneyard.spec.manifest import manifest_folder
+from tuneyard.spec.manifest import content_md5, manifest_folder
 from tuneyard.workers.model_folders import ModelFolders
 
 

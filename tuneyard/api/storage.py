@@ -9,10 +9,11 @@ from django.views.decorators.csrf import csrf_exempt
 from tuneyard.api.errors import error_response
 from tuneyard.jobs.models import Bucket
 from tuneyard.jobs.stores import open_store
-from tuneyard.jobs.stores.base import Store, StoreError, content_md5, read_chunks
+from tuneyard.jobs.stores.base import Store, StoreError, read_chunks
 from tuneyard.jobs.stores.folder import FolderPermit
 from tuneyard.platform.streaming import stream
 from tuneyard.spec.errors import UploadGoneError
+from tuneyard.spec.manifest import content_md5
 
 
 @csrf_exempt

@@ -1,5 +1,6 @@
 """The list of files that makes a checkpoint or a result exist."""
 
+import base64
 import hashlib
 from pathlib import Path
 from typing import Annotated, Literal
@@ -39,3 +40,7 @@ def manifest_folder(kind: str, step: int) -> str:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def content_md5(data: bytes) -> str:
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()

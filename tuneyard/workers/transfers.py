@@ -1,7 +1,5 @@
 """Files to and from storage, through signed URLs: in parallel parts, each of which is tried until it arrives."""
 
-import base64
-import hashlib
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -15,7 +13,7 @@ import httpx
 from tuneyard.client.connection import http_client
 from tuneyard.client.worker import AttemptClient
 from tuneyard.spec.errors import TuneyardError, UnavailableError, UploadGoneError
-from tuneyard.spec.manifest import StoredFile, file_sha256
+from tuneyard.spec.manifest import StoredFile, content_md5, file_sha256
 from tuneyard.spec.worker import PartRequest, SignedDownload, UploadEnd, UploadStart, UploadStarted
 from tuneyard.workers.retry import patiently
 
@@ -79,7 +77,7 @@ class Transfers:
         with path.open("rb") as file:
             file.seek((number - 1) * started.part_size)
             data = file.read(started.part_size)
-        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        md5 = content_md5(data)
         part = PartRequest(path=start.path, upload_id=started.upload_id, number=number, md5=md5)
 
         def send() -> str:

@@ -1,5 +1,3 @@
-import base64
-import hashlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,10 +20,6 @@ class StoreError(UnavailableError):
 
 def part_size_for(size: int) -> int:
     return max(settings.PART_BYTES, math.ceil(size / MAX_PARTS))
-
-
-def content_md5(data: bytes) -> str:
-    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
 class Store(Protocol):

@@ -14,9 +14,10 @@ from django.conf import settings
 from django.utils.http import content_disposition_header
 
 from tuneyard.jobs.models import Bucket
-from tuneyard.jobs.stores.base import UPLOAD_GONE, Audience, StoreError, content_md5
+from tuneyard.jobs.stores.base import UPLOAD_GONE, Audience, StoreError
 from tuneyard.platform.encryption import decrypt
 from tuneyard.spec.errors import UploadGoneError
+from tuneyard.spec.manifest import content_md5
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
