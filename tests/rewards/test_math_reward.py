@@ -7,7 +7,7 @@ import pytest
 
 from tuneyard.rewards.scorer import Scorer
 from tuneyard.spec.errors import UnavailableError
-from tuneyard.spec.job import Reward
+from tuneyard.spec.rewards import Reward
 
 MATH = [Reward(type="math")]
 ENDLESS = r"\boxed{9^{9^{9^9}}}"

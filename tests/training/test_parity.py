@@ -12,7 +12,7 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from tests.training.architectures import model_folder
 from tests.training.jobs import CHATS, Job, chat, full_precision, problem, relative_error
 from tuneyard.rewards.scorer import Scorer
-from tuneyard.spec.job import Reward
+from tuneyard.spec.rewards import Reward
 from tuneyard.training.grpo import GrpoTrainer
 from tuneyard.training.sft import SftTrainer
 

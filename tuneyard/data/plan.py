@@ -70,7 +70,10 @@ class Split:
 
 def held_out_rows(row_count: int, spec: JobSpec) -> int:
     """How many rows an automatic split aims for."""
-    return min(math.floor(_exact(spec.evaluation.fraction) * row_count), MOST_HELD_OUT)
+    return min(
+        math.floor(_exact(0.02 if spec.evaluation.fraction is None else spec.evaluation.fraction) * row_count),
+        MOST_HELD_OUT,
+    )
 
 
 def _choose_prompts(prompts: NDArray[np.uint64], wanted: int, seed: int) -> NDArray[np.bool_]:

@@ -178,7 +178,7 @@ def _missing_rows(
     if evaluation and not report.evaluation_rows:
         message = f"No row of the evaluation data can be used. {_main_reason(evaluation[1])}".strip()
         yield PreflightProblem(level="warning" if partly_read else "error", dataset=evaluation[0], message=message)
-    elif spec.evaluation.fraction and not report.evaluation_rows:
+    elif spec.evaluation.fraction != 0 and not report.evaluation_rows:
         cause = "prompts repeat too often" if held_out_rows(report.train_rows, spec) else "there are too few rows"
         yield PreflightProblem(
             level="notice",

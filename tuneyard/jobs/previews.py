@@ -20,7 +20,8 @@ from tuneyard.platform.models import Membership, Secret
 from tuneyard.spec.base import Settings
 from tuneyard.spec.dataset import Method, ReadOptions
 from tuneyard.spec.errors import ConflictError
-from tuneyard.spec.job import JobSpec, Name, Training
+from tuneyard.spec.fields import Name
+from tuneyard.spec.job import JobSpec, Training
 from tuneyard.spec.preflight import Preflight, TokenView
 
 _ROWS_FROM_FILE_START = 200

@@ -20,7 +20,7 @@ from tuneyard.platform.encryption import encrypt
 from tuneyard.platform.models import Team
 from tuneyard.spec.base import Settings, suggest
 from tuneyard.spec.errors import FieldError
-from tuneyard.spec.job import Name
+from tuneyard.spec.fields import Name
 
 Endpoint = Annotated[str, Field(max_length=500, pattern=r"^https?://[\w.\[\]:-]+(/[\w./-]*)?$")]
 

@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from tuneyard.rewards.math_reward import CPU_SECONDS, MathReward
-from tuneyard.spec.job import Reward
+from tuneyard.spec.rewards import Reward
 
 
 class Scorer:

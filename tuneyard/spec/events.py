@@ -37,7 +37,60 @@ class Step(Message):
     metrics: dict[str, FiniteFloat]
     """Always `loss`, `learning_rate`, `grad_norm`, `epoch`, `seconds`, `tokens`, `tokens_per_second`,
     `samples_per_second`, `saved_share` and `data_wait_share`.
-    GRPO adds `reward`, `reward_std`, `reply_tokens`, `cut_off_share`, `signal_share` and `scorer_error_share`."""
+    GRPO adds `reward`, `reward_std`, `reply_tokens`, `cut_off_share`, `signal_share` and `scorer_error_share`,
+    `reward/NAME` and `scorer_error_share/NAME` for each reward, and `kl` with a KL weight.
+    DPO adds `accuracy`, `margin`, `chosen_reward` and `rejected_reward`."""
+
+
+class RolloutReply(Message):
+    text: str
+    tokens: int
+    cut_off: bool
+    reward: FiniteFloat | None
+    """The weighted sum. None where a scorer failed."""
+    scores: dict[str, FiniteFloat | None]
+    """Unweighted, by reward name."""
+    errors: dict[str, str] = {}
+    """Why a scorer failed, by reward name."""
+
+
+class RolloutGroup(Message):
+    prompt: str
+    expected: str | None = None
+    replies: list[RolloutReply]
+
+
+class Rollouts(Message):
+    """Some of a GRPO step's groups, for a person to read."""
+
+    type: Literal["rollouts"] = "rollouts"
+    step: int
+    groups: list[RolloutGroup]
+
+
+class Machine(Message):
+    """What the attempt's machine is doing, every few seconds."""
+
+    type: Literal["machine"] = "machine"
+    host: dict[str, FiniteFloat]
+    """`cpu_percent`, `ram_gib`, `disk_read_mib_s`, `disk_write_mib_s`, `network_in_mib_s` and `network_out_mib_s`."""
+    gpus: list[dict[str, FiniteFloat]] = []
+    """The attempt's own: `utilization_percent`, `clock_mhz`, `memory_gib`, `power_watts` and `temperature_celsius`."""
+
+
+class Progress(Message):
+    """Of an export."""
+
+    type: Literal["progress"] = "progress"
+    share: float = Field(ge=0, le=1)
+    doing: str
+
+
+class Exported(Message):
+    type: Literal["exported"] = "exported"
+    difference: FiniteFloat
+    """Mean difference in a token's log-probability, between the export loaded afresh and its checkpoints."""
+    hub_url: str | None = None
 
 
 class CheckpointSaved(Message):
@@ -45,6 +98,8 @@ class CheckpointSaved(Message):
 
     type: Literal["checkpoint_saved"] = "checkpoint_saved"
     step: int
+    best_step: int | None = None
+    """With early stopping: the checkpoint that has scored best so far. It must be stored, and kept."""
 
 
 class Sample(Message):
@@ -54,18 +109,44 @@ class Sample(Message):
     tuned: str
 
 
+Metric = Literal["loss", "reward", "accuracy"]
+Verdict = Literal["better", "worse", "no_clear_change", "too_few_rows"]
+
+
+class Scored(Message):
+    """An evaluation during training, on rows that the verdict does not use. Step 0 is the base model."""
+
+    type: Literal["score"] = "score"
+    step: int
+    metric: Metric
+    value: FiniteFloat
+    rows: int
+
+
 class Evaluated(Message):
+    """The verdict. The base model is the one that the job started with."""
+
     type: Literal["evaluation"] = "evaluation"
-    metric: Literal["loss", "reward"]
+    metric: Metric
+    verdict: Verdict = "too_few_rows"
+    step: int = 0
+    """Of the weights that were judged, which are the result's."""
     rows: int
     base: FiniteFloat
     tuned: FiniteFloat
+    interval: tuple[FiniteFloat, FiniteFloat] | None = None
+    """The paired 95% confidence interval of tuned − base. None with too few rows."""
+    replies: int = 0
+    """How many prompts each model answered."""
+    base_stopped: int = 0
+    """How many of those replies the model ended by itself."""
+    tuned_stopped: int = 0
     samples: list[Sample] = []
 
 
 class TrackerStarted(Message):
     type: Literal["tracker"] = "tracker"
-    tracker: Literal["wandb"]
+    tracker: Literal["wandb", "swanlab"]
     url: str | None = None
 
 
@@ -96,7 +177,21 @@ class Ended(Message):
     failure: Failure | None = None
 
 
-EventBody = Phase | Log | Plan | Step | CheckpointSaved | Evaluated | TrackerStarted | Ended
+EventBody = (
+    Phase
+    | Log
+    | Plan
+    | Step
+    | Rollouts
+    | Machine
+    | CheckpointSaved
+    | Scored
+    | Evaluated
+    | TrackerStarted
+    | Progress
+    | Exported
+    | Ended
+)
 
 
 class Event(Message):

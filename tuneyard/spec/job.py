@@ -2,29 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SecretStr, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import Field, SecretStr, model_validator
 
 from tuneyard.spec.base import Settings
+from tuneyard.spec.fields import Name, lower_case, one_message
+from tuneyard.spec.rewards import Reward, default_rewards
 
-TrainingMethod = Literal["sft", "grpo"]
+TrainingMethod = Literal["sft", "grpo", "dpo"]
+Strategy = Literal["ddp", "zero0", "zero1", "zero2", "fsdp2"]
 
-LEARNING_RATES: dict[TrainingMethod, float] = {"sft": 2e-4, "grpo": 1e-5}
-
-
-def _one_message(message: str) -> WrapValidator:
-    """For unions, where pydantic would report a failure for each member."""
-
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return handler(value)
-        except ValueError:
-            raise ValueError(message) from None
-
-    return WrapValidator(validate)
-
-
-Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
-_lower_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+ADAPTER_LEARNING_RATES: dict[TrainingMethod, float] = {"sft": 2e-4, "grpo": 1e-5, "dpo": 1e-5}
+FULL_LEARNING_RATES: dict[TrainingMethod, float] = {"sft": 2e-5, "grpo": 1e-6, "dpo": 1e-6}
 
 
 class HubDataset(Settings):
@@ -38,7 +26,7 @@ class HubDataset(Settings):
 # Text is the id of an uploaded dataset, or a built-in name.
 DatasetRef = Annotated[
     Name | HubDataset,
-    _one_message("Give a dataset's id, a built-in name, or {hub: ID, config: NAME, split: NAME}"),
+    one_message("Give a dataset's id, a built-in name, or {hub: ID, config: NAME, split: NAME}"),
 ]
 
 
@@ -46,27 +34,37 @@ class Resources(Settings):
     gpu_type: Name | None = Field(None, title="GPU type")
     """A GPU type of the fleet, such as H100, or CPU. Default: the type with the most memory online in the region."""
     gpus: Annotated[
-        Annotated[int, Field(ge=1, le=64)] | Literal["all"], _one_message("Give a number from 1 to 64, or 'all'")
+        Annotated[int, Field(ge=1, le=64)] | Literal["all"], one_message("Give a number from 1 to 64, or 'all'")
     ] = Field(1, title="GPUs")
     """How many GPUs of one machine to train on; `all` takes a whole machine."""
     region: Name | None = None
     """Where the job runs. Default: the region of its storage, or else of its data."""
     storage: Name | None = None
     """The id of a storage in that region, for checkpoints and the result. Default: the first dataset's."""
+    strategy: Annotated[Strategy, lower_case] | None = None
+    """How several GPUs share the work: DDP, a DeepSpeed ZeRO stage, or FSDP2. Default: the quickest that fits."""
+    offload: bool = Field(False, title="Offload the optimizer")
+    """Keep the optimizer's state in the machine's memory. For `zero1` and `zero2`."""
 
 
 class Tuning(Settings):
-    type: Literal["lora"] = "lora"
-    """What is trained. LoRA trains small adapters and leaves the base weights as they are."""
+    type: Annotated[Literal["lora", "qlora", "full"], lower_case] = "lora"
+    """LoRA trains small adapters, QLoRA does so on a 4-bit base model, and `full` trains every weight."""
     rank: int = Field(16, ge=1, le=1024, title="LoRA rank")
     """A higher rank can learn more, and makes a larger adapter."""
     alpha: float | None = Field(None, gt=0, le=100_000, title="LoRA alpha")
     """The adapter's output is scaled by alpha / rank. Default: twice the rank."""
+    dropout: float = Field(0, ge=0, lt=1, title="LoRA dropout")
+    """For SFT. Above 0, shared prefixes are computed for each row, which is slower."""
     target_modules: Annotated[
-        Literal["all"] | Annotated[list[Name], Field(min_length=1, max_length=64)],
-        _one_message("Give 'all', or a list of layer names such as [q_proj, v_proj]"),
+        Literal["all", "auto"] | Annotated[list[Name], Field(min_length=1, max_length=64)],
+        one_message("Give 'all', 'auto', or a list of layer names such as [q_proj, v_proj]"),
     ] = "all"
-    """The layers that get an adapter: `all` linear layers but the output head, or a list of names."""
+    """`all` linear layers but the output head, `auto` for the family's usual attention layers, or a list of names."""
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.type != "full"
 
 
 class Training(Settings):
@@ -77,19 +75,29 @@ class Training(Settings):
     batch_size: int = Field(8, ge=1, le=65_536)
     """Rows (for GRPO, prompts) in one optimizer step, across all GPUs. A step is split up to fit in memory."""
     learning_rate: float | None = Field(None, gt=0, le=1)
-    """The peak rate of AdamW. Default: 2e-4 for SFT, 1e-5 for GRPO."""
+    """The peak rate of AdamW. Default: 2e-4 for SFT, 1e-5 for GRPO and DPO, and a tenth of that for `full`."""
     scheduler: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after the warm-up."""
     warmup_steps: int = Field(0, ge=0, le=100_000_000, title="Warm-up steps")
     """Steps over which the learning rate rises from zero."""
+    weight_decay: float = Field(0, ge=0, le=10)
+    """AdamW's, on every trained weight but biases and norms."""
+    max_grad_norm: float = Field(1, ge=0, le=1e6, title="Gradient clipping")
+    """A gradient with a larger norm is scaled down to this; 0 turns that off."""
+    precision: Literal["bf16", "fp32"] | None = None
+    """Of the arithmetic. Trained weights are always fp32. Default: bf16 on a GPU, fp32 on the CPU."""
     max_tokens: int = Field(2048, ge=8, le=1_048_576, title="Longest row, in tokens")
-    """SFT cuts longer rows; GRPO leaves out longer prompts. Never more than the model's context."""
+    """SFT and DPO cut longer rows; GRPO leaves out longer prompts. Never more than the model's context."""
+    pad_tokens: int | None = Field(None, ge=8, le=1_048_576, title="Pad rows to, in tokens")
+    """For devices that need fixed shapes. It is slower, and changes the result only by rounding. Default: none."""
     token_budget: int | None = Field(None, ge=1, le=1_048_576, title="Tokens in one pass")
     """Less takes less memory, and changes the result only by rounding. Default: chosen from the free memory."""
+    logging_steps: int = Field(1, ge=1, le=100_000_000, title="Steps between metrics")
+    """Each entry then holds the mean of the steps since the one before."""
     save_steps: int | None = Field(None, ge=1, le=100_000_000, title="Steps between checkpoints")
     """Default: a checkpoint every 10 minutes."""
     keep_checkpoints: int = Field(2, ge=1, le=1000, title="Checkpoints kept")
-    """Older checkpoints are deleted from storage."""
+    """Older checkpoints are deleted from storage, except the best one of a job that stops early."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the adapter's first weights, the order of the data and GRPO's sampling."""
     shuffle: bool = True
@@ -97,20 +105,18 @@ class Training(Settings):
 
 
 class Evaluation(Settings):
-    fraction: float = Field(0.02, ge=0, le=0.5, title="Share held out")
-    """The share of rows kept out of training to compare the base and the tuned model on; 0 turns this off."""
+    fraction: float | None = Field(None, ge=0, le=0.5, title="Share held out")
+    """Of the rows, to compare the base and the tuned model on; 0 turns this off. Default: by the job's size."""
     dataset: DatasetRef | None = Field(None, title="Evaluation data")
     """A dataset to evaluate on, in place of a held-out share."""
+    steps: int | None = Field(None, ge=1, le=100_000_000, title="Steps between evaluations")
+    """Also evaluate during training, on half of the evaluation rows. The verdict then has the other half."""
+    patience: int | None = Field(None, ge=1, le=1000, title="Early stopping patience")
+    """Stop after this many evaluations in a row without a new best score. The result is the best checkpoint."""
     samples: int = Field(3, ge=0, le=32, title="Sample replies")
     """How many evaluation prompts both models answer, to be shown side by side."""
     sample_tokens: int = Field(128, ge=1, le=32_768, title="Longest sample, in tokens")
-    """For SFT. GRPO's samples are as long as its replies."""
-
-
-class Reward(Settings):
-    type: Literal["math"]
-    """`math` gives 1 to a reply whose final answer equals the row's, and 0 to any other."""
-    weight: float = Field(1, ge=-1000, le=1000)
+    """For SFT and DPO. GRPO's samples are as long as its replies."""
 
 
 class Grpo(Settings):
@@ -120,8 +126,21 @@ class Grpo(Settings):
     """A reply that reaches this length is cut off, usually before its answer."""
     temperature: float = Field(1, gt=0, le=10)
     """Higher values make a group's replies more varied."""
-    rewards: list[Reward] = Field([Reward(type="math")], min_length=1, max_length=16)
+    kl_weight: float = Field(0, ge=0, le=1000, title="KL weight")
+    """A penalty for moving away from the model that the job started with. Above 0, each step takes one more pass."""
+    loss: Literal["dapo", "grpo", "dr_grpo"] = Field("dapo", title="Loss variant")
+    """Token losses are averaged over the step (`dapo`), over each reply (`grpo`), or by a constant (`dr_grpo`)."""
+    silent_steps: int = Field(20, ge=0, le=100_000_000, title="Steps without signal")
+    """Stop the job after this many steps in a row in which no group's rewards differed; 0 never stops it."""
+    engine: Literal["vllm", "builtin"] | None = Field(None, title="Sampling engine")
+    """Default: vLLM on a GPU worker that has it, where the model and the memory allow."""
+    rewards: list[Reward] = Field(default_rewards(), min_length=1, max_length=16)
     """A reply's reward is the weighted sum of these."""
+
+
+class Dpo(Settings):
+    beta: float = Field(0.1, gt=0, le=1000)
+    """A higher value keeps the model closer to the one that the job started with."""
 
 
 class Wandb(Settings):
@@ -129,22 +148,43 @@ class Wandb(Settings):
     """The project that the run goes in. With `tracking.wandb` left out, nothing is sent to W&B."""
     entity: Name | None = Field(None, title="W&B entity")
     """Default: the key's default entity."""
+    name: Name | None = Field(None, title="W&B run name")
+    """Default: the job's name."""
+    tags: list[Annotated[Name, Field(max_length=64)]] = Field([], max_length=32, title="W&B tags")
+    """Labels for the run."""
     api_key: SecretStr | None = Field(None, exclude=True, max_length=500, title="W&B key")
+    """Stored encrypted and never returned. Default: the key saved on your account page."""
+
+
+class Swanlab(Settings):
+    project: Name = Field("tuneyard", title="SwanLab project")
+    """The project that the run goes in. With `tracking.swanlab` left out, nothing is sent to SwanLab."""
+    workspace: Name | None = Field(None, title="SwanLab workspace")
+    """Default: the key's own."""
+    name: Name | None = Field(None, title="SwanLab run name")
+    """Default: the job's name."""
+    tags: list[Annotated[Name, Field(max_length=20)]] = Field([], max_length=30, title="SwanLab tags")
+    """Labels for the run."""
+    api_key: SecretStr | None = Field(None, exclude=True, max_length=500, title="SwanLab key")
     """Stored encrypted and never returned. Default: the key saved on your account page."""
 
 
 class Tracking(Settings):
     wandb: Wandb | None = None
     """Log the job's metrics to Weights & Biases."""
+    swanlab: Swanlab | None = None
+    """Log the job's metrics to SwanLab."""
 
 
 class JobSpec(Settings):
     name: Name | None = None
     """Default: the model's and the data's names."""
-    method: Annotated[TrainingMethod, _lower_case] | None = None
+    method: Annotated[TrainingMethod, lower_case] | None = None
     """Default: the method that the data suits, where there is only one."""
     model: Name
     """A template, a Hugging Face model id, or a model folder on the workers."""
+    start_from: Name | None = None
+    """The id of a checkpoint, or of a job for its result, to go on from. `model` must be that job's model."""
     datasets: list[DatasetRef] = Field(min_length=1, max_length=64)
     """Dataset ids, built-in names or Hugging Face datasets to train on. Their rows are mixed."""
     resources: Resources = Resources()
@@ -152,13 +192,21 @@ class JobSpec(Settings):
     training: Training = Training()
     evaluation: Evaluation = Evaluation()
     grpo: Grpo | None = None
+    dpo: Dpo | None = None
     tracking: Tracking = Tracking()
 
     @model_validator(mode="after")
-    def _grpo_settings_need_grpo(self) -> Self:
-        if self.grpo is not None and self.method not in (None, "grpo"):
-            raise ValueError(f"The grpo settings have no effect on {self.method}. Remove them, or set method to grpo")
+    def _settings_suit_the_method(self) -> Self:
+        if self.grpo is not None and self.dpo is not None:
+            raise ValueError("A job has one method. Remove the grpo settings or the dpo settings")
+        if (section := self.implied_method) and self.method not in (None, section):
+            fix = f"Remove them, or set method to {section}"
+            raise ValueError(f"The {section} settings have no effect on {self.method}. {fix}")
         return self
+
+    @property
+    def implied_method(self) -> TrainingMethod | None:
+        return "grpo" if self.grpo else "dpo" if self.dpo else None
 
     def resolved(self, method: TrainingMethod, defaults: dict[str, dict[str, Any]] | None = None) -> "JobSpec":
         """A copy with every default that depends on another setting filled in.
@@ -168,8 +216,12 @@ class JobSpec(Settings):
         given = self.model_dump(exclude_unset=True, exclude_none=True)
         sections = {name: values | given.get(name, {}) for name, values in (defaults or {}).items()}
         spec = JobSpec.model_validate(given | sections | {"method": method})
-        spec.training.learning_rate = spec.training.learning_rate or LEARNING_RATES[method]
-        spec.tuning.alpha = spec.tuning.alpha or 2.0 * spec.tuning.rank
+        rates = ADAPTER_LEARNING_RATES if spec.tuning.is_adapter else FULL_LEARNING_RATES
+        spec.training.learning_rate = spec.training.learning_rate or rates[method]
+        if spec.tuning.is_adapter:
+            spec.tuning.alpha = spec.tuning.alpha or 2.0 * spec.tuning.rank
         if method == "grpo":
             spec.grpo = spec.grpo or Grpo()
+        if method == "dpo":
+            spec.dpo = spec.dpo or Dpo()
         return spec

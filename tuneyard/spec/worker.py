@@ -6,7 +6,8 @@ from pydantic import Field
 
 from tuneyard.spec.base import Message
 from tuneyard.spec.events import Event, Failure, PassLayout
-from tuneyard.spec.job import JobSpec, Name
+from tuneyard.spec.fields import Name
+from tuneyard.spec.job import JobSpec
 from tuneyard.spec.manifest import Manifest, RelativePath, StoredFile
 
 WORKER_API = "/api/worker/v1"

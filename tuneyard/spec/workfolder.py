@@ -14,6 +14,7 @@ SUPERVISED_VARIABLE = "TUNEYARD_SUPERVISED"
 
 class TrainerTask(Message):
     version: Literal[1] = 1
+    kind: Literal["train"] = "train"
     job_id: str
     spec: JobSpec
     """Resolved: see `JobSpec.resolved`."""
@@ -21,11 +22,17 @@ class TrainerTask(Message):
     """A local folder with the base model's weights and tokenizer."""
     model_revision: str | None = None
     """The hub commit of `spec.model`; empty for an operator's folder."""
+    base_weights: str | None = None
+    """A fully tuned checkpoint or result whose weights replace the base model's, relative to the work folder."""
+    start_adapter: str | None = None
+    """An adapter to go on training, or for `full` to merge in first, relative to the work folder."""
     train_files: list[str]
     """Token files, relative to the work folder."""
     evaluation_file: str | None = None
     resume_step: int | None = None
     """Continue from `WorkFolder.checkpoint(resume_step)`."""
+    best_step: int | None = None
+    """That checkpoint's `CheckpointSaved.best_step`, if its weights are at `WorkFolder.checkpoint(best_step)`."""
     layout: PassLayout | None = None
     """In place of the checkpoint's, or of the one that the trainer would choose."""
     cpu: bool = False
@@ -64,5 +71,5 @@ class WorkFolder:
 
     @property
     def result(self) -> Path:
-        """The adapter and its tokenizer, with no optimizer state."""
+        """The adapter or the model, and its tokenizer, with no optimizer state."""
         return self.root / "result"

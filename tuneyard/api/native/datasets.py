@@ -23,7 +23,8 @@ from tuneyard.jobs.storages import default_storage, find_storage
 from tuneyard.spec.base import Settings, parse
 from tuneyard.spec.dataset import DataPreview, ReadOptions
 from tuneyard.spec.errors import FieldError
-from tuneyard.spec.job import HubDataset, Name
+from tuneyard.spec.fields import Name
+from tuneyard.spec.job import HubDataset
 
 
 def _from_json_text(value: Any) -> Any:

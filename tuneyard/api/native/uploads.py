@@ -15,7 +15,7 @@ from tuneyard.jobs.datasets import uploads
 from tuneyard.jobs.datasets.create import ReadSettings
 from tuneyard.jobs.models import Upload
 from tuneyard.spec.base import Settings
-from tuneyard.spec.job import Name
+from tuneyard.spec.fields import Name
 
 
 class NewUpload(Settings):

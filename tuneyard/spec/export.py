@@ -1,0 +1,69 @@
+"""An export: what a user asks for, and the task that the trainer's program gets."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tuneyard.spec.base import Message, Settings
+from tuneyard.spec.events import Evaluated
+from tuneyard.spec.fields import Name
+from tuneyard.spec.job import JobSpec
+
+
+class ExportSource(Settings):
+    id: Name
+    """A checkpoint's id, or a job's id for its result."""
+    weight: float = Field(1, ge=-100, le=100)
+    """An adapter's change to the base model is multiplied by this."""
+
+
+class HubTarget(Settings):
+    repo: Annotated[str, Field(max_length=200, pattern=r"^[\w.-]+/[\w.-]+$")] = Field(title="Repository")
+    """Such as `my-team/maths-tutor`. It is made if need be, with the token saved on your account page."""
+    private: bool = True
+    """For a repository that does not exist yet."""
+
+
+class ExportSpec(Settings):
+    sources: list[ExportSource] = Field(min_length=1, max_length=16)
+    """Several must all be adapters on the same base model. Their changes are added up."""
+    format: Literal["merged", "adapter"] = "merged"
+    """`merged` is a whole model that needs no PEFT. `adapter` is small, and is loaded on top of the base model."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Of a merged model's weights. `auto` is the base model's own."""
+    shard_gib: float = Field(5, gt=0, le=1000, title="Largest file, in GiB")
+    """A merged model is split into safetensors files of at most this size."""
+    hub: HubTarget | None = None
+    """Also push the files to the Hugging Face Hub."""
+
+
+class DataFacts(Message):
+    name: str
+    rows: int
+    sha256: str
+    for_evaluation: bool = False
+
+
+class ExportInput(Message):
+    """One of `ExportSpec.sources`, with what its model card says of it."""
+
+    folder: str
+    """The checkpoint's or result's weights, relative to the work folder. Optimizer state need not be there."""
+    job_id: str
+    step: int
+    spec: JobSpec
+    data: list[DataFacts]
+    evaluation: Evaluated | None = None
+    """Only where the verdict is about these very weights."""
+
+
+class ExportTask(Message):
+    version: Literal[1] = 1
+    kind: Literal["export"] = "export"
+    spec: ExportSpec
+    inputs: list[ExportInput]
+    model_path: Path
+    model_revision: str | None = None
+    base_weights: str | None = None
+    """As `TrainerTask.base_weights`."""
