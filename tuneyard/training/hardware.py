@@ -1,8 +1,6 @@
 """The device that this process trains on, and its place among the job's ranks."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tuneyard.training.heap import prepare_heap
 from tuneyard.training.process import rank_count, rank_index
 
 Value = TypeVar("Value")
@@ -57,7 +56,7 @@ class Hardware:
     def opened(self) -> Iterator[None]:
         """Select the device and join the other ranks."""
         if self.cpu:
-            _keep_freed_memory()
+            prepare_heap()
         else:
             torch.accelerator.set_device_index(self.device.index)
         if self.ranks > 1:
@@ -77,12 +76,3 @@ class Hardware:
         values = [value] * self.ranks
         dist.all_gather_object(values, value)
         return values
-
-
-def _keep_freed_memory() -> None:
-    """Otherwise glibc gives a pass's activations back to the kernel, and the next pass faults each page in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, -1)
-        libc.mallopt(mmap_threshold, 32 * 2**20)

@@ -10,8 +10,20 @@ from torch.nn.functional import linear
 
 def fuse_lora(model: Any) -> None:
     for layer in model.modules():
-        if type(layer) is LoraLinear and type(layer.base_layer) is torch.nn.Linear:
-            layer.forward = MethodType(_forward, layer)  # type: ignore[method-assign]
+        if is_fused(layer):
+            layer.forward = MethodType(_forward, layer)
+
+
+def is_fused(layer: Any) -> bool:
+    return type(layer) is LoraLinear and type(layer.base_layer) is torch.nn.Linear
+
+
+def merged_weight(layer: Any) -> torch.Tensor:
+    weight = layer.base_layer.weight.detach()
+    if layer.disable_adapters:
+        return weight
+    [name] = layer.active_adapters
+    return torch.addmm(weight, layer.lora_B[name].weight, layer.lora_A[name].weight, alpha=layer.scaling[name])
 
 
 def _forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
@@ -22,5 +34,6 @@ def _forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
         [name] = layer.active_adapters
         # Autocast leaves in-place operations alone.
         up = layer.lora_B[name].weight.to(output.dtype)
-        output.addmm_(linear(rows, layer.lora_A[name].weight), up.T, alpha=layer.scaling[name])
+        down = linear(layer.lora_dropout[name](rows), layer.lora_A[name].weight)
+        output.addmm_(down, up.T, alpha=layer.scaling[name])
     return output.view(*inputs.shape[:-1], output.shape[-1])

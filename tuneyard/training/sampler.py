@@ -9,6 +9,7 @@ import torch
 
 from tuneyard.data.memory import SAMPLING_BATCH
 from tuneyard.training.hardware import Hardware
+from tuneyard.training.repacking import repacked
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Sampler:
         replies: list[list[int]] = [[] for _ in prompts]
         was_training = self.model.training
         self.model.eval()
-        with self.hardware.autocast():
+        with self.hardware.autocast(), repacked(self.model, max_tokens):
             for start in range(0, len(prompts), self.batch_size):
                 running = list(range(len(prompts)))[start : start + self.batch_size]
                 batch = _Batch(self.model, [prompts[reply] for reply in running], self.hardware.device)
