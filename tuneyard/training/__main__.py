@@ -14,8 +14,8 @@ from tuneyard.training.standby import stand_by
 
 
 def main() -> NoReturn:
-    parser = argparse.ArgumentParser(prog="python -m tuneyard.training", description="Train a work folder's task.")
-    parser.add_argument("workdir", type=Path, help="a folder that holds task.json and the token files it names")
+    parser = argparse.ArgumentParser(prog="python -m tuneyard.training", description="Run a work folder's task.")
+    parser.add_argument("workdir", type=Path, help="a folder that holds task.json and the files it names")
     parser.add_argument(
         "--wait", action="store_true", help="import the libraries, then start on a JSON line of environment variables"
     )

@@ -4,12 +4,23 @@ import os
 import sys
 import threading
 import time
+from typing import Annotated
+
+from pydantic import Discriminator, Tag, TypeAdapter
 
 from tuneyard.spec.events import Ended, EventBody, Step
+from tuneyard.spec.export import ExportTask
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 from tuneyard.training.eventlog import EventLog
 from tuneyard.training.failures import explain
 from tuneyard.training.process import StopRequestedError, StopSwitch, rank_count, rank_index
+
+_TASK: TypeAdapter[TrainerTask | ExportTask] = TypeAdapter(
+    Annotated[
+        Annotated[TrainerTask, Tag("train")] | Annotated[ExportTask, Tag("export")],
+        Discriminator(lambda task: task.get("kind", "train") if isinstance(task, dict) else None),
+    ]
+)
 
 
 def run(folder: WorkFolder, stop: StopSwitch) -> Ended:
@@ -23,12 +34,17 @@ def run(folder: WorkFolder, stop: StopSwitch) -> Ended:
 
     try:
         events.phase("loading")
-        task = TrainerTask.model_validate_json(folder.task.read_bytes())
-        reached.step = task.resume_step or 0
+        task = _TASK.validate_json(folder.task.read_bytes())
         # Imported here, so that a broken installation is reported like any other failure.
-        from tuneyard.training.recipe import train
+        if isinstance(task, ExportTask):
+            from tuneyard.training.exports.task import export
 
-        train(task, folder, events, stop)
+            export(task, folder, events, stop)
+        else:
+            reached.step = task.resume_step or 0
+            from tuneyard.training.recipe import train
+
+            train(task, folder, events, stop)
         ended = Ended(outcome="succeeded", step=reached.step)
     except StopRequestedError:
         ended = Ended(outcome="stopped", step=reached.step)

@@ -1,0 +1,120 @@
+"""Putting weighted adapters on a model with PEFT, and writing them as one adapter."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel
+from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from tuneyard.spec.errors import UserError
+from tuneyard.training.exports.request import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Request, Source, unusable
+
+# With any of these, an adapter's change is more than the product of its two matrices.
+_BEYOND_LORA = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication")
+# The other initialisations, such as PiSSA, rewrite the base model's weights.
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "orthogonal", "eva")
+
+Layers = dict[str, list[Any]]
+"""PEFT's layers, by the name of the base model's weight that they change."""
+
+
+def attach(model: Any, sources: list[Source]) -> tuple[Any, Layers]:
+    """All adapters are active at once, and each one's scaling includes its weight."""
+    paths = {module: path for path, module in model.named_modules()}
+    weights = {f"source{index}": source.weight for index, source in enumerate(sources)}
+    tuned = None
+    for name, source in zip(weights, sources, strict=True):
+        config = _read_config(source)
+        try:
+            if tuned is None:
+                tuned = PeftModel(model, config, name)
+            else:
+                tuned.add_adapter(name, config)
+            tuned.load_adapter(str(source.folder), name, torch_device="cpu", strict_adapter_check="error")
+        except SafetensorError as error:
+            raise unusable(source.name, f"its {ADAPTER_WEIGHTS} is damaged ({error})") from error
+        except (ValueError, TypeError, KeyError, RuntimeError) as error:
+            raise unusable(source.name, f"it does not load on this base model ({error})") from error
+        for layer in _lora_layers(tuned):
+            if name in layer.r and (name in layer.lora_variant or type(layer) not in (Linear, ParamWrapper)):
+                raise unusable(source.name, f"its change to {paths[layer.get_base_layer()]} is not plain LoRA")
+    assert tuned is not None
+    tuned.base_model.set_adapter(list(weights), inference_mode=True)
+
+    layers: Layers = {}
+    for layer in _lora_layers(tuned):
+        for name in layer.scaling:
+            layer.scaling[name] *= weights[name]
+        weight_name = layer.parameter_name if isinstance(layer, ParamWrapper) else "weight"
+        layers.setdefault(f"{paths[layer.get_base_layer()]}.{weight_name}", []).append(layer)
+    return tuned.eval(), layers
+
+
+def _lora_layers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, LoraLayer)]
+
+
+def _read_config(source: Source) -> LoraConfig:
+    # Without this file, PEFT would look for a pickle.
+    if not (source.folder / ADAPTER_WEIGHTS).is_file():
+        raise unusable(source.name, f"it has no {ADAPTER_WEIGHTS}")
+    try:
+        config = PeftConfig.from_pretrained(str(source.folder))
+    except (ValueError, TypeError, KeyError) as error:
+        raise unusable(source.name, f"its {ADAPTER_CONFIG} is not one that PEFT reads ({error})") from error
+    if not isinstance(config, LoraConfig):
+        raise unusable(source.name, "it is not a LoRA adapter")
+    beyond = [name for name in _BEYOND_LORA if getattr(config, name)]
+    beyond += ["bias"] * (config.bias != "none")
+    beyond += ["init_lora_weights"] * (config.init_lora_weights not in _PLAIN_INITIALISATIONS)
+    if beyond:
+        raise unusable(source.name, f"it sets {beyond[0]}, and only plain LoRA is supported")
+    return config
+
+
+def write_adapter(folder: Path, request: Request, layers: Layers) -> None:
+    config, tensors = _scaled(request.sources[0]) if len(request.sources) == 1 else _stacked(layers)
+    config.base_model_name_or_path, config.revision = request.model_name, request.model_revision
+    config.inference_mode = True
+    # A set's order differs from process to process.
+    if isinstance(config.target_modules, set):
+        config.target_modules = sorted(config.target_modules)
+    config.save_pretrained(str(folder))
+    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+
+
+def _scaled(source: Source) -> tuple[LoraConfig, dict[str, torch.Tensor]]:
+    tensors = load_file(source.folder / ADAPTER_WEIGHTS)
+    if source.weight != 1:
+        tensors |= {name: up.float() * source.weight for name, up in tensors.items() if ".lora_B." in name}
+    return _read_config(source), tensors
+
+
+def _stacked(layers: Layers) -> tuple[LoraConfig, dict[str, torch.Tensor]]:
+    """Side by side, the matrices multiply out to exactly the sum of the changes. Averaging them would not."""
+    if any(isinstance(layer, ParamWrapper) for stack in layers.values() for layer in stack):
+        raise UserError(
+            "Adapters on a mixture's experts cannot be joined into one adapter. Choose the merged format.",
+            code="export_impossible",
+        )
+    modules = {name.removesuffix(".weight"): layer for name, (layer,) in layers.items()}
+    # Zeros fill every layer up to one rank, since servers such as vLLM do not read `rank_pattern`.
+    rank = max(sum(layer.r.values()) for layer in modules.values())
+    tensors = {}
+    for path, layer in modules.items():
+        down = torch.cat([layer.lora_A[name].weight for name in layer.r])
+        up = torch.cat([layer.lora_B[name].weight * layer.scaling[name] for name in layer.r], dim=1)
+        spare = rank - len(down)
+        tensors[f"base_model.model.{path}.lora_A.weight"] = torch.nn.functional.pad(down, (0, 0, 0, spare))
+        tensors[f"base_model.model.{path}.lora_B.weight"] = torch.nn.functional.pad(up, (0, spare))
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=rank,
+        target_modules=list(modules),
+        fan_in_fan_out=any(layer.fan_in_fan_out for layer in modules.values()),
+    )
+    return config, tensors

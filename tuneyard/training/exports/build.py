@@ -1,0 +1,107 @@
+"""Writes an export's weights and tokenizer into a folder, and checks them."""
+
+import gc
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from tuneyard.data.render import Renderer
+from tuneyard.spec.errors import UserError
+from tuneyard.training.exports.adapters import attach, write_adapter
+from tuneyard.training.exports.chat_files import write_chat_files
+from tuneyard.training.exports.check import (
+    EXACT_SHARE,
+    ROUNDED_SHARE,
+    Comparison,
+    Probe,
+    distance,
+    mismatch,
+    require_numbers,
+)
+from tuneyard.training.exports.loading import load_whole, stored_dtype
+from tuneyard.training.exports.merging import WholeModel
+from tuneyard.training.exports.request import OnProgress, Request, within
+from tuneyard.training.exports.room import GIB, require_room
+
+_PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+@dataclass(frozen=True)
+class Built:
+    comparison: Comparison
+    precision: str | None
+    """Of a merged model."""
+    widened_because: str | None = None
+    """Why `auto` gave fp32, and not the base model's precision."""
+
+
+@torch.no_grad()
+def build(request: Request, folder: Path, progress: OnProgress) -> Built:
+    """`folder` is empty. If this raises, what it leaves there must not be used."""
+    request.require_possible()
+    dtype = _dtype(request)
+    require_room(request, dtype, folder)
+    renderer = Renderer.load(request.model_path)
+    probe = Probe(renderer)
+
+    progress(0, "Running the base model")
+    untuned = probe.outputs(load_whole(request.start))
+
+    def attempt(dtype: torch.dtype, progress: OnProgress) -> Comparison:
+        _free_last_model()
+        expected = _write_weights(request, folder, dtype, probe, within(progress, 0, 0.75))
+        write_chat_files(folder, renderer, request.model_path)
+        _free_last_model()
+        progress(0.75, "Loading the export again to check it")
+        actual = probe.outputs_of_export(folder, request)
+        return Comparison(distance(expected, actual), change=distance(expected, untuned))
+
+    widened_because = None
+    comparison = attempt(dtype, within(progress, 0.1, 0.8))
+    if dtype != torch.float32 and not comparison.holds(ROUNDED_SHARE):
+        widened_because = (
+            f"Rounding to {_PRECISIONS[dtype]} loses too much of what was learned: it moves a token's log-probability "
+            f"by {comparison.difference:.2g}, and training moved it by {comparison.change:.2g}."
+        )
+        if request.precision != "auto":
+            fix = "Set precision to fp32" + (", or export an adapter" if request.adapters else "")
+            raise UserError(f"{widened_because} {fix}.", code="export_rounded_away")
+        dtype = torch.float32
+        for path in folder.iterdir():
+            path.unlink()
+        _free_last_model()
+        require_room(request, dtype, folder)
+        comparison = attempt(dtype, within(progress, 0.8, 1))
+    if dtype == torch.float32 and not comparison.holds(EXACT_SHARE):
+        raise mismatch(f"a token's log-probability differs from its sources' by {comparison.difference:.2g}")
+    return Built(comparison, _PRECISIONS[dtype] if request.format == "merged" else None, widened_because)
+
+
+def _dtype(request: Request) -> torch.dtype:
+    if request.format == "adapter" or request.precision == "fp32":
+        return torch.float32
+    return torch.bfloat16 if request.precision == "bf16" else stored_dtype(request.model_path)
+
+
+def _write_weights(
+    request: Request, folder: Path, dtype: torch.dtype, probe: Probe, progress: OnProgress
+) -> torch.Tensor:
+    """Returns the outputs of the sources as they are, with nothing merged."""
+    progress(0, "Running the tuned model")
+    model = load_whole(request.weights)
+    whole = WholeModel(model)
+    tuned, layers = attach(model, request.adapters) if request.adapters else (model, {})
+    expected = probe.outputs(tuned)
+    require_numbers(expected)
+    if request.format == "merged":
+        whole.write(folder, layers, dtype, int(request.shard_gib * GIB), within(progress, 0.3, 1))
+    else:
+        progress(0.9, "Writing the adapter")
+        write_adapter(folder, request, layers)
+    return expected
+
+
+def _free_last_model() -> None:
+    """A model refers to itself, so it would stay in memory while the next one loads."""
+    gc.collect()

@@ -1,0 +1,145 @@
+"""An export's model card. It holds no row of the data, since the card may become public."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tuneyard.spec.events import Evaluated
+from tuneyard.spec.export import ExportInput
+from tuneyard.spec.job import JobSpec
+from tuneyard.training.exports.build import Built
+from tuneyard.training.exports.request import Request, Source
+
+_TUNINGS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}
+_VERDICTS = {
+    "better": "Better than the model that training started from",
+    "worse": "Worse than the model that training started from",
+    "no_clear_change": "No clear change from the model that training started from",
+    "too_few_rows": "Too few rows for a verdict",
+}
+
+
+def write_card(folder: Path, request: Request, built: Built, jobs: list[ExportInput | None], repo: str | None) -> None:
+    """`jobs` goes with `request.sources`, and has None for a folder that came from no job."""
+    known = [job for job in jobs if job]
+    title = repo.partition("/")[2] if repo else " + ".join(job.spec.name or job.job_id for job in known)
+    parts = [
+        f"---\n{_yaml(_metadata(request, known))}---",
+        f"# {_plain(title or 'A fine-tuned model')}",
+        *_summary(request, built, known),
+        "## Use",
+        _fenced("python", _usage(request, repo or "PATH_OF_THIS_FOLDER")),
+    ]
+    for source, job in zip(request.sources, jobs, strict=True):
+        parts += _source(source, job, alone=len(jobs) == 1 and source.weight == 1)
+    (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _metadata(request: Request, jobs: list[ExportInput]) -> dict[str, Any]:
+    adapter = request.format == "adapter"
+    kinds = {kind for job in jobs for kind in (job.spec.method, job.spec.tuning.type) if kind and kind != "full"}
+    metadata = {
+        "library_name": "peft" if adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["tuneyard", *sorted(kinds)],
+    }
+    # The hub refuses a card whose base model it does not have, and only a model from the hub has a revision.
+    if request.model_revision:
+        metadata |= {"base_model": request.model_name, "base_model_relation": "adapter" if adapter else "finetune"}
+    return metadata
+
+
+def _summary(request: Request, built: Built, jobs: list[ExportInput]) -> list[str]:
+    base = _plain(request.model_name)
+    base += f" at revision {_plain(request.model_revision)}" if request.model_revision else " (a local model folder)"
+    what = "A LoRA adapter for" if request.format == "adapter" else f"A whole model in {built.precision}, tuned from"
+    parts = [f"{what} {base} and exported with Tuneyard. The base model's licence applies."]
+    if len(request.sources) > 1:
+        parts.append("Its change to the base model is the weighted sum of the changes of the adapters below.")
+    if request.base_weights:
+        parts.append("Training started from an earlier, fully tuned version of that model, which is included.")
+    if any(job.spec.tuning.type == "qlora" for job in jobs):
+        use = "is checked on" if request.format == "adapter" else "is merged into"
+        parts.append(
+            f"QLoRA trains on a 4-bit (NF4) copy of the base model. Its adapter {use} the unquantised weights, so "
+            "the outputs differ a little from those that training and its verdict saw."
+        )
+    if built.widened_because:
+        parts.append(f"{built.widened_because} Run this model in fp32.")
+    comparison = built.comparison
+    parts.append(
+        f"Loaded again and run on a short chat, its log-probabilities differ from its sources' by "
+        f"{comparison.difference:.2g} on average. Training moved them by {comparison.change:.2g}."
+    )
+    return parts
+
+
+def _usage(request: Request, name: str) -> str:
+    lines = ["from transformers import AutoModelForCausalLM, AutoTokenizer", ""]
+    lines.append(f"tokenizer = AutoTokenizer.from_pretrained({name!r})")
+    if request.format == "merged":
+        return "\n".join([*lines, f"model = AutoModelForCausalLM.from_pretrained({name!r})\n"])
+    revision = f", revision={request.model_revision!r}" if request.model_revision else ""
+    lines.append(f"base = AutoModelForCausalLM.from_pretrained({request.model_name!r}{revision})")
+    return "\n".join(["from peft import PeftModel", *lines, f"model = PeftModel.from_pretrained(base, {name!r})\n"])
+
+
+def _source(source: Source, job: ExportInput | None, alone: bool) -> list[str]:
+    name = _plain(job.spec.name or job.job_id if job else source.name)
+    heading = "## Training" if alone else f"## {name}, with weight {source.weight:g}"
+    if job is None:
+        return [heading, f"Nothing is known of how {name} was trained."]
+    spec = job.spec
+    table = ["| Data | Used for | Rows | SHA-256 |", "|---|---|---|---|"]
+    for data in job.data:
+        use = "Evaluation" if data.for_evaluation else "Training"
+        table.append(f"| {_plain(data.name)} | {use} | {data.rows:,} | {_plain(data.sha256)} |")
+    return [
+        heading,
+        f"Step {job.step:,} of the job {_plain(job.job_id)}: {str(spec.method).upper()} with "
+        f"{_TUNINGS[spec.tuning.type]}.",
+        "\n".join(table),
+        _verdict(job.evaluation, alone),
+        _fenced("yaml", _yaml(_settings(spec))),
+    ]
+
+
+def _verdict(evaluated: Evaluated | None, alone: bool) -> str:
+    if evaluated is None:
+        return "These weights have no verdict."
+    text = (
+        f"**{_VERDICTS[evaluated.verdict]}.** On {evaluated.rows:,} held-out rows, the {evaluated.metric} went from "
+        f"{evaluated.base:.4g} to {evaluated.tuned:.4g}."
+    )
+    if evaluated.interval:
+        text += " The 95% confidence interval of the change is {:+.3g} to {:+.3g}.".format(*evaluated.interval)
+    return text if alone else f"{text} That is for this adapter alone, with weight 1, and not for this export."
+
+
+def _settings(spec: JobSpec) -> dict[str, Any]:
+    """Those that shape the weights. Accounts, regions, storages and a reward's code are nobody else's business."""
+    sections = {"method", "tuning", "training", "grpo", "dpo"}
+    settings = spec.model_dump(mode="json", include=sections, exclude_none=True)
+    if not spec.tuning.is_adapter:
+        settings["tuning"] = {"type": spec.tuning.type}
+    for reward in settings.get("grpo", {}).get("rewards", []):
+        if "source" in reward:
+            reward["source_sha256"] = hashlib.sha256(reward.pop("source").encode()).hexdigest()
+    return settings
+
+
+def _yaml(content: dict[str, Any]) -> str:
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+def _fenced(language: str, text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}{fence}"
+
+
+def _plain(text: str) -> str:
+    """A user's text on one line, with nothing that Markdown or HTML would act on."""
+    return re.sub(r"([\\`*_\[\]<>|#&~$])", r"\\\1", " ".join(text.split()))

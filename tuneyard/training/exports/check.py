@@ -1,0 +1,89 @@
+"""Loading an export as its user will, and comparing its outputs with those of its sources."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoTokenizer, GenerationConfig
+
+from tuneyard.data.render import Renderer
+from tuneyard.spec.errors import TuneyardError, UserError
+from tuneyard.training.exports.loading import compute_in_fp32, load_whole
+from tuneyard.training.exports.request import Request
+
+# What an export's outputs may differ by, as a share of the change that training made to them.
+EXACT_SHARE, ROUNDED_SHARE = 0.01, 0.25
+# Two orders of the same fp32 sums differ by less than this.
+NOISE = 1e-4
+
+_CHAT = [
+    {"role": "user", "content": "Pens cost $3 each. What do 12 cost? Answer in JSON."},
+    {"role": "assistant", "content": 'Twelve pens cost 12 * 3 = 36 dollars.\n\n{"answer": 36}'},
+    {"role": "user", "content": "Thanks! Why is the sky blue?"},
+]
+_MOST_TOKENS = 192
+
+
+@dataclass(frozen=True)
+class Comparison:
+    difference: float
+    """Between the export and its sources."""
+    change: float
+    """Between the sources and the weights that training started from."""
+
+    def holds(self, share: float) -> bool:
+        return self.difference <= max(NOISE, share * self.change)
+
+
+class Probe:
+    """Every model runs in fp32 on one short chat, so that only its weights make a difference."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self._prompt = renderer.prompt(_CHAT)
+        self._tokens = torch.tensor([self._prompt[-min(_MOST_TOKENS, renderer.context_tokens or _MOST_TOKENS) :]])
+
+    def outputs(self, model: Any) -> torch.Tensor:
+        """Each position's log-probabilities of every token."""
+        compute_in_fp32(model)
+        return model(input_ids=self._tokens, use_cache=False).logits[0].float().log_softmax(-1)
+
+    def outputs_of_export(self, folder: Path, request: Request) -> torch.Tensor:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True)
+            prompt = tokenizer.apply_chat_template(_CHAT, add_generation_prompt=True, return_dict=False)
+            stop_token_ids = GenerationConfig.from_pretrained(folder, local_files_only=True).eos_token_id
+            if request.format == "merged":
+                model = load_whole(folder)
+            else:
+                model = PeftModel.from_pretrained(load_whole(request.model_path), folder, torch_device="cpu")
+        except Exception as error:  # The loaders raise anything from KeyError to a bare Exception.
+            raise mismatch(f"it does not load ({type(error).__name__})") from error
+        if prompt != self._prompt:
+            raise mismatch("its tokenizer and chat template do not write the prompt that training did")
+        if stop_token_ids != self._renderer.stop_token_ids:
+            raise mismatch("it would not stop on the tokens that it was trained to stop on")
+        return self.outputs(model)
+
+
+def distance(expected: torch.Tensor, actual: torch.Tensor) -> float:
+    """The mean difference in a token's log-probability, with each token counted by how likely it is."""
+    likelihood = expected.exp()
+    return (likelihood * (expected - actual).abs()).where(likelihood > 0, 0).sum(-1).mean().item()
+
+
+def require_numbers(outputs: torch.Tensor) -> None:
+    if outputs.isnan().any():
+        raise UserError(
+            "The tuned model's outputs are not numbers. Choose an earlier checkpoint, or smaller weights.",
+            code="source_unusable",
+        )
+
+
+def mismatch(reason: str) -> TuneyardError:
+    return TuneyardError(
+        f"The export failed its check and was discarded: {reason}. Report this with the traceback.",
+        code="export_mismatch",
+    )

@@ -1,0 +1,121 @@
+"""Pushing an export to the Hugging Face Hub, as one commit."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_session
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from tuneyard.spec.errors import TuneyardError, UnavailableError, UserError
+from tuneyard.spec.export import HubTarget
+from tuneyard.training.exports.request import OnProgress
+
+# The client's default is to wait for ever.
+SILENCE_SECONDS = 120
+# Loaders prefer some of these to the files of a later export: an adapter's config to a whole model, one file to shards.
+_LOADED_PATTERNS = [
+    *("model*.safetensors", "pytorch_model*.bin", "*.index.json", "adapter_model.*", "adapter_config.json"),
+    *("config.json", "generation_config.json", "chat_template.*", "tokenizer*.json", "tokenizer.model"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
+]
+_SAVE_TOKEN = "Save a Hugging Face token with write access on your account page."
+
+
+class Repository:
+    def __init__(self, target: HubTarget, token: str | None) -> None:
+        self._target = target
+        self._token = (token or "").strip()
+        # With no token the client would use the operator's own, and it quotes one that cannot go in a header.
+        if not re.fullmatch(r"[!-~]+", self._token):
+            problem = "is not a Hugging Face token" if self._token else "is missing"
+            raise UserError(f"The token to push with {problem}. {_SAVE_TOKEN}", code="hub_refused")
+        try:
+            validate_repo_id(target.repo)
+        except HFValidationError as error:
+            raise UserError(f"The repository's name is not allowed. {error}", code="hub_refused") from None
+        self._api = HfApi(token=self._token)
+
+    def require_access(self) -> None:
+        """Changes nothing on the hub, so it can come before the work."""
+        with self._online():
+            account = self._api.whoami()
+            role = account.get("auth", {}).get("accessToken", {}).get("role")
+            if role == "read":
+                raise UserError(f"Your Hugging Face token is read-only. {_SAVE_TOKEN}", code="hub_refused")
+            owners = [account["name"], *(organization["name"] for organization in account.get("orgs", []))]
+            if self._api.repo_exists(self._target.repo):
+                self._api.auth_check(self._target.repo, write=True)
+            # A fine-grained token need not list its organisations, so the hub decides when the repository is made.
+            elif role != "fineGrained" and self._target.repo.partition("/")[0].lower() not in map(str.lower, owners):
+                raise UserError(
+                    f"Your Hugging Face token cannot make {self._target.repo}. "
+                    f"Name a repository under {' or '.join(owners)}.",
+                    code="hub_refused",
+                )
+
+    def push(self, folder: Path, progress: OnProgress) -> str:
+        """Returns the repository's address."""
+        repo = self._target.repo
+        with self._online():
+            url = self._api.create_repo(repo, private=self._target.private, exist_ok=True)
+        sizes = {path: path.stat().st_size for path in sorted(folder.iterdir())}
+        additions, sent = [], 0
+        for path, size in sizes.items():
+            progress(sent / sum(sizes.values()), f"Pushing {path.name}")
+            additions.append(CommitOperationAdd(path.name, path))
+            with self._online():
+                self._api.preupload_lfs_files(repo, additions[-1:], free_memory=False)
+            sent += size
+        progress(1, "Committing")
+        with self._online():
+            stale = [
+                name for name in self._api.list_repo_files(repo) if _is_loaded(name) and folder / name not in sizes
+            ]
+            operations: list[CommitOperationAdd | CommitOperationDelete] = [*additions]
+            operations += map(CommitOperationDelete, stale)
+            self._api.create_commit(repo, operations, commit_message="Export from Tuneyard")
+        return str(url)
+
+    @contextmanager
+    def _online(self) -> Iterator[None]:
+        """The program runs with the hub offline, so that no loader fetches anything."""
+        offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, False
+        try:
+            get_session().timeout = SILENCE_SECONDS
+            yield
+        except TuneyardError:
+            raise
+        except Exception as error:
+            # Without its cause, whose text may hold the token or a signed address.
+            raise self._explain(error) from None
+        finally:
+            constants.HF_HUB_OFFLINE = offline
+
+    def _explain(self, error: Exception) -> TuneyardError:
+        repo = self._target.repo
+        refusal = next((cause for cause in (error, error.__cause__) if isinstance(cause, HfHubHTTPError)), None)
+        status = refusal.response.status_code if refusal else None
+        if refusal is None or status in (408, 409, 429) or refusal.response.is_server_error:
+            return UnavailableError(
+                f"Hugging Face did not take {repo} ({f'HTTP {status}' if status else type(error).__name__}). "
+                "Check the worker's network, and try again.",
+                code="hub_unavailable",
+            )
+        if status == 401:
+            return UserError(f"Hugging Face does not accept your token. {_SAVE_TOKEN}", code="hub_refused")
+        said = (refusal.server_message or "").replace(self._token, "[hidden]")[:300].rstrip(". ")
+        return UserError(
+            f"Hugging Face refused the push to {repo} (HTTP {status}{said and ': '}{said}). Check that the "
+            "repository is yours or your organisation's, and that your token may write to it.",
+            code="hub_refused",
+        )
+
+
+def _is_loaded(name: str) -> bool:
+    if "/" in name:
+        return name.startswith("additional_chat_templates/")
+    return any(fnmatch(name, pattern) for pattern in _LOADED_PATTERNS)

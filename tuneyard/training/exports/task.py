@@ -1,0 +1,63 @@
+"""An export task from start to end: build, check, describe, push."""
+
+import os
+
+import transformers
+
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.events import Exported, Progress
+from tuneyard.spec.export import ExportTask
+from tuneyard.spec.workfolder import WorkFolder
+from tuneyard.training.eventlog import EventLog
+from tuneyard.training.exports.build import build
+from tuneyard.training.exports.card import write_card
+from tuneyard.training.exports.hub import Repository
+from tuneyard.training.exports.request import Request, Source, within
+from tuneyard.training.outputs import whole_folder
+from tuneyard.training.process import StopSwitch
+
+
+def export(task: ExportTask, folder: WorkFolder, events: EventLog, stop: StopSwitch) -> None:
+    """The result's folder appears only when all has gone well."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    def progress(share: float, doing: str) -> None:
+        stop.raise_if_requested()
+        events.emit(Progress(share=round(share, 4), doing=doing))
+
+    request = _request(task, folder)
+    repository = Repository(task.spec.hub, os.environ.get("HF_TOKEN")) if task.spec.hub else None
+    if repository:
+        repository.require_access()
+    built_share = 0.5 if repository else 1
+    with whole_folder(folder.result) as staging:
+        built = build(request, staging, within(progress, 0, built_share))
+        if built.widened_because:
+            events.warning(f"{built.widened_because} The model is in fp32 instead, and should be run in fp32.")
+        write_card(staging, request, built, list(task.inputs), task.spec.hub.repo if task.spec.hub else None)
+        url = repository.push(staging, within(progress, built_share, 1)) if repository else None
+    events.emit(Progress(share=1, doing="Done"))
+    events.emit(Exported(difference=built.comparison.difference, hub_url=url))
+
+
+def _request(task: ExportTask, folder: WorkFolder) -> Request:
+    models = sorted({given.spec.model for given in task.inputs})
+    if len(models) > 1:
+        raise UserError(
+            f"The sources were trained on different models ({', '.join(models)}). Choose adapters of one model.",
+            code="export_impossible",
+        )
+    return Request(
+        sources=[
+            Source(source.id, folder.root / given.folder, source.weight)
+            for source, given in zip(task.spec.sources, task.inputs, strict=True)
+        ],
+        model_path=task.model_path,
+        model_name=models[0],
+        model_revision=task.model_revision,
+        base_weights=folder.root / task.base_weights if task.base_weights else None,
+        format=task.spec.format,
+        precision=task.spec.precision,
+        shard_gib=task.spec.shard_gib,
+    )
