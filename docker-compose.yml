@@ -1,6 +1,10 @@
 # `make .env` writes the secrets; docs/deployment.md has the rest.
 name: tuneyard
 
+# Docker's default profiles forbid the user namespace in which bubblewrap confines Python rewards.
+# With only the first entry the defaults are back, and Python rewards are refused.
+x-sandbox: &allow-sandbox [no-new-privileges=true, seccomp=unconfined, apparmor=unconfined]
+
 x-server: &server
   image: tuneyard-server
   pull_policy: never
@@ -24,6 +28,8 @@ x-server: &server
     TUNEYARD_ALLOWED_HOSTS: web
     TUNEYARD_ALLOWED_BUCKET_HOSTS: ${TUNEYARD_ALLOWED_BUCKET_HOSTS:-}
     TUNEYARD_LEASE_SECONDS: ${TUNEYARD_LEASE_SECONDS:-}
+    TUNEYARD_REWARD_TRIALS: ${TUNEYARD_REWARD_TRIALS:-}
+    TUNEYARD_UNSANDBOXED_REWARDS: ${TUNEYARD_UNSANDBOXED_REWARDS:-}
 
 x-worker: &worker
   image: tuneyard-worker
@@ -33,6 +39,7 @@ x-worker: &worker
   restart: unless-stopped
   # Not `backend`: a worker cannot reach the database or the server's broker.
   networks: [fleet]
+  security_opt: *allow-sandbox
   # Ranks exchange tensors through shared memory, and Docker gives 64 MB.
   shm_size: 16gb
   # Longer than TUNEYARD_STOP_SECONDS, in which running jobs save a checkpoint and upload it.
@@ -47,6 +54,7 @@ x-worker: &worker
     TUNEYARD_REGION: ${TUNEYARD_REGION:-local}
     TUNEYARD_WORKER_HOME: /var/lib/tuneyard
     TUNEYARD_STOP_SECONDS: 600
+    TUNEYARD_UNSANDBOXED_REWARDS: ${TUNEYARD_UNSANDBOXED_REWARDS:-}
     TUNEYARD_ALIVE_FILE: /tmp/alive
     HF_HOME: /var/cache/models
   healthcheck: &alive
@@ -145,6 +153,7 @@ services:
     <<: *server
     command: [tuneyard, server, --role, web, --host, 0.0.0.0, --port, "8000"]
     ports: ["${TUNEYARD_BIND:-127.0.0.1}:8000:8000"]
+    security_opt: *allow-sandbox
     healthcheck:
       test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/healthz')"]
       interval: 10s

@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.scorer import Scorer
 from tuneyard.spec.errors import UnavailableError
-from tuneyard.spec.rewards import Reward
+from tuneyard.spec.rewards import default_rewards
 
-MATH = [Reward(type="math")]
+MATH = default_rewards()
 ENDLESS = r"\boxed{9^{9^{9^9}}}"
 
 
@@ -20,8 +21,7 @@ def scorer():
 
 
 def score(scorer, gold, reply):
-    ((value,),) = scorer.score([{"answer": gold}], [reply])
-    return value
+    return scorer.score([{"answer": gold}], [Reply(reply)])[0].total
 
 
 def children():
@@ -106,19 +106,23 @@ def test_a_wrong_or_missing_answer_scores_zero(scorer, gold, reply):
 
 @pytest.mark.parametrize("gold", [None, "", "NaN", "???", r"\frac{1}{", "It depends on which way you look"])
 def test_an_unreadable_gold_answer_is_listed_and_gives_no_score(scorer, gold):
-    assert scorer.unreadable([{"answer": gold}, {"answer": r"\pi"}]) == [True, False]
+    reason, none = scorer.unreadable([{"answer": gold}, {"answer": r"\pi"}])
+
+    assert (f"cannot read the answer '{gold}'" if gold else "there is no answer") in reason
+    assert none is None
     assert score(scorer, gold, r"\boxed{1}") is None
 
 
-def test_each_reply_gets_a_score_for_each_reward():
-    with Scorer([*MATH, Reward(type="math", weight=3)]) as scorer:
-        assert scorer.score([{"answer": "1"}, {"answer": "2"}], ["1", "1"]) == [[1, 1], [0, 0]]
+def test_reasoning_that_the_prompt_opened_and_the_reply_never_closed_is_no_answer(scorer):
+    replies = [Reply("It could be 72", prompt_end=end) for end in ("assistant\n<think>\n", "assistant\n")]
+
+    assert [result.total for result in scorer.score([{"answer": "72"}] * 2, replies)] == [0, 1]
 
 
 def test_plain_numbers_need_no_process():
     before, scorer = children(), Scorer(MATH)
 
-    assert scorer.unreadable([{"answer": "1,200"}]) == [False]
+    assert scorer.unreadable([{"answer": "1,200"}]) == [None]
     assert score(scorer, "1,200", r"\boxed{1200}") == 1
     assert children() == before
 
@@ -133,8 +137,9 @@ def test_threads_get_their_own_scores(scorer):
 def test_an_endless_formula_is_an_error_and_scoring_goes_on():
     before = children()
     with Scorer(MATH, cpu_seconds=1) as scorer:
-        assert scorer.score([{"answer": "4"}] * 2, [ENDLESS, r"\boxed{2+2}"]) == [[None], [1]]
+        endless, next_one = scorer.score([{"answer": "4"}] * 2, [Reply(ENDLESS), Reply(r"\boxed{2+2}")])
 
+    assert (endless.total, endless.timed_out, next_one.total) == (None, {"math"}, 1)
     assert children() == before
 
 
@@ -157,13 +162,13 @@ def test_a_process_that_cannot_start_is_an_error_and_not_a_run_of_zeros(tmp_path
 
 def test_the_process_ends_with_its_parent():
     program = (
-        "import os; from tuneyard.rewards.math_reward import MathReward\n"
-        "reward = MathReward(); print(reward.can_read({'answer': 'x+1'}), flush=True); os.kill(os.getpid(), 9)"
+        "import os; from tuneyard.rewards.math_reward import Math\n"
+        "reward = Math(5); print(reward.why_unreadable({'answer': 'x+1'}), flush=True); os.kill(os.getpid(), 9)"
     )
     # The reward's process shares the parent's standard error, so this returns only once both have gone.
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
 
-    assert (result.returncode, result.stdout) == (-9, "True\n")
+    assert (result.returncode, result.stdout) == (-9, "None\n")
 
 
 @pytest.mark.parametrize("gold", ['{"target": ["4"]}', '["4", "four"]'])

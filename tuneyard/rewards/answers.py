@@ -57,7 +57,7 @@ def gold_answer(answer: object) -> str:
     if text.startswith(('{"', '["')):
         return ""
     # What spreadsheets and data frames write into an empty cell.
-    return "" if text.casefold() in _PLACEHOLDERS else marked_answer(text) or stated_answer(text) or text
+    return "" if text.casefold() in _PLACEHOLDERS else answer_in(text)
 
 
 def final_part(text: str) -> str:
@@ -65,6 +65,10 @@ def final_part(text: str) -> str:
     text = text.rpartition("</think>")[2].partition("<think>")[0]
     tagged = _ANSWER_TAGS.findall(text)
     return tagged[-1].strip() if tagged else text.strip()
+
+
+def answer_in(text: str) -> str:
+    return marked_answer(text) or stated_answer(text) or text
 
 
 def marked_answer(text: str) -> str | None:
@@ -115,7 +119,9 @@ def _last_boxes(text: str) -> list[str]:
             break
         if content := text[opening.end() : end].strip():
             gap = text[position : opening.start()]
-            boxes = [*boxes, content] if len(gap) < 24 and _BETWEEN_BOXES.fullmatch(gap) else [content]
+            if len(gap) >= 24 or not _BETWEEN_BOXES.fullmatch(gap):
+                boxes.clear()
+            boxes.append(content)
         position = end + 1
     return boxes
 

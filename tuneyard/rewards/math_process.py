@@ -1,24 +1,16 @@
-"""The process in which math-verify runs: one JSON request a line in, one JSON verdict a line out.
+"""The process in which math-verify runs."""
 
-math-verify's own time-out needs the main thread, and cannot interrupt a long integer operation. Here the kernel
-ends the process once a request has used its CPU time. It also ends with its input, and so with its parent.
-"""
-
-import json
 import logging
-import os
 import re
-import resource
-import signal
-import sys
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
 
 from tuneyard.rewards.answers import marked_answer, stated_answer, words
+from tuneyard.rewards.serving import serve
 
-_MEMORY_BYTES = 2 * 2**30
 _DELIMITED = re.compile(r"\$\$([^$]+)\$\$|\$([^$]+)\$|\\\((.+)\\\)|\\\[(.+)\\\]")
 _BARE_LATEX = re.compile(r"\d[\d +\-*/.]*\\(?:sqrt|pi|d?frac)(?:\S*[^\s.,])?")
 _CJK = re.compile("[\u3000-\u9fff\uff00-\uffef]")
@@ -55,36 +47,17 @@ def _reply(text: str) -> list[Any]:
     return _prose(text)
 
 
-def judge(gold: str, reply: str | None) -> bool | None:
-    """Whether the reply's answer is the gold one; None if that cannot be told. With no reply, reads only the gold."""
+def judge(gold: str, reply: str | None) -> bool:
+    """Whether the reply's answer is the gold one. With no reply, whether the gold one can be read."""
     expected = _gold(gold)
-    if not expected:
-        return None
-    return bool(verify(expected, expected if reply is None else _reply(reply), timeout_seconds=None))
+    return bool(expected and verify(expected, expected if reply is None else _reply(reply), timeout_seconds=None))
 
 
-def main() -> None:
-    cpu_seconds = float(sys.argv[1])
-    # Whatever a library prints must not be taken for a verdict.
-    verdicts = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+def load() -> Callable[[str, str | None], bool]:
     logging.disable()
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    # Ctrl-C reaches the whole process group, and the parent may still want to finish its step.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
-    judge(r"\frac{\sqrt{2}}{2}", "The answer is 1")  # Builds the parser's tables on no request's clock.
-    print(json.dumps("ready"), file=verdicts)
-    for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        try:
-            verdict = judge(*json.loads(line))
-        except Exception:  # sympy fails in many ways, and none is a wrong answer.
-            verdict = None
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(verdict), file=verdicts)
+    judge(r"\frac{\sqrt{2}}{2}", "The answer is 1")  # Builds the parser's tables on no reply's clock.
+    return judge
 
 
 if __name__ == "__main__":
-    main()
+    serve(load)

@@ -1,39 +1,159 @@
 """Scores replies with a job's rewards, from any thread."""
 
-from typing import Any, Self
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Self
 
-from tuneyard.rewards.math_reward import CPU_SECONDS, MathReward
-from tuneyard.spec.rewards import Reward
+from tuneyard.rewards import text_rewards
+from tuneyard.rewards.base import CPU_SECONDS, RewardFunction, Row
+from tuneyard.rewards.math_reward import Math
+from tuneyard.rewards.process import ProcessLostError, ScoreError, TimedOutError
+from tuneyard.rewards.python_reward import Python
+from tuneyard.rewards.reply import Reply
+from tuneyard.rewards.sandbox import NoSandboxError
+from tuneyard.spec import rewards as spec
+from tuneyard.spec.errors import FieldError, UserError
+
+# A reward that hangs on every reply would otherwise hold a step for its time limit times the step's replies.
+LOSSES_IN_A_ROW = 8
+
+CHECKED_SETTINGS = {"regex": "pattern", "json_schema": "schema", "python": "source"}
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One reply's, by reward name."""
+
+    total: float | None
+    """The weighted sum. None if a reward with a weight failed, since a part of the sum would rank the reply wrongly."""
+    scores: dict[str, float | None]
+    """Unweighted. None is not a wrong answer: `errors` says why there is no score."""
+    errors: dict[str, str] = field(default_factory=dict)
+    timed_out: frozenset[str] = frozenset()
 
 
 class Scorer:
-    """Entering it starts the rewards' processes early. Otherwise they start when first needed."""
+    """Entering it starts the rewards' processes, and fails if one cannot run. Otherwise they start when needed."""
 
-    def __init__(self, rewards: list[Reward], *, cpu_seconds: float = CPU_SECONDS) -> None:
-        by_type = {"math": MathReward(cpu_seconds)}
-        self._rewards = [by_type[reward.type] for reward in rewards]
+    def __init__(self, rewards: list[spec.Reward], *, cpu_seconds: float = CPU_SECONDS) -> None:
+        self.names = spec.reward_names(rewards)
+        self._weights = {name: reward.weight for name, reward in zip(self.names, rewards, strict=True) if reward.weight}
+        self._functions = [_function(reward, cpu_seconds) for reward in rewards]
 
     def __enter__(self) -> Self:
-        for reward in self._rewards:
-            reward.start()
+        try:
+            for name, function in zip(self.names, self._functions, strict=True):
+                try:
+                    function.start()
+                except ScoreError as error:
+                    message = f"The reward '{name}' does not load. {_storable(error)}"
+                    raise UserError(message, code="invalid_reward") from None
+        except BaseException:
+            self.close()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def close(self) -> None:
-        for reward in self._rewards:
-            reward.close()
+        for function in self._functions:
+            function.close()
 
-    def score(self, rows: list[dict[str, Any]], replies: list[str]) -> list[list[float | None]]:
-        """For each reply and its row, each reward's unweighted score.
+    def score(self, rows: Sequence[Row], replies: Sequence[Reply]) -> list[Scores]:
+        # A group's replies often repeat, and scoring one can take longer than sampling it.
+        distinct = {(id(row), reply): (row, reply) for row, reply in zip(rows, replies, strict=True)}
+        columns = [_score_all(function, list(distinct.values())) for function in self._functions]
+        scored = {key: self._combine([column[place] for column in columns]) for place, key in enumerate(distinct)}
+        return [scored[id(row), reply] for row, reply in zip(rows, replies, strict=True)]
 
-        None is not a wrong answer: the reward failed, ran out of time, or cannot read the row's answer.
-        """
-        return [
-            [reward.score(row, reply) for reward in self._rewards] for row, reply in zip(rows, replies, strict=True)
-        ]
+    def unreadable(self, rows: Sequence[Row]) -> list[str | None]:
+        """Why the rewards cannot check replies against each row, or None where they can. No user's code runs."""
+        functions = sorted(self._functions, key=lambda function: function.needs())
+        return [next(filter(None, (function.why_unreadable(row) for function in functions)), None) for row in rows]
 
-    def unreadable(self, rows: list[dict[str, Any]]) -> list[bool]:
-        """Whether each row lacks an answer that the rewards can check replies against."""
-        return [not all(reward.can_read(row) for reward in self._rewards) for row in rows]
+    def _combine(self, outcomes: list[float | ScoreError]) -> Scores:
+        named = dict(zip(self.names, outcomes, strict=True))
+        scores = {name: value for name, value in named.items() if not isinstance(value, ScoreError)}
+        is_whole = scores.keys() >= self._weights.keys()
+        return Scores(
+            total=math.fsum(weight * scores[name] for name, weight in self._weights.items()) if is_whole else None,
+            scores={name: scores.get(name) for name in named},
+            errors={name: _storable(error) for name, error in named.items() if isinstance(error, ScoreError)},
+            timed_out=frozenset(name for name, error in named.items() if isinstance(error, TimedOutError)),
+        )
+
+
+def row_needs(rewards: list[spec.Reward]) -> list[str]:
+    """Rewards with equal needs find the same rows unreadable."""
+    return sorted({need for reward in rewards for need in _function(reward, CPU_SECONDS).needs()})
+
+
+def needs_answer(rewards: list[spec.Reward]) -> bool:
+    return any(need.lower() in ("math", "row.answer") for need in row_needs(rewards))
+
+
+def check_reward(reward: spec.Reward, path: str) -> None:
+    """Refuses a pattern, a schema or a source that cannot work, as a field under `path`. No user's code runs."""
+    if (setting := CHECKED_SETTINGS.get(reward.type)) is None:
+        return
+    function = _function(reward, CPU_SECONDS)
+    if isinstance(reward, spec.PythonReward):
+        function = Python(reward, only_check=True)
+    with closing(function):
+        try:
+            function.start()
+        except NoSandboxError as error:
+            raise FieldError(f"{path}.{setting}", error.message, code=error.code) from None
+        except ProcessLostError as error:
+            raise FieldError(f"{path}.{setting}", f"The {setting} cannot be read. {error} Simplify it.") from None
+        except ScoreError as error:
+            raise FieldError(f"{path}.{setting}", _storable(error)) from None
+
+
+def _function(reward: spec.Reward, cpu_seconds: float) -> RewardFunction:
+    match reward:
+        case spec.MathReward():
+            return Math(cpu_seconds)
+        case spec.ExactMatchReward() | spec.ContainsReward():
+            return text_rewards.TextCheck(reward)
+        case spec.SimilarityReward():
+            return text_rewards.Similarity(reward, cpu_seconds)
+        case spec.RegexReward():
+            return text_rewards.Regex(reward, cpu_seconds)
+        case spec.JsonSchemaReward():
+            return text_rewards.JsonSchema(reward, cpu_seconds)
+        case spec.FormatReward():
+            return text_rewards.Format(reward)
+        case spec.LengthReward():
+            return text_rewards.Length(reward)
+        case spec.PythonReward():
+            return Python(reward)
+
+
+def _score_all(function: RewardFunction, pairs: list[tuple[Row, Reply]]) -> list[float | ScoreError]:
+    outcomes: list[float | ScoreError] = []
+    rows = {id(row): row for row, _ in pairs}
+    unreadable = {key: function.why_unreadable(row) for key, row in rows.items()}
+    losses: list[ProcessLostError] = []
+    for row, reply in pairs:
+        if reason := unreadable[id(row)]:
+            outcomes.append(ScoreError(reason[0].upper() + reason[1:]))
+        elif len(losses) >= LOSSES_IN_A_ROW:
+            outcomes.append(type(losses[-1])(f"Not tried, after {len(losses)} failures in a row. {losses[-1]}"))
+        else:
+            try:
+                outcomes.append(function.score(row, reply))
+            except ScoreError as error:
+                outcomes.append(error)
+            losses = [*losses, outcomes[-1]] if isinstance(outcomes[-1], ProcessLostError) else []
+    if any(isinstance(outcome, ScoreError) for outcome in outcomes):
+        function.recover()
+    return outcomes
+
+
+def _storable(error: ScoreError) -> str:
+    """It may quote a reply or a user's exception, and neither JSON nor PostgreSQL takes every character."""
+    return str(error).replace("\0", "\\0").encode(errors="backslashreplace").decode()

@@ -1,23 +1,233 @@
 """The rewards that a GRPO job can score its replies with."""
 
-from typing import Literal
+import json
+import re
+import warnings
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
-from tuneyard.spec.base import Settings
+from tuneyard.spec.base import Settings, suggest
+
+UNSANDBOXED_VARIABLE = "TUNEYARD_UNSANDBOXED_REWARDS"
+PLACEHOLDER = re.compile(r"\{\{([^{}]*)\}\}")
+
+_PATH = re.compile(r"(?:row(?=\.)|reply\.json)(?:\.[^.\[\]]+|\[[0-9]{1,9}\])*|reply\.(?:text|final|answer)")
+_PATH_CHARACTERS = 500
+_MOST_PLACEHOLDERS = 16
+_SCHEMA_CHARACTERS = 100_000
+_JSON_DEPTH = 64
 
 
-class Reward(Settings):
-    type: Literal["math"]
-    """`math` gives 1 to a reply whose final answer equals the row's, and 0 to any other."""
+def read_object(value: Any, example: str, most_characters: int) -> dict[str, Any]:
+    """A JSON object that can be stored and sent on, from a dict or from the text of a form."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text.encode()
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"This is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"Give a JSON object, such as {example}")
+    if len(text) > most_characters or _is_deeper(value, _JSON_DEPTH):
+        raise ValueError(f"Keep it within {most_characters:,} characters and {_JSON_DEPTH} levels")
+    if r"\u0000" in text.replace(r"\\", ""):
+        raise ValueError("It holds a NUL. Remove it")
+    return json.loads(text)
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inner = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in inner)
+
+
+def placeholder_paths(template: str) -> list[str]:
+    return [path.strip() for path in PLACEHOLDER.findall(template)]
+
+
+def _check_placeholders(template: str) -> str:
+    # Each may stand for a whole reply, and filling them in must not use up the memory.
+    if len(paths := placeholder_paths(template)) > _MOST_PLACEHOLDERS:
+        raise ValueError(f"Use at most {_MOST_PLACEHOLDERS} placeholders")
+    for path in paths:
+        if len(path) > _PATH_CHARACTERS or not _PATH.fullmatch(path):
+            known = "row.COLUMN, reply.text, reply.final, reply.answer or reply.json.KEY"
+            raise ValueError(f"{{{{ {path[:80]} }}}} stands for nothing. Between the braces, write {known}")
+    return template
+
+
+Template = Annotated[str, Field(min_length=1, max_length=20_000), AfterValidator(_check_placeholders)]
+
+
+class BaseReward(Settings):
+    type: str
+    name: str | None = Field(None, max_length=64, pattern=r"^\w[\w .-]*$")
+    """What its chart is called: letters, digits, spaces, dots and dashes. Default: its type."""
     weight: float = Field(1, ge=-1000, le=1000)
+    """Its score is multiplied by this. With 0 it is only charted."""
+
+
+class MathReward(BaseReward):
+    """1 if the reply's final answer equals the row's `answer` as a number or a formula, else 0."""
+
+    type: Literal["math"]
+
+
+class Comparison(BaseReward):
+    input: Template = "{{ reply.final }}"
+    """What is compared: `{{ reply.text }}` is the whole reply, and `{{ reply.final }}` leaves out its reasoning."""
+    reference: Template = "{{ row.answer }}"
+    """What it is compared with: fixed text, a column such as `{{ row.answer }}`, or both."""
+    ignore_case: bool = False
+    """Take upper and lower case as equal."""
+
+
+class TextCheck(Comparison):
+    trim: bool = True
+    """Leave out white space at the start and the end of both texts."""
+    negate: bool = False
+    """Give 1 where the check fails, and 0 where it holds."""
+
+
+class ExactMatchReward(TextCheck):
+    """1 if the reply's answer is the same text as the row's, else 0."""
+
+    type: Literal["exact_match"]
+    input: Template = "{{ reply.answer }}"
+    """What is compared: `{{ reply.answer }}` is the boxed or stated answer, and `{{ reply.text }}` the whole reply."""
+
+
+class ContainsReward(TextCheck):
+    """1 if the reply contains the row's answer, or a text that you give, else 0."""
+
+    type: Literal["contains"]
+
+
+class SimilarityReward(Comparison):
+    """From 0 to 1, by how alike the reply and the row's answer are."""
+
+    type: Literal["similarity"]
+    metric: Literal["fuzzy", "bleu", "gleu", "rouge_1", "rouge_2", "rouge_3", "rouge_4", "rouge_5", "rouge_l"] = "fuzzy"
+    """`fuzzy` compares characters, and the others compare words."""
+    ignore_case: bool = True
+    """Take upper and lower case as equal."""
+    threshold: float | None = Field(None, gt=0, le=1)
+    """Give 1 from this similarity up, and 0 below it. Default: give the similarity itself."""
+
+
+class RegexReward(BaseReward):
+    """1 if a regular expression matches the reply, else 0."""
+
+    type: Literal["regex"]
+    pattern: str = Field(min_length=1, max_length=10_000)
+    """In Python's syntax. A dot also matches a line break."""
+    input: Template = "{{ reply.text }}"
+    """What is searched: `{{ reply.text }}` is the whole reply, and `{{ reply.final }}` leaves out its reasoning."""
+    full_match: bool = False
+    """The pattern must match all of the text, and not only a part."""
+    ignore_case: bool = False
+    """Take upper and lower case as equal."""
+
+
+class FormatReward(BaseReward):
+    """1 if the reply reasons between `<think>` and `</think>` and then answers, else 0."""
+
+    type: Literal["format"]
+    answer_tags: bool = False
+    """The answer must also stand between `<answer>` and `</answer>`."""
+
+
+with warnings.catch_warnings():
+    # `schema` is the name that users expect, and it hides only a deprecated method of pydantic's.
+    warnings.filterwarnings("ignore", 'Field name "schema"')
+
+    class JsonSchemaReward(BaseReward):
+        """1 if the reply, after any reasoning, is JSON that fits a schema, else 0."""
+
+        type: Literal["json_schema"]
+        schema: dict[str, Any] = Field({"type": "object"}, json_schema_extra={"multiline": True})  # type: ignore[assignment]
+        """A JSON Schema. A `$ref` may point only inside it."""
+        code_fence: bool = Field(False, title="Allow a code fence")
+        """Also accept JSON inside a Markdown code block."""
+
+        @field_validator("schema", mode="before")
+        @classmethod
+        def _read_schema(cls, value: Any) -> dict[str, Any]:
+            return read_object(value, '{"type": "object", "required": ["city"]}', _SCHEMA_CHARACTERS)
+
+
+class LengthReward(BaseReward):
+    """A penalty: 0 for a short reply, falling evenly to -1 for a long one or one that was cut off."""
+
+    type: Literal["length"]
+    free_tokens: int = Field(0, ge=0, le=131_072, title="No penalty up to, in tokens")
+    """A reply of up to this many tokens scores 0."""
+    max_tokens: int = Field(1024, ge=1, le=131_072, validate_default=True, title="Full penalty from, in tokens")
+    """A reply of this many tokens or more scores -1."""
+
+    @field_validator("max_tokens")
+    @classmethod
+    def _follows_the_free_tokens(cls, tokens: int, info: ValidationInfo) -> int:
+        if tokens <= (free := info.data.get("free_tokens", 0)):
+            raise ValueError(f"It is {tokens}, and must be more than free_tokens, which is {free}")
+        return tokens
+
+
+class PythonReward(BaseReward):
+    """The number that your own function returns. It runs in a sandbox, with no network and none of the host's data."""
+
+    type: Literal["python"]
+    source: str = Field(
+        min_length=1,
+        max_length=300_000,
+        examples=['def reward(reply, row):\n    return float(row["answer"] in reply)\n'],
+        json_schema_extra={"multiline": True},
+    )
+    """Python that defines `reward(reply, row)`, which gets the reply as text and the row as a dict."""
+    seconds: float = Field(5, ge=0.1, le=120, title="Time limit, in seconds")
+    """Of CPU time, for one reply. A reply that takes longer is a scorer error."""
+
+
+AnyReward = (
+    MathReward
+    | ExactMatchReward
+    | ContainsReward
+    | RegexReward
+    | FormatReward
+    | JsonSchemaReward
+    | SimilarityReward
+    | LengthReward
+    | PythonReward
+)
+REWARD_TYPES: dict[str, type[BaseReward]] = {
+    get_args(model.model_fields["type"].annotation)[0]: model for model in get_args(AnyReward)
+}
+
+
+def _as_its_type(value: Any) -> BaseReward:
+    """Left to pydantic, an error's path would hold the type, as in `rewards.0.regex.pattern`."""
+    if isinstance(value, BaseReward):
+        return value
+    kind = value.get("type") if isinstance(value, dict) else None
+    if not isinstance(kind, str):
+        raise ValueError(f"Give a reward with its type, such as {{type: math}}. Choose from: {', '.join(REWARD_TYPES)}")
+    if kind not in REWARD_TYPES:
+        raise ValueError(f"There is no reward of type {kind[:80]!a}. {suggest(kind[:80], REWARD_TYPES)}")
+    return REWARD_TYPES[kind].model_validate(value)
+
+
+Reward = Annotated[AnyReward, Field(discriminator="type"), BeforeValidator(_as_its_type)]
 
 
 def default_rewards() -> list[Reward]:
-    return [Reward(type="math")]
+    return [MathReward(type="math")]
 
 
 def reward_names(rewards: list[Reward]) -> list[str]:
     """What each is called in metrics and rollouts. No two are alike."""
-    types = [reward.type for reward in rewards]
-    return [kind if types.count(kind) == 1 else f"{kind}_{place + 1}" for place, kind in enumerate(types)]
+    names = [reward.name or reward.type for reward in rewards]
+    while len(set(names)) < len(names):
+        names = [name if names.count(name) == 1 else f"{name}_{place + 1}" for place, name in enumerate(names)]
+    return names

@@ -1,0 +1,41 @@
+"""What every type of reward can do."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from tuneyard.rewards.process import RewardProcess
+from tuneyard.rewards.reply import Reply
+
+Row = dict[str, Any]
+
+CPU_SECONDS = 5.0
+LOAD_SECONDS = 30.0
+
+
+class RewardFunction(ABC):
+    """Making one starts nothing."""
+
+    process: RewardProcess | None = None
+
+    @abstractmethod
+    def score(self, row: Row, reply: Reply) -> float:
+        """For a row that it can read. Raises `ScoreError` where it cannot tell right from wrong."""
+
+    def needs(self) -> list[str]:
+        """What `why_unreadable` looks for in a row."""
+        return []
+
+    def why_unreadable(self, row: Row) -> str | None:
+        return None
+
+    def start(self) -> None:
+        """Raises if it could score no reply at all."""
+        if self.process:
+            self.process.wait_until_loaded()
+
+    def recover(self) -> None:  # noqa: B027
+        """Called after a batch in which it failed."""
+
+    def close(self) -> None:
+        if self.process:
+            self.process.close()

@@ -1,0 +1,59 @@
+"""A reply, and the parts of it that rewards look at."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from tuneyard.rewards.answers import answer_in, final_part
+
+_FENCED = re.compile(r"```(?:json)?[ \t]*\r?\n(.*)```", re.DOTALL | re.IGNORECASE)
+_TAG = re.compile(r"(</?(?:think|answer)>)")
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tokens: int | None = None
+    cut_off: bool = False
+    prompt_end: str | None = None
+    """The end of the rendered prompt, where it is known."""
+
+    @property
+    def whole(self) -> str:
+        """The text, with the `<think>` in front that some chat templates write for the model."""
+        if self.prompt_end is None:
+            is_opened = "</think>" in self.text and "<think>" not in self.text
+        else:
+            is_opened = self.prompt_end.rstrip().endswith("<think>")
+        return f"<think>{self.text}" if is_opened else self.text
+
+    @property
+    def final(self) -> str:
+        return final_part(self.whole)
+
+    @property
+    def answer(self) -> str:
+        return answer_in(self.final)
+
+    def reasons_then_answers(self, *, answer_tags: bool) -> bool:
+        match [piece.strip() for piece in _TAG.split(self.whole)]:
+            case ["", "<think>", reasoning, "</think>", "", "<answer>", answer, "</answer>", ""]:
+                return bool(reasoning and answer)
+            case ["", "<think>", reasoning, "</think>", answer]:
+                return bool(reasoning and answer) and not answer_tags
+        return False
+
+
+def read_json(text: str, *, code_fence: bool) -> Any:
+    """Raises `ValueError` for anything but strict JSON."""
+    if code_fence and (fenced := _FENCED.fullmatch(text)):
+        text = fenced[1]
+    try:
+        return json.loads(text, parse_constant=_refuse)
+    except RecursionError:
+        raise ValueError("It is nested too deeply") from None
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")
