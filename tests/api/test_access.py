@@ -16,7 +16,10 @@ from tuneyard.platform.models import ApiKey
 @pytest.fixture
 def ids(ada, machine):
     dataset = ada.upload()
+    trained = machine.complete(ada.validated_job(datasets=[dataset]))
     return {
+        "exports": ada.call("POST", "exports", {"sources": [{"id": trained}]})["id"],
+        "trained": trained,
         "jobs": ada.validated_job(datasets=[dataset]),
         "datasets": dataset,
         "storages": ada.storage.id,
@@ -47,6 +50,11 @@ def test_another_team_sees_nothing_of_ours(ids):
         assert response.status_code == 404 or not names_ours, path
         assert not [id for id in ids.values() if id in response.text], path
     assert "no dataset" in other.refusal("POST", "jobs", other.spec(datasets=[ids["datasets"]]))["message"]
+    for route, body in [
+        ("exports", {"sources": [{"id": ids["trained"]}]}),
+        ("jobs", other.spec(start_from=ids["trained"])),
+    ]:
+        assert "no job or checkpoint" in other.refusal("POST", route, body)["message"]
     assert "no storage" in other.refusal("POST", "jobs", other.spec(resources={"storage": ids["storages"]}))["message"]
 
 

@@ -10,7 +10,7 @@ import pytest
 from tests.support import hub as hub_names
 from tests.support.platforms import TUNEYARD, signed_in
 from tests.support.processes import clean_environment, is_alive, wait_for
-from tests.support.rest import chat_rows
+from tests.support.rest import chat_rows, loss_of_model, loss_of_reply
 
 pytestmark = pytest.mark.slow
 
@@ -97,15 +97,24 @@ def test_a_trainer_dies_with_its_supervisor_and_cancel_ends_the_next_one(embedde
     assert rest.call("GET", f"jobs/{job_id}")["status"] == "cancelled"
 
 
-def test_a_layer_that_the_model_lacks_fails_the_job_before_it_runs(embedded, dataset):
+def test_a_job_goes_on_from_a_fully_tuned_one_and_its_merged_export_loads(embedded, dataset, tiny_model, tmp_path):
     rest = embedded.rest
-    job_id = rest.submit(dataset, tuning={"target_modules": ["query_key_value"]})
+    first = rest.submit(dataset, tuning={"type": "full"}, training={"max_steps": 4, "learning_rate": 1e-3})
+    rest.succeeded(first)
+    second = rest.submit(dataset, start_from=first, training={"max_steps": 8, "learning_rate": 3e-3})
+    rest.succeeded(second)
 
-    job = rest.wait(job_id, lambda job: job["status"] == "failed")
+    export = rest.exported(sources=[{"id": second}])
 
-    assert "query_key_value" in job["error"]["message"]
-    assert "q_proj" in job["error"]["message"]
-    assert job["started_at"] is None
+    merged = rest.download(export["id"], tmp_path / "merged", "exports")
+    started, tuned = loss_of_reply(rest.download(first, tmp_path / "full"), rest.download(second, tmp_path / "adapter"))
+    assert loss_of_model(merged) == pytest.approx(tuned, abs=1e-4)
+    assert tuned < started < loss_of_model(tiny_model)
+    # A new adapter changes nothing, so the second job's first loss shows which weights it was given.
+    first_losses = [rest.all(f"jobs/{job_id}/metrics")[0]["loss"] for job_id in (first, second)]
+    assert first_losses[1] == pytest.approx(started, abs=(first_losses[0] - started) / 4)
+    assert rest.call("GET", f"jobs/{second}")["data"][0]["rows_sha256"] in (merged / "README.md").read_text()
+    assert export["difference"] < 1e-3
 
 
 def test_a_gated_model_is_fetched_without_a_device_and_trained_on_two_ranks(embedded, dataset, hub, tmp_path):

@@ -7,7 +7,7 @@ from django.db import IntegrityError, transaction
 from django.test import Client
 from django.utils import timezone
 
-from tuneyard.jobs import attempts, checkpoints
+from tuneyard.jobs import attempts
 from tuneyard.jobs.models import Attempt, Job
 from tuneyard.jobs.scheduling.passes import schedule
 
@@ -187,24 +187,9 @@ def test_a_resumed_job_waits_until_its_pause_has_been_stored(ada, machine, job_i
     assert machine.take(job_id).grant["checkpoints"][0]["step"] == 7
 
 
-def test_tidying_keeps_the_newest_checkpoints_and_an_upload_in_flight(ada, machine, job_id, home):
-    run = machine.take(job_id)
-    for step in (1, 2, 3):
-        run.commit("checkpoint", step)
-    run.store("checkpoint", 4)
-
-    def folders_after_tidying():
-        checkpoints.tidy(job_id)
-        return sorted(path.name for path in home.rglob("checkpoint-*"))
-
-    assert folders_after_tidying() == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
-    run.finish("failed")
-    assert folders_after_tidying() == ["checkpoint-2", "checkpoint-3"]
-
-
 def test_a_ticket_works_only_for_its_own_attempt(ada, machine, job_id):
     ours, theirs = machine.take(job_id), machine.take(ada.validated_job())
-    ticket = {"ticket": ours.grant["train_files"][0]["ticket"]}
+    ticket = {"ticket": ours.grant["files"][0]["ticket"]}
 
     assert Client().get(ours.call("POST", "sign-download", ticket)["url"]).status_code == 200
     assert "not issued to this attempt" in theirs.refusal("POST", "sign-download", ticket)["message"]
@@ -229,7 +214,7 @@ def test_an_attempt_after_running_out_of_memory_gets_the_smaller_layout(machine,
     machine.take(job_id).finish("failed", retry=True, next_layout=layout)
     machine.take(job_id).finish("failed", retry=True)
 
-    assert machine.take(job_id).grant["layout"] == layout
+    assert machine.take(job_id).grant["task"]["layout"] == layout
 
 
 def test_a_committed_result_counts_even_if_its_supervisor_then_dies(ada, machine, job_id):
@@ -238,17 +223,3 @@ def test_a_committed_result_counts_even_if_its_supervisor_then_dies(ada, machine
     machine.beat(running=[])
 
     assert ada.job(job_id)["status"] == "succeeded"
-
-
-def test_a_job_that_fell_back_keeps_its_new_checkpoints_over_the_damaged_ones(machine, job_id):
-    first = machine.take(job_id)
-    for step in (8, 9):
-        first.commit("checkpoint", step)
-    first.finish("stopped")
-    second = machine.take(job_id)
-    second.commit("checkpoint", 3)
-    second.finish("stopped")
-
-    checkpoints.tidy(job_id)
-
-    assert [checkpoint["step"] for checkpoint in machine.take(job_id).grant["checkpoints"]] == [3, 9]

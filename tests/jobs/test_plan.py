@@ -1,6 +1,9 @@
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from tuneyard.jobs.scheduling.plan import Machine, QueuedJob, Start, Wait, plan
+import pytest
+
+from tuneyard.jobs.scheduling.plan import Machine, QueuedExport, QueuedJob, Start, Wait, plan
 from tuneyard.spec.worker import ModelRef
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -14,6 +17,14 @@ def job(id="a", gpus=1, model=HUB, region="paris", gpu_type="H100", **fields):
 
 def machine(name="one", free=(0, 1), count=2, models=(HUB,), **fields):
     return Machine(name, name, "paris", "H100", count, list(free), {model.key for model in models}, **fields)
+
+
+def export(id="x", ram_gib=10, model=HUB, region="paris", **fields):
+    return QueuedExport(id, region, ram_gib, model, **fields)
+
+
+def roomy(name="one", **fields):
+    return machine(name, **{"ram_gib": 100, "free_ram_gib": 50} | fields)
 
 
 def placed(decisions):
@@ -92,3 +103,49 @@ def test_a_worker_on_which_the_job_failed_comes_last():
     assert placed(plan([unlucky], [machine(free=[1]), machine("two")], NOW)) == [("two", "train", [0])]
     assert placed(plan([unlucky], [machine()], NOW)) == [("one", "train", [0])]
     assert placed(plan([unlucky], [machine(models=[]), machine("two", free=[])], NOW)) == [None]
+
+
+def test_an_export_takes_no_device_and_does_not_wait_for_the_jobs_before_it():
+    decisions = plan([job(gpus=2), job("b"), export()], [roomy(models=[])], NOW)
+    busy = plan([job(gpus=2), job("b"), export()], [roomy(free=[], is_training=True)], NOW)
+
+    assert placed(decisions)[2] == placed(busy)[2] == ("one", "export", [])
+
+
+def test_a_worker_runs_one_export_at_a_time_whatever_its_device_types():
+    other_half = replace(roomy(), gpu_type="A40")
+    fleet = [roomy(), other_half, roomy("two"), roomy("three", is_exporting=True)]
+
+    decisions = plan([export("x"), export("y"), export("z")], fleet, NOW)
+
+    assert placed(decisions) == [("one", "export", []), ("two", "export", []), None]
+    assert "one at a time" in decisions[2].reason
+
+
+def test_an_export_prefers_a_worker_that_has_its_model_and_then_an_idle_one():
+    fleet = [roomy("bare", models=[]), roomy("training", is_training=True), roomy("idle")]
+
+    assert [item.worker_id for item in plan([export()] * 3, fleet, NOW)] == ["idle", "training", "bare"]
+
+
+@pytest.mark.parametrize(("is_training", "later_job"), [(True, None), (False, ("one", "train", [1]))])
+def test_an_export_short_of_ram_holds_back_later_jobs_only_where_jobs_have_that_ram(is_training, later_job):
+    decisions = plan([export(), job()], [roomy(free=[1], free_ram_gib=5, is_training=is_training)], NOW)
+
+    assert placed(decisions) == [None, later_job]
+    assert "10 GiB of RAM to come free" in decisions[0].reason
+
+
+@pytest.mark.parametrize(
+    ("waiting", "words"),
+    [
+        (export(region="lima"), "No worker is online in lima"),
+        (export(model=FOLDER), "the model folder ours"),
+        (export(ram_gib=200), "200 GiB of RAM that the export takes"),
+    ],
+)
+def test_an_export_that_no_worker_can_take_says_why_and_blocks_nobody(waiting, words):
+    decisions = plan([waiting, job()], [roomy(is_training=True)], NOW)
+
+    assert words in decisions[0].reason
+    assert placed(decisions)[1] == ("one", "train", [0])

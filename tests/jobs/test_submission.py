@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from huggingface_hub import constants
 
@@ -5,6 +7,7 @@ from tests.support import hub as hub_names
 from tests.support.http_server import serving
 from tests.support.rest import answer_rows, chat_rows, jsonl
 from tests.support.server import Machine, Member, add_region
+from tuneyard.jobs import model_templates
 from tuneyard.jobs.models import Job
 from tuneyard.jobs.validation import validate_job
 from tuneyard.platform.models import Secret
@@ -20,7 +23,9 @@ QUESTIONS = [{"question": f"{number} + 1?", "answer": f"Add one.\n#### {number +
 def test_a_model_and_data_are_enough_and_the_rest_is_frozen(ada):
     job = ada.call("POST", "jobs", ada.spec())
 
-    assert job["spec"]["resources"] == {"gpu_type": "H100", "gpus": 1, "region": "local", "storage": ada.storage.id}
+    chosen = {"gpu_type": "H100", "gpus": 1, "region": "local", "storage": ada.storage.id}
+    chosen = {"gpu_type": "H100", "gpus": 1, "region": "local", "storage": ada.storage.id}
+    assert chosen.items() <= job["spec"]["resources"].items()
     assert (job["name"], job["method"], job["spec"]["training"]["learning_rate"]) == ("tiny on rows.jsonl", "sft", 2e-4)
     assert len(job["data"][0]["rows_sha256"]) == 64
 
@@ -78,11 +83,29 @@ def test_an_idempotency_key_starts_one_job(ada):
         ({"model": "tny"}, "model", "Did you mean 'tiny'?"),
         ({"model": "/etc/ssl"}, "model", "is not a template"),
         ({"datasets": ["gsm8"]}, "datasets", "Did you mean 'gsm8k'?"),
-        ({"tracking": {"wandb": {}}}, "tracking.wandb.api_key", "account page"),
+        ({"tuning": {"target_modules": ["q_proj", "vproj"]}}, "tuning.target_modules", "Did you mean 'v_proj'?"),
+        ({"resources": {"strategy": "zero2"}}, "resources.strategy", "2 or more GPUs"),
+        ({"grpo": {"rewards": [{"type": "regex", "pattern": "("}]}}, "grpo.rewards.0.pattern", "missing )"),
     ],
 )
 def test_a_wrong_name_is_refused_with_the_fix(ada, given, field, words):
     assert words in ada.refusal("POST", "jobs", ada.spec(**given))["fields"][field]
+
+
+def test_a_combination_is_refused_while_the_file_is_still_being_read(ada):
+    spec = ada.spec(datasets=[ada.post_file(jsonl(chat_rows()))], method="dpo", tuning={"dropout": 0.1})
+
+    assert list(ada.refusal("POST", "jobs", spec)["fields"]) == ["tuning.dropout"]
+
+
+def test_the_longest_row_defaults_down_to_the_padding(ada):
+    def max_tokens(rows, training, **settings):
+        spec = ada.spec(datasets=[ada.upload(rows)], training=training, **settings)
+        return ada.call("POST", "jobs", spec)["spec"]["training"]["max_tokens"]
+
+    assert max_tokens(chat_rows(), {"pad_tokens": 512}) == 512
+    assert max_tokens(chat_rows(), {"pad_tokens": 512, "max_tokens": 600}) == 600
+    assert max_tokens(answer_rows(), {"pad_tokens": 512}, grpo={"max_completion_tokens": 112}) == 400
 
 
 def test_grpos_replies_must_divide_among_the_gpus(ada):
@@ -109,24 +132,6 @@ def test_storage_and_data_must_be_in_the_jobs_region(ada, tiny_model):
     assert ada.call("POST", "jobs", spec | {"datasets": [copy["id"]]})["spec"]["resources"]["storage"] == storage["id"]
 
 
-def test_a_wandb_key_reaches_the_worker_and_nobody_else(ada, machine):
-    job_id = ada.validated_job(tracking={"wandb": {"api_key": "key-of-this-job"}})
-    assert "key-of-this-job" not in str(Job.objects.values()) + str(ada.job(job_id))
-
-    run = machine.take(job_id)
-
-    assert run.grant["wandb_key"] == "key-of-this-job"
-    run.finish("failed")
-    assert Job.objects.get().encrypted_wandb_key == ""
-
-
-def test_a_saved_wandb_key_is_sent_only_for_jobs_that_track(ada, machine):
-    ada.user.save_secret(Secret.Kind.WANDB, "saved-key")
-
-    assert machine.take(ada.validated_job(tracking={"wandb": {}})).grant["wandb_key"] == "saved-key"
-    assert machine.take(ada.validated_job()).grant["wandb_key"] is None
-
-
 @pytest.fixture
 def hub(tiny_model, monkeypatch, tmp_path):
     hub = hub_names.Hub(tiny_model)
@@ -148,6 +153,37 @@ def test_a_hub_model_is_pinned_and_only_its_tokenizer_comes_to_the_server(ada, h
     assert all(name.endswith((".json", ".jinja")) for name in hub.downloads)
 
 
+def test_a_hub_models_layers_are_known_from_its_headers(ada, hub):
+    spec = ada.spec(model=hub_names.PUBLIC, tuning={"target_modules": ["c_attn"]})
+
+    assert "down_proj, gate_proj, k_proj" in ada.refusal("POST", "jobs", spec)["fields"]["tuning.target_modules"]
+
+
+def test_the_quick_preflight_remembers_the_hubs_answer_for_that_token_alone(ada, hub):
+    ada.user.save_secret(Secret.Kind.HUB, hub_names.TOKEN)
+    spec, grace = ada.spec(model=hub_names.GATED), Member("grace")
+    first = ada.call("POST", "jobs/preflight", spec)
+    assert grace.refusal("POST", "jobs/preflight", grace.spec(model=hub_names.GATED))["code"] == "model_refused"
+
+    hub.is_down = True
+
+    assert ada.call("POST", "jobs/preflight", spec) == first
+    assert ada.refusal("POST", "jobs", spec, 503)["code"] == "unavailable"
+
+
+def test_a_templates_batch_grows_with_the_gpus_and_its_rate_is_for_adapters(ada, hub, monkeypatch):
+    monkeypatch.setattr(model_templates, "TEMPLATES", [replace(model_templates.TEMPLATES[-1], hub_id=hub_names.PUBLIC)])
+
+    def batch_and_rate(**settings):
+        training = ada.call("POST", "jobs", ada.spec(model=hub_names.PUBLIC, **settings))["spec"]["training"]
+        return training["batch_size"], training["learning_rate"]
+
+    assert batch_and_rate(resources={"gpus": "all"}) == (8, 1e-3)
+    assert batch_and_rate(resources={"gpus": 2}, training={"batch_size": 3}) == (3, 1e-3)
+    assert batch_and_rate(tuning={"type": "full"}) == (4, 2e-5)
+    assert batch_and_rate() == (4, 1e-3)
+
+
 def test_a_gated_model_needs_the_users_own_token(ada, hub):
     spec = ada.spec(model=hub_names.GATED)
     assert "save a Hugging Face token" in ada.refusal("POST", "jobs", spec)["fields"]["model"]
@@ -155,6 +191,27 @@ def test_a_gated_model_needs_the_users_own_token(ada, hub):
     ada.user.save_secret(Secret.Kind.HUB, hub_names.TOKEN)
 
     assert ada.call("POST", "jobs", spec)["model"] == hub_names.GATED
+
+
+@pytest.mark.parametrize(("model", "token"), [(hub_names.PUBLIC, None), (hub_names.GATED, hub_names.TOKEN)])
+def test_a_worker_gets_the_users_token_only_for_a_gated_model(ada, machine, hub, model, token):
+    ada.user.save_secret(Secret.Kind.HUB, hub_names.TOKEN)
+
+    assert machine.take(ada.validated_job(model=model)).grant["hub_token"] == token
+
+
+def test_a_teammate_needs_their_own_right_to_the_gated_model_under_a_result(ada, machine, hub):
+    ada.user.save_secret(Secret.Kind.HUB, hub_names.TOKEN)
+    machine.beat(models=[{"source": "hub", "name": hub_names.GATED, "revision": hub_names.REVISION}])
+    job_id = machine.complete(ada.validated_job(model=hub_names.GATED))
+
+    ada.user.secrets.all().delete()
+
+    for route, body in [
+        ("exports", {"sources": [{"id": job_id}]}),
+        ("jobs", ada.spec(model=hub_names.GATED, start_from=job_id)),
+    ]:
+        assert ada.refusal("POST", route, body)["code"] == "model_refused"
 
 
 def test_a_workers_cache_gives_no_right_to_a_gated_model(hub, tmp_path):

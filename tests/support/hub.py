@@ -37,6 +37,8 @@ class Hub:
             return _json({"id": model, "sha": REVISION, "gated": gated, "siblings": siblings, "safetensors": size})
         if model == GATED and headers.get("Authorization", "").removeprefix("Bearer ") not in self.tokens:
             return 401, {"X-Error-Code": "GatedRepo"}, b""
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", headers.get("Range", "")):
+            return 206, {}, files[name][int(span[1]) : int(span[2]) + 1]
         if method == "GET":
             self.downloads.append(name)
         return 200, {"X-Repo-Commit": REVISION, "ETag": f'"{_oid(files[name])}"'}, files[name]

@@ -74,10 +74,21 @@ class Rest:
     def log(self, job_id):
         return "\n".join(event["message"] for event in self.all(f"jobs/{job_id}/events") if event["type"] == "log")
 
-    def download(self, job_id, folder):
+    def exported(self, **spec):
+        export_id = self.call("POST", "exports", json=spec)["id"]
+
+        def read():
+            export = self.call("GET", f"exports/{export_id}")
+            return export if export["status"] in ENDED else None
+
+        export = wait_for(read, f"export {export_id}", 400)
+        assert export["status"] == "succeeded", export["error"]
+        return export
+
+    def download(self, work_id, folder, route="jobs"):
         """Each artifact through its signed URL, with no key, checked against its hash."""
         folder.mkdir(exist_ok=True)
-        for artifact in self.all(f"jobs/{job_id}/artifacts"):
+        for artifact in self.all(f"{route}/{work_id}/artifacts"):
             content = httpx.get(artifact["url"], trust_env=False).raise_for_status().content
             assert (len(content), hashlib.sha256(content).hexdigest()) == (artifact["size"], artifact["sha256"])
             (folder / artifact["name"]).write_bytes(content)
@@ -88,16 +99,29 @@ class Rest:
         return artifacts["adapter_model.safetensors"]
 
 
-def loss_of_reply(model_folder, adapter_folder):
-    """On a row of `chat_rows`, for the base and the tuned model, with plain peft and transformers."""
+def _reply_batch(tokenizer_folder):
     import torch
-    from peft import PeftModel
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(adapter_folder)
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
     prompt = tokenizer.apply_chat_template(chat_rows()[0]["messages"][:1], add_generation_prompt=True)["input_ids"]
     reply = [*tokenizer.encode("billing"), tokenizer.eos_token_id]
-    batch = {"input_ids": torch.tensor([prompt + reply]), "labels": torch.tensor([[-100] * len(prompt) + reply])}
+    return {"input_ids": torch.tensor([prompt + reply]), "labels": torch.tensor([[-100] * len(prompt) + reply])}
+
+
+def loss_of_model(folder):
+    """On a row of `chat_rows`, with plain transformers and nothing but the folder."""
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder)(**_reply_batch(folder)).loss.item()
+
+
+def loss_of_reply(model_folder, adapter_folder):
+    """On a row of `chat_rows`, for the base and the tuned model, with plain peft and transformers."""
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    batch = _reply_batch(adapter_folder)
     model = AutoModelForCausalLM.from_pretrained(model_folder)
     base = model(**batch).loss.item()
     return base, PeftModel.from_pretrained(model, adapter_folder)(**batch).loss.item()

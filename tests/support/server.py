@@ -4,20 +4,26 @@ import hashlib
 import json
 from dataclasses import dataclass
 
+from asgiref.sync import async_to_sync
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.test import Client
 from django.utils import timezone
 
 from tests.support.rest import chat_rows, jsonl
-from tuneyard.jobs import validation
+from tuneyard.jobs import retention, validation
 from tuneyard.jobs.datasets.readings import validate_dataset
-from tuneyard.jobs.models import Attempt, Job, Region, WorkerToken
+from tuneyard.jobs.models import Region, WorkerToken, kind_of
 from tuneyard.jobs.scheduling.passes import schedule
 from tuneyard.jobs.storages import NewStorage, create_storage
 from tuneyard.platform.models import ApiKey, Membership, Role, Team, User
 from tuneyard.platform.tokens import hash_token, new_token
 from tuneyard.spec.manifest import content_md5, manifest_folder
 from tuneyard.workers.model_folders import ModelFolders
+
+
+@async_to_sync
+async def streamed(response):
+    return b"".join([chunk async for chunk in response.streaming_content])
 
 
 class Caller:
@@ -80,6 +86,11 @@ class Member(Caller):
     def job(self, job_id):
         return self.call("GET", f"jobs/{job_id}")
 
+    def checkpoints(self, job_id):
+        """Their ids by step, after tidying."""
+        retention.tidy(job_id)
+        return {item["step"]: item["id"] for item in self.call("GET", f"jobs/{job_id}/checkpoints")["results"]}
+
 
 class Machine(Caller):
     """Speaks a worker's side of the protocol, and trains nothing."""
@@ -90,6 +101,7 @@ class Machine(Caller):
         folders = ModelFolders(models).scan()
         devices = [{"index": index, "product": product, "memory_gib": memory} for index in range(count)]
         self.state = {"instance": "first", "devices": devices, "models": [item.ref.model_dump() for item in folders]}
+        self.state |= {"ram_gib": 512, "free_ram_gib": 500}
         self.id = self.call("POST", "workers", self.state | {"name": name, "region": region})["worker_id"]
         for item in folders:
             query = item.ref.model_dump() | {"parameters": item.parameters}
@@ -99,14 +111,23 @@ class Machine(Caller):
     def beat(self, **changes):
         return self.call("POST", f"workers/{self.id}/heartbeat", self.state | changes)
 
-    def take(self, job_id):
-        """Schedule the job, accept it and send a first report."""
-        Job.objects.filter(pk=job_id).update(not_before=None)
+    def take(self, work_id):
+        """Schedule the job or export, accept it and send a first report."""
+        work = kind_of(work_id).objects.get(pk=work_id)
+        work.row.update(not_before=None)
         schedule(timezone.now())
-        attempt_id = Attempt.objects.get(job=job_id, ended_at=None).id
+        attempt_id = work.attempts.get(ended_at=None).id
         run = Run(self.call("POST", f"workers/{self.id}/attempts/{attempt_id}/accept"))
         run.report()
         return run
+
+    def complete(self, job_id, *checkpoint_steps):
+        run = self.take(job_id)
+        for step in checkpoint_steps:
+            run.commit("checkpoint", step)
+        run.commit("result", 10)
+        run.finish("succeeded")
+        return job_id
 
 
 @dataclass
@@ -131,17 +152,28 @@ class Run(Caller):
         ]
         self.report({"type": "plan", "first_step": first, "total_steps": 10}, *steps)
 
-    def store(self, kind, step, content=b"weights"):
-        """Upload one file, and return the manifest that would commit it."""
-        start = {"path": f"{manifest_folder(kind, step)}/adapter.safetensors", "size": len(content)}
-        upload = start | self.call("POST", "start-upload", start)
-        url = self.call("POST", "sign-part", upload | {"number": 1, "md5": content_md5(content)})["url"]
-        self.call("POST", "finish-upload", upload | {"etags": [Client().put(url, content)["ETag"]]})
-        file = {"name": "adapter.safetensors", "size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-        return {"manifest": {"kind": kind, "step": step, "files": [file]}}
+    def store(self, kind, step, **fields):
+        """Upload the files, and return the manifest that would commit them."""
+        names = ["adapter.safetensors", "optimizer.pt"] if kind == "checkpoint" else ["adapter.safetensors"]
+        content, files = f"step {step:02}".encode(), []
+        for name in names:
+            start = {"path": f"{manifest_folder(kind, step)}/{name}", "size": len(content)}
+            upload = start | self.call("POST", "start-upload", start)
+            url = self.call("POST", "sign-part", upload | {"number": 1, "md5": content_md5(content)})["url"]
+            self.call("POST", "finish-upload", upload | {"etags": [Client().put(url, content)["ETag"]]})
+            files.append({"name": name, "size": len(content), "sha256": hashlib.sha256(content).hexdigest()})
+        return {"manifest": {"kind": kind, "step": step, "files": files, **fields}}
 
-    def commit(self, kind, step):
-        self.call("POST", "commit", self.store(kind, step))
+    def commit(self, kind, step, **fields):
+        self.call("POST", "commit", self.store(kind, step, **fields))
+
+    def weights(self, files=None):
+        """The granted files but the token files, each fetched with its ticket."""
+        return {
+            file["name"]: streamed(Client().get(self.call("POST", "sign-download", file)["url"])).decode()
+            for file in files or self.grant["files"]
+            if not file["name"].startswith("data/")
+        }
 
     def finish(self, outcome, **failure):
         details = {"code": "broke", "message": "It broke.", **failure} if outcome == "failed" else None

@@ -1,4 +1,4 @@
-"""NVML's calls are replaced here, so these check our rules and not the driver."""
+"""NVML's calls and the NPUs are replaced here, so these check our rules and not a driver."""
 
 from types import SimpleNamespace
 
@@ -6,7 +6,8 @@ import pynvml
 import pytest
 
 from tuneyard.spec.errors import UserError
-from tuneyard.workers.devices import find_devices
+from tuneyard.spec.rewards import UNSANDBOXED_VARIABLE
+from tuneyard.workers.devices import beside_training, find_devices
 from tuneyard.workers.environment import without_credentials
 
 
@@ -53,7 +54,7 @@ def test_without_a_visible_gpu_only_auto_falls_back_to_the_cpu(cards, monkeypatc
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
     assert [device.product for device in find_devices("auto").survey(set())] == ["CPU"]
-    with pytest.raises(UserError, match="No NVIDIA GPU is visible"):
+    with pytest.raises(UserError, match="No GPU is visible"):
         find_devices("gpu")
 
 
@@ -73,8 +74,9 @@ def test_a_trainers_environment_holds_no_credentials():
         "AWS_SECRET_ACCESS_KEY",
         "HF_TOKEN",
         "WANDB_API_KEY",
+        "SWANLAB_API_KEY",
     ]
-    needed = {"PATH": "/bin", "HF_HOME": "/models", "NCCL_DEBUG": "INFO"}
+    needed = {"PATH": "/bin", "HF_HOME": "/models", "NCCL_DEBUG": "INFO", UNSANDBOXED_VARIABLE: "1"}
 
     assert without_credentials(dict.fromkeys(secrets, "secret") | needed) == needed
 
@@ -90,3 +92,47 @@ def test_a_query_that_the_driver_lacks_is_passed_over_and_a_lost_card_gets_no_jo
     cards[1].used = 30 * 2**30
 
     assert [device.occupied for device in find_devices("0,1").survey(set())] == [occupied, True]
+
+
+def test_an_attempt_without_devices_sees_none_and_leaves_most_cores_alone(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(32), raising=False)
+
+    assert beside_training() == {"CUDA_VISIBLE_DEVICES": "", "ASCEND_RT_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "8"}
+
+
+FOUR_NPUS = """
+import os, torch, types
+print("A banner")
+count = len(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0,1,2,3").split(","))
+card = types.SimpleNamespace(name="Ascend910B2", total_memory=64 * 2**30)
+torch.accelerator.current_accelerator = lambda check_available=False: "npu"
+torch.accelerator.device_count = lambda: count
+torch.get_device_module = lambda accelerator: types.SimpleNamespace(get_device_properties=lambda index: card)
+"""
+
+
+@pytest.fixture
+def plugin(cards, monkeypatch, tmp_path):
+    cards.clear()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    return tmp_path / "torch_npu.py"
+
+
+def test_npus_are_listed_by_torch_and_chosen_by_their_own_variable(plugin, monkeypatch):
+    plugin.write_text(FOUR_NPUS)
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "1,3")
+
+    devices = find_devices("auto")
+
+    listed = [(device.index, device.product, device.memory_gib) for device in devices.survey(set())]
+    assert listed == [(1, "Ascend910B2", 64), (3, "Ascend910B2", 64)]
+    assert devices.environment([3, 1]) == {"ASCEND_RT_VISIBLE_DEVICES": "1,3", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_a_broken_npu_plugin_is_reported_and_not_taken_for_a_cpu_machine(plugin):
+    plugin.write_text("raise ImportError('libhccl.so is missing')")
+
+    with pytest.raises(UserError, match=r"libhccl\.so is missing.*--devices cpu"):
+        find_devices("auto")

@@ -8,6 +8,7 @@ import pytest
 from tests.support.http_server import serving
 from tests.support.processes import wait_for
 from tuneyard.client.worker import AttemptClient
+from tuneyard.spec.events import CheckpointSaved, RolloutGroup, Rollouts
 from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.workers.reporter import Reporter
 from tuneyard.workers.shipper import Shipper
@@ -17,7 +18,7 @@ from tuneyard.workers.transfers import Transfers
 class Server:
     def __init__(self):
         self.status, self.refusals, self.messages, self.committed = 200, 0, [], []
-        self.commits_to_refuse = 0
+        self.commits_to_refuse, self.best_steps, self.rollouts, self.largest_body = [], [], [], 0
         self.store_is_open, self.store_was_asked = threading.Event(), threading.Event()
 
     def __call__(self, method, path, headers, body):
@@ -33,11 +34,16 @@ class Server:
             self.store_is_open.wait(60)
             return 200, {"ETag": "etag"}, b""
         sent = json.loads(body)
-        self.messages += [event["body"]["message"] for event in sent.get("events", [])]
-        if "manifest" in sent and self.commits_to_refuse:
-            self.commits_to_refuse -= 1
-            return 409, {}, b'{"error": {"code": "conflict", "message": "No."}}'
-        self.committed += [sent["manifest"]["step"]] if "manifest" in sent else []
+        self.largest_body = max(self.largest_body, len(body))
+        events = [event["body"] for event in sent.get("events", [])]
+        self.messages += [event["message"] for event in events if event["type"] == "log"]
+        self.rollouts += [event["step"] for event in events if event["type"] == "rollouts"]
+        if manifest := sent.get("manifest"):
+            if manifest["step"] in self.commits_to_refuse:
+                self.commits_to_refuse.remove(manifest["step"])
+                return 409, {}, b'{"error": {"code": "conflict", "message": "No."}}'
+            self.committed.append(manifest["step"])
+            self.best_steps.append(manifest["best_step"])
         return (
             200,
             {"Content-Type": "application/json"},
@@ -79,32 +85,91 @@ def test_only_an_explicit_answer_makes_an_attempt_stale(server):
     assert server.reporter.stale.wait(60)
 
 
-def test_behind_a_slow_store_the_newest_checkpoint_wins_and_the_disk_does_not_fill(server, tmp_path):
-    folder = WorkFolder(tmp_path)
-    shipper = Shipper(folder, server.client, Transfers(server.client, server.reporter.warn), server.reporter)
-    for step in (1, 2, 3, 4):
-        folder.checkpoint(step).mkdir(parents=True)
-        (folder.checkpoint(step) / "weights").write_bytes(b"w")
-        shipper.offer(step)
+def test_a_backlog_of_large_events_is_sent_in_reports_that_the_server_takes(server):
+    server.status = 503
+    for step in range(12):
+        server.reporter.emit(Rollouts(step=step, groups=[RolloutGroup(prompt="é" * 500_000, replies=[])]))
+
+    server.status = 200
+
+    assert server.reporter.flush(60)
+    assert server.rollouts == list(range(12))
+    assert server.largest_body < 8 * 2**20
+
+
+class Saver:
+    def __init__(self, server, root):
+        self._folder = WorkFolder(root)
+        transfers = Transfers(server.client, server.reporter.warn)
+        self.shipper = Shipper(self._folder, server.client, transfers, server.reporter)
+
+    def save(self, step, best_step=None):
+        self._folder.checkpoint(step).mkdir(parents=True)
+        (self._folder.checkpoint(step) / "weights").write_bytes(b"w")
+        self.shipper.offer(CheckpointSaved(step=step, best_step=best_step))
+
+    def on_disk(self):
+        return sorted(int(path.name.partition("-")[2]) for path in self._folder.checkpoints.iterdir())
+
+
+@pytest.fixture
+def saver(server, tmp_path):
+    return Saver(server, tmp_path)
+
+
+def wait_for_refusal(server, step):
+    wait_for(lambda: any(f"step {step} was not stored" in line for line in server.messages), "the refusal")
+
+
+@pytest.mark.parametrize(
+    ("best_steps", "kept"), [([None] * 5, [1, 5]), ([1, 2, 3, 3, 3], [1, 3, 5]), ([1, 2, 2, 2, 5], [1, 5])]
+)
+def test_behind_a_slow_store_the_newest_and_the_best_win_and_the_disk_does_not_fill(server, saver, best_steps, kept):
+    for step, best_step in enumerate(best_steps, 1):
+        saver.save(step, best_step)
         assert server.store_was_asked.wait(60)
-    assert sorted(path.name for path in folder.checkpoints.iterdir()) == ["checkpoint-1", "checkpoint-4"]
+    assert saver.on_disk() == kept
 
     server.store_is_open.set()
-    shipper.drain()
+    saver.shipper.drain()
 
-    assert server.committed == [1, 4]
-    assert not list(folder.checkpoints.iterdir())
+    assert (server.committed, server.best_steps) == (kept, [best_steps[step - 1] for step in kept])
+    assert saver.on_disk() == []
 
 
-def test_a_checkpoint_that_was_refused_is_kept_for_a_last_try(server, tmp_path):
-    folder = WorkFolder(tmp_path)
-    folder.checkpoint(1).mkdir(parents=True)
-    (folder.checkpoint(1) / "weights").write_bytes(b"w")
+@pytest.mark.parametrize(("refused", "committed"), [([1], [2]), ([1, 2], [2]), ([1, 2, 2], [1])])
+def test_a_refused_checkpoint_is_kept_until_a_later_one_is_stored(server, saver, refused, committed):
     server.store_is_open.set()
-    server.commits_to_refuse = 1
-    shipper = Shipper(folder, server.client, Transfers(server.client, server.reporter.warn), server.reporter)
+    server.commits_to_refuse = list(refused)
+    saver.save(1)
+    wait_for_refusal(server, 1)
 
-    shipper.offer(1)
-    shipper.drain()
+    saver.save(2)
+    saver.shipper.drain()
 
-    assert server.committed == [1]
+    assert server.committed == committed
+    assert 1 not in saver.on_disk()
+
+
+def test_a_refused_best_checkpoint_is_tried_until_it_is_stored(server, saver):
+    server.store_is_open.set()
+    server.commits_to_refuse = [1, 1]
+    saver.save(1, best_step=1)
+    wait_for_refusal(server, 1)
+
+    saver.save(2, best_step=1)
+    saver.shipper.drain()
+
+    assert server.committed == [2, 1]
+
+
+def test_refused_checkpoints_do_not_fill_the_disk(server, saver):
+    server.store_is_open.set()
+    server.commits_to_refuse = [1, 2, 3, 4] * 2
+    for step in (1, 2, 3, 4):
+        saver.save(step)
+        wait_for_refusal(server, step)
+
+    saver.shipper.drain()
+
+    assert saver.on_disk() == [3, 4]

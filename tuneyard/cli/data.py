@@ -25,6 +25,9 @@ def _read_option(*names: str, help: str, metavar: str | None = None) -> Any:
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="JSONL, JSON, CSV, Parquet or xlsx; - for standard input.")]
 MethodName = Annotated[str | None, typer.Option(help="sft, grpo or dpo. Default: the first that suits the rows.")]
+Answers = Annotated[
+    str | None, typer.Option(help="For GRPO: required, or optional to keep the rows that have no answer.")
+]
 FullReport = Annotated[Path | None, typer.Option("--report", help="Write every problem to this file, as JSONL.")]
 Columns = Annotated[
     list[str] | None, _read_option("--column", metavar="PART=COLUMN", help="Where a part is, such as prompt=Question.")
@@ -43,6 +46,7 @@ Sheet = Annotated[str | None, _read_option(help="The workbook's sheet to read.")
 def check(
     file: File,
     method: MethodName = None,
+    answers: Answers = None,
     model: Annotated[
         str | None, typer.Option(help="Also tokenise the rows with this model: an id or a folder.")
     ] = None,
@@ -58,7 +62,7 @@ def check(
     sheet: Sheet = None,
 ) -> None:
     """Say what would go wrong in training. Exits with 0 when every row is usable, else with 1."""
-    options = _options(method, column, template, encoding, delimiter, header, skip_lines, sheet)
+    options = _options(method, answers, column, template, encoding, delimiter, header, skip_lines, sheet)
     if max_tokens is not None and model is None:
         raise UserError("--max-tokens needs a tokenizer to count with. Add --model.")
     preflight = None
@@ -106,6 +110,7 @@ def check(
 def convert(
     file: File,
     method: MethodName = None,
+    answers: Answers = None,
     report_path: FullReport = None,
     column: Columns = None,
     template: Templates = None,
@@ -116,7 +121,7 @@ def convert(
     sheet: Sheet = None,
 ) -> None:
     """Print the rows as canonical JSONL. Problems go to standard error, and a dropped row makes the exit status 1."""
-    options = _options(method, column, template, encoding, delimiter, header, skip_lines, sheet)
+    options = _options(method, answers, column, template, encoding, delimiter, header, skip_lines, sheet)
     with _data_extra(), _seekable(file) as source, _created(report_path, source) as problems:
         from tuneyard.data.validate import validate
 
@@ -135,6 +140,7 @@ def convert(
 
 def _options(
     method: str | None,
+    answers: str | None,
     columns: list[str] | None,
     templates: list[str] | None,
     encoding: str | None,
@@ -145,6 +151,7 @@ def _options(
 ) -> ReadOptions:
     given = {
         "method": method and method.lower(),
+        "answers": answers,
         "columns": _by_part("--column", columns or []),
         "templates": _by_part("--template", templates or []),
         "encoding": encoding,

@@ -125,11 +125,11 @@ def _serve_web(host: str, port: int) -> None:
 def _run_tasks() -> None:
     from celery.exceptions import SecurityWarning
 
-    # Before the pool forks, so that no job's validation waits for this import.
-    from transformers import AutoConfig, AutoTokenizer  # noqa: F401
-
+    from tuneyard.data.tokens import import_writers
     from tuneyard.platform.celery import app
 
+    # Before the pool forks, so that no job's validation waits for these imports.
+    import_writers()
     # Celery warns about root because of pickled messages, and we accept only JSON.
     warnings.simplefilter("ignore", SecurityWarning)
     # It also announces its shutdown on standard output, whatever the log level. Logs go to standard error.

@@ -19,7 +19,7 @@ Devices = Annotated[
     str,
     typer.Option(
         envvar="TUNEYARD_DEVICES",
-        help="auto (the GPUs, else the CPU), gpu, GPU numbers such as 0,1, cpu, or cpu:N for N jobs at once.",
+        help="auto (the GPUs or NPUs, else the CPU), gpu, GPU numbers such as 0,1, cpu, or cpu:N for N jobs at once.",
     ),
 ]
 Models = Annotated[

@@ -69,7 +69,7 @@ class WorkerTokenAdmin(admin.ModelAdmin):
 @admin.register(Worker)
 class WorkerAdmin(admin.ModelAdmin):
     list_display = ["name", "region", "online", "last_seen_at"]
-    readonly_fields = ["name", "region", "token", "devices", "model_keys", "last_seen_at"]
+    readonly_fields = ["name", "region", "token", "devices", "ram_gib", "free_ram_gib", "model_keys", "last_seen_at"]
     exclude = ["instance"]
 
     def has_add_permission(self, request: HttpRequest) -> bool:

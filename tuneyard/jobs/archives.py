@@ -28,7 +28,7 @@ class _Pipe(io.RawIOBase):
 
 def zip_chunks(checkpoint: Checkpoint, folder_name: str) -> Iterator[bytes]:
     """The iterator makes no database query, so it may run on any thread."""
-    return _zip(open_store(checkpoint.job.storage.bucket), checkpoint.prefix, checkpoint.manifest, folder_name)
+    return _zip(open_store(checkpoint.work.storage.bucket), checkpoint.prefix, checkpoint.manifest, folder_name)
 
 
 def _zip(store: Store, prefix: str, manifest: Manifest, folder_name: str) -> Iterator[bytes]:

@@ -2,24 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from django.conf import settings
 from django.utils import timezone
 
-from tuneyard.jobs import events, states
-from tuneyard.jobs.models import Attempt, Event, Job, Worker
+from tuneyard.jobs import events, reports, states
+from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Job, Work, Worker
 from tuneyard.platform.celery import send_to_server
 from tuneyard.spec import events as reported
 from tuneyard.spec import tasks
 from tuneyard.spec.errors import ConflictError, StaleAttemptError
 from tuneyard.spec.worker import Finish, Report, ReportReply
 
-Status = Job.Status
+Status = Work.Status
 Outcome = Attempt.Outcome
-
-# The weight of the newest step in the running mean behind "time left".
-_PACE_SMOOTHING = 0.2
 
 
 def new_lease() -> datetime:
@@ -28,11 +25,11 @@ def new_lease() -> datetime:
 
 @contextmanager
 def live(attempt: Attempt) -> Iterator[Attempt]:
-    """The attempt, read again under its job's lock. Every write on an attempt's behalf happens inside this."""
-    with states.locked(attempt.job_id) as job:
+    """The attempt, read again under its work's lock. Every write on an attempt's behalf happens inside this."""
+    with states.locked(attempt.work_id) as work:
         current = Attempt.objects.get(pk=attempt.pk)
         require_live(current)
-        current.job = job
+        setattr(current, work.NOUN, work)
         yield current
 
 
@@ -47,10 +44,11 @@ def accept(attempt: Attempt) -> Attempt:
         if attempt.accepted_at is None:
             attempt.accepted_at, attempt.lease_expires_at = timezone.now(), new_lease()
             attempt.save()
-            if attempt.kind == "train":
-                states.move(attempt.job_id, Status.RUNNING, started_at=attempt.job.started_at or attempt.accepted_at)
-                job = attempt.job
-                events.log(job.id, f"Running on {attempt.worker.name} with {job.gpus} × {job.gpu_type_id}.")
+            if not attempt.only_prepares:
+                work = attempt.work
+                states.move(work.id, Status.RUNNING, started_at=work.started_at or attempt.accepted_at)
+                devices = f" with {work.gpus} × {work.gpu_type_id}" if isinstance(work, Job) else ""
+                events.log(work.id, f"Running on {attempt.worker.name}{devices}.")
         return attempt
 
 
@@ -62,45 +60,16 @@ def report(attempt: Attempt, report: Report) -> ReportReply:
         # A report whose answer was lost is sent again.
         if fresh := [event for event in report.events if event.number > attempt.last_event]:
             attempt.last_event = fresh[-1].number
-            if not attempt.job.has_ended:
-                _apply(attempt.job, fresh)
+            if not attempt.work.has_ended:
+                reports.apply(attempt.work, fresh)
         attempt.save()
         return ReportReply.model_validate({"order": attempt.order or None})
 
 
-def _apply(job: Job, received: list[reported.Event]) -> None:
-    rows: list[Event] = []
-    for event in received:
-        body = event.body
-        data = events.storable(body.model_dump(exclude={"type"}))
-        match body:
-            case reported.Phase():
-                job.phase = body.phase
-            case reported.Plan():
-                job.step, job.total_steps = body.first_step - 1, body.total_steps
-                # The steps after the checkpoint are about to be run again, and a chart shows each step once.
-                job.events.filter(type="step", data__step__gte=body.first_step).delete()
-            case reported.Step():
-                job.step, job.latest_metrics = body.step, data["metrics"]
-                if seconds := body.metrics.get("seconds"):
-                    pace = job.seconds_per_step or seconds
-                    job.seconds_per_step = pace + _PACE_SMOOTHING * (seconds - pace)
-            case reported.Evaluated():
-                job.evaluation = data
-            case reported.TrackerStarted() if body.url and body.url.startswith(("https://", "http://")):
-                job.tracker_url = body.url[:1000]
-            case reported.CheckpointSaved() | reported.Ended():
-                continue  # Neither counts until the supervisor has committed or finished.
-        rows.append(Event(type=body.type, time=datetime.fromtimestamp(event.time, UTC), data=data))
-    fields = ["phase", "step", "total_steps", "latest_metrics", "seconds_per_step", "evaluation", "tracker_url"]
-    job.save(update_fields=fields)
-    events.record(job.id, rows)
-
-
 def finish(attempt: Attempt, finish: Finish) -> None:
     with live(attempt) as attempt:
-        trained = finish.outcome == "succeeded" and attempt.kind == "train"
-        if trained and not attempt.checkpoints.filter(kind="result").exists():
+        needs_result = finish.outcome == "succeeded" and not attempt.only_prepares
+        if needs_result and not attempt.checkpoints.filter(kind="result").exists():
             raise ConflictError("An attempt cannot succeed before it has committed its result.")
         failure = finish.failure
         if finish.outcome == "failed" and failure is None:
@@ -125,47 +94,48 @@ def expire_leases(now: datetime) -> None:
 
 
 def _end(attempt: Attempt, outcome: Outcome, failure: reported.Failure | None) -> None:
-    job = attempt.job
+    work = attempt.work
     if attempt.checkpoints.filter(kind="result").exists():
         # The result is whole once it is committed, whatever became of its supervisor afterwards.
         outcome, failure = Outcome.SUCCEEDED, None
     attempt.ended_at, attempt.outcome = timezone.now(), outcome
     attempt.failure = failure and events.storable(failure.model_dump())
     attempt.save()
-    if attempt.kind == "train":
-        send_to_server(tasks.TIDY_JOB, job.id)
-    if job.has_ended:
+    if not attempt.only_prepares:
+        send_to_server(tasks.TIDY, work.id)
+    if work.has_ended:
         return
-    Job.objects.filter(pk=job.pk).update(phase="")
+    work.row.update(phase="")
 
-    if outcome == Outcome.SUCCEEDED and attempt.kind == "train":
-        states.move(job.id, Status.SUCCEEDED)
-    elif outcome == Outcome.SUCCEEDED:
+    if outcome == Outcome.SUCCEEDED and attempt.only_prepares:
         # Without this the scheduler would order the download again before the worker's next heartbeat.
         worker = Worker.objects.filter(pk=attempt.worker_id)
-        worker.update(model_keys=[*attempt.worker.model_keys, job.model.ref.key])
+        worker.update(model_keys=[*attempt.worker.model_keys, work.model.ref.key])
+    elif outcome == Outcome.SUCCEEDED:
+        states.move(work.id, Status.SUCCEEDED)
     elif failure is None or attempt.accepted_at is None:
-        # An orderly stop, or a worker that never started it: neither counts against the job.
-        events.log(job.id, f"Stopped on {attempt.worker.name}. {_next_start(job)}")
-        states.move(job.id, Status.QUEUED, only_from=Status.RUNNING)
+        # An orderly stop, or a worker that never started it: neither counts against the work.
+        events.log(work.id, f"Stopped on {attempt.worker.name}. {_next_start(work)}")
+        states.move(work.id, Status.QUEUED, only_from=Status.RUNNING)
     else:
-        _retry_or_fail(job, failure)
+        _retry_or_fail(work, failure)
 
 
-def _retry_or_fail(job: Job, failure: reported.Failure) -> None:
-    count = job.failure_count + 1
+def _retry_or_fail(work: AnyWork, failure: reported.Failure) -> None:
+    count = work.failure_count + 1
     if not failure.retry:
-        states.fail(job.id, failure)
+        states.fail(work.id, failure)
     elif count >= settings.MAX_FAILURES:
         message = f"{count} attempts in a row failed. The last one: {failure.message}"
-        states.fail(job.id, failure.model_copy(update={"message": message}))
+        states.fail(work.id, failure.model_copy(update={"message": message}))
     else:
-        events.log(job.id, f"An attempt failed. {failure.message} {_next_start(job)}", "warning")
+        events.log(work.id, f"An attempt failed. {failure.message} {_next_start(work)}", "warning")
         not_before = timezone.now() + timedelta(seconds=min(600, 10 ** (count - 1)))
-        Job.objects.filter(pk=job.pk).update(failure_count=count, not_before=not_before)
-        states.move(job.id, Status.QUEUED, only_from=Status.RUNNING)
+        work.row.update(failure_count=count, not_before=not_before)
+        states.move(work.id, Status.QUEUED, only_from=Status.RUNNING)
 
 
-def _next_start(job: Job) -> str:
-    latest = job.checkpoints.filter(kind="checkpoint").order_by("created_at").last()
-    return f"The job will continue from step {latest.step}." if latest else "The job will start from the beginning."
+def _next_start(work: AnyWork) -> str:
+    if latest := work.checkpoints.filter(kind="checkpoint").order_by(*Checkpoint.NEWEST_FIRST).first():
+        return f"The {work.NOUN} will continue from step {latest.step}."
+    return f"The {work.NOUN} will start from the beginning."

@@ -1,4 +1,4 @@
-"""A job's history: appending to it, and reading it back."""
+"""The history of a job or an export: appending to it, and reading it back."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from django.db import transaction
 from django.db.models import F
 
-from tuneyard.jobs.models import Event, Job
+from tuneyard.jobs.models import Event, kind_of
 
 
 def storable(value: Any) -> Any:
@@ -15,24 +15,26 @@ def storable(value: Any) -> Any:
         return value.replace("\0", "\ufffd").encode(errors="replace").decode()
     if isinstance(value, dict):
         return {storable(key): storable(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [storable(item) for item in value]
     return value
 
 
 @transaction.atomic
-def record(job_id: str, events: Sequence[Event]) -> None:
-    # The update locks the job's row until commit, so numbers become visible in order.
-    job = Job.objects.filter(pk=job_id)
-    job.update(last_event=F("last_event") + len(events))
-    first = job.values_list("last_event", flat=True).get() - len(events) + 1
+def record(work_id: str, events: Sequence[Event]) -> None:
+    # The update locks the work's row until commit, so numbers become visible in order.
+    kind = kind_of(work_id)
+    work = kind.objects.filter(pk=work_id)
+    work.update(last_event=F("last_event") + len(events))
+    first = work.values_list("last_event", flat=True).get() - len(events) + 1
     for number, event in enumerate(events, first):
-        event.job_id, event.number, event.data = job_id, number, storable(event.data)
+        event.number, event.data = number, storable(event.data)
+        setattr(event, f"{kind.NOUN}_id", work_id)
     Event.objects.bulk_create(events)
 
 
-def log(job_id: str, message: str, level: str = "info") -> None:
-    record(job_id, [Event(type="log", data={"level": level, "message": message})])
+def log(work_id: str, message: str, level: str = "info") -> None:
+    record(work_id, [Event(type="log", data={"level": level, "message": message})])
 
 
 def as_dict(event: Event) -> dict[str, Any]:

@@ -63,6 +63,8 @@ def heartbeat(worker: Worker, state: WorkerState) -> WorkerReply:
     updated = Worker.objects.filter(pk=worker.pk, instance=state.instance).update(
         devices=[device | {"occupied": device["index"] in occupied} for device in worker.devices],
         model_keys=[model.key for model in state.models],
+        ram_gib=state.ram_gib,
+        free_ram_gib=state.free_ram_gib,
         last_seen_at=None if state.stopping else timezone.now(),
     )
     if not updated:
@@ -77,7 +79,7 @@ def _reconcile(worker: Worker, state: WorkerState) -> WorkerReply:
         if attempt.reported_at is not None and attempt.id not in state.running:
             attempts.lose(attempt, f"Its supervisor on {worker.name} died, or the worker was restarted.")
         elif attempt.accepted_at is None and state.stopping:
-            attempts.lose(attempt, f"{worker.name} stopped before it took the job.")
+            attempts.lose(attempt, f"{worker.name} stopped before it took the work.")
     described = set(ModelVersion.objects.filter(source="folder").values_list("name", "revision"))
     return WorkerReply(
         worker_id=worker.id,

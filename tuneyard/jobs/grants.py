@@ -1,17 +1,25 @@
-"""What an attempt is given: its token, its inputs, and its owner's secrets."""
+"""What an attempt is given: its token, its task, the files that the task names, and its owner's secrets."""
+
+from collections.abc import Iterable
+from pathlib import Path
 
 from django.conf import settings
 from django.core import signing
 
-from tuneyard.jobs.models import Attempt, Checkpoint, Job, JobInput, Storage
+from tuneyard.jobs import checkpoints, trackers
+from tuneyard.jobs.exports import hub_push_token
+from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Export, Job, JobInput, Storage
+from tuneyard.jobs.sources import Source
 from tuneyard.jobs.stores import open_store
-from tuneyard.platform.encryption import decrypt
-from tuneyard.platform.models import Secret
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.events import Failure
-from tuneyard.spec.worker import Grant, ResumePoint, SignedDownload
+from tuneyard.spec.export import DataFacts, ExportInput, ExportTask
+from tuneyard.spec.manifest import StoredFile
+from tuneyard.spec.worker import CPU, Grant, ResumePoint, SignedDownload
+from tuneyard.spec.workfolder import TrainerTask
 
 _TOKEN_SALT = "tuneyard.attempt"
+_RESUME_POINTS = 5
 
 
 def attempt_of_token(token: str) -> Attempt | None:
@@ -20,12 +28,12 @@ def attempt_of_token(token: str) -> Attempt | None:
         attempt_id = signing.Signer(salt=_TOKEN_SALT).unsign(token)
     except signing.BadSignature:
         return None
-    attempts = Attempt.objects.select_related("job__storage__bucket")
+    attempts = Attempt.objects.select_related("job__storage__bucket", "export__storage__bucket")
     return attempts.filter(pk=attempt_id, worker__token__revoked=False).first()
 
 
 def grant_for(attempt: Attempt) -> Grant:
-    job = attempt.job
+    work = attempt.work
     grant = Grant.model_validate(
         {
             "attempt_id": attempt.id,
@@ -33,50 +41,106 @@ def grant_for(attempt: Attempt) -> Grant:
             "token": signing.Signer(salt=_TOKEN_SALT).sign(attempt.id),
             "heartbeat_seconds": settings.HEARTBEAT_SECONDS,
             "devices": attempt.devices,
-            "job_id": job.id,
-            "spec": job.spec,
-            "model": job.model.ref,
-            "model_is_restricted": job.model.restricted,
-            "hub_token": job.created_by.secret(Secret.Kind.HUB) if job.model.restricted else None,
+            "work_id": work.id,
+            "model": work.model.ref,
+            "model_is_restricted": work.model.restricted,
+            "hub_token": work.model.hub_token(work.created_by),
         }
     )
-    if attempt.kind == "train":
-        inputs = list(job.inputs.all())
-        grant.train_files = [_token_file(attempt, item) for item in inputs if not item.for_evaluation]
-        grant.evaluation_file = next((_token_file(attempt, item) for item in inputs if item.for_evaluation), None)
-        checkpoints = job.checkpoints.filter(kind="checkpoint").order_by("-created_at")[:5]
-        grant.checkpoints = [_resume_point(attempt, checkpoint) for checkpoint in checkpoints]
-        failures = job.attempts.filter(failure__isnull=False).order_by("-created_at").values_list("failure", flat=True)
-        grant.layout = next(filter(None, (Failure.model_validate(item).next_layout for item in failures)), None)
-        grant.wandb_key = _wandb_key(job)
+    if isinstance(work, Export):
+        _add_export(grant, work)
+    elif not attempt.only_prepares:
+        _add_training(grant, work)
     return grant
 
 
-def _wandb_key(job: Job) -> str | None:
-    if job.spec.tracking.wandb is None:
-        return None
-    return decrypt(job.encrypted_wandb_key) if job.encrypted_wandb_key else job.created_by.secret(Secret.Kind.WANDB)
+def _add_training(grant: Grant, job: Job) -> None:
+    inputs = list(job.inputs.all())
+    failures = job.attempts.filter(failure__isnull=False).order_by("-created_at").values_list("failure", flat=True)
+    grant.task = TrainerTask(
+        job_id=job.id,
+        spec=job.spec,
+        model_path=Path(),
+        model_revision=_hub_revision(job),
+        base_weights=job.base_weights and _add_weights(grant, job.base_weights, "base"),
+        start_adapter=job.start_adapter and _add_weights(grant, job.start_adapter, "start"),
+        train_files=[_add_tokens(grant, item) for item in inputs if not item.for_evaluation],
+        evaluation_file=next((_add_tokens(grant, item) for item in inputs if item.for_evaluation), None),
+        layout=next(filter(None, (Failure.model_validate(item).next_layout for item in failures)), None),
+        cpu=job.gpu_type_id == CPU,
+    )
+    stored = list(checkpoints.newest_first(job))
+    grant.checkpoints = [_resume_point(grant, checkpoint, stored) for checkpoint in stored[:_RESUME_POINTS]]
+    grant.secrets = trackers.environment(job)
 
 
-def _ticket(attempt: Attempt, storage: Storage, key: str) -> str:
+def _add_export(grant: Grant, export: Export) -> None:
+    inputs = []
+    for place, item in enumerate(export.sources.all()):
+        assert item.checkpoint is not None, "A pending export's checkpoints are kept"
+        inputs.append(
+            ExportInput(
+                folder=_add_weights(grant, item.checkpoint, f"sources/{place}"),
+                job_id=item.job_id,
+                step=item.step,
+                spec=item.job.spec,
+                data=[_data_facts(data) for data in item.job.inputs.all()],
+                evaluation=Source(item.job, item.checkpoint).evaluation,
+            )
+        )
+    grant.task = ExportTask(
+        spec=export.spec,
+        inputs=inputs,
+        model_path=Path(),
+        model_revision=_hub_revision(export),
+        base_weights=export.base_weights and _add_weights(grant, export.base_weights, "base"),
+    )
+    if export.spec.hub:
+        grant.secrets = {"HF_TOKEN": hub_push_token(export.created_by)}
+
+
+def _hub_revision(work: AnyWork) -> str | None:
+    return work.model.revision if work.model.source == "hub" else None
+
+
+def _data_facts(item: JobInput) -> DataFacts:
+    assert item.reading is not None, "A job is queued only once its data is read"
+    rows, sha256 = item.reading.report.valid, item.reading.sha256
+    return DataFacts(name=item.dataset.name, rows=rows, sha256=sha256, for_evaluation=item.for_evaluation)
+
+
+def _ticket(grant: Grant, storage: Storage, key: str) -> str:
     """Salted with the attempt, so that a ticket is of no use to any other."""
-    return signing.dumps([storage.id, key], salt=attempt.id)
+    return signing.dumps([storage.id, key], salt=grant.attempt_id)
 
 
-def _token_file(attempt: Attempt, item: JobInput) -> SignedDownload:
+def _add_tokens(grant: Grant, item: JobInput) -> str:
     tokens = item.tokenization
     assert tokens is not None, "A job is queued only once its data is tokenised"
-    ticket = _ticket(attempt, item.dataset.storage, tokens.key)
-    return SignedDownload(name=f"data/{tokens.id}.arrow", size=tokens.size, sha256=tokens.sha256, ticket=ticket)
+    name = f"data/{tokens.id}.arrow"
+    if all(file.name != name for file in grant.files):
+        ticket = _ticket(grant, item.dataset.storage, tokens.key)
+        grant.files.append(SignedDownload(name=name, size=tokens.size, sha256=tokens.sha256, ticket=ticket))
+    return name
 
 
-def _resume_point(attempt: Attempt, checkpoint: Checkpoint) -> ResumePoint:
-    prefix = checkpoint.prefix
-    files = [
-        SignedDownload(**file.model_dump(), ticket=_ticket(attempt, attempt.job.storage, f"{prefix}/{file.name}"))
-        for file in checkpoint.manifest.files
-    ]
-    return ResumePoint(step=checkpoint.step, files=files)
+def _add_weights(grant: Grant, checkpoint: Checkpoint, folder: str) -> str:
+    files = _downloads(grant, checkpoint, checkpoint.manifest.without_optimizer)
+    grant.files += [file.model_copy(update={"name": f"{folder}/{file.name}"}) for file in files]
+    return folder
+
+
+def _downloads(grant: Grant, checkpoint: Checkpoint, files: Iterable[StoredFile]) -> list[SignedDownload]:
+    storage, prefix = checkpoint.work.storage, checkpoint.prefix
+    return [SignedDownload(**dict(file), ticket=_ticket(grant, storage, f"{prefix}/{file.name}")) for file in files]
+
+
+def _resume_point(grant: Grant, checkpoint: Checkpoint, stored: list[Checkpoint]) -> ResumePoint:
+    point = ResumePoint(step=checkpoint.step, files=_downloads(grant, checkpoint, checkpoint.manifest.files))
+    point.best_step = checkpoint.manifest.best_step
+    if (best := checkpoints.best_known_to(checkpoint, stored)) and best != checkpoint:
+        point.best_files = _downloads(grant, best, best.manifest.without_optimizer)
+    return point
 
 
 def sign_download(attempt: Attempt, ticket: str) -> str:

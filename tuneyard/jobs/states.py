@@ -1,6 +1,6 @@
-"""The only module that changes a job's status.
+"""The only module that changes the status of a job or an export.
 
-Lock the job before any of its attempts, so that transactions never wait on each other in a circle.
+Lock the work before any of its attempts, so that transactions never wait on each other in a circle.
 """
 
 from collections.abc import Iterator
@@ -11,12 +11,14 @@ from django.db import transaction
 from django.utils import timezone
 
 from tuneyard.jobs import events
-from tuneyard.jobs.models import Attempt, Event, Job
+from tuneyard.jobs.models import AnyWork, Attempt, Event, Work, kind_of
+from tuneyard.platform.celery import send_to_server
+from tuneyard.spec import tasks
 from tuneyard.spec.errors import ConflictError
 from tuneyard.spec.events import Failure
 from tuneyard.spec.worker import Order
 
-Status = Job.Status
+Status = Work.Status
 
 # A paused or requeued job can still succeed or fail: its attempt may have been past its last step when told to stop.
 _SOURCES = {
@@ -30,35 +32,37 @@ _SOURCES = {
 
 
 @contextmanager
-def locked(job_id: str) -> Iterator[Job]:
+def locked(work_id: str) -> Iterator[AnyWork]:
     with transaction.atomic():
-        yield Job.objects.select_for_update().get(pk=job_id)
+        yield kind_of(work_id).objects.select_for_update().get(pk=work_id)
 
 
 @transaction.atomic
-def move(job_id: str, target: Status, *, only_from: Status | None = None, **fields: Any) -> bool:
-    """False, with nothing changed, when the job is in a state that `target` cannot follow."""
+def move(work_id: str, target: Status, *, only_from: Status | None = None, **fields: Any) -> bool:
+    """False, with nothing changed, when the work is in a state that `target` cannot follow."""
+    kind = kind_of(work_id)
     sources = [source for source in _SOURCES[target] if only_from in (None, source)]
-    fields = {"phase": "", "waiting_reason": ""} | fields
-    if target in Job.ENDED:
-        fields |= {"ended_at": timezone.now(), "encrypted_wandb_key": ""}
-    if not Job.objects.filter(pk=job_id, status__in=sources).update(status=target, **fields):
+    fields = kind.fields_on_entering(target) | fields
+    if target in Work.ENDED:
+        fields |= {"ended_at": timezone.now()}
+    if not kind.objects.filter(pk=work_id, status__in=sources).update(status=target, **fields):
         return False
-    events.record(job_id, [Event(type="status", data={"status": target.value})])
+    events.record(work_id, [Event(type="status", data={"status": target.value})])
+    if target in Work.ENDED:
+        send_to_server(tasks.TIDY, work_id)
     return True
 
 
-@transaction.atomic
-def fail(job_id: str, failure: Failure, **fields: Any) -> None:
-    if not Job.objects.select_for_update().get(pk=job_id).has_ended:
-        events.log(job_id, failure.message, "error")
-        move(
-            job_id, Status.FAILED, error=events.storable(failure.model_dump(exclude={"retry", "next_layout"})), **fields
-        )
+def fail(work_id: str, failure: Failure, **fields: Any) -> None:
+    with locked(work_id) as work:
+        if not work.has_ended:
+            events.log(work_id, failure.message, "error")
+            error = events.storable(failure.model_dump(exclude={"retry", "next_layout"}))
+            move(work_id, Status.FAILED, error=error, **fields)
 
 
-def cancel(job_id: str) -> None:
-    _interrupt(job_id, Status.CANCELLED, "cancel")
+def cancel(work_id: str) -> None:
+    _interrupt(work_id, Status.CANCELLED, "cancel")
 
 
 def pause(job_id: str) -> None:
@@ -73,13 +77,13 @@ def resume(job_id: str) -> None:
             raise ConflictError(f"Only a paused job can be resumed, and this job's status is {job.status}.")
 
 
-def _interrupt(job_id: str, target: Status, order: Order) -> None:
-    with locked(job_id) as job:
-        if job.status == target:
+def _interrupt(work_id: str, target: Status, order: Order) -> None:
+    with locked(work_id) as work:
+        if work.status == target:
             return
-        if not move(job_id, target):
-            raise ConflictError(f"You cannot {order} a job whose status is {job.status}.")
-        live = Attempt.objects.filter(job=job, ended_at=None)
+        if not move(work_id, target):
+            raise ConflictError(f"You cannot {order} this {work.NOUN}, whose status is {work.status}.")
+        live = work.attempts.filter(ended_at=None)
         live.filter(accepted_at=None).update(ended_at=timezone.now(), outcome=Attempt.Outcome.STOPPED)
         # An accepted attempt keeps its devices until its supervisor answers or its lease ends.
         live.update(order=order)

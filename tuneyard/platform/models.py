@@ -31,6 +31,7 @@ class User(AbstractUser):
 class Secret(models.Model):
     class Kind(models.TextChoices):
         WANDB = "wandb", "Weights & Biases key"
+        SWANLAB = "swanlab", "SwanLab key"
         HUB = "hub", "Hugging Face token"
 
     user = models.ForeignKey(User, models.CASCADE, related_name="secrets")

@@ -31,7 +31,7 @@ class ExportSpec(Settings):
     format: Literal["merged", "adapter"] = "merged"
     """`merged` is a whole model that needs no PEFT. `adapter` is small, and is loaded on top of the base model."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of a merged model's weights. `auto` is the base model's own."""
+    """Of a merged model's weights. `auto` is the base model's own, or fp32 where that would round the training away."""
     shard_gib: float = Field(5, gt=0, le=1000, title="Largest file, in GiB")
     """A merged model is split into safetensors files of at most this size."""
     hub: HubTarget | None = None

@@ -30,6 +30,13 @@ class Manifest(Message):
     kind: Literal["checkpoint", "result"]
     step: int = Field(ge=0)
     files: list[StoredFile] = Field(min_length=1)
+    best_step: int | None = Field(None, ge=0)
+    """As `CheckpointSaved.best_step`."""
+
+    @property
+    def without_optimizer(self) -> list[StoredFile]:
+        """The weights and what describes them. The optimizer's state is twice their size, and only resumes a job."""
+        return [file for file in self.files if not file.name.startswith("optimizer")]
 
 
 def manifest_folder(kind: str, step: int) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 ACCEPT_ATTEMPT = "tuneyard.accept_attempt"
 VALIDATE_DATASET = "tuneyard.validate_dataset"
 VALIDATE_JOB = "tuneyard.validate_job"
-TIDY_JOB = "tuneyard.tidy_job"
+TIDY = "tuneyard.tidy"
 
 SERVER_QUEUE = "tuneyard.server"
 

@@ -5,16 +5,18 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from tuneyard.spec.base import Message
-from tuneyard.spec.events import Event, Failure, PassLayout
+from tuneyard.spec.events import Event, Failure
+from tuneyard.spec.export import ExportTask
 from tuneyard.spec.fields import Name
-from tuneyard.spec.job import JobSpec
 from tuneyard.spec.manifest import Manifest, RelativePath, StoredFile
+from tuneyard.spec.workfolder import TrainerTask
 
 WORKER_API = "/api/worker/v1"
 CPU = "CPU"
 
-AttemptKind = Literal["fetch", "train"]
+AttemptKind = Literal["fetch", "train", "export"]
 Order = Literal["cancel", "pause"]
+SecretVariable = Literal["WANDB_API_KEY", "SWANLAB_API_KEY", "HF_TOKEN"]
 
 
 class Device(Message):
@@ -45,6 +47,8 @@ class WorkerState(Message):
     devices: list[Device]
     models: list[ModelRef]
     """The models whose weights are on this machine."""
+    ram_gib: float = Field(0, ge=0, allow_inf_nan=False)
+    free_ram_gib: float = Field(0, ge=0, allow_inf_nan=False)
     running: list[str] = []
     """Attempts whose supervisor is alive."""
     stopping: bool = False
@@ -72,6 +76,9 @@ class SignedDownload(StoredFile):
 class ResumePoint(Message):
     step: int
     files: list[SignedDownload]
+    best_step: int | None = None
+    best_files: list[SignedDownload] = []
+    """The weights of that step, where it is an earlier one and is in storage."""
 
 
 class Grant(Message):
@@ -82,18 +89,21 @@ class Grant(Message):
     token: str
     heartbeat_seconds: float
     devices: list[int]
-    job_id: str
-    spec: JobSpec
+    work_id: str
+    """The job's or the export's."""
     model: ModelRef
     model_is_restricted: bool
     """Gated or private, so that being in the cache gives no right to use it."""
-    train_files: list[SignedDownload] = []
-    evaluation_file: SignedDownload | None = None
+    hub_token: str | None = None
+    """For getting that model."""
+    task: Annotated[TrainerTask | ExportTask, Field(discriminator="kind")] | None = None
+    """None for a fetch. The worker fills in what only it knows: the model's path, and the checkpoint to resume from."""
+    files: list[SignedDownload] = []
+    """What the task names, by their paths in the work folder."""
     checkpoints: list[ResumePoint] = []
     """Newest first."""
-    layout: PassLayout | None = None
-    hub_token: str | None = None
-    wandb_key: str | None = None
+    secrets: dict[SecretVariable, str] = {}
+    """For the environment of the trainer's program."""
 
 
 class Report(Message):

@@ -1,5 +1,6 @@
-"""One attempt's work, in order: model, data, checkpoint, trainer, result."""
+"""One attempt's work, in order: model, files, checkpoint, the trainer's program, result."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -7,8 +8,10 @@ from tuneyard.client.worker import AttemptClient
 from tuneyard.spec.base import Message
 from tuneyard.spec.errors import UnavailableError
 from tuneyard.spec.events import CheckpointSaved, Ended, Log, Phase, Plan
-from tuneyard.spec.worker import CPU, Finish, Grant
+from tuneyard.spec.export import ExportTask
+from tuneyard.spec.worker import Finish, Grant, ResumePoint, SignedDownload
 from tuneyard.spec.workfolder import TrainerTask
+from tuneyard.workers.machine import sampling
 from tuneyard.workers.model_cache import ModelCache
 from tuneyard.workers.reporter import Reporter
 from tuneyard.workers.retry import patiently
@@ -23,7 +26,7 @@ class Placement(Message):
     work_folder: Path
     device_environment: dict[str, str]
     ranks: int
-    """0 for an attempt that trains nothing."""
+    """0 for an attempt that holds no device."""
 
 
 class Launch(Message):
@@ -51,10 +54,12 @@ class AttemptRun:
 
     def run(self) -> Finish:
         model_path = self._find_model()
-        if self._grant.kind == "fetch":
+        if (task := self._grant.task) is None:
             return Finish(outcome="succeeded")
-        self._write_task(model_path)
-        ended = self._train()
+        charted = sampling(self._reporter.emit, self._trainer.device_environment)
+        with charted if isinstance(task, TrainerTask) else contextlib.nullcontext():
+            self._write_task(task, model_path)
+            ended = self._run_program()
         self._reporter.devices_released = True
         self._reporter.emit(Phase(phase="uploading"))
         # Also after a failure: the last good checkpoint is what the next attempt, or the user, has left.
@@ -78,53 +83,54 @@ class AttemptRun:
         self._reporter.emit(Phase(phase="downloading_model"))
         return patiently(lambda: cache.download(*access), DOWNLOAD_PATIENCE_SECONDS, self._reporter.warn)
 
-    def _write_task(self, model_path: Path) -> None:
-        grant = self._grant
+    def _write_task(self, task: TrainerTask | ExportTask, model_path: Path) -> None:
         self._reporter.emit(Phase(phase="downloading_data"))
         self._folder.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        files = [*grant.train_files, *filter(None, [grant.evaluation_file])]
         try:
-            self._transfers.download(list({file.name: file for file in files}.values()), self._folder.root)
+            self._transfers.download(self._grant.files, self._folder.root)
         except DamagedFileError as error:
-            raise DamagedFileError(f"The job's tokenised data is damaged. {error} Submit the job again.") from error
-        task = TrainerTask(
-            job_id=grant.job_id,
-            spec=grant.spec,
-            model_path=model_path,
-            model_revision=grant.model.revision if grant.model.source == "hub" else None,
-            train_files=[file.name for file in grant.train_files],
-            evaluation_file=grant.evaluation_file.name if grant.evaluation_file else None,
-            resume_step=self._download_checkpoint(),
-            layout=grant.layout,
-            cpu=grant.spec.resources.gpu_type == CPU,
-        )
+            fix = "Submit again, which makes token files anew. If it is of a checkpoint, choose another."
+            raise DamagedFileError(f"A stored input is damaged. {error} {fix}") from error
+        task.model_path = model_path
+        if isinstance(task, TrainerTask) and (point := self._download_newest_checkpoint()):
+            task.resume_step, task.best_step = point.step, self._download_best(point)
         self._folder.task.write_text(task.model_dump_json(indent=2))
 
-    def _download_checkpoint(self) -> int | None:
-        for checkpoint in self._grant.checkpoints:
-            target = self._folder.checkpoint(checkpoint.step)
-            try:
-                self._transfers.download(checkpoint.files, target)
-            except DamagedFileError as error:
-                self._reporter.warn(f"The checkpoint of step {checkpoint.step} is damaged, and is passed over. {error}")
-                shutil.rmtree(target, ignore_errors=True)
-            else:
-                return checkpoint.step
+    def _download_newest_checkpoint(self) -> ResumePoint | None:
+        return next((point for point in self._grant.checkpoints if self._download(point.step, point.files)), None)
+
+    def _download_best(self, point: ResumePoint) -> int | None:
+        if not point.best_step or point.best_step == point.step:
+            return point.best_step
+        if point.best_files and self._download(point.best_step, point.best_files):
+            return point.best_step
+        self._reporter.warn(f"The best checkpoint so far, of step {point.best_step}, is lost. It cannot be the result.")
         return None
 
-    def _train(self) -> Ended:
+    def _download(self, step: int, files: list[SignedDownload]) -> bool:
+        target = self._folder.checkpoint(step)
+        try:
+            self._transfers.download(files, target)
+        except DamagedFileError as error:
+            self._reporter.warn(f"The checkpoint of step {step} is damaged, and is passed over. {error}")
+            shutil.rmtree(target, ignore_errors=True)
+            return False
+        return True
+
+    def _run_program(self) -> Ended:
         self._reporter.emit(Phase(phase="loading"))
         self._trainer.start(
-            {"WANDB_API_KEY": self._grant.wandb_key} if self._grant.wandb_key else {},
-            on_output=lambda line: self._reporter.emit(Log(level="output", message=line)),
+            self._grant.secrets, on_output=lambda line: self._reporter.emit(Log(level="output", message=line))
         )
+        if self._grant.kind == "export":
+            self._trainer.die_first_when_memory_runs_out()
         ended = None
         for event in self._trainer.events():
             match event.body:
                 case Ended():
                     ended, self.has_progress = event.body, True
-                case CheckpointSaved(step=step):
-                    self._shipper.offer(step)
+                case CheckpointSaved():
+                    self._shipper.offer(event.body)
                 case Phase(phase="loading"):
                     pass  # Reported above, since a trainer that is still importing cannot.
                 case body:

@@ -1,7 +1,11 @@
 """Finding this machine's devices, and noticing when someone else is using one."""
 
+import importlib.util
+import json
 import logging
 import os
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,15 +14,33 @@ import pynvml
 
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.worker import CPU, Device
+from tuneyard.workers.environment import without_credentials
 
 logger = logging.getLogger(__name__)
 
-VISIBLE_DEVICES_VARIABLE = "CUDA_VISIBLE_DEVICES"
+# The one place that knows how each maker's runtime is told which devices a process may use.
+VISIBLE_DEVICES = {"nvidia": "CUDA_VISIBLE_DEVICES", "ascend": "ASCEND_RT_VISIBLE_DEVICES"}
+VISIBLE_DEVICES_VARIABLE = VISIBLE_DEVICES["nvidia"]
+_ASCEND_PLUGIN = "torch_npu"
+_LISTING_SECONDS = 300
+# An export gets one part of the cores. The jobs beside it need the rest to feed their GPUs.
+_EXPORT_CORE_PARTS = 4
 
 _GIB = 2**30
 # In a container the driver hides other processes, so memory in use is the only sign of them.
 # A desktop takes less than this.
 _OCCUPIED_BYTES = 1.5 * _GIB
+
+
+def _on_the_cpu(parts: int) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // parts))
+    return dict.fromkeys(VISIBLE_DEVICES.values(), "") | {"OMP_NUM_THREADS": threads}
+
+
+def beside_training() -> dict[str, str]:
+    """The environment of an attempt that holds no device."""
+    return _on_the_cpu(_EXPORT_CORE_PARTS)
 
 
 class CpuSlots:
@@ -30,9 +52,7 @@ class CpuSlots:
         return [Device(index=index, product=CPU, memory_gib=memory_gib) for index in range(self._count)]
 
     def environment(self, indexes: list[int]) -> dict[str, str]:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // self._count))
-        return {VISIBLE_DEVICES_VARIABLE: "", "OMP_NUM_THREADS": threads}
+        return _on_the_cpu(self._count)
 
 
 @dataclass(frozen=True)
@@ -87,7 +107,21 @@ class Gpus:
         return {VISIBLE_DEVICES_VARIABLE: ",".join(self._gpus[index].uuid for index in indexes)}
 
 
-Devices = CpuSlots | Gpus
+class Npus:
+    """Ascend's, as torch lists them. It cannot say whether another process is using one."""
+
+    def __init__(self, devices: list[Device]) -> None:
+        self._devices = devices
+
+    def survey(self, ours: set[int]) -> list[Device]:
+        return self._devices
+
+    def environment(self, indexes: list[int]) -> dict[str, str]:
+        # The runtime takes only an ascending list.
+        return {VISIBLE_DEVICES["ascend"]: ",".join(map(str, sorted(indexes))), VISIBLE_DEVICES["nvidia"]: ""}
+
+
+Devices = CpuSlots | Gpus | Npus
 
 
 def _if_supported(query: Callable[[], object]) -> object:
@@ -106,25 +140,48 @@ def _if_supported(query: Callable[[], object]) -> object:
 
 
 def find_devices(wanted: str) -> Devices:
-    """`wanted` is `auto`, `gpu`, `cpu`, `cpu:N`, or nvidia-smi's numbers with commas between."""
+    """`wanted` is `auto`, `gpu`, `cpu`, `cpu:N`, or the driver's numbers with commas between."""
     kind, _, slots = wanted.lower().partition(":")
     if kind == "cpu" and (not slots or (slots.isdecimal() and int(slots) > 0)):
         return CpuSlots(int(slots or 1))
-    present = _gpu_uuids()
+    uuids = _gpu_uuids()
+    npus = [] if uuids else _npus()
+    variable = VISIBLE_DEVICES["ascend" if npus else "nvidia"]
+    present = uuids or [str(npu.index) for npu in npus]
     if wanted.lower() in ("auto", "gpu"):
-        if visible := _visible(present):
-            return Gpus(visible)
-        if wanted.lower() == "gpu":
-            raise UserError(
-                "No NVIDIA GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or give --devices cpu."
-            )
-        return CpuSlots(1)
-    if not all(part.strip().isdecimal() for part in wanted.split(",")):
+        indexes = _visible(present, variable)
+    elif all(part.strip().isdecimal() for part in wanted.split(",")):
+        indexes = sorted({int(part) for part in wanted.split(",")})
+    else:
         raise UserError(f"--devices {wanted} is not understood. Give auto, gpu, cpu, cpu:N, or numbers such as 0,1.")
-    indexes = sorted({int(part) for part in wanted.split(",")})
+    if not indexes:
+        if wanted.lower() == "gpu":
+            raise UserError(f"No GPU is visible. Check the driver and {variable}, or give --devices cpu.")
+        return CpuSlots(1)
     if indexes[-1] >= len(present):
-        raise UserError(f"There is no GPU {indexes[-1]}: this machine has {len(present)}. Check nvidia-smi.")
-    return Gpus(indexes)
+        raise UserError(f"There is no GPU {indexes[-1]}: this machine has {len(present)}. Check the driver's list.")
+    return Npus([npus[index] for index in indexes]) if npus else Gpus(indexes)
+
+
+def _npus() -> list[Device]:
+    """Asked of torch in a child process, so that the worker neither imports it nor keeps a device open."""
+    if importlib.util.find_spec(_ASCEND_PLUGIN) is None:
+        return []
+    command = [sys.executable, "-m", "tuneyard.training.device_list", _ASCEND_PLUGIN]
+    # Unrestricted, since a restricted process numbers its devices from 0.
+    environment = without_credentials(os.environ)
+    environment.pop(VISIBLE_DEVICES["ascend"], None)
+    try:
+        listed = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_LISTING_SECONDS)
+    except subprocess.TimeoutExpired:
+        cause = f"It gave no answer in {_LISTING_SECONDS} seconds."
+    else:
+        lists = [line for line in listed.stdout.splitlines() if line == "[]" or line.startswith('[{"index"')]
+        if lists:
+            return [Device.model_validate(item) for item in json.loads(lists[-1])]
+        cause = listed.stderr.strip().rpartition("\n")[2]
+    fix = "Check npu-smi and the CANN environment, or give --devices cpu."
+    raise UserError(f"{_ASCEND_PLUGIN} is installed, but could not list the NPUs. {cause} {fix}")
 
 
 def _gpu_uuids() -> list[str]:
@@ -136,10 +193,12 @@ def _gpu_uuids() -> list[str]:
     return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
 
 
-def _visible(uuids: list[str]) -> list[int]:
-    if (limit := os.environ.get(VISIBLE_DEVICES_VARIABLE)) is None:
-        return list(range(len(uuids)))
+def _visible(ids: list[str], variable: str) -> list[int]:
+    if (limit := os.environ.get(variable)) is None:
+        return list(range(len(ids)))
     names = [name.strip() for name in limit.split(",") if name.strip()]
     return [
-        index for index, uuid in enumerate(uuids) if any(name == str(index) or uuid.startswith(name) for name in names)
+        index
+        for index, id in enumerate(ids)
+        if any(name == str(index) if name.isdecimal() else id.startswith(name) for name in names)
     ]

@@ -1,6 +1,7 @@
 """Hub models on this machine. The files are in Hugging Face's own cache; we note which downloads are whole."""
 
 import hashlib
+import os
 from pathlib import Path
 
 from tuneyard.spec.base import Message
@@ -49,7 +50,8 @@ class ModelCache:
         if not weight_files(Path(path)):
             raise UserError(f"{model.name} lacks some of its safetensors weights. Choose another model.")
         self._notes.mkdir(parents=True, exist_ok=True)
-        draft = self._notes / f"{hashlib.sha256(model.key.encode()).hexdigest()}.draft"
+        # A fetch and an export may download one model at the same time.
+        draft = self._notes / f"{hashlib.sha256(model.key.encode()).hexdigest()}.{os.getpid()}"
         draft.write_text(_Note(model=model, path=Path(path)).model_dump_json())
         draft.replace(draft.with_suffix(".json"))
         return Path(path)

@@ -2,13 +2,14 @@
 
 import hashlib
 import io
+import json
 import logging
 import struct
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuneyard.spec.model import count_parameters, is_description_file, weight_files
+from tuneyard.spec.model import SHAPES_FILE, count_parameters, is_description_file, read_shapes, weight_files
 from tuneyard.spec.worker import ModelRef
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class FolderModel:
         with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
             for file in _description_files(self.path):
                 archive.write(file, file.name)
+            archive.writestr(SHAPES_FILE, json.dumps(read_shapes(self.path)))
         return buffer.getvalue()
 
 

@@ -4,21 +4,25 @@ import logging
 import threading
 import time
 from collections import deque
-from itertools import islice
+from itertools import accumulate, islice
 
 from tuneyard.client.connection import RefusedError
 from tuneyard.client.worker import AttemptClient
 from tuneyard.spec.errors import StaleAttemptError, TuneyardError, UnavailableError
-from tuneyard.spec.events import Event, EventBody, Log
+from tuneyard.spec.events import Event, EventBody, Log, Machine, Rollouts
 from tuneyard.spec.worker import Order, Report
 
 logger = logging.getLogger(__name__)
 
 _PACE_SECONDS = 0.25
 _BATCH_EVENTS = 400
+# The server takes 8 MiB, and a report that it refuses is lost with every step in it.
+_BATCH_BYTES = 4 * 2**20
 _LONGEST_LINE = 4000
-# Past this backlog, libraries' output is dropped and counted. Our own events never are.
+# Past this backlog, libraries' output is dropped and counted.
 _MOST_WAITING = 50_000
+# Rollouts and machine samples only illustrate, so they go sooner. No other event is ever dropped.
+_MOST_WAITING_FOR_SAMPLES = 5000
 
 
 class Reporter:
@@ -42,6 +46,8 @@ class Reporter:
 
     def emit(self, body: EventBody, at: float | None = None) -> None:
         with self._changed:
+            if isinstance(body, Rollouts | Machine) and len(self._waiting) > _MOST_WAITING_FOR_SAMPLES:
+                return
             if isinstance(body, Log):
                 if body.level == "output" and len(self._waiting) > _MOST_WAITING:
                     self._dropped += 1
@@ -65,7 +71,8 @@ class Reporter:
     def _run(self) -> None:
         while not self.stale.is_set():
             with self._changed:
-                batch = list(islice(self._waiting, _BATCH_EVENTS))
+                oldest = list(islice(self._waiting, _BATCH_EVENTS))
+            batch = _within_size(oldest)
             answered = self._send(batch)
             with self._changed:
                 if answered:
@@ -75,7 +82,7 @@ class Reporter:
                 if self._dropped and not self._waiting:
                     self.warn(f"{self._dropped:,} lines of output were dropped while the server was away.")
                     self._dropped = 0
-            if not answered or len(batch) < _BATCH_EVENTS:
+            if not answered or len(oldest) == len(batch) < _BATCH_EVENTS:
                 time.sleep(_PACE_SECONDS if answered else min(1, self._heartbeat_seconds))
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting, max(0, self._heartbeat_seconds - _PACE_SECONDS))
@@ -96,3 +103,11 @@ class Reporter:
             logger.exception("Could not report")
             return False
         return True
+
+
+def _within_size(events: list[Event]) -> list[Event]:
+    """An event that is too large by itself goes alone, so that only it is refused."""
+    for count, size in enumerate(accumulate(len(event.model_dump_json().encode()) for event in events)):
+        if size > _BATCH_BYTES:
+            return events[: max(1, count)]
+    return events

@@ -1,4 +1,4 @@
-"""Uploads checkpoints beside training: one at a time, and of those that wait, only the newest."""
+"""Uploads checkpoints beside training: one at a time, and of those that wait, only the newest and the best."""
 
 import shutil
 import threading
@@ -7,10 +7,14 @@ from typing import Literal
 
 from tuneyard.client.worker import AttemptClient
 from tuneyard.spec.errors import TuneyardError
+from tuneyard.spec.events import CheckpointSaved
 from tuneyard.spec.manifest import Manifest, manifest_folder
 from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.workers.reporter import Reporter
 from tuneyard.workers.transfers import Transfers
+
+# Beside the best. More would fill the disk while the store refuses them all.
+_MOST_UNSENT = 2
 
 
 class Shipper:
@@ -20,29 +24,36 @@ class Shipper:
         self._transfers = transfers
         self._reporter = reporter
         self._changed = threading.Condition()
-        self._waiting: int | None = None
+        self._waiting: dict[int, CheckpointSaved] = {}
+        self._best_step: int | None = None
         self._busy = False
-        self._unsent: int | None = None
+        # Those whose upload failed. Their folders are the only copies.
+        self._unsent: dict[int, CheckpointSaved] = {}
         threading.Thread(target=self._run, name="shipper", daemon=True).start()
 
-    def offer(self, step: int) -> None:
+    def offer(self, saved: CheckpointSaved) -> None:
         with self._changed:
-            superseded, self._waiting = self._waiting, step
+            superseded = [step for step in self._waiting if step not in (saved.step, saved.best_step)]
+            for step in superseded:
+                del self._waiting[step]
+            self._waiting[saved.step], self._best_step = saved, saved.best_step
             self._changed.notify_all()
-        if superseded is not None and superseded != step:
-            shutil.rmtree(self._folder.checkpoint(superseded), ignore_errors=True)
+        for step in superseded:
+            self._delete(step)
 
     def drain(self) -> None:
-        """Wait for the uploads, and give one that failed a last try: its folder is the only copy."""
+        """Wait for the uploads, and give those that failed a last try, newest first."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting is None and not self._busy)
-        if self._unsent is not None:
-            self._send(self._unsent)
+            self._changed.wait_for(lambda: not self._waiting and not self._busy)
+        for step in sorted(self._unsent, reverse=True):
+            if saved := self._unsent.get(step):
+                self._send(saved)
 
-    def ship(self, source: Path, kind: Literal["checkpoint", "result"], step: int) -> None:
-        manifest = Manifest(
-            kind=kind, step=step, files=self._transfers.upload_folder(source, manifest_folder(kind, step))
-        )
+    def ship(
+        self, source: Path, kind: Literal["checkpoint", "result"], step: int, best_step: int | None = None
+    ) -> None:
+        files = self._transfers.upload_folder(source, manifest_folder(kind, step))
+        manifest = Manifest(kind=kind, step=step, files=files, best_step=best_step)
         # The steps up to here are never run again, so their metrics must arrive before the checkpoint counts.
         self._reporter.flush()
         self._transfers.persist(lambda: self._server.commit(manifest))
@@ -50,24 +61,30 @@ class Shipper:
     def _run(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting is not None)
-                step, self._waiting, self._busy = self._waiting, None, True
-            assert step is not None
+                self._changed.wait_for(lambda: self._waiting)
+                saved, self._busy = self._waiting.pop(min(self._waiting)), True
             try:
-                self._send(step)
+                # A resume from this checkpoint will want the best one too.
+                if saved.best_step and (best := self._unsent.get(saved.best_step)):
+                    self._send(best)
+                self._send(saved)
             finally:
                 with self._changed:
                     self._busy = False
                     self._changed.notify_all()
 
-    def _send(self, step: int) -> None:
-        if self._unsent is not None and self._unsent != step:
-            shutil.rmtree(self._folder.checkpoint(self._unsent), ignore_errors=True)
-        self._unsent = step
+    def _send(self, saved: CheckpointSaved) -> None:
         try:
-            self.ship(self._folder.checkpoint(step), "checkpoint", step)
+            self.ship(self._folder.checkpoint(saved.step), "checkpoint", saved.step, saved.best_step)
         except (TuneyardError, OSError, ValueError) as error:
-            self._reporter.warn(f"The checkpoint of step {step} was not stored: {error}")
+            self._reporter.warn(f"The checkpoint of step {saved.step} was not stored: {error}")
+            self._unsent[saved.step] = saved
+            needless = sorted(step for step in self._unsent if step != self._best_step)[:-_MOST_UNSENT]
         else:
-            self._unsent = None
-            shutil.rmtree(self._folder.checkpoint(step), ignore_errors=True)
+            needless = [saved.step, *(step for step in self._unsent if step < saved.step and step != self._best_step)]
+        for step in needless:
+            self._unsent.pop(step, None)
+            self._delete(step)
+
+    def _delete(self, step: int) -> None:
+        shutil.rmtree(self._folder.checkpoint(step), ignore_errors=True)

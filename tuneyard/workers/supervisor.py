@@ -35,7 +35,7 @@ class Supervisor:
     def __init__(self, launch: Launch, trainer: TrainerProcess) -> None:
         self._trainer = trainer
         grant = launch.grant
-        secrets = [secret for secret in (grant.token, grant.hub_token, grant.wandb_key) if secret]
+        secrets = [secret for secret in (grant.token, grant.hub_token, *grant.secrets.values()) if secret]
         self._server = AttemptClient(launch.server_url, grant.token)
         self._reporter = Reporter(self._server, grant.heartbeat_seconds, secrets)
         self._run = AttemptRun(launch, trainer, self._server, self._reporter)

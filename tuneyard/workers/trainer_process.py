@@ -11,10 +11,12 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import cast
 
 from tuneyard.spec.events import Event, Failure
+from tuneyard.spec.worker import SecretVariable
 from tuneyard.spec.workfolder import SUPERVISED_VARIABLE, WorkFolder
 
 _POLL_SECONDS = 0.05
@@ -23,7 +25,7 @@ _LINE_BYTES = 16_384
 
 def _command(folder: WorkFolder, ranks: int) -> list[str]:
     program = ["-m", "tuneyard.training", str(folder.root)]
-    if ranks == 1:
+    if ranks <= 1:
         return [sys.executable, *program]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -36,16 +38,16 @@ class TrainerProcess:
         """A one-device trainer is started at once, and imports its libraries while it waits for `start`."""
         self.folder = folder
         self._ranks = ranks
-        self._environment = environment
+        self.device_environment = environment
         self._last_lines: deque[str] = deque(maxlen=60)
         self._process = self._spawn(["--wait"], {}) if ranks == 1 else None
 
-    def _spawn(self, flags: list[str], secrets: dict[str, str]) -> subprocess.Popen[bytes]:
+    def _spawn(self, flags: list[str], secrets: Mapping[SecretVariable, str]) -> subprocess.Popen[bytes]:
         settings = {SUPERVISED_VARIABLE: "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
         return subprocess.Popen(
             _command(self.folder, self._ranks) + flags,
             cwd=self.folder.root.parent,
-            env=os.environ | self._environment | secrets | settings,
+            env=os.environ | self.device_environment | dict(secrets.items()) | settings,
             stdin=subprocess.PIPE,  # Its end tells every rank that we have died.
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -53,14 +55,20 @@ class TrainerProcess:
             start_new_session=True,
         )
 
-    def start(self, secrets: dict[str, str], on_output: Callable[[str], None]) -> None:
+    def start(self, secrets: Mapping[SecretVariable, str], on_output: Callable[[str], None]) -> None:
         self.folder.events.touch()
         if not self._wake(secrets):
             self._process = self._spawn([], secrets)
         self._reader = threading.Thread(target=self._read_output, args=[on_output], name="output", daemon=True)
         self._reader.start()
 
-    def _wake(self, secrets: dict[str, str]) -> bool:
+    def die_first_when_memory_runs_out(self) -> None:
+        """Linux otherwise kills the largest process, which may be another team's training."""
+        assert self._process is not None
+        with contextlib.suppress(OSError):
+            Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("1000")
+
+    def _wake(self, secrets: Mapping[SecretVariable, str]) -> bool:
         if self._process is None or self._process.poll() is not None:
             return False
         assert self._process.stdin is not None
@@ -113,12 +121,12 @@ class TrainerProcess:
         """For a trainer that exited without saying why."""
         assert self._process is not None
         code = self._process.returncode
+        program = "trainer" if self._ranks else "export"
         if code == -signal.SIGKILL:
-            message = (
-                "The trainer was killed, most likely because the machine ran out of memory. "
-                "If it happens again, lower training.max_tokens or choose a smaller model."
-            )
+            fix = "lower training.max_tokens or choose a smaller model" if self._ranks else "add a worker with more RAM"
+            cause = f"The {program} was killed, most likely because the machine ran out of memory."
+            message = f"{cause} If it happens again, {fix}."
         else:
             how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
-            message = f"The trainer crashed with {how}. Its last output may say why; check the worker's drivers."
+            message = f"The {program} crashed with {how}. Its last output may say why; check the worker's drivers."
         return Failure(code="trainer_died", message=message, traceback="\n".join(self._last_lines) or None, retry=True)

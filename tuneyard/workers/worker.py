@@ -10,13 +10,15 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from tuneyard.client.worker import WorkerClient
 from tuneyard.spec.errors import TuneyardError, UnavailableError, UserError
 from tuneyard.spec.liveness import mark_alive
 from tuneyard.spec.worker import Grant, Registration, WorkerReply, WorkerState
 from tuneyard.workers.attempt import Launch
 from tuneyard.workers.celery import start_consuming
-from tuneyard.workers.devices import CpuSlots, Devices
+from tuneyard.workers.devices import CpuSlots, Devices, beside_training
 from tuneyard.workers.model_cache import ModelCache
 from tuneyard.workers.model_folders import ModelFolders
 from tuneyard.workers.supervisor_process import SupervisorProcess
@@ -115,10 +117,13 @@ class Worker:
         self._reap()
         ours = {index for running in self._running.values() for index in running.devices}
         folder_models = [model.ref for model in self._folders.scan() if model.ref.key not in self._refused_models]
+        ram = psutil.virtual_memory()
         return WorkerState(
             instance=self._instance,
             devices=self._devices.survey(ours),
             models=folder_models + self._cache.models(),
+            ram_gib=ram.total / 2**30,
+            free_ram_gib=ram.available / 2**30,
             running=list(self._running),
             stopping=self.stop_requests > 0,
         )
@@ -158,7 +163,7 @@ class Worker:
                 logger.info("Did not start %s: %s", attempt_id, error)
 
     def _new_supervisor(self, devices: list[int]) -> SupervisorProcess:
-        environment = self._devices.environment(devices)
+        environment = self._devices.environment(devices) if devices else beside_training()
         return SupervisorProcess(self._config.home / "attempts", devices, environment, self._home_lock.fileno())
 
     def _keep_spare(self, state: WorkerState) -> None:
@@ -191,7 +196,7 @@ class Worker:
             stop_seconds=self._config.stop_seconds,
         )
         supervisor.send(launch)
-        logger.info("Started %s (%s) for %s", grant.attempt_id, grant.kind, grant.job_id)
+        logger.info("Started %s (%s) for %s", grant.attempt_id, grant.kind, grant.work_id)
 
     def _reap(self) -> None:
         for attempt_id in [key for key, supervisor in self._running.items() if not supervisor.alive]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from django.db.models import QuerySet
+from django.db.models import IntegerField, QuerySet
+from django.db.models.fields.json import KT
+from django.db.models.functions import Cast
 from django.http import HttpResponse, StreamingHttpResponse
 from django.shortcuts import get_object_or_404
-from django.utils.http import content_disposition_header
-from django.utils.text import slugify
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from pydantic import Field
@@ -16,23 +16,27 @@ from tuneyard.api.base import reply
 from tuneyard.api.native import schemas
 from tuneyard.api.native.base import TeamView, whole_list
 from tuneyard.api.native.openapi import PAGING, query_parameters
-from tuneyard.api.native.stream import event_stream
-from tuneyard.jobs import archives, checkpoints, events, previews, states
-from tuneyard.jobs.models import Checkpoint, Job
+from tuneyard.api.native.work import IDEMPOTENCY_KEY, After, WorkView
+from tuneyard.jobs import checkpoints, events, machine_samples, previews, states
+from tuneyard.jobs.models import Job
 from tuneyard.jobs.submission import submit
-from tuneyard.platform.streaming import stream
-from tuneyard.spec.base import Message, parse
-from tuneyard.spec.errors import ConflictError
+from tuneyard.spec.base import Message
+from tuneyard.spec.events import Scored
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.preflight import Preflight
 
 
-class After(Message):
-    after: int = Field(0, ge=0, lt=2**63)
-    """Only the events with a higher number."""
+class RolloutQuery(Message):
+    step: int | None = Field(None, ge=0, lt=2**31)
+    """Only this step's."""
 
 
-class JobView(TeamView):
+class MachineQuery(Message):
+    points: int = Field(500, ge=1, le=10_000)
+    """A longer series is thinned evenly to at most this many."""
+
+
+class JobView(WorkView):
     @property
     def jobs(self) -> QuerySet[Job]:
         return self.actor.team.jobs.select_related("model").prefetch_related("inputs__reading")
@@ -40,12 +44,6 @@ class JobView(TeamView):
     @property
     def job(self) -> Job:
         return get_object_or_404(self.jobs, pk=self.kwargs["id"])
-
-    def artifacts(self, checkpoint: Checkpoint) -> list[schemas.Artifact]:
-        return [
-            schemas.Artifact(**dict(file), url=self.request.build_absolute_uri(url))
-            for file, url in checkpoints.signed_files(checkpoint)
-        ]
 
 
 class Jobs(JobView):
@@ -56,13 +54,13 @@ class Jobs(JobView):
 
     @extend_schema(
         operation_id="create_job",
-        parameters=[OpenApiParameter("Idempotency-Key", str, "header", description="A repeat returns the same job.")],
+        parameters=[IDEMPOTENCY_KEY],
         request=JobSpec,
         responses={201: schemas.Job},
     )
     def post(self, request: Request) -> HttpResponse:
         """Submit a job. Only `model` and `datasets` are required."""
-        job = submit(self.actor, self.body(JobSpec), request.headers.get("Idempotency-Key", ""))
+        job = submit(self.actor, self.body(JobSpec), self.idempotency_key)
         return reply(schemas.Job.of(job), 201)
 
 
@@ -112,19 +110,51 @@ class Resume(ActionView):
 class Metrics(JobView):
     @extend_schema(operation_id="list_metrics", parameters=PAGING, responses=schemas.Page[schemas.StepMetrics])
     def get(self, request: Request, id: str) -> HttpResponse:
-        """One entry for each training step, in order."""
+        """One entry for each training step, or for every `logging_steps` of them, in order."""
         return self.page(self.job.events.filter(type="step"), events.as_metrics, "number", 1000)
+
+
+class Scores(JobView):
+    @extend_schema(operation_id="list_scores", parameters=PAGING, responses=schemas.Page[Scored])
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """The evaluations during training, by step. Step 0 is the model that the job started with."""
+        scores = self.job.events.filter(type="score").annotate(step=Cast(KT("data__step"), IntegerField()))
+        return self.page(scores, lambda event: Scored(**event.data), "step", 1000)
+
+
+class Rollouts(JobView):
+    @extend_schema(
+        operation_id="list_rollouts",
+        parameters=[*PAGING, *query_parameters(RolloutQuery)],
+        responses=schemas.Page[schemas.Rollouts],
+    )
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """Some of each GRPO step's prompts, with their replies and rewards, by step."""
+        stored, step = self.job.rollouts.all(), self.query(RolloutQuery).step
+        return self.page(stored if step is None else stored.filter(step=step), schemas.Rollouts.copying, "step", 10)
+
+
+class Machine(JobView):
+    @extend_schema(
+        operation_id="list_machine_samples",
+        parameters=query_parameters(MachineQuery),
+        responses=schemas.Page[schemas.MachineSample],
+    )
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """The load on the job's GPUs and its machine over the whole job, oldest first."""
+        samples = machine_samples.thinned(self.job, self.query(MachineQuery).points)
+        return whole_list(schemas.MachineSample(**sample) for sample in samples)
 
 
 class Events(JobView):
     @extend_schema(
         operation_id="list_events",
         parameters=[*PAGING, *query_parameters(After)],
-        responses=schemas.Page[schemas.JobEvent],
+        responses=schemas.Page[schemas.WorkEvent],
     )
     def get(self, request: Request, id: str) -> HttpResponse:
-        """The job's history, in order: statuses, phases, log lines, steps and checkpoints."""
-        return self.page(self.job.events.filter(number__gt=self.query(After).after), events.as_dict, "number", 1000)
+        """The job's history, in order: statuses, phases, log lines, steps, scores and checkpoints."""
+        return self.history(self.job)
 
 
 class Stream(JobView):
@@ -135,28 +165,27 @@ class Stream(JobView):
     )
     def get(self, request: Request, id: str) -> StreamingHttpResponse:
         """The same events as server-sent events, until the job ends. `Last-Event-ID` resumes."""
-        last_seen = request.headers.get("Last-Event-ID")
-        start = parse(After, {"after": last_seen}) if last_seen else self.query(After)
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingHttpResponse(
-            event_stream(self.job.id, start.after), content_type="text/event-stream", headers=headers
-        )
+        return self.follow(self.job)
 
 
 class Checkpoints(JobView):
     @extend_schema(operation_id="list_checkpoints", parameters=PAGING, responses=schemas.Page[schemas.Checkpoint])
     def get(self, request: Request, id: str) -> HttpResponse:
         """The checkpoints in storage, oldest first."""
-        stored = self.job.checkpoints.filter(kind="checkpoint").select_related("attempt")
-        return self.page(stored, lambda row: schemas.Checkpoint.copying(row, files=self.artifacts(row)), "created_at")
+        job = self.job
+        stored, best = job.checkpoints.filter(kind="checkpoint").select_related("attempt"), checkpoints.best_of(job)
+        return self.page(
+            stored,
+            lambda row: schemas.Checkpoint.copying(row, is_best=row == best, files=self.artifacts(row)),
+            "created_at",
+        )
 
 
 class Artifacts(JobView):
     @extend_schema(operation_id="list_artifacts", responses=schemas.Page[schemas.Artifact])
     def get(self, request: Request, id: str) -> HttpResponse:
         """The result's files; none until the job has succeeded."""
-        result = checkpoints.result_of(self.job)
-        return whole_list(self.artifacts(result) if result else [])
+        return whole_list(self.result_files(self.job))
 
 
 class Download(JobView):
@@ -168,15 +197,6 @@ class Download(JobView):
     def get(self, request: Request, id: str) -> StreamingHttpResponse:
         """The result as one zip file."""
         job = self.job
-        name = slugify(job.name)[:80] or job.id
         if checkpoint_id := request.query_params.get("checkpoint"):
-            checkpoint = get_object_or_404(job.checkpoints, pk=events.storable(checkpoint_id))
-            name += f"-step-{checkpoint.step}"
-        elif result := checkpoints.result_of(job):
-            checkpoint = result
-        else:
-            raise ConflictError(f"Only a job that has succeeded has a result, and this job's status is {job.status}.")
-        headers = {"Content-Disposition": content_disposition_header(True, f"{name}.zip")}
-        return StreamingHttpResponse(
-            stream(archives.zip_chunks(checkpoint, name)), content_type="application/zip", headers=headers
-        )
+            return self.download(job, get_object_or_404(job.checkpoints, pk=events.storable(checkpoint_id)))
+        return self.download(job)

@@ -33,7 +33,7 @@ class ModelSchemas(PydanticExtension):
         return re.sub(r"Page\[(\w+)\]", r"\1Page", super().get_name(auto_schema, direction))
 
     def map_serializer(self, auto_schema: AutoSchema, direction: Any) -> dict[str, Any]:
-        """In validation mode, since the other leaves out write-only fields such as the W&B key."""
+        """In validation mode, since the other leaves out write-only fields such as a tracker's key."""
         schema: dict[str, Any] = self.target.model_json_schema(ref_template="#/components/schemas/{model}")
         for name, part in schema.pop("$defs", {}).items():
             auto_schema.registry.register_on_missing(ResolvedComponent(name, ResolvedComponent.SCHEMA, part, name))

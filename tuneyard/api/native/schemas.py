@@ -3,13 +3,14 @@
 from datetime import datetime
 from typing import Any, Generic, Literal, Self, TypeVar
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from tuneyard.jobs import models
 from tuneyard.jobs.datasets import uploads
 from tuneyard.spec.base import Message
 from tuneyard.spec.dataset import DataReport, ReadOptions
-from tuneyard.spec.events import Evaluated
+from tuneyard.spec.events import Evaluated, Machine, RolloutGroup
+from tuneyard.spec.export import ExportSpec
 from tuneyard.spec.job import HubDataset, JobSpec
 from tuneyard.spec.manifest import StoredFile
 from tuneyard.spec.preflight import Preflight, TokenView
@@ -130,7 +131,7 @@ class RowTokens(TokenView):
     line: int
 
 
-class JobError(Message):
+class WorkError(Message):
     code: str
     message: str
     traceback: str | None = None
@@ -159,10 +160,15 @@ class Job(FromRow):
     total_steps: int | None
     seconds_left: float | None
     latest_metrics: dict[str, float]
-    error: JobError | None
+    error: WorkError | None
     preflight: Preflight | None
     evaluation: Evaluated | None
-    tracker_url: str | None
+    """The verdict."""
+    stopped_early: bool
+    start_checkpoint: str | None
+    """What `start_from` was pinned to."""
+    tracker_urls: dict[str, str]
+    """The job's run on `wandb` and on `swanlab`."""
     spec: JobSpec
     """With every default filled in."""
     created_at: datetime
@@ -179,8 +185,11 @@ class Job(FromRow):
             )
             for item in row.inputs.all()
         ]
-        texts = {name: getattr(row, name) or None for name in ("phase", "waiting_reason", "method", "tracker_url")}
-        return cls.copying(row, model=row.model.name, model_revision=row.model.revision, data=data, **texts)
+        texts = {name: getattr(row, name) or None for name in ("phase", "waiting_reason", "method")}
+        model = {"model": row.model.name, "model_revision": row.model.revision}
+        return cls.copying(
+            row, data=data, start_checkpoint=row.start_adapter_id or row.base_weights_id, **model, **texts
+        )
 
 
 class StepMetrics(Message):
@@ -194,14 +203,26 @@ class StepMetrics(Message):
     loss: float
 
 
-class JobEvent(Message):
+class Rollouts(FromRow):
+    step: int
+    groups: list[RolloutGroup]
+
+
+class MachineSample(Message):
+    time: float
+    """Unix seconds on the worker's clock."""
+    host: dict[str, float] = Field(description=Machine.model_fields["host"].description)
+    gpus: list[dict[str, float]] = Field(description=Machine.model_fields["gpus"].description)
+
+
+class WorkEvent(Message):
     """The further keys depend on `type`."""
 
     model_config = ConfigDict(extra="allow")
 
     number: int
     time: float
-    type: Literal["status", "waiting", "phase", "log", "plan", "step", "checkpoint", "evaluation", "tracker"]
+    type: Literal["status", "waiting", "phase", "log", "plan", "step", "score", "checkpoint", "evaluation", "tracker"]
 
 
 class Artifact(StoredFile):
@@ -213,5 +234,45 @@ class Checkpoint(FromRow):
     id: str
     step: int
     size: int
+    is_best: bool
+    """With early stopping: it has scored best so far."""
     files: list[Artifact]
     created_at: datetime
+
+
+class ExportedFrom(Message):
+    job: str
+    checkpoint: str | None
+    """Empty once that checkpoint has been deleted."""
+    step: int
+    weight: float
+
+
+class Export(FromRow):
+    id: str
+    name: str
+    status: Literal["queued", "running", "succeeded", "failed", "cancelled"]
+    waiting_reason: str | None
+    progress: float
+    """From 0 to 1."""
+    doing: str | None
+    error: WorkError | None
+    difference: float | None
+    """Mean difference in a token's log-probability, between the export loaded afresh and its checkpoints."""
+    hub_url: str | None
+    sources: list[ExportedFrom]
+    files: list[Artifact]
+    """None until it has succeeded."""
+    spec: ExportSpec
+    created_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+
+    @classmethod
+    def of(cls, row: models.Export, files: list[Artifact]) -> Self:
+        sources = [
+            ExportedFrom(job=item.job_id, checkpoint=item.checkpoint_id, step=item.step, weight=item.weight)
+            for item in row.sources.all()
+        ]
+        texts = {name: getattr(row, name) or None for name in ("waiting_reason", "doing", "hub_url")}
+        return cls.copying(row, sources=sources, files=files, **texts)

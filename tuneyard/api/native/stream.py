@@ -1,4 +1,4 @@
-"""A job's events as server-sent events."""
+"""The events of a job or an export as server-sent events."""
 
 import asyncio
 import json
@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from tuneyard.jobs import events
-from tuneyard.jobs.models import Event, Job
+from tuneyard.jobs.models import kind_of
 from tuneyard.platform.streaming import off_loop, release_request_connection, shutting_down
 
 POLL_SECONDS = 0.3
@@ -16,19 +16,19 @@ KEEP_ALIVE_SECONDS = 15
 _BATCH = 500
 
 
-def _read(job_id: str, after: int) -> tuple[list[dict[str, Any]], bool]:
-    # The status comes first: every event of a job that has ended is then sure to be visible.
-    status, last_event = Job.objects.values_list("status", "last_event").get(pk=job_id)
-    newer = Event.objects.filter(job_id=job_id, number__gt=after).order_by("number")
-    return [events.as_dict(event) for event in newer[:_BATCH]] if last_event > after else [], status in Job.ENDED
+def _read(work_id: str, after: int) -> tuple[list[dict[str, Any]], bool]:
+    # The status comes first: every event of work that has ended is then sure to be visible.
+    work = kind_of(work_id).objects.only("status", "last_event").get(pk=work_id)
+    newer = work.events.filter(number__gt=after).order_by("number")
+    return [events.as_dict(event) for event in newer[:_BATCH]] if work.last_event > after else [], work.has_ended
 
 
-async def event_stream(job_id: str, after: int) -> AsyncIterator[str]:
+async def event_stream(work_id: str, after: int) -> AsyncIterator[str]:
     await release_request_connection()
     yield "retry: 1000\n\n"
     sent_at = time.monotonic()
     while not shutting_down.is_set():
-        batch, ended = await off_loop(partial(_read, job_id, after))
+        batch, ended = await off_loop(partial(_read, work_id, after))
         if batch:
             after, sent_at = batch[-1]["number"], time.monotonic()
             yield "".join(

@@ -1,6 +1,6 @@
 from django.urls import path
 
-from tuneyard.api.native import datasets, jobs, resources, uploads
+from tuneyard.api.native import datasets, exports, jobs, resources, rewards, uploads
 
 urlpatterns = [
     path("regions", resources.Regions.as_view()),
@@ -25,9 +25,20 @@ urlpatterns = [
     path("jobs/<str:id>/pause", jobs.Pause.as_view()),
     path("jobs/<str:id>/resume", jobs.Resume.as_view()),
     path("jobs/<str:id>/metrics", jobs.Metrics.as_view()),
+    path("jobs/<str:id>/scores", jobs.Scores.as_view()),
+    path("jobs/<str:id>/rollouts", jobs.Rollouts.as_view()),
+    path("jobs/<str:id>/machine", jobs.Machine.as_view()),
     path("jobs/<str:id>/events", jobs.Events.as_view()),
     path("jobs/<str:id>/stream", jobs.Stream.as_view()),
     path("jobs/<str:id>/checkpoints", jobs.Checkpoints.as_view()),
     path("jobs/<str:id>/artifacts", jobs.Artifacts.as_view()),
     path("jobs/<str:id>/download", jobs.Download.as_view()),
+    path("rewards/test", rewards.RewardTest.as_view()),
+    path("exports", exports.Exports.as_view()),
+    path("exports/<str:id>", exports.ExportDetail.as_view()),
+    path("exports/<str:id>/cancel", exports.Cancel.as_view()),
+    path("exports/<str:id>/events", exports.Events.as_view()),
+    path("exports/<str:id>/stream", exports.Stream.as_view()),
+    path("exports/<str:id>/artifacts", exports.Artifacts.as_view()),
+    path("exports/<str:id>/download", exports.Download.as_view()),
 ]

@@ -129,6 +129,17 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Rollout",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("step", models.PositiveIntegerField()),
+                ("groups", models.JSONField()),
+            ],
+            options={
+                "ordering": ["step"],
+            },
+        ),
+        migrations.CreateModel(
             name="Storage",
             fields=[
                 (
@@ -211,6 +222,8 @@ class Migration(migrations.Migration):
                 ("instance", models.CharField(max_length=200)),
                 ("devices", models.JSONField(default=list)),
                 ("model_keys", models.JSONField(default=list)),
+                ("ram_gib", models.FloatField(default=0, verbose_name="RAM (GiB)")),
+                ("free_ram_gib", models.FloatField(default=0, verbose_name="free RAM (GiB)")),
                 ("last_seen_at", models.DateTimeField(null=True)),
             ],
         ),
@@ -284,6 +297,31 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="Checkpoint",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("ckpt",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("kind", models.CharField(max_length=16)),
+                ("step", models.PositiveIntegerField()),
+                ("stored_manifest", models.JSONField()),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                (
+                    "attempt",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="checkpoints", to="jobs.attempt"
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
             name="Dataset",
             fields=[
                 ("claim", models.CharField(blank=True, max_length=32)),
@@ -338,30 +376,13 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
-            name="Job",
+            name="Export",
             fields=[
-                ("claim", models.CharField(blank=True, max_length=32)),
-                ("claim_due_at", models.DateTimeField(default=django.utils.timezone.now)),
-                ("claim_count", models.PositiveIntegerField(default=0)),
-                ("validation_progress", models.FloatField(default=0)),
-                (
-                    "id",
-                    models.CharField(
-                        default=functools.partial(tuneyard.platform.tokens.new_id, *("job",), **{}),
-                        editable=False,
-                        max_length=32,
-                        primary_key=True,
-                        serialize=False,
-                    ),
-                ),
                 ("name", models.CharField(max_length=200)),
                 ("idempotency_key", models.CharField(blank=True, max_length=255)),
                 ("request_sha256", models.CharField(max_length=64)),
                 ("spec_version", models.PositiveSmallIntegerField(default=1)),
                 ("stored_spec", models.JSONField()),
-                ("method", models.CharField(blank=True, max_length=16)),
-                ("gpus", models.PositiveSmallIntegerField()),
-                ("encrypted_wandb_key", models.TextField(blank=True)),
                 (
                     "status",
                     models.CharField(
@@ -382,30 +403,187 @@ class Migration(migrations.Migration):
                 ("waiting_reason", models.TextField(blank=True)),
                 ("not_before", models.DateTimeField(null=True)),
                 ("failure_count", models.PositiveSmallIntegerField(default=0)),
+                ("error", models.JSONField(null=True)),
+                ("last_event", models.BigIntegerField(default=0)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("started_at", models.DateTimeField(null=True)),
+                ("ended_at", models.DateTimeField(null=True)),
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("export",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("ram_gib", models.FloatField()),
+                ("progress", models.FloatField(default=0)),
+                ("doing", models.TextField(blank=True)),
+                ("difference", models.FloatField(null=True)),
+                ("hub_url", models.CharField(blank=True, max_length=1000)),
+                (
+                    "base_weights",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="%(class)ss_based_on",
+                        to="jobs.checkpoint",
+                    ),
+                ),
+                (
+                    "created_by",
+                    models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to=settings.AUTH_USER_MODEL),
+                ),
+                (
+                    "team",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="%(class)ss", to="platform.team"
+                    ),
+                ),
+            ],
+            options={
+                "abstract": False,
+            },
+        ),
+        migrations.AddField(
+            model_name="checkpoint",
+            name="export",
+            field=models.ForeignKey(
+                null=True, on_delete=django.db.models.deletion.CASCADE, related_name="%(class)ss", to="jobs.export"
+            ),
+        ),
+        migrations.AddField(
+            model_name="attempt",
+            name="export",
+            field=models.ForeignKey(
+                null=True, on_delete=django.db.models.deletion.CASCADE, related_name="%(class)ss", to="jobs.export"
+            ),
+        ),
+        migrations.CreateModel(
+            name="Job",
+            fields=[
+                ("claim", models.CharField(blank=True, max_length=32)),
+                ("claim_due_at", models.DateTimeField(default=django.utils.timezone.now)),
+                ("claim_count", models.PositiveIntegerField(default=0)),
+                ("validation_progress", models.FloatField(default=0)),
+                ("name", models.CharField(max_length=200)),
+                ("idempotency_key", models.CharField(blank=True, max_length=255)),
+                ("request_sha256", models.CharField(max_length=64)),
+                ("spec_version", models.PositiveSmallIntegerField(default=1)),
+                ("stored_spec", models.JSONField()),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("validating", "Validating"),
+                            ("queued", "Queued"),
+                            ("running", "Running"),
+                            ("paused", "Paused"),
+                            ("succeeded", "Succeeded"),
+                            ("failed", "Failed"),
+                            ("cancelled", "Cancelled"),
+                        ],
+                        default="validating",
+                        max_length=16,
+                    ),
+                ),
+                ("phase", models.CharField(blank=True, max_length=32)),
+                ("waiting_reason", models.TextField(blank=True)),
+                ("not_before", models.DateTimeField(null=True)),
+                ("failure_count", models.PositiveSmallIntegerField(default=0)),
+                ("error", models.JSONField(null=True)),
+                ("last_event", models.BigIntegerField(default=0)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("started_at", models.DateTimeField(null=True)),
+                ("ended_at", models.DateTimeField(null=True)),
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("job",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("method", models.CharField(blank=True, max_length=16)),
+                ("gpus", models.PositiveSmallIntegerField()),
+                ("encrypted_tracker_keys", models.JSONField(default=dict)),
+                ("tracker_urls", models.JSONField(default=dict)),
                 ("step", models.PositiveIntegerField(default=0)),
                 ("total_steps", models.PositiveIntegerField(null=True)),
                 ("seconds_per_step", models.FloatField(null=True)),
                 ("latest_metrics", models.JSONField(default=dict)),
                 ("preflight", models.JSONField(null=True)),
                 ("evaluation", models.JSONField(null=True)),
-                ("error", models.JSONField(null=True)),
-                ("tracker_url", models.CharField(blank=True, max_length=1000)),
-                ("last_event", models.BigIntegerField(default=0)),
-                ("created_at", models.DateTimeField(auto_now_add=True)),
-                ("started_at", models.DateTimeField(null=True)),
-                ("ended_at", models.DateTimeField(null=True)),
+                (
+                    "base_weights",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="%(class)ss_based_on",
+                        to="jobs.checkpoint",
+                    ),
+                ),
                 (
                     "created_by",
                     models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to=settings.AUTH_USER_MODEL),
                 ),
                 ("gpu_type", models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.gputype")),
                 (
+                    "start_adapter",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="jobs_continuing",
+                        to="jobs.checkpoint",
+                    ),
+                ),
+                (
                     "team",
                     models.ForeignKey(
-                        on_delete=django.db.models.deletion.PROTECT, related_name="jobs", to="platform.team"
+                        on_delete=django.db.models.deletion.PROTECT, related_name="%(class)ss", to="platform.team"
                     ),
                 ),
             ],
+            options={
+                "abstract": False,
+            },
+        ),
+        migrations.CreateModel(
+            name="ExportSource",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("step", models.PositiveIntegerField()),
+                ("is_result", models.BooleanField()),
+                ("weight", models.FloatField()),
+                (
+                    "checkpoint",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.SET_NULL,
+                        related_name="export_sources",
+                        to="jobs.checkpoint",
+                    ),
+                ),
+                (
+                    "export",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="sources", to="jobs.export"
+                    ),
+                ),
+                (
+                    "job",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="export_sources", to="jobs.job"
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["pk"],
+            },
         ),
         migrations.CreateModel(
             name="Event",
@@ -416,52 +594,34 @@ class Migration(migrations.Migration):
                 ("type", models.CharField(max_length=32)),
                 ("data", models.JSONField()),
                 (
-                    "job",
+                    "export",
                     models.ForeignKey(
-                        db_index=False,
+                        null=True,
                         on_delete=django.db.models.deletion.CASCADE,
-                        related_name="events",
-                        to="jobs.job",
-                    ),
-                ),
-            ],
-        ),
-        migrations.CreateModel(
-            name="Checkpoint",
-            fields=[
-                (
-                    "id",
-                    models.CharField(
-                        default=functools.partial(tuneyard.platform.tokens.new_id, *("ckpt",), **{}),
-                        editable=False,
-                        max_length=32,
-                        primary_key=True,
-                        serialize=False,
-                    ),
-                ),
-                ("kind", models.CharField(max_length=16)),
-                ("step", models.PositiveIntegerField()),
-                ("stored_manifest", models.JSONField()),
-                ("created_at", models.DateTimeField(auto_now_add=True)),
-                (
-                    "attempt",
-                    models.ForeignKey(
-                        on_delete=django.db.models.deletion.CASCADE, related_name="checkpoints", to="jobs.attempt"
+                        related_name="%(class)ss",
+                        to="jobs.export",
                     ),
                 ),
                 (
                     "job",
                     models.ForeignKey(
-                        on_delete=django.db.models.deletion.CASCADE, related_name="checkpoints", to="jobs.job"
+                        null=True, on_delete=django.db.models.deletion.CASCADE, related_name="%(class)ss", to="jobs.job"
                     ),
                 ),
             ],
         ),
         migrations.AddField(
+            model_name="checkpoint",
+            name="job",
+            field=models.ForeignKey(
+                null=True, on_delete=django.db.models.deletion.CASCADE, related_name="%(class)ss", to="jobs.job"
+            ),
+        ),
+        migrations.AddField(
             model_name="attempt",
             name="job",
             field=models.ForeignKey(
-                on_delete=django.db.models.deletion.CASCADE, related_name="attempts", to="jobs.job"
+                null=True, on_delete=django.db.models.deletion.CASCADE, related_name="%(class)ss", to="jobs.job"
             ),
         ),
         migrations.CreateModel(
@@ -489,6 +649,24 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="MachineSample",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("number", models.PositiveIntegerField()),
+                ("time", models.DateTimeField()),
+                ("data", models.JSONField()),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="machine_samples",
+                        to="jobs.job",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
             name="ModelDescription",
             fields=[
                 (
@@ -510,6 +688,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="job",
+            name="model",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.modelversion"),
+        ),
+        migrations.AddField(
+            model_name="export",
             name="model",
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.modelversion"),
         ),
@@ -550,6 +733,18 @@ class Migration(migrations.Migration):
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.region"),
         ),
         migrations.AddField(
+            model_name="export",
+            name="region",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.region"),
+        ),
+        migrations.AddField(
+            model_name="rollout",
+            name="job",
+            field=models.ForeignKey(
+                db_index=False, on_delete=django.db.models.deletion.CASCADE, related_name="rollouts", to="jobs.job"
+            ),
+        ),
+        migrations.AddField(
             model_name="storage",
             name="bucket",
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.bucket"),
@@ -568,6 +763,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="job",
+            name="storage",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.storage"),
+        ),
+        migrations.AddField(
+            model_name="export",
             name="storage",
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.storage"),
         ),
@@ -630,11 +830,45 @@ class Migration(migrations.Migration):
         ),
         migrations.AddConstraint(
             model_name="event",
+            constraint=models.CheckConstraint(
+                condition=models.Q(
+                    models.Q(("export__isnull", False), ("job", None)),
+                    models.Q(("export", None), ("job__isnull", False)),
+                    _connector="OR",
+                ),
+                name="one_owner_a_event",
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="event",
             constraint=models.UniqueConstraint(fields=("job", "number"), name="one_event_a_number"),
+        ),
+        migrations.AddConstraint(
+            model_name="event",
+            constraint=models.UniqueConstraint(fields=("export", "number"), name="one_export_event_a_number"),
+        ),
+        migrations.AddConstraint(
+            model_name="checkpoint",
+            constraint=models.CheckConstraint(
+                condition=models.Q(
+                    models.Q(("export__isnull", False), ("job", None)),
+                    models.Q(("export", None), ("job__isnull", False)),
+                    _connector="OR",
+                ),
+                name="one_owner_a_checkpoint",
+            ),
         ),
         migrations.AddConstraint(
             model_name="checkpoint",
             constraint=models.UniqueConstraint(fields=("attempt", "kind", "step"), name="one_commit_a_checkpoint"),
+        ),
+        migrations.AddConstraint(
+            model_name="machinesample",
+            constraint=models.UniqueConstraint(fields=("job", "number"), name="one_machine_sample_a_number"),
+        ),
+        migrations.AddConstraint(
+            model_name="rollout",
+            constraint=models.UniqueConstraint(fields=("job", "step"), name="one_rollout_a_step"),
         ),
         migrations.AddConstraint(
             model_name="storage",
@@ -657,6 +891,22 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.AddIndex(
+            model_name="export",
+            index=models.Index(fields=["team", "-created_at"], name="jobs_export_team_id_6d771b_idx"),
+        ),
+        migrations.AddIndex(
+            model_name="export",
+            index=models.Index(fields=["status", "created_at"], name="jobs_export_status_7dc71b_idx"),
+        ),
+        migrations.AddConstraint(
+            model_name="export",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("idempotency_key", ""), _negated=True),
+                fields=("team", "idempotency_key"),
+                name="one_export_an_idempotency_key",
+            ),
+        ),
+        migrations.AddIndex(
             model_name="dataset",
             index=models.Index(fields=["team", "-created_at"], name="jobs_datase_team_id_3a3d29_idx"),
         ),
@@ -670,8 +920,25 @@ class Migration(migrations.Migration):
         ),
         migrations.AddConstraint(
             model_name="attempt",
+            constraint=models.CheckConstraint(
+                condition=models.Q(
+                    models.Q(("export__isnull", False), ("job", None)),
+                    models.Q(("export", None), ("job__isnull", False)),
+                    _connector="OR",
+                ),
+                name="one_owner_a_attempt",
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="attempt",
             constraint=models.UniqueConstraint(
                 condition=models.Q(("ended_at", None)), fields=("job",), name="one_live_attempt_a_job"
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="attempt",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("ended_at", None)), fields=("export",), name="one_live_attempt_an_export"
             ),
         ),
     ]

@@ -4,7 +4,7 @@ from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
-from tuneyard.platform.models import id_field
+from tuneyard.platform.models import Secret, User, id_field
 from tuneyard.spec.worker import CPU, ModelRef
 
 
@@ -67,6 +67,9 @@ class Worker(models.Model):
     # Each is a `spec.worker.Device` with its `gpu_type` added.
     devices = models.JSONField(default=list)
     model_keys = models.JSONField(default=list)
+    # The machine's own, which is what an export uses.
+    ram_gib = models.FloatField("RAM (GiB)", default=0)
+    free_ram_gib = models.FloatField("free RAM (GiB)", default=0)
     last_seen_at = models.DateTimeField(null=True)
 
     def __str__(self) -> str:
@@ -96,6 +99,10 @@ class ModelVersion(models.Model):
     @property
     def ref(self) -> ModelRef:
         return ModelRef.model_validate(self, from_attributes=True)
+
+    def hub_token(self, user: User) -> str | None:
+        """Only for a gated or private model: a public one must not depend on a token, or be shown one."""
+        return user.secret(Secret.Kind.HUB) if self.restricted else None
 
 
 class ModelDescription(models.Model):

@@ -19,6 +19,16 @@ class QueuedJob:
     """Ids of the workers on which an attempt failed. The fault may be the machine's, so others come first."""
 
 
+@dataclass(frozen=True)
+class QueuedExport:
+    id: str
+    region: str
+    ram_gib: float
+    model: ModelRef
+    not_before: datetime | None = None
+    failed_on: frozenset[str] = frozenset()
+
+
 @dataclass
 class Machine:
     """An online worker's devices of one type."""
@@ -32,11 +42,15 @@ class Machine:
     model_keys: set[str] = field(default_factory=set)
     fetching: set[str] = field(default_factory=set)
     """Keys of the models that it is downloading."""
+    ram_gib: float = 0
+    free_ram_gib: float = 0
+    is_training: bool = False
+    is_exporting: bool = False
 
 
 @dataclass(frozen=True)
 class Start:
-    job_id: str
+    work_id: str
     worker_id: str
     kind: AttemptKind
     devices: list[int]
@@ -45,22 +59,30 @@ class Start:
 
 @dataclass(frozen=True)
 class Wait:
-    job_id: str
+    work_id: str
     reason: str
 
 
-def plan(queue: list[QueuedJob], fleet: list[Machine], now: datetime) -> list[Start | Wait]:
-    """One decision for each job. `queue` is in order of precedence."""
+def plan(queue: list[QueuedJob | QueuedExport], fleet: list[Machine], now: datetime) -> list[Start | Wait]:
+    """One decision for each entry. `queue` is in order of precedence."""
     pools: dict[tuple[str, str], list[Machine]] = defaultdict(list)
+    regions: dict[str, list[Machine]] = defaultdict(list)
     for machine in fleet:
         copy = replace(machine, free=list(machine.free), fetching=set(machine.fetching))
         pools[machine.region, machine.gpu_type].append(copy)
-    return [_decide(job, pools[job.region, job.gpu_type], now) for job in queue]
+        regions[machine.region].append(copy)
+
+    def decide(work: QueuedJob | QueuedExport) -> Start | Wait:
+        if work.not_before and work.not_before > now:
+            return Wait(work.id, "Waiting a moment before the next attempt.")
+        if isinstance(work, QueuedExport):
+            return _place_export(work, regions[work.region])
+        return _place_job(work, pools[work.region, work.gpu_type])
+
+    return [decide(work) for work in queue]
 
 
-def _decide(job: QueuedJob, pool: list[Machine], now: datetime) -> Start | Wait:
-    if job.not_before and job.not_before > now:
-        return Wait(job.id, "Waiting a moment before the next attempt.")
+def _place_job(job: QueuedJob, pool: list[Machine]) -> Start | Wait:
     if not pool:
         return Wait(job.id, f"No {job.gpu_type} worker is online in {job.region}. The job starts when one is.")
     large_enough = [machine for machine in pool if machine.device_count >= job.gpus]
@@ -101,3 +123,37 @@ def _fetch(job: QueuedJob, machines: list[Machine], *, anywhere: bool) -> Start 
         return Wait(job.id, reason)
     machine.fetching.add(key)
     return Start(job.id, machine.worker_id, "fetch", [], reason)
+
+
+def _place_export(export: QueuedExport, machines: list[Machine]) -> Start | Wait:
+    """Beside training and with no device, but one at a time on a worker, and only where its RAM is free."""
+    key, where = export.model.key, f"online in {export.region}"
+    if not machines:
+        return Wait(export.id, f"No worker is {where}. The export starts when one is.")
+    with_model = [machine for machine in machines if export.model.source == "hub" or key in machine.model_keys]
+    if not with_model:
+        return Wait(export.id, f"No worker {where} has the model folder {export.model.name} as it was in training.")
+    ram = f"{export.ram_gib:.0f} GiB of RAM"
+    if not (large_enough := [machine for machine in with_model if machine.ram_gib >= export.ram_gib]):
+        return Wait(export.id, f"No worker {where} has both the model and the {ram} that the export takes.")
+    if not (available := [machine for machine in large_enough if not machine.is_exporting]):
+        return Wait(export.id, "Waiting for another export to finish. A worker runs one at a time.")
+
+    if ready := [machine for machine in available if machine.free_ram_gib >= export.ram_gib]:
+        chosen = min(
+            ready,
+            key=lambda item: (item.worker_id in export.failed_on, key not in item.model_keys, item.is_training),
+        )
+        for machine in _same_worker(chosen, machines):
+            machine.is_exporting = True
+        return Start(export.id, chosen.worker_id, "export", [], f"Starting on {chosen.name}.")
+
+    # Hold back a machine whose jobs have the memory, or later ones could keep the export waiting for ever.
+    if training := [machine for machine in available if machine.is_training]:
+        for machine in _same_worker(max(training, key=lambda item: item.free_ram_gib), machines):
+            machine.free = []
+    return Wait(export.id, f"Waiting for {ram} to come free on a worker in {export.region}.")
+
+
+def _same_worker(one: Machine, machines: list[Machine]) -> list[Machine]:
+    return [machine for machine in machines if machine.worker_id == one.worker_id]

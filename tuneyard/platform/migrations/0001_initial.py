@@ -198,7 +198,12 @@ class Migration(migrations.Migration):
                 (
                     "kind",
                     models.CharField(
-                        choices=[("wandb", "Weights & Biases key"), ("hub", "Hugging Face token")], max_length=16
+                        choices=[
+                            ("wandb", "Weights & Biases key"),
+                            ("swanlab", "SwanLab key"),
+                            ("hub", "Hugging Face token"),
+                        ],
+                        max_length=16,
                     ),
                 ),
                 ("encrypted_value", models.TextField()),

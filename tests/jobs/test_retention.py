@@ -1,0 +1,95 @@
+import pytest
+
+from tuneyard.jobs import retention
+
+
+@pytest.fixture
+def job_id(ada, machine):
+    return ada.validated_job()
+
+
+def folders_after_tidying(home, job_id):
+    retention.tidy(job_id)
+    return sorted(int(path.name.partition("-")[2]) for path in home.rglob("checkpoint-*"))
+
+
+def test_the_newest_checkpoints_and_an_upload_in_flight_are_kept(machine, job_id, home):
+    run = machine.take(job_id)
+    for step in (1, 2, 3):
+        run.commit("checkpoint", step)
+    run.store("checkpoint", 4)
+
+    assert folders_after_tidying(home, job_id) == [2, 3, 4]
+    run.finish("failed")
+    assert folders_after_tidying(home, job_id) == [2, 3]
+
+
+def test_a_job_that_fell_back_keeps_its_new_checkpoints_over_the_damaged_ones(machine, job_id):
+    first = machine.take(job_id)
+    for step in (8, 9):
+        first.commit("checkpoint", step)
+    first.finish("stopped")
+    second = machine.take(job_id)
+    second.commit("checkpoint", 3)
+    second.finish("stopped")
+
+    retention.tidy(job_id)
+
+    assert [checkpoint["step"] for checkpoint in machine.take(job_id).grant["checkpoints"]] == [3, 9]
+
+
+def test_the_best_checkpoint_is_kept_and_comes_with_a_resume_without_its_optimizer(ada, machine, job_id, home):
+    run = machine.take(job_id)
+    for step, best_step in [(1, 1), (2, 2), (3, 2), (4, 2), (5, 2)]:
+        run.commit("checkpoint", step, best_step=best_step)
+    run.finish("stopped")
+
+    assert folders_after_tidying(home, job_id) == [2, 4, 5]
+    listed = ada.call("GET", f"jobs/{job_id}/checkpoints")["results"]
+    assert [item["step"] for item in listed if item["is_best"]] == [2]
+    resumed = machine.take(job_id)
+    point = resumed.grant["checkpoints"][0]
+    assert (point["step"], point["best_step"]) == (5, 2)
+    assert resumed.weights(point["best_files"]) == {"adapter.safetensors": "step 02"}
+
+
+def test_an_earlier_best_is_kept_only_while_the_job_could_fall_back_to_it(ada, machine, job_id):
+    run = machine.take(job_id)
+    for step, best_step in [(1, 1), (2, 1), (3, 3)]:
+        run.commit("checkpoint", step, best_step=best_step)
+    assert list(ada.checkpoints(job_id)) == [1, 2, 3]
+
+    run.finish("failed")
+
+    assert list(ada.checkpoints(job_id)) == [2, 3]
+
+
+def test_a_best_checkpoint_that_is_stored_late_is_neither_swept_nor_taken_for_the_newest(ada, machine, job_id):
+    run = machine.take(job_id)
+    run.commit("checkpoint", 2, best_step=1)
+    late = run.store("checkpoint", 1, best_step=1)
+    retention.tidy(job_id)
+
+    run.call("POST", "commit", late)
+    run.finish("stopped")
+
+    assert ada.job(job_id)["step"] == 2
+    assert [point["step"] for point in machine.take(job_id).grant["checkpoints"]] == [2, 1]
+
+
+def test_a_checkpoint_is_kept_until_its_export_ends_and_for_a_job_that_started_from_it(ada, machine, job_id, home):
+    run = machine.take(job_id)
+    for step in (1, 2):
+        run.commit("checkpoint", step)
+    ids = ada.checkpoints(job_id)
+    export_id = ada.call("POST", "exports", {"sources": [{"id": ids[1]}]})["id"]
+    ada.call("POST", "jobs", ada.spec(start_from=ids[2]))
+    for step in (3, 4, 5):
+        run.commit("checkpoint", step)
+    assert folders_after_tidying(home, job_id) == [1, 2, 4, 5]
+
+    ada.call("POST", f"exports/{export_id}/cancel")
+
+    assert folders_after_tidying(home, export_id) == [2, 4, 5]
+    [source] = ada.call("GET", f"exports/{export_id}")["sources"]
+    assert source == {"job": job_id, "checkpoint": None, "step": 1, "weight": 1}

@@ -1,0 +1,34 @@
+import pytest
+
+from tuneyard.jobs.models import Job
+from tuneyard.platform.models import Secret
+
+each_tracker = pytest.mark.parametrize(
+    ("tracker", "variable"), [("wandb", "WANDB_API_KEY"), ("swanlab", "SWANLAB_API_KEY")]
+)
+
+
+@each_tracker
+def test_a_jobs_own_key_reaches_the_worker_and_nobody_else(ada, machine, tracker, variable):
+    ada.user.save_secret(Secret.Kind(tracker), "saved-key")
+    job_id = ada.validated_job(tracking={tracker: {"api_key": "key-of-this-job"}})
+    assert "key-of-this-job" not in str(Job.objects.values()) + str(ada.job(job_id))
+
+    run = machine.take(job_id)
+
+    assert run.grant["secrets"] == {variable: "key-of-this-job"}
+    assert "key-of-this-job" not in str(run.grant["task"])
+    run.finish("failed")
+    assert Job.objects.get().encrypted_tracker_keys == {}
+
+
+@each_tracker
+def test_a_saved_key_is_needed_and_is_sent_only_for_its_own_tracker(ada, machine, tracker, variable):
+    refusal = ada.refusal("POST", "jobs", ada.spec(tracking={tracker: {}}))
+    assert "account page" in refusal["fields"][f"tracking.{tracker}.api_key"]
+
+    for kind in Secret.Kind:
+        ada.user.save_secret(kind, f"saved-{kind}")
+
+    assert machine.take(ada.validated_job(tracking={tracker: {}})).grant["secrets"] == {variable: f"saved-{tracker}"}
+    assert machine.take(ada.validated_job()).grant["secrets"] == {}

@@ -1,0 +1,108 @@
+"""Exports: asking for one, following it, and getting its files."""
+
+from django.db.models import QuerySet
+from django.http import HttpResponse, StreamingHttpResponse
+from django.shortcuts import get_object_or_404
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
+from rest_framework.request import Request
+
+from tuneyard.api.base import reply
+from tuneyard.api.native import schemas
+from tuneyard.api.native.base import whole_list
+from tuneyard.api.native.openapi import PAGING, query_parameters
+from tuneyard.api.native.work import IDEMPOTENCY_KEY, After, WorkView
+from tuneyard.jobs import states
+from tuneyard.jobs.exports import submit_export
+from tuneyard.jobs.models import Export
+from tuneyard.spec.base import Message
+from tuneyard.spec.export import ExportSpec
+from tuneyard.spec.fields import Name
+
+
+class ExportQuery(Message):
+    job: Name | None = None
+    """Only the exports that have a source in this job."""
+
+
+class ExportView(WorkView):
+    @property
+    def exports(self) -> QuerySet[Export]:
+        return self.actor.team.exports.select_related("storage__bucket").prefetch_related("sources")
+
+    @property
+    def export(self) -> Export:
+        return get_object_or_404(self.exports, pk=self.kwargs["id"])
+
+    def present(self, export: Export) -> schemas.Export:
+        return schemas.Export.of(export, self.result_files(export))
+
+
+class Exports(ExportView):
+    @extend_schema(
+        operation_id="list_exports",
+        parameters=[*PAGING, *query_parameters(ExportQuery)],
+        responses=schemas.Page[schemas.Export],
+    )
+    def get(self, request: Request) -> HttpResponse:
+        """The team's exports, newest first."""
+        job_id = self.query(ExportQuery).job
+        return self.page(self.exports.filter(sources__job=job_id).distinct() if job_id else self.exports, self.present)
+
+    @extend_schema(
+        operation_id="create_export", parameters=[IDEMPOTENCY_KEY], request=ExportSpec, responses={201: schemas.Export}
+    )
+    def post(self, request: Request) -> HttpResponse:
+        """Queue an export. Only `sources` is required."""
+        return reply(self.present(submit_export(self.actor, self.body(ExportSpec), self.idempotency_key)), 201)
+
+
+class ExportDetail(ExportView):
+    @extend_schema(operation_id="get_export", responses=schemas.Export)
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """The export's status and progress, and its files once it has succeeded."""
+        return reply(self.present(self.export))
+
+
+class Cancel(ExportView):
+    @extend_schema(operation_id="cancel_export", request=None, responses=schemas.Export)
+    def post(self, request: Request, id: str) -> HttpResponse:
+        """End the export now. What it has already pushed to the Hub stays there."""
+        states.cancel(self.export.id)
+        return reply(self.present(self.export))
+
+
+class Events(ExportView):
+    @extend_schema(
+        operation_id="list_export_events",
+        parameters=[*PAGING, *query_parameters(After)],
+        responses=schemas.Page[schemas.WorkEvent],
+    )
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """The export's history, in order: statuses, phases and log lines."""
+        return self.history(self.export)
+
+
+class Stream(ExportView):
+    @extend_schema(
+        operation_id="stream_export_events",
+        parameters=query_parameters(After),
+        responses={(200, "text/event-stream"): OpenApiTypes.STR},
+    )
+    def get(self, request: Request, id: str) -> StreamingHttpResponse:
+        """The same events as server-sent events, until the export ends. `Last-Event-ID` resumes."""
+        return self.follow(self.export)
+
+
+class Artifacts(ExportView):
+    @extend_schema(operation_id="list_export_artifacts", responses=schemas.Page[schemas.Artifact])
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """The export's files; none until it has succeeded."""
+        return whole_list(self.result_files(self.export))
+
+
+class Download(ExportView):
+    @extend_schema(operation_id="download_export", responses={(200, "application/zip"): OpenApiTypes.BINARY})
+    def get(self, request: Request, id: str) -> StreamingHttpResponse:
+        """The export as one zip file."""
+        return self.download(self.export)

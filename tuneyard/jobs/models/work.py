@@ -1,0 +1,79 @@
+from typing import Any, Self
+
+from django.db import models
+from django.db.models import Q
+
+from tuneyard.jobs.models.fleet import ModelVersion, Region
+from tuneyard.jobs.models.storage import Storage
+from tuneyard.platform.models import Team, User
+
+
+class Work(models.Model):
+    """What a team queues and workers attempt: a job or an export. `status` changes only in `jobs.states`."""
+
+    class Status(models.TextChoices):
+        VALIDATING = "validating"
+        QUEUED = "queued"
+        RUNNING = "running"
+        PAUSED = "paused"
+        SUCCEEDED = "succeeded"
+        FAILED = "failed"
+        CANCELLED = "cancelled"
+
+    ENDED = (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED)
+    SPEC_VERSION = 1
+    NOUN: str
+    """What messages call it, the start of its ids, and the name of the columns that point to it."""
+
+    team = models.ForeignKey(Team, models.PROTECT, related_name="%(class)ss")
+    created_by = models.ForeignKey(User, models.PROTECT)
+    name = models.CharField(max_length=200)
+    idempotency_key = models.CharField(max_length=255, blank=True)
+    request_sha256 = models.CharField(max_length=64)
+
+    spec_version = models.PositiveSmallIntegerField(default=SPEC_VERSION)
+    stored_spec = models.JSONField()
+    model = models.ForeignKey(ModelVersion, models.PROTECT)
+    # A fully tuned checkpoint or result whose weights stand in for the model's.
+    base_weights = models.ForeignKey("Checkpoint", models.PROTECT, null=True, related_name="%(class)ss_based_on")
+    region = models.ForeignKey(Region, models.PROTECT)
+    storage = models.ForeignKey(Storage, models.PROTECT)
+
+    status = models.CharField(max_length=16, choices=Status, default=Status.VALIDATING)
+    phase = models.CharField(max_length=32, blank=True)
+    waiting_reason = models.TextField(blank=True)
+    not_before = models.DateTimeField(null=True)
+    failure_count = models.PositiveSmallIntegerField(default=0)
+    error = models.JSONField(null=True)
+    last_event = models.BigIntegerField(default=0)
+
+    created_at = models.DateTimeField(auto_now_add=True)
+    started_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+
+    class Meta:
+        abstract = True
+        indexes = [models.Index(fields=["team", "-created_at"]), models.Index(fields=["status", "created_at"])]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["team", "idempotency_key"],
+                condition=~Q(idempotency_key=""),
+                name="one_%(class)s_an_idempotency_key",
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in self.ENDED
+
+    @property
+    def row(self) -> models.QuerySet[Self]:
+        """For updating some columns without writing back the others."""
+        return type(self)._default_manager.filter(pk=self.pk)
+
+    @classmethod
+    def fields_on_entering(cls, status: Status) -> dict[str, Any]:
+        return {"phase": "", "waiting_reason": ""}

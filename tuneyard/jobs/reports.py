@@ -1,0 +1,103 @@
+"""What an attempt's events do to its job or export. Everything here runs under that work's lock."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from tuneyard.jobs import events, machine_samples
+from tuneyard.jobs.models import AnyWork, Event, Export, Job, MachineSample
+from tuneyard.spec import events as reported
+
+# The weight of the newest step in the running mean behind "time left".
+_PACE_SMOOTHING = 0.2
+_LONGEST_URL = 1000
+_EXPORT_PHASES = {
+    "downloading_model": "Downloading the base model",
+    "downloading_data": "Fetching the weights",
+    "loading": "Starting",
+    "uploading": "Uploading to storage",
+}
+
+
+def apply(work: AnyWork, received: list[reported.Event]) -> None:
+    if isinstance(work, Job):
+        _apply_to_job(work, received)
+    else:
+        _apply_to_export(work, received)
+
+
+def _row(event: reported.Event) -> Event:
+    data = events.storable(event.body.model_dump(exclude={"type"}))
+    return Event(type=event.body.type, time=datetime.fromtimestamp(event.time, UTC), data=data)
+
+
+def _link(url: str | None) -> str:
+    """Pages link to it, so nothing but a web address will do."""
+    is_usable = url and url.startswith(("https://", "http://")) and len(url) <= _LONGEST_URL
+    return events.storable(url) if is_usable else ""
+
+
+def _apply_to_job(job: Job, received: list[reported.Event]) -> None:
+    rows: list[Event] = []
+    samples: list[MachineSample] = []
+    for event in received:
+        body, row = event.body, _row(event)
+        match body:
+            case reported.Phase():
+                job.phase = body.phase
+            case reported.Plan():
+                job.step, job.total_steps = body.first_step - 1, body.total_steps
+                _forget_from(job, body.first_step)
+            case reported.Step():
+                _note_step(job, body.step, row.data["metrics"])
+            case reported.Scored():
+                # The base model's score, and that of the checkpoint's own step, may come again after a resume.
+                job.events.filter(type="score", data__step=body.step).delete()
+            case reported.Evaluated():
+                job.evaluation = row.data
+            case reported.TrackerStarted() if url := _link(body.url):
+                job.tracker_urls[body.tracker] = url
+            case reported.Rollouts():
+                job.rollouts.update_or_create(step=body.step, defaults={"groups": row.data["groups"]})
+                continue
+            case reported.Machine():
+                samples.append(MachineSample(time=row.time, data=row.data))
+                continue
+            case reported.CheckpointSaved() | reported.Ended():
+                continue  # Neither counts until the supervisor has committed or finished.
+        rows.append(row)
+    fields = ["phase", "step", "total_steps", "latest_metrics", "seconds_per_step", "evaluation", "tracker_urls"]
+    job.save(update_fields=fields)
+    events.record(job.id, rows)
+    machine_samples.record(job, samples)
+
+
+def _forget_from(job: Job, step: int) -> None:
+    """The steps after the checkpoint are about to be run again, and a chart shows each step once."""
+    job.events.filter(type__in=["step", "score"], data__step__gte=step).delete()
+    job.rollouts.filter(step__gte=step).delete()
+    job.events.filter(type="evaluation").delete()
+    job.evaluation = None
+
+
+def _note_step(job: Job, step: int, metrics: dict[str, Any]) -> None:
+    job.step, job.latest_metrics = step, metrics
+    if seconds := metrics.get("seconds"):
+        pace = job.seconds_per_step or seconds
+        job.seconds_per_step = pace + _PACE_SMOOTHING * (seconds - pace)
+
+
+def _apply_to_export(export: Export, received: list[reported.Event]) -> None:
+    rows: list[Event] = []
+    for event in received:
+        match body := event.body:
+            case reported.Phase():
+                export.phase, export.doing = body.phase, _EXPORT_PHASES.get(body.phase, export.doing)
+                rows.append(_row(event))
+            case reported.Log():
+                rows.append(_row(event))
+            case reported.Progress():
+                export.progress, export.doing = body.share, events.storable(body.doing)
+            case reported.Exported():
+                export.difference, export.hub_url = body.difference, _link(body.hub_url)
+    export.save(update_fields=["phase", "progress", "doing", "difference", "hub_url"])
+    events.record(export.id, rows)

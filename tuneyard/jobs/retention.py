@@ -1,0 +1,57 @@
+"""Deleting the checkpoints, and the unfinished uploads, that nothing needs any more."""
+
+from django.db.models import Q
+
+from tuneyard.jobs import checkpoints, states
+from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Export, Job, Work
+from tuneyard.jobs.stores import open_store
+from tuneyard.spec.manifest import manifest_folder
+
+_PENDING = [status for status in Work.Status if status not in Work.ENDED]
+# A job holds its start for good: an adapter is of no use without the weights that it was trained on.
+_IN_USE = (
+    Q(jobs_based_on__isnull=False)
+    | Q(jobs_continuing__isnull=False)
+    | Q(exports_based_on__isnull=False)
+    | Q(export_sources__export__status__in=_PENDING)
+)
+
+
+def tidy(work_id: str) -> None:
+    """Forget what is surplus, then delete every folder that no checkpoint names."""
+    with states.locked(work_id) as work:
+        if isinstance(work, Job):
+            Checkpoint.objects.filter(pk__in=_surplus(work)).delete()
+        elif work.status == Work.Status.CANCELLED:
+            work.checkpoints.all().delete()
+    for attempt in work.attempts.all():
+        if not attempt.only_prepares:
+            _delete_unnamed_folders(work, attempt)
+    if isinstance(work, Export) and work.has_ended:
+        for job_id in set(work.sources.values_list("job_id", flat=True)):
+            tidy(job_id)
+
+
+def _surplus(job: Job) -> set[str]:
+    stored = list(checkpoints.newest_first(job))
+    newest = stored[: job.spec.training.keep_checkpoints]
+    # Until the job ends it may fall back to any of these, and each needs the best that it knew of.
+    best = [checkpoints.best_known_to(item, stored) for item in (newest[:1] if job.has_ended else newest)]
+    kept = {item.pk for item in (*newest, *best, *job.checkpoints.filter(_IN_USE).only("pk")) if item}
+    return {item.pk for item in stored} - kept
+
+
+def _delete_unnamed_folders(work: AnyWork, attempt: Attempt) -> None:
+    store = open_store(work.storage.bucket)
+    committed = list(attempt.checkpoints.all())
+    kept = {manifest_folder(checkpoint.kind, checkpoint.step) for checkpoint in committed}
+    newest = max(committed, key=lambda checkpoint: checkpoint.step, default=None)
+    for folder in set(store.list_folders(attempt.prefix)) - kept:
+        if attempt.ended_at is not None or (newest and _is_left_behind(folder, newest)):
+            store.delete_folder(f"{attempt.prefix}/{folder}")
+
+
+def _is_left_behind(folder: str, newest: Checkpoint) -> bool:
+    """A live attempt may be uploading anything newer than its last commit, or trying the best one again."""
+    step = folder.removeprefix("checkpoint-")
+    return step.isdigit() and int(step) < newest.step and int(step) != newest.manifest.best_step

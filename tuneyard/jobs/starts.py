@@ -1,0 +1,53 @@
+"""`start_from`: a job that goes on from another job's result or checkpoint."""
+
+from typing import Any
+
+from tuneyard.jobs.model_templates import find_template
+from tuneyard.jobs.models import Job
+from tuneyard.jobs.sources import Source, find_source, require_model
+from tuneyard.platform.models import Membership
+from tuneyard.spec.errors import FieldError
+from tuneyard.spec.job import JobSpec
+
+_ADAPTER_SHAPE = ("rank", "alpha", "target_modules")
+
+
+def find_start(actor: Membership, spec: JobSpec) -> Source | None:
+    """The new job takes `job.model` from this, so that it has the same revision whatever the Hub has now."""
+    if spec.start_from is None:
+        return None
+    start = find_source(actor.team, spec.start_from, "start_from")
+    model, template = start.job.model, find_template(spec.model)
+    if model.name not in (spec.model, template and template.hub_id):
+        raise FieldError("model", f"The job starts from {start}, which is a {model.name}. Set model to {model.name}.")
+    require_model(start, actor.user, "start_from")
+    return start
+
+
+def pin_start(job: Job, start: Source) -> None:
+    """While `job.stored_spec` still holds only what the user set."""
+    if (region := start.job.region_id) != job.region_id:
+        where = f"The weights of {start} are stored in {region}, and the job is to run in {job.region_id}."
+        raise FieldError("start_from", f"{where} Set resources.region to {region}, and copy the data there.")
+    if not start.is_adapter:
+        job.base_weights = start.checkpoint
+        return
+    job.base_weights, job.start_adapter = start.job.base_weights, start.checkpoint
+    if job.spec.tuning.is_adapter:
+        job.stored_spec["tuning"] = _inherit(job.stored_spec.get("tuning", {}), start)
+
+
+def _inherit(given: dict[str, Any], start: Source) -> dict[str, Any]:
+    inherited = start.job.spec.tuning.model_dump(include=set(_ADAPTER_SHAPE))
+    for name in _ADAPTER_SHAPE:
+        if name in given and _unordered(given[name]) != _unordered(inherited[name]):
+            raise FieldError(
+                f"tuning.{name}",
+                f"The job goes on training the adapter from {start}, which has {name}: {inherited[name]}. "
+                f"Leave tuning.{name} out, or choose full tuning, which merges the adapter in.",
+            )
+    return given | inherited
+
+
+def _unordered(value: Any) -> Any:
+    return set(value) if isinstance(value, list) else value
