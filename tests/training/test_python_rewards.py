@@ -1,0 +1,28 @@
+from tests.rewards.scoring import python
+from tests.training.jobs import DENSE_GRPO, Job
+from tuneyard.spec.events import Ended, Step
+from tuneyard.spec.rewards import UNSANDBOXED_VARIABLE
+
+LETTER = python("def reward(reply, row):\n    return reply[:1].isascii() and reply[:1].isalpha()", name="letter")
+
+
+def test_a_python_reward_trains_as_the_built_in_one_that_it_copies(tmp_path, tiny_model):
+    grpo = DENSE_GRPO | {"rewards": [LETTER, DENSE_GRPO["rewards"][0] | {"weight": 0}]}
+    job = Job.of("grpo", tmp_path, tiny_model, grpo=grpo, training={"max_steps": 2, "batch_size": 2})
+
+    job.run()
+
+    assert job.metric("reward") == job.metric("reward/letter") == job.metric("reward/regex")
+    assert 0 < sum(job.metric("reward")) < 2
+
+
+def test_a_worker_with_no_sandbox_fails_the_job_before_its_first_step(tmp_path, tiny_model, monkeypatch):
+    job = Job.of("grpo", tmp_path, tiny_model, grpo=DENSE_GRPO | {"rewards": [LETTER]})
+    monkeypatch.setattr("tuneyard.rewards.sandbox.shutil.which", lambda *_, **__: None)
+    monkeypatch.delenv(UNSANDBOXED_VARIABLE, raising=False)
+
+    job.run()
+
+    (ended,) = job.events(Ended)
+    assert (ended.failure.code, ended.failure.retry, job.events(Step)) == ("no_sandbox", False, [])
+    assert "bubblewrap is not installed" in ended.failure.message
