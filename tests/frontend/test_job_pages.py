@@ -1,53 +1,94 @@
-from urllib.parse import urlencode
+import re
 
-from django.http import QueryDict
+import pytest
+from django.utils.html import strip_tags
 
-from tests.support.server import add_region
-from tuneyard.frontend.views.job_form import spec_from
+from tests.support.server import Member
+from tuneyard.frontend.templatetags.verdicts import explanation
 from tuneyard.jobs.events import thin
+from tuneyard.jobs.models import Export
+from tuneyard.spec.events import Evaluated
+
+MARKUP = "<img src=x>"
 
 
-def spec_of(**fields):
-    return spec_from(QueryDict(urlencode({"model": "tiny", "datasets": ["a", "b"], **fields}, doseq=True)))
+def words(response):
+    assert response.status_code == 200
+    return " ".join(strip_tags(response.text).split())
 
 
-def test_empty_controls_leave_the_defaults_to_the_template():
-    spec = spec_of(
-        **{"name": " ", "training.batch_size": "", "training.shuffle": "false", "tracking.wandb.project": "p"}
-    )
-
-    assert spec.model_dump(exclude_unset=True) == {
-        "model": "tiny",
-        "datasets": ["a", "b"],
-        "training": {"shuffle": False},
-    }
-
-
-def test_the_form_reads_another_model_a_list_of_layers_and_a_wandb_key():
-    fields = {
-        "model": "",
-        "other_model": "acme/m",
-        "tuning.target_modules": "q_proj, v_proj",
-        "tracking.wandb.api_key": "k",
-    }
-
-    spec = spec_of(**fields)
-
-    assert (spec.model, spec.tuning.target_modules) == ("acme/m", ["q_proj", "v_proj"])
-    assert spec.tracking.wandb.api_key.get_secret_value() == "k"
+@pytest.mark.parametrize(
+    ("metric", "verdict", "interval", "said"),
+    [
+        ("loss", "better", (-0.3, -0.1), "lower is better. With 95% confidence, it fell by between 0.1 and 0.3."),
+        ("reward", "worse", (-0.3, -0.1), "higher is better. With 95% confidence, it fell by between 0.1 and 0.3."),
+        ("loss", "worse", (0.1, 0.3), "it rose by between 0.1 and 0.3."),
+        ("accuracy", "no_clear_change", (-0.05, 0.13), "a fall of 5 and a rise of 13 percentage points, so it may"),
+        ("reward", "no_clear_change", (0, 0), "it did not move."),
+        ("loss", "too_few_rows", None, "too few to tell a change from chance"),
+    ],
+)
+def test_a_verdict_is_put_in_plain_words(metric, verdict, interval, said):
+    assert said in explanation(Evaluated(metric=metric, verdict=verdict, interval=interval, rows=9, base=1, tuned=1))
 
 
-def test_the_form_offers_only_the_regions_own_storage(ada, machine):
-    add_region("lima")
+def test_a_job_that_stopped_early_shows_as_complete_with_its_best_checkpoint(ada, machine):
+    job_id = ada.validated_job(evaluation={"steps": 1, "patience": 1, "fraction": 0.25})
+    run = machine.take(job_id)
+    run.train(1, 3)
+    for step in (2, 3):
+        stored = run.store("checkpoint", step)
+        run.call("POST", "commit", {"manifest": stored["manifest"] | {"best_step": 2}})
+    scores = {"metric": "loss", "rows": 40, "base": 2, "tuned": 1, "interval": [-1.2, -0.8]}
+    sample = {"prompt": "Hi", "base": MARKUP, "tuned": "Hello"}
+    run.report({"type": "evaluation", "verdict": "better", "step": 2, "samples": [sample], **scores})
+    run.commit("result", 3)
+    run.finish("succeeded")
 
-    here, there = (
-        ada.browser().post("/jobs/new/resources", {"resources.region": name}).text for name in ("local", "lima")
-    )
+    page = ada.browser().get(f"/jobs/{job_id}")
 
-    assert "2 of 2 free" in here
-    assert ada.storage.id in here
-    assert ada.storage.id not in there
-    assert "Your team has none in lima" in there
+    for said in ("Better than the base model", "Stopped early", "tokenizer of step 2", "Checkpoint of step 2 Best"):
+        assert said in words(page)
+    assert 'value="10" max="10"' in page.text
+    assert MARKUP not in page.text
+    assert "Succeeded Better 3, stopped early" in words(ada.browser().get("/jobs"))
+
+
+def test_the_rollout_viewer_moves_between_the_steps_that_have_rollouts(ada, machine):
+    rows = [{"prompt": f"{number} + 0?", "answer": str(number)} for number in range(9)]
+    job_id = ada.validated_job(method="grpo", datasets=[ada.upload(rows)], grpo={"rewards": [{"type": "format"}]})
+    browser, url = ada.browser(), f"/jobs/{job_id}/rollouts"
+    assert "after the first step" in words(browser.get(url))
+    failed = {"reward": None, "scores": {"items": None}, "errors": {"items": "It timed out."}}
+    group = {"prompt": MARKUP, "replies": [{"text": MARKUP, "tokens": 5, "cut_off": True, **failed}]}
+    machine.take(job_id).report(*({"type": "rollouts", "step": step, "groups": [group]} for step in (2, 5, 9)))
+
+    def shown(**query):
+        return int(re.search(r"Rollouts of step (\d+)", browser.get(url, query).text)[1])
+
+    assert [shown(step=step) for step in (0, 4, 5, 10**30, "x")] == [2, 2, 5, 9, 9]
+    assert [shown(after=2), shown(after=9), shown()] == [5, 9, 9]
+    assert "Scorer error items error 5 tokens Cut off &lt;img src=x&gt; items: It timed out." in words(browser.get(url))
+    assert MARKUP not in browser.get(url).text
+
+
+def test_an_export_is_refused_by_field_then_queued_once_and_hidden_from_other_teams(ada, machine):
+    job_id = ada.validated_job()
+    run = machine.take(job_id)
+    run.commit("result", 1)
+    run.finish("succeeded")
+    browser, url = ada.browser(), f"/jobs/{job_id}/exports/new"
+    fields = {"sources.0.id": job_id, "format": "adapter", "idempotency_key": "one"}
+
+    refused = browser.post(url, fields | {"sources.0.weight": "half", "push": "on"}).text
+    assert re.findall('data-field="(.+?)"', refused) == ["sources.0.weight", "hub.repo"]
+    assert [browser.post(url, fields).status_code for _ in range(2)] == [204, 204]
+
+    export = Export.objects.get()
+    assert "(adapter) Queued Cancel export" in words(browser.get(f"/jobs/{job_id}"))
+    stranger = Member("bo").browser()
+    for path in (url, f"/exports/{export.id}/row", f"/jobs/{job_id}/rollouts"):
+        assert (browser.get(path).status_code, stranger.get(path).status_code) == (200, 404)
 
 
 def test_a_long_chart_is_thinned_without_hiding_a_spike():

@@ -2,7 +2,7 @@ from django.contrib.auth import views as auth
 from django.urls import path
 from django.views.generic import RedirectView
 
-from tuneyard.frontend.views import account, datasets, job_form, jobs, team
+from tuneyard.frontend.views import account, datasets, exports, job_form, jobs, reward_trial, team
 
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="jobs")),
@@ -26,11 +26,17 @@ urlpatterns = [
     path("jobs/new/preflight", job_form.preflight, name="new-job-preflight"),
     path("jobs/new/resources", job_form.part, {"template": "job_form/resources.html"}, name="new-job-resources"),
     path("jobs/new/data", job_form.part, {"template": "job_form/data.html"}, name="new-job-data"),
+    path("jobs/new/defaults", job_form.defaults, name="new-job-defaults"),
+    path("jobs/new/trial/row", reward_trial.row, name="new-job-trial-row"),
+    path("jobs/new/trial/scores", reward_trial.scores, name="new-job-trial-scores"),
     path("jobs/<id>", jobs.job_page, name="job"),
-    path("jobs/<id>/heading", jobs.part, {"template": "jobs/heading.html"}, name="job-heading"),
-    path("jobs/<id>/progress", jobs.part, {"template": "jobs/progress.html"}, name="job-progress"),
-    path("jobs/<id>/outputs", jobs.part, {"template": "jobs/outputs.html"}, name="job-outputs"),
-    path("jobs/<id>/inputs", jobs.part, {"template": "jobs/inputs.html"}, name="job-inputs"),
+    *(
+        path(f"jobs/<id>/{part}", jobs.part, {"template": f"jobs/{part}.html"}, name=f"job-{part}")
+        for part in ("heading", "verdict", "progress", "rollouts", "outputs", "exports", "inputs")
+    ),
+    path("jobs/<id>/exports/new", exports.new_export, name="new-export"),
+    path("exports/<id>/row", exports.row, name="export-row"),
+    path("exports/<id>/files/<path:name>", exports.file, name="export-file"),
     path("datasets", datasets.dataset_list, name="datasets"),
     path("datasets/<id>", datasets.dataset_page, name="dataset"),
     path("datasets/<id>/progress", datasets.progress, name="dataset-progress"),

@@ -7,7 +7,7 @@ from typing import Any
 from django import template
 from django.utils.html import format_html
 
-from tuneyard.spec.dataset import Problem
+from tuneyard.spec.dataset import Problem, by_level
 
 register = template.Library()
 
@@ -55,6 +55,17 @@ def badge(status: str) -> str:
 
 
 @register.filter
+def tuning_name(kind: str) -> str:
+    return {"lora": "LoRA", "qlora": "QLoRA"}.get(kind, kind)
+
+
+@register.filter
+def pairs(mapping: dict[str, Any]) -> list[tuple[str, Any]]:
+    """For keys that users choose: in a template, `mapping.items` would find a key named `items`."""
+    return list(mapping.items())
+
+
+@register.filter
 def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, indent=2)
 
@@ -67,8 +78,7 @@ def largest(items: list[Any], attribute: str) -> float:
 @register.filter
 def weightiest(problems: list[Problem]) -> list[Problem]:
     """Errors first, and within a level the totals before the single lines."""
-    levels = ["error", "warning", "notice"]
-    return sorted(problems, key=lambda problem: (levels.index(problem.level), problem.line is not None))
+    return sorted(problems, key=lambda problem: (by_level(problem), problem.line is not None))
 
 
 @register.filter

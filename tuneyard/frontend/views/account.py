@@ -16,7 +16,8 @@ from tuneyard.platform.models import ApiKey, Membership, Secret
 
 _SECRET_USES = {
     Secret.Kind.WANDB: "Lets your jobs log to W&B.",
-    Secret.Kind.HUB: "For gated or private models and datasets, such as Llama.",
+    Secret.Kind.SWANLAB: "Lets your jobs log to SwanLab.",
+    Secret.Kind.HUB: "For gated or private models and datasets, and for pushing exports.",
 }
 
 

@@ -96,7 +96,8 @@ def tokens(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
         viewed = previews.view_tokens(actor, dataset, query)
     except TuneyardError as error:
         return show(request, actor, "parts/error.html", error=error)
-    return show(request, actor, "datasets/tokens.html", dataset=dataset, viewed=viewed)
+    method = query.method or dataset.report.method
+    return show(request, actor, "datasets/tokens.html", dataset=dataset, viewed=viewed, method=method)
 
 
 def example(request: HttpRequest, name: str) -> HttpResponse:

@@ -1,62 +1,47 @@
 """The job form. It is never redrawn whole, so an error cannot clear what was typed."""
 
-from typing import Any, get_args
+from typing import Any
 
-from django.http import HttpRequest, HttpResponse, QueryDict
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse, JsonResponse, QueryDict
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 from django_htmx.http import HttpResponseClientRedirect
 
-from tuneyard.frontend.settings_form import as_text, controls, nested
+from tuneyard.frontend import job_settings
+from tuneyard.frontend.job_settings import reward_card, spec_from
+from tuneyard.frontend.settings_form import controls
 from tuneyard.frontend.views.base import member_page, show
+from tuneyard.frontend.weights import weights_of
 from tuneyard.jobs import fleet
 from tuneyard.jobs.base_models import folder_models
 from tuneyard.jobs.datasets import catalog
-from tuneyard.jobs.model_templates import TEMPLATES, template_defaults
+from tuneyard.jobs.model_templates import TEMPLATES, find_template
 from tuneyard.jobs.models import Dataset, Region
 from tuneyard.jobs.previews import quick_preflight
+from tuneyard.jobs.sources import Source, find_source
 from tuneyard.jobs.storages import OwnBucket
 from tuneyard.jobs.submission import submit
-from tuneyard.platform.models import Membership, Secret
+from tuneyard.jobs.trackers import TRACKERS
+from tuneyard.platform.models import Membership
 from tuneyard.platform.tokens import new_token
-from tuneyard.spec.base import parse
-from tuneyard.spec.errors import ConflictError, FieldError, TuneyardError
-from tuneyard.spec.job import Evaluation, Grpo, JobSpec, Training, TrainingMethod, Tuning, Wandb
+from tuneyard.spec.errors import ConflictError, TuneyardError
+from tuneyard.spec.rewards import REWARD_TYPES, default_rewards
 from tuneyard.spec.worker import CPU
 
-_GROUPS = {
-    "Training": controls(Training, "training"),
-    "LoRA": controls(Tuning, "tuning", without=["type"]),
-    "GRPO": controls(Grpo, "grpo", without=["rewards"]),
-    "Evaluation": controls(Evaluation, "evaluation", without=["dataset"]),
-}
-_WANDB = controls(Wandb, "tracking.wandb", without=["api_key"])
-_LABELS = {control.name: control.label for group in [*_GROUPS.values(), _WANDB] for control in group}
 _OFFERED_DATASETS = 100
-
-
-def spec_from(posted: QueryDict) -> JobSpec:
-    given = nested(
-        posted, ["name", "method", "model", "resources", "tuning", "training", "evaluation", "grpo", "tracking"]
-    )
-    given["datasets"] = posted.getlist("datasets")
-    if not given["datasets"]:
-        raise FieldError("datasets", "Add a file, an example or a dataset to train on.", code="incomplete")
-    given.setdefault("model", posted.get("other_model", "").strip())
-    if not given["model"]:
-        raise FieldError("other_model", "Type the model's Hugging Face id.", code="incomplete")
-    if (modules := posted.get("tuning.target_modules", "").strip()) not in ("", "all"):
-        given["tuning"]["target_modules"] = modules.replace(",", " ").split()
-    wandb = given.pop("tracking", {}).get("wandb", {})
-    if posted.get("use_wandb") or "api_key" in wandb:
-        given["tracking"] = {"wandb": wandb}
-    return parse(JobSpec, given)
+_INHERITED = ("gpu_type", "gpus", "region", "storage")
+_EXAMPLES = {"sft": "support-tickets.jsonl", "grpo": "arithmetic.jsonl", "dpo": "support-preferences.jsonl"}
 
 
 def _refusal(request: HttpRequest, actor: Membership, error: TuneyardError, *, submitted: bool) -> HttpResponse:
-    errors = [(name, _LABELS.get(name), text) for name, text in error.fields.items()] or [("", None, error.message)]
     is_fault = submitted or not (error.code == "incomplete" or isinstance(error, ConflictError))
-    return show(request, actor, "job_form/check.html", errors=errors, is_fault=is_fault)
+    return show(request, actor, "job_form/check.html", error=error, is_fault=is_fault)
+
+
+def _start(actor: Membership, chosen: QueryDict) -> Source | None:
+    id = chosen.get("start_from", "")
+    return find_source(actor.team, id, "start_from") if id and id.isprintable() else None
 
 
 @member_page
@@ -67,23 +52,69 @@ def new_job(request: HttpRequest, actor: Membership) -> HttpResponse:
         except TuneyardError as error:
             return _refusal(request, actor, error, submitted=True)
         return HttpResponseClientRedirect(reverse("job", args=[job.id]))
-    choices, folders = _choices(actor, request.GET), [version.name for version in folder_models()]
-    template = TEMPLATES[-1] if choices["gpu_type"] == CPU else TEMPLATES[0]
+    try:
+        start = _start(actor, request.GET)
+    except TuneyardError as error:
+        start = None
+        messages.error(request, error.message)
+    saved_secrets = set(actor.user.secrets.values_list("kind", flat=True))
     return show(
         request,
         actor,
         "job_form/page.html",
-        **choices,
+        **_first_choices(actor, request.GET, start),
         templates=TEMPLATES,
-        folders=folders,
-        model=folders[0] if folders else template.hub_id,
-        groups=_GROUPS,
-        defaults=_defaults(),
-        wandb_controls=_WANDB,
-        has_wandb_key=actor.user.secrets.filter(kind=Secret.Kind.WANDB).exists(),
+        examples=_EXAMPLES,
+        groups=job_settings.GROUPS,
+        new_reward_cards=[reward_card("new", kind) for kind in REWARD_TYPES],
+        trackers=[
+            {
+                "name": name,
+                "label": tracker.label,
+                "has_key": tracker.secret in saved_secrets,
+                "controls": job_settings.TRACKER_CONTROLS[name],
+            }
+            for name, tracker in TRACKERS.items()
+        ],
         bucket_controls=controls(OwnBucket, "s3"),
         idempotency_key=new_token("form"),
     )
+
+
+def _first_choices(actor: Membership, asked: QueryDict, start: Source | None) -> dict[str, Any]:
+    """With `start`, those of its job. Its hyperparameters are left out, as they would not suit another method."""
+    folders, weights = [version.name for version in folder_models()], weights_of(actor.team.jobs.all())
+    if start is None:
+        choices = _choices(actor, asked)
+        template = TEMPLATES[-1] if choices["gpu_type"] == CPU else TEMPLATES[0]
+        model, method, tuning_type, rewards = folders[0] if folders else template.hub_id, "sft", "lora", None
+    else:
+        job, spec, asked = start.job, start.job.spec, asked.copy()
+        asked.setlist("datasets", [str(id) for id in spec.datasets])
+        asked.update({f"resources.{name}": str(value) for name, value in spec.resources if name in _INHERITED})
+        asked.update({"shown_region": job.region_id, "evaluation.dataset": str(spec.evaluation.dataset or "")})
+        choices = _choices(actor, asked)
+        model, method, tuning_type, rewards = spec.model, job.method, spec.tuning.type, spec.grpo and spec.grpo.rewards
+        weights = weights if start.checkpoint in weights else [*weights, start.checkpoint]
+    return choices | {
+        "folders": folders,
+        "model": model,
+        "other_model": "" if model in folders or find_template(model) else model,
+        "method": method,
+        "tuning_type": tuning_type,
+        "start": start,
+        "weights": weights,
+        "reward_cards": [reward_card(place, reward) for place, reward in enumerate(rewards or default_rewards())],
+    }
+
+
+@member_page
+def defaults(request: HttpRequest, actor: Membership) -> HttpResponse:
+    try:
+        start = _start(actor, request.GET)
+        return JsonResponse(job_settings.defaults_for(request.GET, start.job.spec if start else None))
+    except TuneyardError:
+        return JsonResponse({})  # The preflight names what is wrong.
 
 
 @require_POST
@@ -122,6 +153,7 @@ def _choices(actor: Membership, chosen: QueryDict) -> dict[str, Any]:
         "offers": offers,
         "gpu_type": kept or (fleet.best_offer(offers) or offers[0]).gpu_type,
         "gpus": chosen.get("resources.gpus", "1"),
+        "sharing_controls": job_settings.sharing_controls(chosen),
         "storages": [storage for storage in storages if storage.region == region],
         "storage_id": chosen.get("new_storage") or chosen.get("resources.storage"),
         "picked": picked,
@@ -130,15 +162,3 @@ def _choices(actor: Membership, chosen: QueryDict) -> dict[str, Any]:
         "evaluation_id": chosen.get("evaluation.dataset"),
         "built_in": catalog.BUILT_IN,
     }
-
-
-def _defaults() -> dict[str, dict[str, dict[str, str]]]:
-    """By model and method, the value that each empty control stands for. The key "" is any other model."""
-
-    def of(model: str, method: TrainingMethod) -> dict[str, str]:
-        spec = JobSpec(model="any", datasets=["any"]).resolved(method, template_defaults(model, method)).model_dump()
-        names = [control.name for group in _GROUPS.values() for control in group]
-        return {name: as_text((spec[name.split(".")[0]] or {}).get(name.split(".")[1])) for name in names}
-
-    models = ["", *(template.hub_id for template in TEMPLATES)]
-    return {model: {method: of(model, method) for method in get_args(TrainingMethod)} for model in models}

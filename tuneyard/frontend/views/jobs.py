@@ -3,16 +3,22 @@
 import json
 from typing import Any
 
-from django.http import HttpRequest, HttpResponse
+from django.db.models.fields.json import KT
+from django.http import HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import get_object_or_404
 
 from tuneyard.frontend.views.base import member_page, page_of, show
+from tuneyard.frontend.views.exports import exports_of
 from tuneyard.jobs import checkpoints, events
-from tuneyard.jobs.models import Job
+from tuneyard.jobs.models import Job, Rollout
+from tuneyard.jobs.sources import Source
+from tuneyard.jobs.trackers import TRACKERS
 from tuneyard.platform.models import Membership
+from tuneyard.spec.events import Evaluated
 
 _LOG_LINES = 1000
 _CHART_POINTS = 2000
+_LISTED_CHECKPOINTS = 50
 
 PHASES = {
     "downloading_model": "Downloading the model",
@@ -28,21 +34,43 @@ PHASES = {
 @member_page
 def job_list(request: HttpRequest, actor: Membership) -> HttpResponse:
     jobs = actor.team.jobs.select_related("model", "created_by").defer("stored_spec", "preflight", "evaluation")
-    page = page_of(request, jobs.order_by("-created_at"))
+    page = page_of(request, jobs.annotate(verdict=KT("evaluation__verdict")).order_by("-created_at"))
     return show(request, actor, "jobs/list.html", page=page, is_live=any(not job.has_ended for job in page))
 
 
-def _context(actor: Membership, id: str) -> dict[str, Any]:
+def _context(request: HttpRequest, actor: Membership, id: str) -> dict[str, Any]:
+    """What costs a query is a function, which runs only for the parts that show it."""
     job = get_object_or_404(actor.team.jobs.select_related("model", "created_by", "storage"), pk=id)
     return {
         "job": job,
         "activity": _activity(job),
-        "result": lambda: checkpoints.result_of(job),
-        "checkpoints": job.checkpoints.filter(kind="checkpoint").order_by("-created_at")[:50],
+        "is_adapter": job.spec.tuning.is_adapter,
+        "trackers": [(TRACKERS[name].label, url) for name, url in job.tracker_urls.items()],
+        "verdict": lambda: job.evaluation and Evaluated.model_validate(job.evaluation),
+        "rollouts": lambda: _rollouts(job, request.GET),
+        "stored": lambda: _stored(job),
+        "best": lambda: checkpoints.best_of(job),
+        "exports": lambda: exports_of(job),
         "attempts": job.attempts.select_related("worker").order_by("created_at"),
         "inputs": job.inputs.select_related("dataset"),
         "settings": lambda: json.dumps(job.spec.model_dump(exclude_none=True), indent=2),
     }
+
+
+def _stored(job: Job) -> list[Source]:
+    stored = [checkpoints.result_of(job), *checkpoints.newest_first(job)[:_LISTED_CHECKPOINTS]]
+    return [Source(job, checkpoint) for checkpoint in stored if checkpoint]
+
+
+def _rollouts(job: Job, asked: QueryDict) -> Rollout | None:
+    """Those of `step` or the nearest before it, or the next after `after`, or else the latest."""
+    stored = job.rollouts.all()
+    try:
+        if "step" in asked:
+            return stored.filter(step__lte=int(asked.get("step", ""))).last() or stored.first()
+        return stored.filter(step__gt=int(asked.get("after", ""))).first() or stored.last()
+    except ValueError:
+        return stored.last()
 
 
 def _activity(job: Job) -> str:
@@ -55,22 +83,25 @@ def _activity(job: Job) -> str:
             return PHASES.get(job.phase, "Starting")
         case Job.Status.PAUSED:
             return "Paused. It continues from its last checkpoint when you resume it."
+        case Job.Status.SUCCEEDED if job.stopped_early:
+            return "Stopped early, as the held-out score had stopped improving. The result is the best checkpoint."
     return job.get_status_display()
 
 
 @member_page
 def job_page(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
-    context = _context(actor, id)
+    context = _context(request, actor, id)
     job: Job = context["job"]
     # The stream goes on from exactly this event, so nothing is missed and nothing comes twice.
     past = job.events.filter(number__lte=job.last_event)
     steps = (events.as_metrics(event) for event in past.filter(type="step").order_by("number").iterator())
-    lines = past.exclude(type="step").order_by("-number")[:_LOG_LINES]
+    lines = past.exclude(type__in=["step", "score"]).order_by("-number")[:_LOG_LINES]
     state = {
         "id": job.id,
         "lastEvent": job.last_event,
         "hasEnded": job.has_ended,
         "points": events.thin(steps, 1 + job.step // _CHART_POINTS, "reward" if job.method == "grpo" else "loss"),
+        "scores": list(past.filter(type="score").order_by("number").values_list("data", flat=True)),
         "events": [events.as_dict(event) for event in reversed(lines)],
         "phases": PHASES,
     }
@@ -79,4 +110,4 @@ def job_page(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
 
 @member_page
 def part(request: HttpRequest, actor: Membership, id: str, template: str) -> HttpResponse:
-    return show(request, actor, template, **_context(actor, id))
+    return show(request, actor, template, **_context(request, actor, id))

@@ -1,25 +1,58 @@
 import { api } from "./api.js";
 import { $, $$, element, onClick, showError } from "./dom.js";
+import { addItem, markErrors, removeItem, showWhatApplies } from "./settings.js";
 import { isUploading, onFilesChosen, uploadFile } from "./upload.js";
 
+const DECIDE_DEFAULTS = ["model", "other_model", "start_from", "method", "tuning.type", "tuning.rank", "resources.gpus"];
+
 const form = $("#job-form");
-const defaults = JSON.parse($("#defaults").textContent);
 const control = (name) => form.elements.namedItem(name);
 const storage = () => control("resources.storage")?.value;
-const refresh = (id) => htmx.trigger(`#${id}`, "refresh");
+// The parts whose request, if one is under way, is about a form that has changed since.
+const outdated = new Set();
 let methodWasChosen = false;
+let wasSubmitted = false;
+let defaultsQuery, checkTimer;
 
-function showWhatApplies() {
-  const method = control("method").value;
-  for (const part of $$("[data-for]")) part.hidden = part.disabled = part.dataset.for !== method;
-  for (const [name, value] of Object.entries((defaults[control("model").value] ?? defaults[""])[method])) {
-    if (control(name).options) control(name).options[0].text = `Default (${{ true: "yes", false: "no" }[value] ?? value})`;
+function refresh(id) {
+  outdated.add(id);
+  htmx.trigger(`#${id}`, "refresh");
+}
+
+function checkSoon() {
+  wasSubmitted = false;
+  clearTimeout(checkTimer);
+  checkTimer = setTimeout(() => refresh("check"), 300);
+}
+
+async function showDefaults() {
+  const chosen = [...new FormData(form)].filter(([name, value]) => DECIDE_DEFAULTS.includes(name) && value);
+  const query = String(new URLSearchParams(chosen));
+  if (query === defaultsQuery) return;
+  defaultsQuery = query;
+  // The preflight is asked at the same time, and says so if the server is away.
+  const defaults = await fetch(`${form.dataset.defaults}?${query}`).then((response) => response.json()).catch(() => ({}));
+  if (query !== defaultsQuery) return;
+  for (const [name, value] of Object.entries(defaults)) {
+    if (control(name).options) control(name).options[0].text = value ? `Default (${value})` : "Default";
     else control(name).placeholder = value;
   }
-  if (control("tuning.rank").value > 0) control("tuning.alpha").placeholder = 2 * control("tuning.rank").value;
-  control("other_model").hidden = control("model").value !== "";
+}
+
+function followChoices() {
+  showWhatApplies(form);
+  showDefaults();
   $("#model-note").textContent = control("model").selectedOptions[0].dataset.note ?? "";
   $("#offline-type").hidden = $("[name='resources.gpu_type']:checked")?.dataset.online !== "0";
+}
+
+function followStart() {
+  const { model, tuning } = control("start_from").selectedOptions[0].dataset;
+  if (!model) return;
+  const isOffered = [...control("model").options].some((option) => option.value === model);
+  control("model").value = isOffered ? model : "";
+  control("other_model").value = isOffered ? "" : model;
+  control("tuning.type").value = tuning;
 }
 
 function addDataset(id) {
@@ -36,34 +69,43 @@ async function upload(file) {
 
 function followData() {
   if ($("#data [data-reading]")) return setTimeout(() => $("#data [data-reading]") && refresh("data"), 500);
-  const suited = $(".picked li")?.dataset.methods;
-  if (!methodWasChosen && ["sft", "grpo"].includes(suited)) control("method").value = suited;
-  showWhatApplies();
-  refresh("check");
-}
-
-function markErrors() {
-  for (const marked of $$("[aria-invalid]", form)) marked.ariaInvalid = null;
-  for (const note of $$("#check [data-field]")) {
-    const wrong = document.getElementById(note.dataset.field);
-    wrong?.setAttribute("aria-invalid", "true");
-    wrong?.closest("details")?.setAttribute("open", "");
-  }
+  const suited = $("#data li")?.dataset.methods.split(" ");
+  if (!methodWasChosen && suited?.[0] && !suited.includes(control("method").value)) control("method").value = suited[0];
+  followChoices();
+  checkSoon();
+  if ($("#trial").open) refresh("trial-row");
 }
 
 form.addEventListener("change", ({ target }) => {
   if (target.id === "add-dataset") return addDataset(target.value);
   if (target.name === "resources.region") return refresh("resources");
+  if (target.name === "start_from") followStart();
   methodWasChosen ||= target.name === "method";
-  showWhatApplies();
-  if (target.name && target.name !== "name" && !target.name.startsWith("tracking")) refresh("check");
+  followChoices();
+  if (target.name && target.name !== "name" && !target.closest("#trial")) checkSoon();
 });
-form.addEventListener("htmx:afterSwap", ({ target }) => {
-  ({ resources: () => refresh("data"), data: followData, check: markErrors })[target.id]?.();
+form.addEventListener("htmx:afterSwap", ({ target, detail }) => {
+  if (target.id === "resources") {
+    followChoices();
+    refresh("data");
+  }
+  if (target.id === "data") followData();
+  if (target.id === "check" || target.id === "trial-scores") {
+    const wrong = markErrors(form, target);
+    // Only after a click: a preflight must not take the focus from someone who is typing.
+    if (detail.requestConfig.elt !== target) wrong?.focus();
+  }
 });
-// While a job is being submitted, a late preflight must not take its place.
-form.addEventListener("htmx:confirm", (event) => {
-  if (event.target.id === "check" && form.classList.contains("htmx-request")) event.preventDefault();
+// A tracker's key is sent only with the job.
+form.addEventListener("htmx:configRequest", ({ target, detail }) => {
+  if (target !== form) for (const { name } of $$("[type=password]", form)) delete detail.parameters[name];
+});
+form.addEventListener("submit", () => (wasSubmitted = true));
+form.addEventListener("htmx:beforeRequest", ({ target }) => outdated.delete(target.id));
+form.addEventListener("htmx:beforeSwap", ({ detail }) => {
+  const { id } = detail.requestConfig.elt;
+  // A late preflight must not take the place of a submission's refusal.
+  if (outdated.has(id) || (id === "check" && wasSubmitted)) detail.shouldSwap = false;
 });
 // The dataset may have been mended on its own page, in another tab.
 addEventListener("focus", () => $(".picked .invalid") && refresh("data"));
@@ -86,6 +128,20 @@ onClick("[data-copy-dataset]", async (button) => {
   button.closest("li").remove();
   addDataset(copy.id);
 });
+
+onClick("[data-add-reward]", (button) => {
+  addItem($("[data-list]"), button.nextElementSibling);
+  checkSoon();
+});
+onClick("[data-remove-reward]", (button) => {
+  removeItem(button.closest("li"));
+  $("[data-add-reward]").focus();
+  checkSoon();
+});
+$("#trial").addEventListener("toggle", ({ target }) => target.open && refresh("trial-row"));
+$("#trial_row").addEventListener("input", () => refresh("trial-row"));
+// Enter would start the job.
+$("#trial_row").addEventListener("keydown", (event) => event.key === "Enter" && event.preventDefault());
 
 function onDialogSubmit(id, handle) {
   const dialog = $(`#${id}`);
@@ -118,7 +174,6 @@ onClick("[data-open]", (button) => {
   showBucketControls();
   $(`#${button.dataset.open}`).showModal();
 });
-onClick("[data-close]", (button) => button.closest("dialog").close());
 onClick("[data-built-in]", (button) => ($("#hub").value = button.dataset.builtIn));
 $("#storage-dialog").addEventListener("change", showBucketControls);
 onDialogSubmit("storage-dialog", async ({ name, kind, ...bucket }) => {
@@ -133,6 +188,6 @@ onDialogSubmit("hub-dialog", async (source) => {
   addDataset((await api("POST", "datasets", { ...source, storage: storage() })).id);
 });
 
-showWhatApplies();
+followChoices();
 // htmx attaches its listeners once the document has loaded.
 addEventListener("load", followData);

@@ -1,10 +1,14 @@
 // Keeps the job page live from the job's event stream.
+import { api } from "./api.js";
 import { drawCharts } from "./charts.js";
-import { $, element, localiseTimes } from "./dom.js";
+import { $, element } from "./dom.js";
+import { machineCharts, trainingCharts } from "./job-charts.js";
 
 const state = JSON.parse($("#job-state").textContent);
 const log = $("#log");
 const MOST_LINES = 5000;
+const MACHINE_MILLISECONDS = 5000;
+let isReadingRollouts = false;
 
 // Runs at once, then at most once an interval, and never misses the last call.
 function throttled(run, milliseconds) {
@@ -22,21 +26,42 @@ function throttled(run, milliseconds) {
   };
 }
 
-function refresher(id) {
+function refresher(id, { milliseconds = 700, isWanted = () => true, then } = {}) {
   const part = $(`#job-${id}`);
   let shown;
   return throttled(async () => {
+    if (!isWanted()) return;
     const response = await fetch(part.dataset.url, { headers: { "HX-Request": "true" } });
     if (response.headers.has("HX-Refresh")) return location.reload();
     if (!response.ok) throw new Error(response.statusText);
     const html = await response.text();
-    if (html !== shown) part.innerHTML = shown = html;
-    localiseTimes();
-  }, 700);
+    if (html === shown || !isWanted()) return;
+    // Unlike innerHTML, this keeps the focus and sets up the new part's buttons.
+    htmx.swap(part, (shown = html), { swapStyle: "innerHTML" });
+    then?.();
+  }, milliseconds);
 }
 
-const [heading, progress, outputs, inputs] = ["heading", "progress", "outputs", "inputs"].map(refresher);
-const charts = throttled(() => drawCharts($("#charts"), state.points), 1000);
+// New steps must not replace the replies that someone is reading.
+function mayReplaceRollouts() {
+  const shown = $("#rollouts");
+  if (!shown) return !state.points.length;
+  const { top, bottom } = shown.getBoundingClientRect();
+  return "empty" in shown.dataset || !(isReadingRollouts || (bottom > 0 && top < innerHeight));
+}
+
+const charts = throttled(() => {
+  const { bestStep } = $("#weights").dataset;
+  return drawCharts($("#charts"), trainingCharts(state.points, state.scores, bestStep ? Number(bestStep) : null));
+}, 1000);
+const machine = throttled(async () => {
+  const { results } = await api("GET", `jobs/${state.id}/machine`);
+  $("#machine").hidden = !results.length;
+  await drawCharts($("#machine .charts"), machineCharts(results));
+}, MACHINE_MILLISECONDS / 2);
+const [heading, verdict, progress, inputs] = ["heading", "verdict", "progress", "inputs"].map((id) => refresher(id));
+const outputs = refresher("outputs", { then: charts });
+const rollouts = refresher("rollouts", { milliseconds: 2000, isWanted: mayReplaceRollouts });
 
 const LINES = {
   log: (event) => event.message,
@@ -48,13 +73,14 @@ const LINES = {
 };
 const REDRAWN_BY = {
   log: [],
-  status: [heading, progress, outputs, inputs],
+  status: [heading, verdict, progress, rollouts, outputs, inputs, machine],
   waiting: [progress],
   phase: [progress],
-  plan: [progress, charts],
-  step: [progress, charts],
+  plan: [verdict, progress, charts, rollouts],
+  step: [progress, charts, rollouts],
+  score: [charts],
   checkpoint: [outputs],
-  evaluation: [outputs],
+  evaluation: [verdict],
   tracker: [heading],
 };
 
@@ -74,7 +100,10 @@ function receive({ data }) {
   state.lastEvent = event.number;
   if (event.type === "step") state.points.push({ step: event.step, ...event.metrics });
   else addLines([event]);
-  if (event.type === "plan") state.points = state.points.filter((point) => point.step < event.first_step);
+  if (event.type === "score") state.scores = [...state.scores.filter(({ step }) => step !== event.step), event];
+  if (event.type === "plan") {
+    for (const series of ["points", "scores"]) state[series] = state[series].filter(({ step }) => step < event.first_step);
+  }
   for (const redraw of REDRAWN_BY[event.type]) redraw();
 }
 
@@ -93,10 +122,15 @@ function follow() {
 }
 
 addLines(state.events);
-charts();
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", charts);
+for (const draw of [charts, machine]) {
+  draw();
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
+}
+$("#job-rollouts").addEventListener("htmx:beforeRequest", ({ target }) => (isReadingRollouts = target.id !== "rollouts-latest"));
 if (!state.hasEnded) {
   follow();
   // Validation's progress is not an event, as it would only clutter the job's history.
   setInterval(() => $("#activity").dataset.status === "validating" && progress(), 1000);
+  // Nor are the machine's samples, which are many.
+  setInterval(() => $("#activity").dataset.status === "running" && !document.hidden && machine(), MACHINE_MILLISECONDS);
 }

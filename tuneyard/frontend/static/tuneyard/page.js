@@ -17,6 +17,7 @@ document.addEventListener("submit", (event) => {
 });
 
 onClick("button[data-post]", (button) => api("POST", button.dataset.post));
+onClick("[data-close]", (button) => button.closest("dialog").close());
 onClick("[data-copy]", async (button) => {
   const source = $(button.dataset.copy);
   getSelection().selectAllChildren(source);

@@ -1,0 +1,111 @@
+"""The job form's controls, and the JobSpec that their values make."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from django.http import QueryDict
+
+from tuneyard.frontend.settings_form import Control, as_default, controls, nested, plain
+from tuneyard.jobs.model_templates import template_defaults
+from tuneyard.spec.base import parse
+from tuneyard.spec.errors import FieldError
+from tuneyard.spec.job import Dpo, Evaluation, Grpo, JobSpec, Resources, Swanlab, Training, Tuning, Wandb
+from tuneyard.spec.rewards import REWARD_TYPES, BaseReward
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    controls: list[Control]
+    when: str = ""
+
+
+@dataclass(frozen=True)
+class RewardCard:
+    path: str
+    type: str
+    about: str
+    common_controls: list[Control]
+    own_controls: list[Control]
+
+
+GROUPS = [
+    Group("GRPO", controls(Grpo, "grpo", without=["rewards"]), when="method=grpo"),
+    Group("DPO", controls(Dpo, "dpo"), when="method=dpo"),
+    Group("LoRA", controls(Tuning, "tuning", without=["type"], when={"dropout": "method=sft"}), "tuning.type!=full"),
+    Group("Training", controls(Training, "training")),
+    Group(
+        "Evaluation", controls(Evaluation, "evaluation", without=["dataset"], when={"sample_tokens": "method!=grpo"})
+    ),
+]
+TRACKER_CONTROLS = {"wandb": controls(Wandb, "tracking.wandb"), "swanlab": controls(Swanlab, "tracking.swanlab")}
+
+
+def sharing_controls(chosen: QueryDict) -> list[Control]:
+    """How several GPUs share the work."""
+    when = {"strategy": "resources.gpus!=1,", "offload": "resources.strategy=zero1,zero2"}
+    return controls(Resources, "resources", only=when, values=nested(chosen, ["resources"]).get("resources"), when=when)
+
+
+def reward_card(place: int | str, reward: BaseReward | str) -> RewardCard:
+    """For a reward that is there, or for a new one of a type."""
+    kind, values = (reward, {}) if isinstance(reward, str) else (reward.type, reward.model_dump(exclude_defaults=True))
+    model, path = REWARD_TYPES[kind], f"grpo.rewards.{place}"
+    common = controls(BaseReward, path, without=["type"], values=values)
+    own = controls(model, path, without=BaseReward.model_fields, values=values)
+    return RewardCard(path, kind, plain(model.__doc__), common, own)
+
+
+def _given(posted: QueryDict, *sections: str) -> dict[str, Any]:
+    return nested(posted, sections, verbatim=["source", "pattern", "input", "reference"])
+
+
+def rewards_from(posted: QueryDict) -> list[Any]:
+    """As they were typed, and not validated."""
+    if not (rewards := _given(posted, "grpo").get("grpo", {}).get("rewards")):
+        raise FieldError("grpo.rewards", "Add at least one reward.")
+    return rewards
+
+
+def _model_from(posted: QueryDict) -> str:
+    return posted.get("model") or posted.get("other_model", "").strip()
+
+
+def spec_from(posted: QueryDict) -> JobSpec:
+    given = _given(posted, *(name for name in JobSpec.model_fields if name != "tracking"))
+    given["datasets"], given["model"] = posted.getlist("datasets"), _model_from(posted)
+    if not given["datasets"]:
+        raise FieldError("datasets", "Add a file, an example or a dataset to train on.", code="incomplete")
+    if not given["model"]:
+        raise FieldError("other_model", "Type the model's Hugging Face id.", code="incomplete")
+    if given.get("method") == "grpo":
+        rewards_from(posted)
+    if (modules := posted.get("tuning.target_modules", "").strip()) not in ("", "all", "auto"):
+        given["tuning"]["target_modules"] = modules.replace(",", " ").split()
+    for name in posted.getlist("trackers"):
+        tracker = _given(posted, "tracking").get("tracking", {}).get(name, {})
+        if "tags" in tracker:
+            tracker["tags"] = [tag.strip() for tag in tracker["tags"].split(",") if tag.strip()]
+        given.setdefault("tracking", {})[name] = tracker
+    return parse(JobSpec, given)
+
+
+def defaults_for(chosen: QueryDict, start: JobSpec | None) -> dict[str, str]:
+    """What each empty control stands for, which depends on the model, the method, the tuning and the GPUs."""
+    given = _given(chosen, "method", "tuning", "resources")
+    if start and start.tuning.is_adapter:
+        given["tuning"] = given.get("tuning", {}) | start.tuning.model_dump(exclude={"type", "dropout"})
+    spec = parse(JobSpec, {"model": "any", "datasets": ["any"]} | given)
+    method, gpus = spec.method or "sft", spec.resources.gpus
+    template = template_defaults(
+        _model_from(chosen), method, gpus=1 if gpus == "all" else gpus, is_adapter=spec.tuning.is_adapter
+    )
+    resolved = spec.resolved(method, template).model_dump()
+    defaults = {}
+    for control in (control for group in GROUPS for control in group.controls):
+        section, name = control.name.split(".")
+        if resolved[section] and control.name not in chosen:
+            defaults[control.name] = as_default(resolved[section][name])
+    if gpus == "all" and template:
+        defaults["training.batch_size"] += " for each GPU"
+    return defaults

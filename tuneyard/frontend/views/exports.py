@@ -1,0 +1,79 @@
+"""Exports on the job page: the form, each one's progress, and its files."""
+
+from typing import Any
+
+from django.http import Http404, HttpRequest, HttpResponse, QueryDict
+from django.shortcuts import get_object_or_404, redirect
+from django_htmx.http import trigger_client_event
+
+from tuneyard.frontend.settings_form import controls, nested
+from tuneyard.frontend.views.base import member_page, show
+from tuneyard.frontend.weights import weights_of
+from tuneyard.jobs import checkpoints
+from tuneyard.jobs.exports import submit_export
+from tuneyard.jobs.models import Export, Job
+from tuneyard.jobs.sources import partners_of
+from tuneyard.platform.models import Membership, Secret
+from tuneyard.platform.tokens import new_token
+from tuneyard.spec.base import parse
+from tuneyard.spec.errors import TuneyardError
+from tuneyard.spec.export import ExportSpec, HubTarget
+
+_MOST_LISTED = 20
+
+
+def _with_result(export: Export) -> dict[str, Any]:
+    return {"export": export, "result": checkpoints.result_of(export)}
+
+
+def exports_of(job: Job) -> list[dict[str, Any]]:
+    exports = Export.objects.filter(sources__job=job).distinct().select_related("created_by")
+    return [_with_result(export) for export in exports.order_by("-created_at")[:_MOST_LISTED]]
+
+
+def _spec_from(posted: QueryDict) -> ExportSpec:
+    given = nested(posted, ExportSpec.model_fields)
+    if "push" in posted:
+        given.setdefault("hub", {})
+    return parse(ExportSpec, given)
+
+
+@member_page
+def new_export(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
+    job = get_object_or_404(actor.team.jobs, pk=id)
+    if request.method == "POST":
+        try:
+            submit_export(actor, _spec_from(request.POST), request.POST.get("idempotency_key", ""))
+        except TuneyardError as error:
+            return show(request, actor, "parts/errors.html", error=error)
+        return trigger_client_event(HttpResponse(status=204), "exported")
+    own = weights_of(actor.team.jobs.filter(pk=job.pk))
+    return show(
+        request,
+        actor,
+        "exports/form.html",
+        job=job,
+        is_adapter=job.spec.tuning.is_adapter,
+        chosen=request.GET.get("source"),
+        own_weights=own,
+        other_weights=weights_of(partners_of(job)) + own,
+        merged_controls=controls(ExportSpec, only=["precision", "shard_gib"]),
+        hub_controls=controls(HubTarget, "hub"),
+        has_hub_token=actor.user.secrets.filter(kind=Secret.Kind.HUB).exists(),
+        idempotency_key=new_token("form"),
+    )
+
+
+@member_page
+def row(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
+    return show(request, actor, "exports/row.html", **_with_result(get_object_or_404(actor.team.exports, pk=id)))
+
+
+@member_page
+def file(request: HttpRequest, actor: Membership, id: str, name: str) -> HttpResponse:
+    """Signed on the click, since a page may stay open for longer than a signature lasts."""
+    result = checkpoints.result_of(get_object_or_404(actor.team.exports, pk=id))
+    for stored, url in checkpoints.signed_files(result) if result else ():
+        if stored.name == name:
+            return redirect(url)
+    raise Http404

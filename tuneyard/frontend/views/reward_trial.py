@@ -1,0 +1,69 @@
+"""Trying the job form's rewards on a row of its data and a typed reply."""
+
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse, QueryDict
+from django.views.decorators.http import require_POST
+
+from tuneyard.frontend.job_settings import rewards_from
+from tuneyard.frontend.views.base import member_page, show
+from tuneyard.jobs.datasets import rows
+from tuneyard.jobs.datasets.create import find_dataset
+from tuneyard.jobs.datasets.readings import find_reading
+from tuneyard.jobs.reward_trials import Trial, try_reward
+from tuneyard.platform.models import Membership
+from tuneyard.spec.base import parse
+from tuneyard.spec.errors import FieldError, TuneyardError, UserError
+from tuneyard.spec.job import JobSpec
+from tuneyard.spec.rewards import reward_names
+
+
+def _row(actor: Membership, posted: QueryDict) -> dict[str, Any]:
+    if not (ids := posted.getlist("datasets")):
+        raise UserError("Add data above, and its rows appear here.")
+    dataset = find_dataset(actor.team, ids[0], "datasets")
+    reading = find_reading(dataset, dataset.options | {"method": "grpo"}) or rows.current_reading(dataset)
+    try:
+        number = int(posted.get("trial_row") or 1)
+    except ValueError:
+        raise FieldError("trial_row", "Give the row's number, such as 1.") from None
+    return rows.row_at(reading, number=number).row
+
+
+@require_POST
+@member_page
+def row(request: HttpRequest, actor: Membership) -> HttpResponse:
+    try:
+        return show(request, actor, "job_form/trial_row.html", row=_row(actor, request.POST))
+    except TuneyardError as error:
+        return show(request, actor, "job_form/trial_row.html", error=error)
+
+
+@require_POST
+@member_page
+def scores(request: HttpRequest, actor: Membership) -> HttpResponse:
+    try:
+        results = _try_each(actor, request.POST)
+    except TuneyardError as error:
+        return show(request, actor, "parts/errors.html", error=error)
+    return show(request, actor, "job_form/trial_scores.html", results=results)
+
+
+def _try_each(actor: Membership, posted: QueryDict) -> list[dict[str, Any]]:
+    # Inside a JobSpec, so that an error names its field as it would at submission.
+    spec = parse(JobSpec, {"model": "any", "datasets": ["any"], "grpo": {"rewards": rewards_from(posted)}})
+    assert spec.grpo is not None
+    trial = {"row": _row(actor, posted), "completion": posted.get("trial_reply", "").replace("\r\n", "\n")}
+    results = []
+    for place, (name, reward) in enumerate(zip(reward_names(spec.grpo.rewards), spec.grpo.rewards, strict=True)):
+        try:
+            result = try_reward(parse(Trial, trial | {"reward": reward}))
+        except UserError as error:
+            path = f"grpo.rewards.{place}"
+            error.fields = {
+                path + field.removeprefix("reward") if field.startswith("reward") else field: message
+                for field, message in (error.fields or {"reward": error.message}).items()
+            }
+            raise
+        results.append({"name": name, "weight": reward.weight, "result": result})
+    return results

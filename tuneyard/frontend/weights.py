@@ -1,0 +1,15 @@
+"""The results and checkpoints that a form offers, to start a job from or to export."""
+
+from django.db.models import QuerySet
+
+from tuneyard.jobs.models import Checkpoint, Job
+
+_MOST_OFFERED = 100
+
+
+def weights_of(jobs: QuerySet[Job]) -> list[Checkpoint]:
+    """The newest jobs' first, and each job's result before its checkpoints."""
+    stored = Checkpoint.objects.filter(job__in=jobs).select_related("job__model")
+    stored = stored.filter(kind="checkpoint") | stored.filter(job__status=Job.Status.SUCCEEDED)
+    stored = stored.defer("stored_manifest", "job__preflight", "job__evaluation")
+    return list(stored.order_by("-job__created_at", "-kind", *Checkpoint.NEWEST_FIRST)[:_MOST_OFFERED])
