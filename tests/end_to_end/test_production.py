@@ -98,6 +98,8 @@ def test_grpo_runs_by_rest_and_its_reward_rises(production, tmp_path):
     assert job["method"] == "grpo"
     assert mean(rewards[-3:]) > mean(rewards[:3]) + 0.2
     assert (rest.download(job_id, tmp_path) / "adapter_model.safetensors").exists()
+    [first, *_] = rest.all(f"jobs/{job_id}/rollouts")
+    assert (first["step"], list(first["groups"][0]["replies"][0]["scores"])) == (1, ["math"])
 
 
 def test_the_worker_takes_its_tasks_from_the_fleets_broker(production):

@@ -89,7 +89,7 @@ class AttemptRun:
         try:
             self._transfers.download(self._grant.files, self._folder.root)
         except DamagedFileError as error:
-            fix = "Submit again, which makes token files anew. If it is of a checkpoint, choose another."
+            fix = "Submit it again: token files are then made anew. For a checkpoint's file, choose another checkpoint."
             raise DamagedFileError(f"A stored input is damaged. {error} {fix}") from error
         task.model_path = model_path
         if isinstance(task, TrainerTask) and (point := self._download_newest_checkpoint()):
@@ -102,10 +102,7 @@ class AttemptRun:
     def _download_best(self, point: ResumePoint) -> int | None:
         if not point.best_step or point.best_step == point.step:
             return point.best_step
-        if point.best_files and self._download(point.best_step, point.best_files):
-            return point.best_step
-        self._reporter.warn(f"The best checkpoint so far, of step {point.best_step}, is lost. It cannot be the result.")
-        return None
+        return point.best_step if point.best_files and self._download(point.best_step, point.best_files) else None
 
     def _download(self, step: int, files: list[SignedDownload]) -> bool:
         target = self._folder.checkpoint(step)
