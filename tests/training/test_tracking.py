@@ -1,97 +1,205 @@
-import json
-import struct
+import queue
+import socket
+import sys
 import threading
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import wandb
-from wandb.proto.wandb_internal_pb2 import Record
+import yaml
 
+from tests.support.http_server import serving
 from tests.training.jobs import CHATS, Job
-from tuneyard.spec.events import TrackerStarted
-from tuneyard.training import tracking
+from tests.training.tracker_logs import of_kind, swanlab_records, wandb_records, wandb_values
+from tuneyard.spec.events import Evaluated, Log, Scored, Step, TrackerStarted
+from tuneyard.training import tracking, tracking_clients
+from tuneyard.training.eventlog import EventLog
+from tuneyard.training.process import StopRequestedError
+from tuneyard.training.tracking_clients import SwanlabClient, WandbClient
 
 KEY = "0123456789abcdef" * 2 + "01234567"
-BLOCK_BYTES, HEADER_BYTES = 32_768, 7
+WANDB = {"wandb": {"project": "maths", "entity": "school", "name": "first try", "tags": ["small", "sums"]}}
+SWANLAB = {"swanlab": {"project": "maths", "workspace": "school", "tags": ["small", "sums"]}}
+VERDICT = Evaluated(metric="loss", verdict="better", step=3, rows=40, base=2, tuned=1, interval=(-1.25, -0.75))
+FIGURES = {
+    f"verdict/{name}": value
+    for name, value in {"base_loss": 2, "tuned_loss": 1, "rows": 40, "change_low": -1.25, "change_high": -0.75}.items()
+}
 
 
 @pytest.fixture
-def job(tmp_path, tiny_model, monkeypatch):
-    (tmp_path / "wandb").mkdir()
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setenv("WANDB_API_KEY", KEY)
-    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / "wandb"))
-    yield Job.create(
-        tmp_path / "job",
-        tiny_model,
-        CHATS,
-        evaluation_rows=CHATS[:1],
-        name="tutor",
-        training={"max_steps": 3, "save_steps": 2},
-        evaluation={"samples": 0},
-        tracking={"wandb": {"project": "maths", "entity": "school"}},
-    )
+def logs(tmp_path, monkeypatch):
+    logs = tmp_path / "logs"
+    logs.mkdir()
+    folders = ["WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "SWANLAB_LOG_DIR", "SWANLAB_ROOT"]
+    variables = dict.fromkeys(folders, str(logs)) | dict.fromkeys(["WANDB_MODE", "SWANLAB_MODE"], "offline")
+    variables |= {"WANDB_ERROR_REPORTING": "false", "WANDB_API_KEY": KEY, "SWANLAB_API_KEY": KEY}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    # The client reads its variables once, until it is torn down.
+    wandb.teardown()
+    yield logs
     wandb.teardown()
 
 
-def records(path):
-    """A run's file is a LevelDB log: blocks of fragments, each with a checksum, a size and a kind."""
-    data, offset, record = path.read_bytes(), HEADER_BYTES, b""
-    while offset + HEADER_BYTES <= len(data):
-        if (left := -offset % BLOCK_BYTES) and left < HEADER_BYTES:
-            offset += left
-            continue
-        _, size, kind = struct.unpack_from("<IHB", data, offset)
-        offset += HEADER_BYTES + size
-        record += data[offset - size : offset]
-        if kind in (1, 4):
-            yield Record.FromString(record)
-            record = b""
+@pytest.fixture
+def tracked(tmp_path, tiny_model, logs):
+    def create(trackers, **settings):
+        return Job.create(tmp_path / "job", tiny_model, CHATS, name="tutor", tracking=trackers, **settings)
+
+    return create
 
 
-def values(items):
-    return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
+def step(number):
+    return Step(step=number, metrics={"loss": 1 / number, "reward/is json": 0.5})
 
 
-def test_a_job_logs_to_one_run_across_a_resume(job, tmp_path):
-    job.run()
+def report(job, *bodies):
+    """An attempt that does nothing but emit these, and raise what is an exception."""
+    events = EventLog(job.folder.events)
+    with suppress(StopRequestedError, ArithmeticError), tracking.tracking(job.task, events):
+        for body in bodies:
+            if isinstance(body, Exception):
+                raise body
+            events.emit(body)
+
+
+def test_a_job_logs_to_one_run_of_each_tracker_across_a_resume(tracked, logs):
+    training = {"max_steps": 3, "save_steps": 2}
+    job = tracked(WANDB | SWANLAB, evaluation_rows=CHATS[:1], training=training, evaluation={"samples": 0})
+    assert job.run().failure is None
     losses = job.metric("loss")
     job.resume_from(2).run()
+    expected = list(zip([1, 2, 3, 3], losses + job.metric("loss"), strict=True))
 
-    attempts = [list(records(path)) for path in sorted(tmp_path.glob("wandb/wandb/offline-run-*/*.wandb"))]
-    runs = [record.run for attempt in attempts for record in attempt if record.HasField("run")]
-    assert {(run.run_id, run.project, run.entity, run.display_name) for run in runs} == {
-        ("job-1", "maths", "school", "tutor")
+    records = list(wandb_records(logs))
+    assert {(run.run_id, run.project, run.entity, run.display_name, *run.tags) for run in of_kind(records, "run")} == {
+        ("job-1", "maths", "school", "first try", "small", "sums")
     }
-    history = [values(record.history.item) for attempt in attempts for record in attempt if record.HasField("history")]
-    assert [row["step"] for row in history] == [1, 2, 3, 3]
-    assert [row["loss"] for row in history[:3]] == losses
-    assert any("tuned_loss" in values(record.summary.update) for record in attempts[-1])
-    assert job.events(TrackerStarted) == [TrackerStarted(tracker="wandb", url=None)]
+    history = [wandb_values(row.item) for row in of_kind(records, "history")]
+    assert [(row["step"], row["loss"]) for row in history if "loss" in row] == expected
+    assert any("verdict" in wandb_values(summary.update) for summary in of_kind(records, "summary"))
+
+    records = list(swanlab_records(logs))
+    assert [(run.id, run.project, run.workspace, run.name, *run.tags) for run in of_kind(records, "start")] == [
+        ("job-1", "maths", "school", "tutor", "small", "sums")
+    ] * 2
+    assert [(point.step, point.value.number) for point in of_kind(records, "scalar") if point.key == "loss"] == expected
+
+    assert {started.tracker for started in job.events(TrackerStarted)} == {"wandb", "swanlab"}
     assert job.warnings() == []
     assert not any(KEY.encode() in path.read_bytes() for path in job.folder.root.rglob("*") if path.is_file())
 
 
-def test_a_tracker_that_refuses_is_a_warning_without_the_key(job, monkeypatch):
-    def refuse(**settings):
-        raise wandb.errors.AuthenticationError(f"The key {KEY} is not valid")
+def test_scores_and_the_verdict_are_logged_and_nothing_of_the_worker(tracked, logs, tmp_path):
+    scores = [Scored(step=number, metric="loss", value=4 - number, rows=9) for number in (0, 1)]
 
-    monkeypatch.setattr(wandb, "init", refuse)
+    report(tracked(WANDB | SWANLAB), scores[0], step(1), scores[1], VERDICT)
 
-    assert job.run().outcome == "succeeded"
-    (warning,) = job.warnings()
-    assert "is not valid" in warning
-    assert KEY not in warning
+    sent = list(wandb_records(logs))
+    history = [wandb_values(row.item) for row in of_kind(sent, "history")]
+    assert [(row["step"], row.get("evaluation/loss")) for row in history] == [(0, 4), (1, None), (1, 3)]
+    summary = wandb_values(item for summary in of_kind(sent, "summary") for item in summary.update)
+    assert summary.items() >= (FIGURES | {"verdict": "better"}).items()
+    assert not {"environment", "stats", "files", "output_raw"} & {record.WhichOneof("record_type") for record in sent}
+    assert {run.host for run in of_kind(sent, "run")} == {"tuneyard"}
+
+    records = list(swanlab_records(logs))
+    points = {(point.key, point.step): point.value.number for point in of_kind(records, "scalar")}
+    metrics = {("evaluation/loss", 0): 4, ("evaluation/loss", 1): 3, ("loss", 1): 1, ("reward/is json", 1): 0.5}
+    assert points == metrics | {(name, 3): value for name, value in FIGURES.items()}
+    files = {path.name: path.read_text() for path in logs.glob("run-*/files/*")}
+    assert yaml.safe_load(files["config.yaml"])["verdict"]["value"] == "better"
+    # A `save` record tells the client where on this disk one of those files is.
+    sent += [record for record in records if not record.HasField("save")]
+    text = " ".join([*map(str, sent), *files.values()])
+    assert [word for word in (str(tmp_path.parent), str(Path.cwd()), sys.prefix, "pytest", KEY) if word in text] == []
 
 
-def test_a_tracker_that_never_answers_does_not_hold_up_the_job(job, monkeypatch):
+@pytest.mark.parametrize(
+    ("error", "exit_code", "state"), [(StopRequestedError(), 0, "ABORTED"), (ArithmeticError(), 1, "CRASHED")]
+)
+def test_a_run_ends_as_its_attempt_did(tracked, logs, error, exit_code, state):
+    report(tracked(WANDB | SWANLAB), step(1), error)
+
+    assert [end.exit_code for end in of_kind(wandb_records(logs), "exit")] == [exit_code]
+    assert state in str(of_kind(swanlab_records(logs), "finish"))
+
+
+def test_without_the_users_key_the_operators_saved_one_is_not_used(tracked, logs, monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY")
+    job = tracked(WANDB)
+
+    report(job, step(1))
+
+    assert "Save its key" in job.warnings()[0]
+    assert list(logs.iterdir()) == []
+
+
+def test_services_that_refuse_the_key_are_warnings_without_it(tracked, monkeypatch):
+    job = tracked(WANDB | SWANLAB)
+    refusal = 401, {"Content-Type": "application/json"}, b'{"code": 401, "message": "%s is wrong"}' % KEY.encode()
+    with serving(lambda *request: refusal) as port:
+        for prefix, address in (("WANDB", "BASE_URL"), ("SWANLAB", "API_HOST")):
+            monkeypatch.setenv(f"{prefix}_MODE", "online")
+            monkeypatch.setenv(f"{prefix}_{address}", f"http://127.0.0.1:{port}")
+        monkeypatch.setattr(tracking, "FINISH_SECONDS", 120)
+        report(job, step(1))
+
+    assert sorted(warning.partition(", which failed")[0] for warning in job.warnings()) == [
+        "Training goes on without SwanLab",
+        "Training goes on without W&B",
+    ]
+    assert KEY not in job.folder.events.read_text()
+
+
+@pytest.mark.slow
+def test_services_that_never_answer_do_not_hold_up_the_program(tracked):
+    job = tracked(WANDB | SWANLAB, training={"max_steps": 2})
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        online = {"WANDB_MODE": "online", "SWANLAB_MODE": "online"}
+        assert job.start(environment=online | {"WANDB_BASE_URL": address, "SWANLAB_API_HOST": address}).wait() == 0
+
+    assert len(job.events(Step)) == 2
+    assert len(job.warnings()) == 2
+
+
+def test_a_tracker_that_never_answers_holds_up_neither_the_job_nor_the_other(tracked, logs, monkeypatch):
     test_over = threading.Event()
-    monkeypatch.setattr(wandb, "init", lambda **settings: test_over.wait())
-    monkeypatch.setattr(tracking, "FINISH_SECONDS", 0.1)
+    monkeypatch.setattr(WandbClient, "open", lambda *arguments: test_over.wait() / 0)
+    job, heard = tracked(WANDB | SWANLAB), queue.SimpleQueue()
+    monkeypatch.setattr(SwanlabClient, "open", lambda *arguments: None)
+    monkeypatch.setattr(SwanlabClient, "log", lambda self, step, metrics: heard.put(step))
+    monkeypatch.setattr(SwanlabClient, "finish", lambda *arguments: None)
+    monkeypatch.setattr(tracking, "FINISH_SECONDS", 0)
 
-    ended = job.run()
+    report(job, step(1))
+
+    assert heard.get(timeout=60) == 1
+    assert any("W&B did not answer" in warning for warning in job.warnings())
     test_over.set()
 
-    assert (ended.outcome, ended.step) == ("succeeded", 3)
-    assert "did not answer" in job.warnings()[0]
+
+def test_a_tracker_that_comes_back_gets_the_newest_of_what_it_missed(tracked, logs, monkeypatch):
+    back, open_run = threading.Event(), tracking_clients.SwanlabClient.open
+    monkeypatch.setattr(SwanlabClient, "open", lambda *arguments: open_run(*arguments) if back.is_set() else 1 / 0)
+    monkeypatch.setattr(tracking, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(tracking, "MOST_WAITING", 3)
+    job, heard = tracked(SWANLAB), queue.SimpleQueue()
+    events = EventLog(job.folder.events)
+    events.listeners.append(heard.put)
+
+    with tracking.tracking(job.task, events):
+        assert isinstance(heard.get(timeout=60), Log)
+        for number in range(1, 9):
+            events.emit(step(number))
+        back.set()
+        while not isinstance(heard.get(timeout=60), TrackerStarted):
+            pass
+
+    assert [point.step for point in of_kind(swanlab_records(logs), "scalar") if point.key == "loss"] == [6, 7, 8]
+    failed, behind = job.warnings()
+    assert "which failed" in failed
+    assert "lacks 5 entries" in behind

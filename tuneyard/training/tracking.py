@@ -1,106 +1,141 @@
-"""Copies a job's metrics to Weights & Biases, on a thread of its own so that an outage cannot hold up training."""
+"""Copies a job's metrics to its trackers, each on a thread of its own so that an outage cannot hold up training."""
 
 import os
-import queue
 import shutil
 import tempfile
 import threading
+import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from tuneyard.spec.events import Evaluated, EventBody, Step, TrackerStarted
-from tuneyard.spec.job import Wandb
+from tuneyard.spec.events import Evaluated, EventBody, Scored, Step, TrackerStarted
 from tuneyard.spec.workfolder import TrainerTask
 from tuneyard.training.eventlog import EventLog
 from tuneyard.training.process import StopRequestedError, rank_index
+from tuneyard.training.tracking_clients import Client, Outcome, clients_of
 
-START_SECONDS = 60
 FINISH_SECONDS = 20
+MOST_WAITING = 10_000
+# The wait before a run is opened again doubles from the first to the second.
+RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 30, 3600
 
 
 @contextmanager
 def tracking(task: TrainerTask, events: EventLog) -> Iterator[None]:
-    settings = task.spec.tracking.wandb
-    if settings is None or rank_index() != 0:
-        yield
-        return
-    tracker = _WandbTracker(task, settings, events)
-    events.listeners.append(tracker.listen)
-    tracker.start()
+    relays = [_Relay(client, events) for client in clients_of(task)] if rank_index() == 0 else []
+    for relay in relays:
+        events.listeners.append(relay.listen)
+        relay.start()
+    outcome: Outcome = "failed"
     try:
         yield
-    except BaseException as error:
-        tracker.finish(error)
+        outcome = "succeeded"
+    except StopRequestedError:
+        outcome = "stopped"
         raise
-    tracker.finish(None)
+    finally:
+        deadline = time.monotonic() + FINISH_SECONDS
+        for relay in relays:
+            relay.end(outcome)
+        for relay in relays:
+            relay.wait_until(deadline)
 
 
-class _WandbTracker(threading.Thread):
-    def __init__(self, task: TrainerTask, settings: Wandb, events: EventLog) -> None:
-        super().__init__(name="wandb", daemon=True)
-        self._task = task
-        self._settings = settings
+class _Relay(threading.Thread):
+    def __init__(self, client: Client, events: EventLog) -> None:
+        super().__init__(name=client.name, daemon=True)
+        self._client = client
         self._events = events
-        self._inbox: queue.SimpleQueue[Step | Evaluated | None] = queue.SimpleQueue()
-        self._failed = False
-        # Outside the work folder, which must never hold the key or anything that the client derives from it.
-        self._scratch = tempfile.mkdtemp(prefix="tuneyard-wandb-")
+        self._key = os.environ.get(client.key_variable, "").strip()
+        self._changed = threading.Condition()
+        # When it is full the oldest goes, so the verdict never does.
+        self._waiting: deque[Step | Scored | Evaluated] = deque(maxlen=MOST_WAITING)
+        self._dropped = 0
+        self._outcome: Outcome | None = None
+        self._scratch: str | None = None
 
     def listen(self, body: EventBody) -> None:
-        if isinstance(body, Step | Evaluated) and self.is_alive():
-            self._inbox.put(body)
+        if isinstance(body, Step | Scored | Evaluated):
+            with self._changed:
+                self._dropped += len(self._waiting) == self._waiting.maxlen
+                self._waiting.append(body)
+                self._changed.notify()
 
-    def finish(self, error: BaseException | None) -> None:
-        self._failed = error is not None and not isinstance(error, StopRequestedError)
-        self._inbox.put(None)
-        self.join(FINISH_SECONDS)
+    def end(self, outcome: Outcome) -> None:
+        with self._changed:
+            self._outcome = outcome
+            self._changed.notify()
+
+    def wait_until(self, deadline: float) -> None:
+        self.join(max(0, deadline - time.monotonic()))
         if self.is_alive():
-            self._events.warning("W&B did not answer in time, so its run may lack metrics. This page has them all.")
-        shutil.rmtree(self._scratch, ignore_errors=True)
+            self._events.warning(
+                f"{self._client.title} did not answer in time, so its run may lack metrics. This page has them all."
+            )
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
     def run(self) -> None:
+        client = self._client
+        # The client would use the key of whoever runs the worker, and put a user's job in their account.
+        if not self._key:
+            self._events.warning(f"Training goes on without {client.title}. Save its key on your account page.")
+            return
         try:
-            run = self._open()
-            self._events.emit(TrackerStarted(tracker="wandb", url=None if run.offline else run.url))
-            while (body := self._inbox.get()) is not None:
-                if isinstance(body, Step):
-                    run.log({"step": body.step, **body.metrics})
-                else:
-                    run.summary.update({f"base_{body.metric}": body.base, f"tuned_{body.metric}": body.tuned})
-            run.finish(exit_code=int(self._failed))
+            # Outside the work folder, which must never hold the key or anything that the client derives from it.
+            self._scratch = tempfile.mkdtemp(prefix=f"tuneyard-{client.name}-")
+            if not self._open(self._scratch):
+                return
+            while (body := self._next()) is not None:
+                self._send(body)
+            assert self._outcome is not None
+            client.finish(self._outcome)
         except Exception as error:
-            reason = str(error) or type(error).__name__
-            if key := os.environ.get("WANDB_API_KEY"):
-                reason = reason.replace(key, "…")
-            self._events.warning(
-                f"Training goes on without W&B, which failed: {reason.rstrip('. ')}. "
-                "Check the W&B key, project and entity."
-            )
+            self._warn_of(error)
+        else:
+            if self._dropped:
+                self._events.warning(
+                    f"{client.title} fell behind, so its run lacks {self._dropped:,} entries. This page has them all."
+                )
 
-    def _open(self) -> Any:
-        import wandb
+    def _open(self, scratch: str) -> bool:
+        """Tries until the job ends. Once a run is open, the client itself rides out an outage."""
+        seconds = RETRY_SECONDS
+        while True:
+            try:
+                url = self._client.open(scratch)
+            except Exception as error:
+                if seconds == RETRY_SECONDS:
+                    self._warn_of(error)
+            else:
+                self._events.emit(TrackerStarted(tracker=self._client.name, url=url))
+                return True
+            with self._changed:
+                if self._changed.wait_for(lambda: self._outcome, seconds):
+                    return False
+            seconds = min(2 * seconds, _LONGEST_RETRY_SECONDS)
 
-        spec = self._task.spec
-        run = wandb.init(
-            id=self._task.job_id,
-            resume="allow",
-            name=spec.name,
-            project=self._settings.project,
-            entity=self._settings.entity,
-            config=spec.model_dump(mode="json", exclude={"tracking"}),
-            dir=os.environ.get("WANDB_DIR", self._scratch),
-            settings=wandb.Settings(
-                init_timeout=START_SECONDS,
-                silent=True,
-                console="off",
-                # The worker's paths, packages and host are the operator's, and the W&B account is a user's.
-                disable_git=True,
-                save_code=False,
-                x_disable_meta=True,
-                x_save_requirements=False,
-            ),
+    def _next(self) -> Step | Scored | Evaluated | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._outcome)
+            return self._waiting.popleft() if self._waiting else None
+
+    def _send(self, body: Step | Scored | Evaluated) -> None:
+        if isinstance(body, Step):
+            self._client.log(body.step, body.metrics)
+        elif isinstance(body, Scored):
+            self._client.log(body.step, {f"evaluation/{body.metric}": body.value})
+        else:
+            figures = {f"base_{body.metric}": body.base, f"tuned_{body.metric}": body.tuned, "rows": body.rows}
+            if body.interval:
+                figures["change_low"], figures["change_high"] = body.interval
+            self._client.conclude(body.step, body.verdict, {f"verdict/{name}": n for name, n in figures.items()})
+
+    def _warn_of(self, error: Exception) -> None:
+        client = self._client
+        reason = str(error).replace(self._key, "…") or type(error).__name__
+        self._events.warning(
+            f"Training goes on without {client.title}, which failed: {' '.join(reason.split())[:400].rstrip('. ')}. "
+            f"Check the {client.title} key and the tracking.{client.name} settings."
         )
-        # W&B's own step may only rise, but a resumed job repeats the steps since its checkpoint.
-        run.define_metric("*", step_metric="step")
-        return run

@@ -19,7 +19,7 @@ from tuneyard.workers.devices import VISIBLE_DEVICES_VARIABLE
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 2.0
-# An event covers this share of the time so far. That makes about 850 in an hour, and 2,800 in a month.
+# An event covers this share of the time so far. That makes about 740 in an hour, and 2,700 in a month.
 _INTERVAL_SHARE = 1 / 300
 _SYSFS = Path("/sys")
 _MIB, _GIB = 2**20, 2**30
