@@ -1,6 +1,8 @@
-# Two images: `--target server` has no PyTorch, and `--target worker` has no Django.
+# Two images: `--target server` has no PyTorch, and `--target worker` has vLLM and no Django.
 FROM python:3.11-slim-bookworm AS base
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+# The sandbox for Python rewards.
+RUN apt-get update && apt-get install --yes --no-install-recommends bubblewrap libseccomp2 && rm -rf /var/lib/apt/lists/*
 RUN useradd --create-home --uid 1000 tuneyard \
     && install --directory --owner tuneyard /var/lib/tuneyard /var/cache/models
 WORKDIR /app
@@ -16,9 +18,11 @@ FROM base AS worker
 # Triton compiles its kernels' launchers on first use. PyTorch's wheels bring the CUDA libraries.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 COPY requirements.txt .
-RUN pip install --constraint requirements.txt torch
+# vLLM's dependencies need older releases of these two than the tests ran with.
+RUN grep --invert-match --extended-regexp '^(numpy|opentelemetry-.*)==' requirements.txt > constraints.txt \
+    && pip install --constraint constraints.txt torch
 COPY . .
-RUN pip install --constraint requirements.txt '.[worker]'
+RUN pip install --constraint constraints.txt '.[vllm]'
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER tuneyard
 CMD ["tuneyard", "worker"]

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -13,7 +14,14 @@ def rows_of(name):
 
 @pytest.mark.parametrize(
     ("name", "method"),
-    [("support-tickets.jsonl", "sft"), ("support-tickets-test.jsonl", "sft"), ("arithmetic.jsonl", "grpo")],
+    [
+        ("support-tickets.jsonl", "sft"),
+        ("support-tickets-test.jsonl", "sft"),
+        ("support-preferences.jsonl", "dpo"),
+        ("arithmetic.jsonl", "grpo"),
+        ("destinations.jsonl", "grpo"),
+        ("destinations-test.jsonl", "grpo"),
+    ],
 )
 def test_every_example_is_usable_for_its_method(name, method):
     report = validate(EXAMPLES[name], ReadOptions())
@@ -37,3 +45,13 @@ def test_the_arithmetic_answers_are_right():
         first, operation, *_, second = row["messages"]["content"].partition("?")[0].split()[2:]
         a, b = int(first), int(second)
         assert int(row["gt_answer"]) == {"plus": a + b, "minus": a - b, "times": a * b, "divided": a / b}[operation]
+
+
+def test_the_test_trips_name_new_cities_in_either_order():
+    train, test = rows_of("destinations.jsonl"), rows_of("destinations-test.jsonl")
+    cities = {row["answer"] for row in test}
+
+    assert not any(city in json.dumps(train) for city in cities)
+    named = [[word for word in re.findall(r"\w+", row["prompt"][-1]["content"]) if word in cities] for row in test]
+    places = [words.index(row["answer"]) for words, row in zip(named, test, strict=True)]
+    assert 0.4 < sum(places) / len(places) < 0.6

@@ -1,143 +1,176 @@
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
-from tests.training.jobs import CHECKPOINTED, SEVENS, SEVENS_GRPO, SEVENS_TRAINING, Job, problem, same_weights
-from tuneyard.rewards.scorer import Scorer
-from tuneyard.spec.events import Evaluated, Sample, Step
+from tests.training.jobs import CHECKPOINTED, SEVENS, Job, problem, same_weights
+from tuneyard.spec.events import CheckpointSaved, Ended, Evaluated, Log, Rollouts, Step
+from tuneyard.spec.rewards import UNSANDBOXED_VARIABLE
 from tuneyard.training.grpo import GrpoTrainer
 from tuneyard.training.hardware import Hardware
-from tuneyard.training.signal_check import SignalCheck, rollout_metrics
+
+# One in 25 of a random model's tokens is a digit, so most groups of 64 have signal whatever the seed.
+DIGIT = {"type": "regex", "name": "digit", "pattern": "^[0-9]"}
+NEVER = {"type": "contains", "name": "never", "reference": "No reply is this long"}
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory, tiny_model):
-    job = Job.create(
-        tmp_path_factory.mktemp("grpo"),
-        tiny_model,
-        SEVENS,
-        method="grpo",
-        evaluation_rows=[problem("9-2?", "7"), problem("8-1?", "7")],
-        training=SEVENS_TRAINING,
-        grpo=SEVENS_GRPO,
-    )
+def grpo_job(root, model, steps=4, training=None, grpo=None, **settings):
+    training = {"max_steps": steps, "batch_size": 2, "learning_rate": 0.01, "scheduler": "constant"} | (training or {})
+    grpo = {"group_size": 64, "max_completion_tokens": 1, "rewards": [DIGIT]} | (grpo or {})
+    return Job.create(root, model, SEVENS, method="grpo", training=training, grpo=grpo, **settings)
+
+
+def finished(*arguments, **settings):
+    job = grpo_job(*arguments, **settings)
     assert job.run().outcome == "succeeded"
     return job
 
 
-def test_the_math_reward_rises(trained):
-    rewards = trained.metric("reward")
+def shown_replies(job):
+    return [reply for shown in job.events(Rollouts) for group in shown.groups for reply in group.replies]
 
-    assert rewards[0] < 0.05
-    assert rewards[-1] > 0.2
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, tiny_model):
+    return finished(
+        tmp_path_factory.mktemp("grpo"),
+        tiny_model,
+        steps=6,
+        grpo={"rewards": [DIGIT | {"weight": 2}, {"type": "length", "max_tokens": 4, "weight": 0.5}]},
+        evaluation_rows=[problem("9-2?", "7"), problem("8-1?", "7")],
+    )
+
+
+def test_the_reward_rises(trained):
+    rewards = trained.metric("reward/digit")
+
+    assert rewards[0] < 0.1
+    assert rewards[-1] > 0.4
     assert trained.warnings() == []
 
 
-def test_steps_report_the_rollouts(trained):
-    last = trained.events(Step)[-1].metrics
+def test_steps_report_each_reward_and_their_weighted_sum(trained):
+    first = trained.events(Step)[0].metrics
 
-    assert (last["reply_tokens"], last["signal_share"], last["scorer_error_share"]) == (1, 1, 0)
-    assert last["cut_off_share"] > 0.9
-    assert last["reward_std"] == pytest.approx((last["reward"] * (1 - last["reward"])) ** 0.5, rel=1e-4)
-    assert last["tokens"] == 2 * 128 * (len(trained.session().split.train[0].sequences[0]) + 1)
+    assert first["reward"] == pytest.approx(2 * first["reward/digit"] + 0.5 * first["reward/length"])
+    assert first["reward/length"] < 0
+    assert (first["scorer_error_share/digit"], first["scorer_error_share/length"]) == (0, 0)
+    assert not {"kl", "sampler_gap"} & first.keys()
+
+
+def test_rollouts_show_prompts_replies_and_scores(trained):
+    replies, shown = shown_replies(trained), trained.events(Rollouts)
+
+    assert [item.step for item in shown] == list(range(1, 7))
+    assert {group.prompt for item in shown for group in item.groups} == {row["messages"]["content"] for row in SEVENS}
+    assert {group.expected for item in shown for group in item.groups} == {"7"}
+    assert {(reply.text.isascii() and reply.text.isdigit(), reply.scores["digit"]) for reply in replies} == {
+        (True, 1),
+        (False, 0),
+    }
 
 
 def test_the_evaluation_scores_greedy_replies(trained):
     (evaluated,) = trained.events(Evaluated)
 
-    assert (evaluated.metric, evaluated.rows, evaluated.base, evaluated.tuned) == ("reward", 2, 0, 1)
-    assert evaluated.samples[0] == Sample(prompt="9-2?", expected="7", base=evaluated.samples[0].base, tuned="7")
+    assert (evaluated.metric, evaluated.rows, evaluated.tuned) == ("reward", 2, 2 - 0.5)
+    assert evaluated.samples[0].tuned.isdigit()
 
 
-def score_with(monkeypatch, reward):
-    monkeypatch.setattr(Scorer, "__enter__", lambda scorer: scorer)
-    monkeypatch.setattr(Scorer, "score", lambda _, rows, replies: [[reward(reply)] for reply in replies])
+def test_a_kl_weight_holds_the_model_near_its_start(tmp_path, tiny_model):
+    free, held = (
+        finished(tmp_path / str(weight), tiny_model, 6, {"learning_rate": 2e-3}, {"kl_weight": weight})
+        for weight in (1e-6, 30)
+    )
+
+    assert free.metric("kl")[0] == pytest.approx(0, abs=1e-3)
+    assert 0 < held.metric("kl")[-1] < free.metric("kl")[-1] / 2
 
 
-def checksum(reply):
-    """A reward that differs within every group from the first step."""
-    return sum(reply.encode()) % 10
+def test_group_size_reply_length_and_temperature_shape_the_replies(tmp_path, tiny_model):
+    def first_step(name, **grpo):
+        job = finished(tmp_path / name, tiny_model, steps=1, grpo=grpo)
+        groups = job.events(Rollouts)[0].groups
+        return job.events(Step)[0].metrics, [[reply.text for reply in group.replies] for group in groups]
+
+    cold, cold_groups = first_step("cold", group_size=3, max_completion_tokens=2, temperature=1e-4)
+    hot, hot_groups = first_step("hot", group_size=5, max_completion_tokens=6, temperature=2)
+
+    assert [(len(texts), len(set(texts))) for texts in cold_groups] == [(3, 1)] * 2
+    assert [(len(texts), len(set(texts))) for texts in hot_groups] == [(5, 5)] * 2
+    assert (cold["reply_tokens"], cold["cut_off_share"]) == (2, 1)
+    assert 5 < hot["reply_tokens"] <= 6
 
 
-def small_job(root, model, steps=4, **settings):
-    training = {"max_steps": steps, "batch_size": 2, "learning_rate": 0.01, "save_steps": 2}
-    grpo = {"group_size": 4, "max_completion_tokens": 5}
-    return Job.create(root, model, SEVENS[:3], method="grpo", training=training, grpo=grpo, **settings)
-
-
-def test_a_resumed_job_is_bit_identical(tmp_path, tiny_model, monkeypatch):
-    score_with(monkeypatch, checksum)
-    job = small_job(tmp_path, tiny_model, cpu=True)
-    job.run()
-    adapter, rewards, norms = job.adapter(), job.metric("reward"), job.metric("grad_norm")
+def test_a_resumed_job_is_bit_identical(tmp_path, tiny_model):
+    job = finished(tmp_path, tiny_model, 4, {"save_steps": 2}, {"kl_weight": 0.1, "max_completion_tokens": 3}, cpu=True)
+    adapter, before = job.adapter(), {name: job.metric(name) for name in ("reward", "grad_norm", "kl")}
 
     assert job.resume_from(2).run().outcome == "succeeded"
 
-    assert min(norms) > 0
-    assert (job.metric("reward"), job.metric("grad_norm")) == (rewards[2:], norms[2:])
+    assert min(before["grad_norm"]) > 0
+    assert {name: job.metric(name) for name in before} == {name: values[2:] for name, values in before.items()}
     assert same_weights(job.adapter(), adapter)
 
 
-def test_in_bf16_with_checkpointed_activations_only_the_adapter_moves(tmp_path, tiny_model, monkeypatch):
-    score_with(monkeypatch, checksum)
+def test_in_bf16_with_checkpointed_activations_only_the_adapter_moves(tmp_path, tiny_model):
     hardware = replace(Hardware.detect(cpu=False), dtype=torch.bfloat16)
-    session = small_job(tmp_path, tiny_model, steps=2).session(hardware).with_layout(CHECKPOINTED)
+    session = grpo_job(tmp_path, tiny_model, 2, grpo={"kl_weight": 0.1}).session(hardware).with_layout(CHECKPOINTED)
     before = {name: weight.detach().clone() for name, weight in session.model.named_parameters()}
 
-    GrpoTrainer(session).train()
+    with session.scorer:
+        GrpoTrainer(session).train()
 
     moved = {name for name, weight in session.model.named_parameters() if not torch.equal(weight, before[name])}
     assert moved == {name for name in before if "lora_" in name}
 
 
-def test_scorer_errors_are_counted_and_teach_nothing(tmp_path, tiny_model, monkeypatch):
-    score_with(monkeypatch, lambda reply: None)
-    job = small_job(tmp_path, tiny_model, evaluation_rows=SEVENS[3:5])
+def test_equal_rewards_whose_mean_rounds_give_no_gradient(tmp_path, tiny_model):
+    always = {"type": "regex", "pattern": "^", "weight": 999.9}
 
-    assert job.run().outcome == "succeeded"
+    job = finished(tmp_path, tiny_model, steps=1, grpo={"group_size": 7, "rewards": [always]})
 
-    assert job.metric("scorer_error_share") == [1] * 4
-    assert job.metric("grad_norm") == [0] * 4
-    no_signal, no_evaluation = job.warnings()
+    assert (job.metric("grad_norm"), job.metric("saved_share")) == ([0], [1])
+
+
+def test_scorer_errors_are_counted_logged_and_teach_nothing(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setenv(UNSANDBOXED_VARIABLE, "1")
+    broken = {"type": "python", "name": "broken", "source": "def reward(reply, row): return row['absent']"}
+
+    job = finished(tmp_path, tiny_model, grpo={"rewards": [DIGIT, broken]})
+
+    assert job.metric("scorer_error_share") == job.metric("scorer_error_share/broken") == [1] * 4
+    assert job.metric("grad_norm") == job.metric("scorer_error_share/digit") == [0] * 4
+    error, no_signal = job.warnings()
+    assert "broken" in error
+    assert "absent" in error
     assert "The scorer failed on 100% of the replies" in no_signal
-    assert "failed on every evaluation row" in no_evaluation
+    assert all(reply.reward is None and reply.errors.keys() == {"broken"} for reply in shown_replies(job))
 
 
-def test_rewards_are_weighted_and_summed(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr(Scorer, "score", lambda _, rows, replies: [[len(reply) or None, 1] for reply in replies])
-    grpo = {"rewards": [{"type": "math", "weight": 2}, {"type": "math", "weight": -0.5}]}
-    session = Job.create(tmp_path, tiny_model, SEVENS, method="grpo", grpo=grpo).session()
+def test_a_job_that_never_had_signal_fails_at_the_same_step_after_a_resume(tmp_path, tiny_model):
+    job = grpo_job(tmp_path, tiny_model, 1000, {"save_steps": 4}, {"silent_steps": 7, "rewards": [NEVER]})
 
-    assert session.rewards([{"answer": "7"}] * 4, ["a", "abc", "", "a"]) == [1.5, 5.5, None, 1.5]
+    ended = job.run()
+    again = job.resume_from(4).run()
 
-
-def test_a_group_has_signal_only_if_two_scored_replies_differ():
-    metrics = rollout_metrics(np.array([[1, 0, np.nan], [1, 1, np.nan], [np.nan] * 3, [0, 0, 0]]))
-
-    assert metrics["signal_share"] == 1 / 4
-    assert metrics["scorer_error_share"] == 5 / 12
-    assert metrics["reward"] == 3 / 7
+    assert (ended.outcome, ended.failure.code, ended.failure.retry) == ("failed", "no_signal", False)
+    assert "In the first 7 steps" in ended.failure.message
+    assert (again.step, again.failure.message) == (ended.step, ended.failure.message)
+    assert job.events(Rollouts)[-1].step == 7
+    assert not job.folder.result.exists()
 
 
-@pytest.mark.parametrize(
-    ("reward", "cut_off_share", "cause"),
-    [
-        (0, 0.9, "Raise grpo.max_completion_tokens from 5"),
-        (0, 0.1, "No reply was right"),
-        (1, 0.9, "already answers"),
-        (0.25, 0, "always right or always wrong"),
-    ],
-)
-def test_first_steps_without_signal_get_one_warning_with_the_cause(tmp_path, tiny_model, reward, cut_off_share, cause):
-    job = small_job(tmp_path, tiny_model)
-    check = SignalCheck(job.session())
+def test_a_model_that_has_mastered_the_data_ends_early_with_its_result_and_verdict(tmp_path, tiny_model):
+    # An adapter cannot make this model quite sure of anything, but a low temperature can.
+    grpo = {"silent_steps": 2, "group_size": 16, "temperature": 0.3, "rewards": [DIGIT | {"pattern": "^[ -~]"}]}
 
-    for step in range(1, 5):
-        check.observe(
-            step, {"signal_share": 0, "scorer_error_share": 0, "reward": reward, "cut_off_share": cut_off_share}
-        )
+    job = finished(tmp_path, tiny_model, 60, grpo=grpo, evaluation_rows=SEVENS[:2])
 
-    (warning,) = job.warnings()
-    assert cause in warning
+    last = job.events(Step)[-1].step
+    assert last < 60
+    assert job.metric("signal_share")[-2:] == [0, 0]
+    assert job.events(CheckpointSaved)[-1].step == job.events(Ended)[0].step == last
+    assert any("full marks" in log.message for log in job.events(Log))
+    assert job.events(Evaluated)[0].tuned == 1
+    assert job.adapter()

@@ -1,62 +1,110 @@
-"""Whether GRPO has anything to learn from. A job whose groups all tie runs to the end and changes nothing."""
+"""Whether GRPO has anything to learn from. A job whose groups all tie would run to its end and change nothing."""
 
 from statistics import fmean
+from typing import Any
 
-import numpy as np
+from pydantic import BaseModel
 
-from tuneyard.training.session import Session
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.events import RolloutGroup, RolloutReply
+from tuneyard.spec.job import Grpo
+from tuneyard.spec.rewards import reward_names
+from tuneyard.training.eventlog import EventLog
+from tuneyard.training.rollouts import has_signal
 
-SILENT_STEPS = 3
+WARNING_STEPS = 3
+PROGRESS_KEY = "silence"
 
 
-def rollout_metrics(rewards: np.ndarray) -> dict[str, float]:
-    """`rewards` has a row for each group, and NaN where the scorer failed."""
-    scored = np.ma.masked_invalid(rewards)
-    metrics = {
-        "signal_share": np.mean((scored.max(axis=1) > scored.min(axis=1)).filled(False)),
-        "scorer_error_share": np.mean(np.isnan(rewards)),
-        "reward": scored.mean() if scored.count() else 0,
-        "reward_std": scored.std() if scored.count() else 0,
-    }
-    return {name: float(value) for name, value in metrics.items()}
+class Silence(BaseModel):
+    """The steps since the last one with signal. A checkpoint holds it."""
+
+    after_signal: bool = False
+    steps: int = 0
+    sums: dict[str, float] = {}
+    """Of what `_symptoms` gives, over those steps."""
 
 
 class SignalCheck:
-    """Warns once if the job's first steps, or all of a shorter job's, have no group whose rewards differ."""
+    def __init__(self, grpo: Grpo, events: EventLog, total_steps: int) -> None:
+        self._grpo = grpo
+        self._events = events
+        self._total_steps = total_steps
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._last_step = min((session.task.resume_step or 0) + SILENT_STEPS, session.plan.total_steps)
-        self._seen: list[dict[str, float]] = []
+    def observe(self, step: int, groups: list[RolloutGroup], progress: dict[str, Any]) -> str | None:
+        """Why the job should end with this step and keep its result, if it should. Fails one that never had signal."""
+        if any(map(has_signal, groups)):
+            progress[PROGRESS_KEY] = Silence(after_signal=True).model_dump()
+            return None
+        silence = Silence.model_validate(progress.get(PROGRESS_KEY, {}))
+        silence.steps += 1
+        silence.sums = {name: silence.sums.get(name, 0) + value for name, value in self._symptoms(groups).items()}
+        progress[PROGRESS_KEY] = silence.model_dump()
 
-    def observe(self, step: int, metrics: dict[str, float]) -> None:
-        if step > self._last_step:
-            return
-        self._seen.append(metrics)
-        if step == self._last_step and self._mean("signal_share") == 0:
-            self._session.events.warning(
-                "So far the replies to each prompt have all had the same reward, so the model is learning nothing. "
-                + self._likely_cause()
-            )
+        span = f"{silence.steps:,} steps" if silence.steps > 1 else "step"
+        tied = "the replies to each prompt all had the same reward"
+        is_over = 0 < self._grpo.silent_steps <= silence.steps
+        if silence.after_signal:
+            if is_over and step < self._total_steps:
+                return (
+                    f"In the last {span}, {tied}, so there is nothing more to learn from them (grpo.silent_steps). "
+                    + self._likely_cause(silence)
+                )
+            return None
+        message = f"In the first {span}, {tied}, so the model has learned nothing. {self._likely_cause(silence)}"
+        if is_over:
+            raise UserError(f"{message} To wait longer, raise grpo.silent_steps.", code="no_signal")
+        if step == min(WARNING_STEPS, self._total_steps):
+            self._events.warning(message)
+        return None
 
-    def _likely_cause(self) -> str:
-        grpo = self._session.grpo
-        if (errors := self._mean("scorer_error_share")) > 0.5:
-            return f"The scorer failed on {errors:.0%} of the replies. Try the reward on a row and a reply."
-        best = sum(reward.weight for reward in grpo.rewards if reward.weight > 0)
-        if self._mean("reward") > best / 2:
-            return "The model already answers these prompts correctly. Use harder ones."
-        if (cut_off := self._mean("cut_off_share")) > 0.5:
+    def _symptoms(self, groups: list[RolloutGroup]) -> dict[str, float]:
+        replies = [reply for group in groups for reply in group.replies]
+        return {
+            "failed": fmean(reply.reward is None for reply in replies),
+            "full_marks": fmean(map(self._has_full_marks, replies)),
+            "cut_off": fmean(reply.cut_off for reply in replies),
+            "identical": fmean(len({reply.text for reply in group.replies}) == 1 for group in groups),
+            "no_marks": fmean(reply.reward is not None and reply.reward <= 0 for reply in replies),
+        }
+
+    def _has_full_marks(self, reply: RolloutReply) -> bool:
+        """Never with a Python reward, whose best score is not known. A length penalty has no marks to earn."""
+        named = zip(reward_names(self._grpo.rewards), self._grpo.rewards, strict=True)
+        checks = [
+            reward.type != "python" and reply.scores[name] == (reward.weight > 0)
+            for name, reward in named
+            if reward.weight and reward.type != "length"
+        ]
+        return bool(checks) and all(checks)
+
+    def _likely_cause(self, silence: Silence) -> str:
+        share = {name: total / silence.steps for name, total in silence.sums.items()}
+        if share["failed"] > 0.5:
             return (
-                f"{cut_off:.0%} of the replies were cut off, probably before their answer. "
-                f"Raise grpo.max_completion_tokens from {grpo.max_completion_tokens}."
+                f"The scorer failed on {share['failed']:.0%} of the replies, and the log has its first errors. "
+                "Try the rewards on a row and a reply."
             )
-        if self._mean("reward") > 0:
-            return "Each prompt is always right or always wrong. Raise grpo.temperature or grpo.group_size."
+        if share["full_marks"] > 0.9:
+            return "The model earns full marks on these prompts. To teach it more, use harder ones or stricter rewards."
+        if share["cut_off"] > 0.5:
+            return (
+                f"{share['cut_off']:.0%} of the replies were cut off, probably before their answer. "
+                f"Raise grpo.max_completion_tokens from {self._grpo.max_completion_tokens}."
+            )
+        if share["identical"] > 0.5:
+            advice = " If that began during training, lower training.learning_rate or set grpo.kl_weight."
+            return (
+                f"In {share['identical']:.0%} of the groups, all the replies were the same text. "
+                f"Raise grpo.temperature from {self._grpo.temperature:g}.{advice if silence.after_signal else ''}"
+            )
+        if share["no_marks"] > 0.9:
+            return (
+                "Hardly any reply scored above 0. Read the rollouts: if good replies score 0, mend the rewards or the "
+                "data's answers. If none is good, add a reward for partial credit, such as similarity or format, or "
+                "use easier prompts, a stronger model or a larger grpo.group_size."
+            )
         return (
-            "No reply was right. Check the answers in the data, then use easier prompts, a stronger model "
-            "or a larger grpo.group_size."
+            "The replies differ, but the rewards do not tell them apart. Read the rollouts, then add a finer reward, "
+            "such as similarity or length, or raise grpo.group_size."
         )
-
-    def _mean(self, name: str) -> float:
-        return fmean(metrics[name] for metrics in self._seen)

@@ -1,0 +1,36 @@
+from dataclasses import replace
+
+import numpy as np
+
+from tests.training.jobs import SEVENS, Job
+from tuneyard.data.render import TokenSequence
+from tuneyard.training.rollout_scoring import score_replies
+
+
+def scored(tmp_path, tiny_model, replies, prompt_end=""):
+    """With a tokenizer that counts the reasoning tags among its special tokens."""
+    session = Job.create(tmp_path, tiny_model, SEVENS, method="grpo", grpo={"rewards": [{"type": "format"}]}).session()
+    tokenizer, row = session.renderer.tokenizer, session.split.train[0]
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|im_start|>", "<think>", "</think>"]})
+    prompt = row.sequences[0]
+    ending = tokenizer.encode(prompt_end)
+    tokens = np.concatenate([prompt.tokens, ending]).astype(int)
+    row = replace(row, sequences=[TokenSequence(tokens, np.zeros(len(tokens), bool))])
+    with session.scorer:
+        return score_replies(session, [row] * len(replies), [tokenizer.encode(reply) for reply in replies])
+
+
+def test_rewards_see_the_reasoning_tags_but_no_other_special_token(tmp_path, tiny_model):
+    whole, unopened, cut = scored(
+        tmp_path, tiny_model, ["<think>a</think>7<|im_end|>", "a</think>7<|im_end|>", "<think>a<|endoftext|>b"]
+    )
+
+    assert (whole.text, whole.tokens, whole.cut_off, whole.reward) == ("<think>a</think>7", 5, False, 1)
+    assert unopened.reward == 0
+    assert (cut.text, cut.cut_off, cut.reward) == ("<think>ab", True, 0)
+
+
+def test_a_tag_that_the_template_wrote_counts(tmp_path, tiny_model):
+    [reply] = scored(tmp_path, tiny_model, ["a</think>7<|im_end|>"], prompt_end="<think>\n")
+
+    assert reply.reward == 1

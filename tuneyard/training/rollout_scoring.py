@@ -1,0 +1,45 @@
+"""Turns sampled tokens into what the rewards read, and scores them. For training and evaluation alike."""
+
+from collections.abc import Sequence
+
+from tuneyard.data.tokens import TokenRow
+from tuneyard.rewards.reply import Reply
+from tuneyard.spec.events import RolloutReply
+from tuneyard.training.session import Session
+
+# Some tokenizers count these among their special tokens, but the rewards must see them.
+TAGS = frozenset({"<think>", "</think>", "<answer>", "</answer>"})
+# Enough to show whether the chat template has opened the reasoning itself.
+PROMPT_END_TOKENS = 16
+
+
+def score_replies(session: Session, rows: Sequence[TokenRow], replies: Sequence[list[int]]) -> list[RolloutReply]:
+    """`rows` has an entry for each reply."""
+    tokenizer, stop_tokens = session.renderer.tokenizer, session.renderer.stop_token_ids
+    added = tokenizer.added_tokens_decoder.items()
+    hidden = {index for index, token in added if token.special and token.content not in TAGS} | set(stop_tokens)
+
+    def spell(tokens: list[int]) -> str:
+        return str(tokenizer.decode([token for token in tokens if token not in hidden]))
+
+    read = [
+        Reply(
+            text=spell(tokens),
+            tokens=len(tokens),
+            cut_off=tokens[-1] not in stop_tokens,
+            prompt_end=spell(row.sequences[0].tokens[-PROMPT_END_TOKENS:].tolist()),
+        )
+        for row, tokens in zip(rows, replies, strict=True)
+    ]
+    scored = session.scorer.score([row.row or {} for row in rows], read)
+    return [
+        RolloutReply(
+            text=reply.text,
+            tokens=len(tokens),
+            cut_off=reply.cut_off,
+            reward=scores.total,
+            scores=scores.scores,
+            errors=scores.errors,
+        )
+        for reply, tokens, scores in zip(read, replies, scored, strict=True)
+    ]

@@ -1,0 +1,140 @@
+"""Whether a GRPO job samples with vLLM, and with how much of the device's memory."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from trl.import_utils import is_vllm_available
+
+from tuneyard.data.render import Renderer, TokenSequence
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.job import Grpo
+from tuneyard.spec.vllm import obstacle_to_vllm
+from tuneyard.spec.workfolder import TrainerTask
+from tuneyard.training.engines.base import Engine
+from tuneyard.training.eventlog import EventLog
+from tuneyard.training.logprobs import LogProbs
+from tuneyard.training.selfcheck import PROBE_TEXT, ROUNDING
+from tuneyard.training.sizing import release_memory, spare_bytes
+from tuneyard.training.vllm_sampler import VllmSampler
+
+GIB = 2**30
+MOST_REPLIES = 256
+"""At a time. vLLM keeps a few copies of the logits of each."""
+# Its activations, logits and captured graphs.
+_WORKING_BYTES = 2 * GIB
+# With less, vLLM would be no quicker than the built-in sampler, or would leave training no room.
+_FEWEST_REPLIES = 8
+_LEAST_FOR_TRAINING = 3 * GIB
+_LEAST_CACHE = GIB // 4
+_PROBE_REPLIES, _PROBE_TOKENS = 4, 12
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes, on one device."""
+
+    weights: int
+    reply: int
+    """The key-value cache of one longest prompt and reply."""
+    replies: int
+
+    def reservation(self, free: int) -> int | None:
+        """Its cache gets up to half of what its weights leave, and training the rest. None if that is too little."""
+        half = (free - self.weights - _WORKING_BYTES) // 2
+        if half < max(_LEAST_FOR_TRAINING, min(self.replies, _FEWEST_REPLIES) * self.reply):
+            return None
+        return self.weights + _WORKING_BYTES + min(half, self.replies * self.reply + _LEAST_CACHE)
+
+
+def start_vllm(
+    task: TrainerTask,
+    model: Any,
+    renderer: Renderer,
+    log_probs: LogProbs,
+    engine: Engine,
+    longest: int,
+    longest_prompt: int,
+    events: EventLog,
+) -> VllmSampler | None:
+    """None where the built-in sampler is to be used. All ranks must call this together, and get the same answer."""
+    grpo, hardware = task.spec.grpo, log_probs.hardware
+    if grpo is None or grpo.engine == "builtin" or (grpo.engine is None and hardware.cpu):
+        return None
+    if reason := obstacle_to_vllm(task.spec, (hardware.ranks > 1 and task.spec.resources.strategy) or "ddp"):
+        return _do_without(grpo, reason, events.info)
+    if longest_prompt >= longest:
+        return _do_without(grpo, "a prompt fills the model's whole context", events.info)
+    if not is_vllm_available():
+        return _do_without(grpo, "this worker lacks it (install tuneyard[vllm])", events.info)
+
+    replies = min(MOST_REPLIES, max(1, task.spec.training.batch_size * grpo.group_size // hardware.ranks))
+    free = min(hardware.gather(spare_bytes(model, engine)))
+    if (reserved := _needs(model, longest, replies).reservation(free)) is None:
+        reason = f"the {max(free, 0) / GIB:.1f} GiB that are free cannot hold a second copy of the model and its cache"
+        return _do_without(grpo, reason, events.info)
+
+    total = psutil.virtual_memory().total if hardware.cpu else torch.accelerator.get_memory_info()[1]
+    sampler = None
+    try:
+        sampler = VllmSampler(
+            model,
+            task.model_path,
+            hardware,
+            renderer.stop_token_ids,
+            longest=longest,
+            replies=replies,
+            memory_share=reserved / total,
+        )
+        fault = _disagreement(sampler, model, renderer, log_probs, longest)
+    except Exception as error:
+        # vLLM has no error of its own for a model or a device that it does not support.
+        traceback.print_exc()
+        summary = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(". ")[:300]
+        fault = f"it failed to start ({summary})"
+    if fault := next(filter(None, hardware.gather(fault)), None):
+        if sampler:
+            sampler.close()
+        release_memory(hardware)
+        return _do_without(grpo, fault, events.warning)
+    events.info(f"vLLM samples the replies, {replies} at a time, in {reserved / GIB:.1f} GiB of each device's memory.")
+    return sampler
+
+
+def _do_without(grpo: Grpo, reason: str, say: Callable[[str], None]) -> None:
+    if grpo.engine == "vllm":
+        raise UserError(
+            f"grpo.engine asks for vLLM, but {reason}. Change that, or leave grpo.engine out.", code="vllm_unusable"
+        )
+    say(f"vLLM is not used, since {reason}. The built-in sampler takes its place, and is slower on long replies.")
+
+
+def _needs(model: Any, longest: int, replies: int) -> Needs:
+    config = model.config.get_text_config()
+    # Some architectures name none of these. The hidden size is then an upper bound for a token's keys.
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    keys = (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    weights = sum(weight.numel() for weight in model.parameters())
+    return Needs(weights=2 * weights, reply=2 * 2 * keys * config.num_hidden_layers * longest, replies=replies)
+
+
+@torch.no_grad()
+def _disagreement(
+    sampler: VllmSampler, model: Any, renderer: Renderer, log_probs: LogProbs, longest: int
+) -> str | None:
+    """vLLM has its own code for each architecture, and takes our weights by name. Either could go wrong silently."""
+    prompt = renderer.tokenizer.encode(PROBE_TEXT)[: min(_PROBE_TOKENS, longest - 1)]
+    seeds = [(seed,) for seed in range(_PROBE_REPLIES)]
+    gaps = []
+    for reply, theirs in zip(*sampler.sample([prompt] * len(seeds), seeds, _PROBE_TOKENS, 1.0), strict=True):
+        tokens = np.array(prompt + reply)
+        ours = log_probs(model, [TokenSequence(tokens, np.arange(len(tokens)) >= len(prompt))])
+        gaps += (ours - ours.new_tensor(theirs)).abs().tolist()
+    if (gap := np.mean(gaps)) <= ROUNDING[torch.bfloat16]:
+        return None
+    return f"its log-probabilities differ from the trained model's by {gap:.2f} nats a token"
