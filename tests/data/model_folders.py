@@ -115,11 +115,15 @@ def canonical_files(folder, rows, name="data"):
     return row_file, line_file
 
 
-def token_file(folder, model, rows, method="sft", max_tokens=2048, name="data"):
+def token_file(folder, model, rows, method="sft", max_tokens=2048, name="data", rewards=None):
     target = folder / f"{name}.arrow"
-    write_token_file(*canonical_files(folder, rows, name), target, model, method, max_tokens)
+    write_token_file(*canonical_files(folder, rows, name), target, model, method, max_tokens, rewards=rewards)
     return TokenFile(target)
 
 
 def job_spec(method="sft", **sections):
     return JobSpec.model_validate({"model": "tiny", "datasets": ["data"], **sections}).resolved(method)
+
+
+def preference(question, chosen, rejected):
+    return {"prompt": [user(question)], "chosen": [assistant(chosen)], "rejected": [assistant(rejected)]}

@@ -1,4 +1,3 @@
-import json
 import re
 from dataclasses import replace
 
@@ -11,18 +10,18 @@ from tests.data.model_folders import (
     family_folder,
     job_spec,
     model_folder,
+    preference,
     system,
     token_file,
     user,
 )
-from tuneyard.data.memory import estimate_gib
-from tuneyard.data.model_config import ModelConfig
-from tuneyard.data.preflight import Hardware, check_file, preflight, token_view
-from tuneyard.data.preflight_settings import check_memory
+from tuneyard.data.preflight import check_file, preflight
+from tuneyard.data.preflight_memory import Hardware
 from tuneyard.data.render import Renderer
+from tuneyard.data.token_view import token_view
 from tuneyard.spec.errors import UserError
 
-A40 = Hardware(14_770_000_000, "A40", 48, False, 1, {"H100": 80, "H200": 141, "L4": 24, "CPU": 512})
+A40 = Hardware(14_770_000_000, [], "A40", 48, False, 1, 1, 0, {"H100": 80, "H200": 141, "L4": 24})
 
 
 @pytest.fixture(scope="module")
@@ -44,14 +43,6 @@ def check(tmp_path, model):
     return run
 
 
-@pytest.fixture
-def qwen_14b(tmp_path):
-    shape = {"hidden_size": 5120, "intermediate_size": 13824, "num_hidden_layers": 48, "num_attention_heads": 40}
-    config = shape | {"num_key_value_heads": 8, "vocab_size": 152064, "max_position_embeddings": 32768}
-    (tmp_path / "config.json").write_text(json.dumps({"text_config": config}))
-    return ModelConfig.read(tmp_path)
-
-
 def numbered(count):
     return [chat(f"Q{n:03}", "Hello") for n in range(count)]
 
@@ -65,8 +56,8 @@ def test_clean_data_has_its_figures_and_no_problem(check, model):
     (sequence,) = Renderer.load(model).render(numbered(1)[0])
 
     assert report.problems == []
-    assert (report.rows, report.train_rows, report.evaluation_rows, report.steps) == (100, 98, 2, 13)
-    assert (report.tokens, report.trained_tokens) == (98 * len(sequence), 98 * 2)
+    assert (report.rows, report.train_rows, report.evaluation_rows, report.steps) == (100, 90, 10, 12)
+    assert (report.tokens, report.trained_tokens) == (90 * len(sequence), 90 * 2)
     assert report.longest_row == len(sequence)
     assert 1 <= report.memory_gib < 2
     assert not report.sampled
@@ -119,7 +110,7 @@ def test_evaluation_prompts_that_are_also_trained_on_are_listed(check):
     report = check(numbered(5), held_out=[chat("New", "a"), chat("Q003", "Another reply")])
 
     assert (report.rows, report.train_rows, report.evaluation_rows, report.overlapping_rows) == (7, 5, 2, 1)
-    assert [(problem.dataset, problem.line) for problem in report.problems] == [("test", 20)]
+    assert [(problem.dataset, problem.line) for problem in report.problems if problem.line] == [("test", 20)]
 
 
 def test_evaluation_data_without_a_usable_row_is_refused(check):
@@ -132,13 +123,35 @@ def test_too_few_rows_to_hold_any_out_is_said(check):
     assert "too few rows" in messages(check(numbered(5)), "notice")[0]
 
 
+@pytest.mark.parametrize(
+    ("evaluation", "total_rows", "judged"),
+    [
+        ({"fraction": 0.25}, None, None),
+        ({"fraction": 0.24}, None, "9 for it."),
+        ({"fraction": 0.25, "steps": 1}, None, "5 for it, as 5 more are watched"),
+        ({"fraction": 0.01}, 1000, None),
+        ({"fraction": 0.01, "steps": 1}, 1000, "5 for it, as 5 more are watched"),
+    ],
+)
+def test_too_few_rows_for_a_verdict_is_said(check, evaluation, total_rows, judged):
+    notices = messages(check(numbered(40), evaluation=evaluation, total_rows=total_rows), "notice")
+
+    assert [f"the job has {judged}" in notice for notice in notices] == [True] * bool(judged)
+
+
+def test_evaluation_rows_that_share_a_prompt_count_once_for_the_verdict(check):
+    report = check(numbered(5), held_out=[chat("Same", f"Reply {n}") for n in range(20)])
+
+    assert "the job has 1 for it" in messages(report, "notice")[0]
+
+
 def test_a_sample_is_scaled_up_and_marked(check):
     rows = [*numbered(9), chat("word " * 3000, "ok")]
     whole, scaled = check(rows), check(rows, total_rows=1000)
 
     assert scaled.sampled
-    assert (scaled.rows, scaled.left_out_rows, scaled.evaluation_rows, scaled.train_rows) == (1000, 100, 18, 882)
-    assert (scaled.tokens, scaled.steps) == (whole.tokens // 9 * 882, 111)
+    assert (scaled.rows, scaled.left_out_rows, scaled.evaluation_rows, scaled.train_rows) == (1000, 100, 50, 850)
+    assert (scaled.tokens, scaled.steps) == (whole.tokens // 9 * 850, 107)
     assert sum(length.rows for length in scaled.lengths) == 1000
 
 
@@ -165,50 +178,53 @@ def test_grpo_without_any_answer_is_refused(check):
     assert "no answer for the math reward" in error.message
 
 
-def test_settings_that_cannot_be_meant_are_reported(check):
-    report = check(numbered(5), tuning={"target_modules": ["self_attn.q_proj", "vproj"]}, training={"warmup_steps": 9})
+def test_a_job_that_ends_before_its_warm_up_or_its_first_evaluation_is_warned(check):
+    report = check(numbered(10), training={"warmup_steps": 9}, evaluation={"fraction": 0.2, "steps": 1})
+    warm_up, evaluation = messages(report, "warning")
 
-    assert [message[-22:] for message in messages(report, "error")] == ["Did you mean 'v_proj'?"]
-    assert "before its learning rate has warmed up" in messages(report, "warning")[0]
+    assert "before its learning rate has warmed up" in warm_up
+    assert "never evaluated while it trains" in evaluation
+    assert messages(check(numbered(20), evaluation={"fraction": 0.2, "steps": 1}), "warning") == []
+
+
+def test_evaluating_during_training_needs_two_rows(check):
+    (error,) = check(numbered(20), held_out=[chat("New", "a")], evaluation={"steps": 1}).errors
+
+    assert "at least 2 evaluation rows" in error.message
+
+
+@pytest.mark.parametrize(("method", "reply"), [("sft", 0), ("grpo", 16)])
+def test_padding_must_hold_the_longest_row(check, method, reply):
+    rows = [chat("word " * 20, "ok") if method == "sft" else {"prompt": [user("word " * 20)], "answer": "1"}]
+    sections = {"grpo": {"max_completion_tokens": reply}} if reply else {}
+    longest = check(rows, method, **sections).longest_row + reply
+
+    assert check(rows, method, training={"pad_tokens": longest}, **sections).errors == []
+    (error,) = check(rows, method, training={"pad_tokens": longest - 1}, **sections).errors
+    assert f"{longest} tokens, more than training.pad_tokens" in error.message
+
+
+def test_padded_rows_take_the_memory_of_their_padding(check):
+    padded, plain = (check(numbered(5), hardware=A40, training={"pad_tokens": tokens}) for tokens in (8192, None))
+
+    assert padded.memory_gib > plain.memory_gib
+
+
+def test_a_model_that_is_stored_quantised_takes_only_an_adapter(check, tmp_path):
+    packed = model_folder(tmp_path / "packed", None, ["</s>"], quantization_config={"quant_method": "bitsandbytes"})
+
+    assert "stored quantised" in check(numbered(5), model=packed, tuning={"type": "full"}).errors[0].message
+    assert check(numbered(5), model=packed).errors == []
 
 
 def test_a_model_too_large_for_the_gpu_is_refused(check):
     (error,) = check(numbered(5), hardware=replace(A40, parameters=32_000_000_000)).errors
 
-    assert "To make it fit, choose the GPU type H100 (80 GiB) or H200 (141 GiB). More GPUs" in error.message
-
-
-@pytest.mark.parametrize(
-    ("method", "longest_row", "setting"),
-    [("sft", 32768, "training.max_tokens"), ("grpo", 500, "grpo.max_completion_tokens")],
-)
-def test_the_length_that_a_refusal_suggests_does_fit(qwen_14b, method, longest_row, setting):
-    def problems(longest_row, reply):
-        sections = {"grpo": {"max_completion_tokens": reply}} if method == "grpo" else {}
-        return check_memory(job_spec(method, **sections), qwen_14b, A40, longest_row)[1]
-
-    (error,) = problems(longest_row, 4096)
-    length = int(re.search(rf"set {setting} to (\d+) or less", error.message)[1])
-
-    assert problems(longest_row if method == "grpo" else length, length) == []
-    assert problems(longest_row if method == "grpo" else length + 64, length + 64) != []
-
-
-def test_the_estimate_follows_what_the_trainer_holds(qwen_14b):
-    weights_gib = A40.parameters * 2 / 2**30
-    usual = estimate_gib(job_spec(), qwen_14b, A40, 2048)
-    cache_gib = 64 * 4096 * 48 * 2 * 1024 * 2 / 2**30
-
-    assert weights_gib < usual < 48
-    assert estimate_gib(job_spec(), qwen_14b, replace(A40, gpus=8), 2048) >= usual
-    assert estimate_gib(job_spec(), qwen_14b, replace(A40, cpu=True), 2048) > 2 * weights_gib
-    assert estimate_gib(job_spec(tuning={"rank": 256}), qwen_14b, A40, 2048) > usual + 10
-    assert estimate_gib(job_spec("grpo"), qwen_14b, A40, 4096) > weights_gib + cache_gib
-    assert estimate_gib(job_spec(), replace(qwen_14b, layers=None), A40, 2048) is None
+    assert error.message.endswith("To make it fit, choose the GPU type H100 (80 GiB) or H200 (141 GiB).")
 
 
 def test_check_file_counts_both_sides_of_a_preference(tmp_path, model):
-    pair = {"prompt": [user("Q")], "chosen": [assistant("Hello")], "rejected": [assistant("Hello Hello")]}
+    pair = preference("Q", "Hello", "Hello Hello")
     report = check_file(*canonical_files(tmp_path, [pair]), "dpo", str(model), None)
 
     assert (report.train_rows, report.trained_tokens) == (1, 2 + 3)
@@ -248,8 +264,9 @@ def test_the_token_view_marks_the_cut_and_says_why(model):
 def test_the_token_view_of_an_unusable_row_gives_the_reason(model):
     renderer = Renderer.load(model)
     refused = token_view(renderer, {"messages": [user("a"), assistant("b"), assistant("c")]}, "sft", 64)
-    unanswered = token_view(renderer, {"prompt": [user("a")]}, "grpo", 64)
+    equal = token_view(renderer, preference("a", "b", "b"), "dpo", 64)
 
     assert refused.sequences == []
     assert "roles must alternate" in refused.problems[0].message
-    assert "no answer" in unanswered.problems[0].message
+    assert [any(span.trained for span in side) for side in equal.sequences] == [False, False]
+    assert "no preference to learn" in equal.problems[0].message

@@ -225,6 +225,13 @@ class TestMethods:
     @pytest.mark.parametrize("record", [chat(user("Hi")), {"prompt": "Hi"}])
     def test_grpo_needs_an_answer(self, record):
         assert "no answer" in read([record], method="grpo").only("error").message
+        assert read([record], method="grpo", answers="optional").rows == [{"prompt": [user("Hi")]}]
+
+    def test_optional_answers_are_kept_where_a_row_has_one(self):
+        records = [{"prompt": "?", "answer": "1"}] * 2 + [{"prompt": "?", "answer": None}, {"prompt": "?", "city": "A"}]
+        rows = read([*records, {"prompt": "?", "gold": "2"}], method="grpo", answers="optional").rows
+        assert [row.get("answer") for row in rows] == ["1", "1", None, None, "2"]
+        assert rows[3] == {"prompt": [user("?")], "city": "A"}
 
     @pytest.mark.parametrize(
         ("record", "method", "words"),

@@ -5,7 +5,16 @@ import sys
 import pyarrow as pa
 import pytest
 
-from tests.data.model_folders import assistant, canonical_files, chat, family_folder, token_file, user
+from tests.data.model_folders import (
+    assistant,
+    canonical_files,
+    chat,
+    family_folder,
+    job_spec,
+    preference,
+    token_file,
+    user,
+)
 from tuneyard.data import tokens
 from tuneyard.data.render import Renderer
 from tuneyard.data.tokens import SCHEMA, TokenFile, TokenFileError, token_file_key, write_token_file
@@ -73,7 +82,19 @@ def test_grpo_keeps_the_row_and_leaves_out_long_prompts_and_unreadable_answers(t
 
     assert [row.row for row in file] == rows[:2]
     assert file[0].sequences[0].tokens.tolist() == Renderer.load(model).prompt([user("Q")])
-    assert lines_by_kind(file) == {"answer_missing": [30, 60], "answer_unreadable": [40, 50], "prompt_too_long": [70]}
+    assert lines_by_kind(file) == {"unscorable": [30, 40, 50, 60], "prompt_too_long": [70]}
+
+
+def test_grpo_rows_are_checked_against_the_jobs_own_rewards(tmp_path, model):
+    rows = [{"prompt": [user("Q")], **more} for more in ({}, {"answer": "8"}, {"city": "Lima"})]
+    kept, keys = [], set()
+    for reward in ({"type": "format"}, {"type": "math"}, {"type": "contains", "reference": "{{ row.city }}"}):
+        rewards = job_spec("grpo", grpo={"rewards": [reward]}).grpo.rewards
+        kept.append([row.line for row in token_file(tmp_path, model, rows, "grpo", rewards=rewards)])
+        keys.add(token_file_key("abc", model, "grpo", 64, rewards))
+
+    assert kept == [[10, 20, 30], [20], [30]]
+    assert len(keys) == 3
 
 
 def test_a_large_integer_is_trained_digit_for_digit(tmp_path, model):
@@ -83,11 +104,38 @@ def test_a_large_integer_is_trained_digit_for_digit(tmp_path, model):
     assert f'{{"order": {2**70}}}' in Renderer.load(model).tokenizer.decode(row.sequences[0].tokens)
 
 
-def test_a_preference_needs_both_sides_within_the_limit(tmp_path, model):
-    pair = {"prompt": [user("Q")], "chosen": [assistant("Yes")], "rejected": [assistant("No")]}
-    file = token_file(tmp_path, model, [pair, pair | {"rejected": [user("word " * 99), assistant("No")]}], "dpo", 64)
+def test_a_preference_is_its_chosen_and_its_rejected_sequence_with_only_those_replies_trained(tmp_path, model):
+    pair = preference("Q", "Yes", "No")
+    (row,) = token_file(tmp_path, model, [pair | {"prompt": [user("Hi"), assistant("Earlier"), user("Q")]}], "dpo")
+    decode = Renderer.load(model).tokenizer.decode
 
-    assert [len(row.sequences) for row in file] == [2]
+    assert [decode(side.tokens[side.trained]).split("\n")[-1] for side in row.sequences] == [
+        "Yes<|im_end|>",
+        "No<|im_end|>",
+    ]
+    assert all("Earlier" in decode(side.tokens[~side.trained]) for side in row.sequences)
+
+
+def test_a_preference_is_left_out_unless_two_different_sequences_are_within_the_limit(tmp_path, model):
+    long = "word " * 99
+    rows = [
+        preference("Q", "Yes " + long, "No"),
+        preference("Q", "Same", "Same"),
+        preference("Q", long + "yes", long + "no"),
+        preference(long, "Yes", "No"),
+        # This template rewrites a reply once another follows it.
+        preference("Q", "Yes", "No") | {"chosen": [assistant("Which?"), user("That"), assistant("Yes")]},
+    ]
+    file = token_file(tmp_path, model, rows, "dpo", 64)
+
+    assert [(row.line, len(row.sequences), len(row.sequences[0])) for row in file] == [(10, 2, 64)]
+    assert lines_by_kind(file) == {
+        "truncated": [10],
+        "pair_equal": [20],
+        "pair_equal_when_cut": [30],
+        "reply_cut_off": [40],
+        "pair_split": [50],
+    }
 
 
 def test_no_rows_make_an_empty_file(tmp_path, model):
@@ -138,12 +186,28 @@ def test_a_newer_or_damaged_file_is_refused(tmp_path, model):
         TokenFile(tmp_path / "half")
 
 
-def test_the_server_needs_neither_torch_nor_trl(tmp_path, model):
+def test_the_server_needs_neither_torch_nor_trl_and_its_first_checks_may_come_at_once(tmp_path, model):
     program = (
         "import sys, pathlib; sys.modules.update(torch=None, trl=None, django=None)\n"
         "from tuneyard.data.preflight import check_file\n"
-        "print(check_file(*map(pathlib.Path, sys.argv[1:3]), 'sft', sys.argv[3], None).train_rows)"
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "check = lambda _: check_file(*map(pathlib.Path, sys.argv[1:3]), 'sft', sys.argv[3], None).train_rows\n"
+        "print(sum(ThreadPoolExecutor(4).map(check, range(4))))"
     )
     command = [sys.executable, "-c", program, *canonical_files(tmp_path, [chat("a", "b")]), model]
 
-    assert subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout == "1\n"
+    assert subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout == "4\n"
+
+
+def test_once_the_writers_are_imported_a_first_token_file_imports_no_library(tmp_path, model):
+    program = (
+        "import sys, pathlib; sys.modules.update(torch=None)\n"
+        "from tuneyard.data.tokens import import_writers, write_token_file\n"
+        "import_writers(); before = set(sys.modules)\n"
+        "write_token_file(*map(pathlib.Path, sys.argv[1:]), 'sft', 64)\n"
+        "print(len(set(sys.modules) - before))"
+    )
+    command = [sys.executable, "-c", program, *canonical_files(tmp_path, [chat("a", "b")]), tmp_path / "out", model]
+
+    # A family's own few modules, where pandas alone has hundreds.
+    assert int(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout) < 20

@@ -6,8 +6,8 @@ import pytest
 from django.utils import timezone
 
 from tests.support.rest import answer_rows, chat_rows, jsonl
-from tuneyard.jobs import claims, states, validation
-from tuneyard.jobs.models import Dataset, Job, ModelVersion, Tokenization
+from tuneyard.jobs import claims, previews, states, validation
+from tuneyard.jobs.models import Dataset, Job, ModelVersion, Tokenization, Worker
 from tuneyard.jobs.stores.base import StoreError
 
 pytestmark = pytest.mark.usefixtures("machine")
@@ -31,8 +31,8 @@ def test_datasets_of_different_shapes_mix_beside_an_evaluation_file(ada, machine
         2,
         4,
     )
-    grant = machine.take(job_id).grant
-    assert len({file["name"] for file in [*grant["train_files"], grant["evaluation_file"]]}) == 3
+    task = machine.take(job_id).grant["task"]
+    assert len({*task["train_files"], task["evaluation_file"]}) == 3
 
 
 def test_data_is_tokenised_once_for_each_length_and_again_when_its_file_is_damaged(ada, home):
@@ -58,6 +58,48 @@ def test_rows_are_read_again_for_the_jobs_own_method(ada):
     assert "So." not in "".join(span["text"] for span in view["sequences"][0])
 
 
+def test_preference_pairs_make_a_dpo_job(ada):
+    pairs = [{"prompt": f"Say {number}", "chosen": str(number), "rejected": "0"} for number in range(17)]
+    dataset = ada.upload(pairs)
+    spec = ada.spec(datasets=[dataset], evaluation={"fraction": 0})
+
+    job = ada.job(ada.validated_job(**spec))
+
+    assert (job["status"], job["method"], job["spec"]["dpo"]["beta"], job["total_steps"]) == ("queued", "dpo", 0.1, 2)
+    for report in (job["preflight"], ada.call("POST", "jobs/preflight", spec)):
+        assert (report["train_rows"], report["left_out_rows"]) == (16, 1)
+        assert [problem["line"] for problem in report["problems"]] == [1]
+    sides = ada.call("GET", f"datasets/{dataset}/tokens?model=tiny&row=8")["sequences"]
+    assert ["".join(span["text"] for span in side if span["trained"]) for side in sides] == [
+        "7<|im_end|>",
+        "0<|im_end|>",
+    ]
+
+
+def test_prompts_need_no_answer_where_no_reward_does(ada):
+    datasets = [ada.upload([{"prompt": f"Think of {number}"} for number in range(8)])]
+
+    def spec(reward):
+        return ada.spec(datasets=datasets, grpo={"rewards": [{"type": reward}]}, evaluation={"fraction": 0})
+
+    assert ada.call("POST", "jobs/preflight", spec("format"))["train_rows"] == 8
+    assert ada.job(ada.validated_job(**spec("format")))["status"] == "queued"
+    assert "no answer" in ada.refusal("POST", "jobs/preflight", spec("math"))["message"]
+    assert "no answer" in ada.job(ada.validated_job(**spec("math")))["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("billions", "asked", "frozen"), [(1, None, "ddp"), (4.5, None, "zero2"), (1, "zero1", "zero1")]
+)
+def test_the_quickest_strategy_that_fits_is_frozen_and_reaches_the_worker(ada, machine, billions, asked, frozen):
+    ModelVersion.objects.update(parameters=billions * 10**9)
+
+    job_id = ada.validated_job(resources={"gpus": 2, "strategy": asked}, tuning={"type": "full"})
+
+    assert ada.job(job_id)["preflight"]["strategy"] == frozen
+    assert machine.take(job_id).grant["task"]["spec"]["resources"]["strategy"] == frozen
+
+
 def test_a_job_with_nothing_to_learn_fails_before_it_is_queued(ada):
     job = ada.job(ada.validated_job(training={"max_tokens": 8}))
 
@@ -74,6 +116,15 @@ def test_a_job_that_cannot_fit_names_the_gpus_that_would_do(ada):
     assert "H200" in job["error"]["message"]
 
 
+def test_offloading_is_held_to_the_ram_that_the_workers_report(ada):
+    ModelVersion.objects.update(parameters=4_000_000_000)
+    Worker.objects.update(ram_gib=32)
+
+    job = ada.job(ada.validated_job(resources={"gpus": 2, "offload": True}, tuning={"type": "full"}))
+
+    assert "the largest H100 machine has 32 GiB" in job["error"]["message"]
+
+
 def test_time_is_estimated_once_a_job_has_run_on_that_gpu_type(ada, machine):
     first = ada.validated_job()
     assert ada.job(first)["preflight"]["seconds"] is None
@@ -88,6 +139,7 @@ def test_time_is_estimated_once_a_job_has_run_on_that_gpu_type(ada, machine):
         ]
 
     assert seconds() == pytest.approx(10 * 2 * 2)
+    assert seconds(tuning={"type": "full"}) == pytest.approx(1.5 * seconds())
     assert seconds(resources={"gpu_type": "A100"}) is None
 
 
@@ -101,6 +153,20 @@ def test_the_quick_preflight_scales_a_sample_and_saves_nothing(ada):
     assert (quick["sampled"], whole["sampled"]) == (True, False)
     assert quick["steps"] == whole["steps"] == 125
     assert quick["tokens"] == pytest.approx(whole["tokens"], rel=0.01)
+
+
+def test_the_quick_preflight_tokenises_again_only_for_a_change_to_the_tokens(ada, monkeypatch):
+    written, write = [], previews.write_token_file
+    monkeypatch.setattr(previews, "write_token_file", lambda *arguments: written.append(write(*arguments)))
+    spec = ada.spec(evaluation={"fraction": 0})
+
+    reports = [
+        ada.call("POST", "jobs/preflight", spec | {"training": training})
+        for training in ({}, {"batch_size": 2}, {"max_tokens": 8})
+    ]
+
+    assert [report["steps"] for report in reports] == [3, 12, 0]
+    assert len(written) == 2
 
 
 def test_the_quick_preflight_explains_a_method_that_the_data_does_not_suit(ada):

@@ -48,16 +48,25 @@ KINDS = {
         "Shorten it, or allow longer rows.",
         "left out because the prompt is too long",
     ),
-    "answer_missing": Kind(
+    "pair_equal": Kind(
         "warning",
-        "Left out: there is no answer for the math reward to check replies against. Add one.",
-        "left out with no answer to check replies against",
+        "Left out: the chosen and the rejected reply are the same tokens, so there is no preference to learn. "
+        "Change one, or remove the pair.",
+        "left out because their two replies are the same",
     ),
-    "answer_unreadable": Kind(
+    "pair_equal_when_cut": Kind(
         "warning",
-        "Left out: the math reward cannot read the answer {detail}. Give only the final number or LaTeX expression.",
-        "left out because the math reward cannot read the answer",
+        "Left out: the chosen and the rejected reply differ only past the length limit ({detail}). "
+        "Shorten them, or allow longer rows.",
+        "left out because their two replies differ only past the length limit",
     ),
+    "pair_split": Kind(
+        "warning",
+        "Left out: one side has several replies, and the model's chat template rewrites the earlier ones, so the side "
+        "cannot be scored as one sequence. Compare one reply with one, or choose another model.",
+        "left out because a side with several replies cannot be scored as one sequence",
+    ),
+    "unscorable": Kind("warning", "Left out: {detail}", "left out because the rewards cannot score replies to them"),
     "truncated": Kind(
         "warning",
         "The row is cut ({detail}), so its end and its last stop token are not learned. "

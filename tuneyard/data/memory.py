@@ -1,18 +1,25 @@
 """How much memory the trainer needs, and the sizes that the trainer and the estimate must agree on."""
 
 from dataclasses import dataclass
+from typing import Self
 
+from tuneyard.data.layers import Layer, adapted_layers
 from tuneyard.data.model_config import ModelConfig
-from tuneyard.spec.job import JobSpec
+from tuneyard.spec.job import JobSpec, Strategy, Tuning
 
 SAMPLING_BATCH = 64
 """The most replies that are sampled at a time."""
+MOST_REPACKED_BYTES = 2 * 2**30
+"""Up to this size, sampling on the CPU keeps a second copy of the weights."""
 
 # The output head works on tiles of this many tokens and this much of the vocabulary.
 _HEAD_TILE = 4096, 16_384
 _FRAGMENTATION = 1.2
 # The libraries, and on a GPU its context and workspaces.
 _RUNTIME_GIB = 1.5
+# Four bits, an 8-bit scale for every 64 weights, and an fp32 scale for every 256 of those.
+_NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+_DEEPSPEED_BUCKET = 50_000_000
 
 
 def token_budget(longest_row: int, cpu: bool) -> int:
@@ -21,56 +28,118 @@ def token_budget(longest_row: int, cpu: bool) -> int:
 
 
 @dataclass(frozen=True)
-class Hardware:
+class ModelSize:
+    config: ModelConfig
     parameters: int
-    """Of the base model."""
-    gpu_type: str
-    memory_gib: float
-    """Of one device; 0 where that is not known."""
+    linear: int
+    """How many of the parameters are in the linear layers that QLoRA quantises."""
+    adapter: int
+    """The parameters of an adapter with the job's rank and target modules."""
+
+    @classmethod
+    def of(cls, config: ModelConfig, parameters: int, layers: list[Layer], tuning: Tuning) -> Self:
+        adapted = adapted_layers(tuning, config.model_type, layers)
+        # The hub gives no count for some models.
+        parameters = parameters or sum(layer.rows * layer.columns for layer in layers)
+        linear = min(parameters, sum(layer.rows * layer.columns for layer in layers if not layer.is_expert))
+        return cls(config, parameters, linear, tuning.rank * sum(layer.rows + layer.columns for layer in adapted))
+
+
+@dataclass(frozen=True)
+class Placement:
     cpu: bool
     gpus: int
-    other_types: dict[str, float]
-    """The memory of the fleet's other GPU types, in GiB."""
+    """On the CPU, the slots. Each is a process, and has its own share of the machine's memory."""
+    strategy: Strategy
 
 
-def estimate_gib(spec: JobSpec, config: ModelConfig, hardware: Hardware, longest_row: int) -> float | None:
-    """The peak on each device, or None where the config hides the model's shape.
+def estimate_gib(spec: JobSpec, model: ModelSize, placement: Placement, longest_row: int) -> float:
+    """The peak on each device. `longest_row` is in tokens, and for GRPO includes the longest reply."""
+    working = _working_bytes(spec, model.config, placement, longest_row) * _FRAGMENTATION
+    return (resident_bytes(spec, model, placement) + working) / 2**30 + _RUNTIME_GIB
 
-    `longest_row` is in tokens, and for GRPO includes the longest reply.
-    """
+
+def resident_bytes(spec: JobSpec, model: ModelSize, placement: Placement) -> float:
+    """What does not grow with the rows: weights, their copies, gradients and the optimizer's state."""
+    number_bytes, gpus, strategy = _number_bytes(spec, placement.cpu), placement.gpus, placement.strategy
+    trained = _trained_parameters(spec, model)
+    quantised = model.linear if spec.tuning.type == "qlora" else 0
+    frozen: float = (model.parameters - quantised) * number_bytes + quantised * _NF4_BYTES
+    # An adapter's reference is its own base model, and full tuning has frozen weights only for a reference.
+    if not spec.tuning.is_adapter and spec.method != "dpo" and not (spec.grpo and spec.grpo.kl_weight):
+        frozen = 0
+    weights, gradients, moments = 4 * trained, 4 * trained, 8 * trained
+
+    if strategy == "fsdp2":
+        # The embeddings and the head stay gathered for a whole pass; of the layers, this one and the next.
+        embeddings = min(model.parameters, 2 * (model.config.vocabulary or 0) * (model.config.hidden or 0))
+        layer = (model.parameters - embeddings) / model.config.layers if model.config.layers else 0
+        gathered = (embeddings + 2 * layer) * (number_bytes if spec.tuning.is_adapter else number_bytes + 4)
+        return (frozen + weights + gradients + moments) / gpus + gathered
+
+    autocast = 2 * trained if number_bytes == 2 and not spec.tuning.is_adapter else 0
+    whole = frozen + weights + autocast + _sampler_bytes(spec, model.parameters * number_bytes, placement.cpu)
+    if strategy == "ddp":
+        bucket = gradients if gpus > 1 else 0
+        return whole + gradients + moments + bucket
+    whole += 4 * min(trained, _DEEPSPEED_BUCKET)
+    if strategy == "zero0":
+        return whole + gradients + moments
+    # ZeRO's optimizer steps a copy of its share of the weights.
+    state = 0 if spec.resources.offload and not placement.cpu else (weights + moments) / gpus
+    return whole + state + gradients / gpus + (gradients if strategy == "zero1" else 0)
+
+
+def offloaded_gib(spec: JobSpec, model: ModelSize) -> float:
+    """What offloading keeps in the machine's memory: fp32 weights and gradients, and AdamW's two moments."""
+    return 16 * _trained_parameters(spec, model) / 2**30
+
+
+def _sampler_bytes(spec: JobSpec, model_bytes: int, cpu: bool) -> int:
+    """A second copy of the weights: vLLM's, or the CPU's in the layout that samples fastest."""
+    if spec.grpo is None:
+        return 0
+    repacks = cpu and _number_bytes(spec, cpu) == 4 and model_bytes <= MOST_REPACKED_BYTES
+    return model_bytes if repacks or spec.grpo.engine == "vllm" else 0
+
+
+def _trained_parameters(spec: JobSpec, model: ModelSize) -> int:
+    return model.adapter if spec.tuning.is_adapter else model.parameters
+
+
+def _number_bytes(spec: JobSpec, cpu: bool) -> int:
+    precision = spec.training.precision or ("fp32" if cpu else "bf16")
+    return 4 if precision == "fp32" else 2
+
+
+def _working_bytes(spec: JobSpec, config: ModelConfig, placement: Placement, longest_row: int) -> float:
+    """A pass, or GRPO's sampling. Nothing where the config hides the model's shape."""
     if not (config.layers and config.hidden and config.heads and config.vocabulary):
-        return None
-    layers, hidden = config.layers, config.hidden
+        return 0
+    layers, hidden, cpu = config.layers, config.hidden, placement.cpu
     head_size = config.head_size or hidden // config.heads
     query, key = config.heads * head_size, (config.key_value_heads or config.heads) * head_size
     inner = (config.intermediate or 4 * hidden) * (config.experts_per_token or 1)
-    number_bytes = 4 if hardware.cpu else 2
+    number_bytes = _number_bytes(spec, cpu)
 
-    sides = {"q_proj": query, "o_proj": query, "k_proj": key, "v_proj": key}
-    sides |= dict.fromkeys(("gate_proj", "up_proj", "down_proj"), inner)
-    targets = sides if spec.tuning.target_modules == "all" else spec.tuning.target_modules
-    adapter = layers * spec.tuning.rank * sum(hidden + sides.get(name, inner) for name in targets)
-    # Weight, gradient and AdamW's two moments in fp32, and with several GPUs a bucket for the all-reduce.
-    resident = hardware.parameters * number_bytes + adapter * 4 * (4 + (hardware.gpus > 1))
-
-    sequences = spec.training.batch_size * (spec.grpo.group_size if spec.grpo else 1)
+    together = 2 if spec.method == "dpo" else 1
+    sequences = spec.training.batch_size * (spec.grpo.group_size if spec.grpo else together)
+    sequences = -(-sequences // placement.gpus)
     # On a GPU the trainer shrinks its passes until they fit, so only the smallest decides whether a job can run.
-    budget = spec.training.token_budget or (token_budget(longest_row, cpu=True) if hardware.cpu else longest_row)
-    tokens = min(max(budget, longest_row), sequences * longest_row)
+    budget = spec.training.token_budget or (token_budget(longest_row, cpu=True) if cpu else 0)
+    tokens = max(min(budget, sequences * longest_row), together * longest_row)
     # What a layer keeps of each token for the backward pass. The
     # factors are counted from autograd's saved tensors; in bf16, norms and adapters keep converted copies too.
-    per_layer = (5 * hidden + 3 * query if hardware.cpu else 10 * hidden + 5 * query) + 4 * inner
+    per_layer = ((5 * hidden + 3 * query if number_bytes == 4 else 10 * hidden + 5 * query) + 4 * inner) * number_bytes
     # With checkpointing, only each layer's input is kept, and one layer at a time is run again with its gradients.
-    kept = layers * per_layer if hardware.cpu else layers * hidden + 2 * per_layer
+    layer_input = hidden * (number_bytes if spec.tuning.is_adapter else 4)
+    kept = layers * per_layer if cpu else layers * layer_input + 2 * per_layer
     logits = min(tokens, _HEAD_TILE[0]) * min(config.vocabulary, _HEAD_TILE[1]) * 4 * 4
-    working = tokens * kept * number_bytes + logits
+    training = tokens * kept + logits
+    if not spec.grpo:
+        return training
 
-    if spec.grpo:
-        replies = min(SAMPLING_BATCH, sequences)
-        cache = replies * longest_row * layers * 2 * key * number_bytes
-        # Attention repeats one layer's keys and values for each query head.
-        sampling = cache + replies * longest_row * 2 * query * number_bytes
-        # Sampling and training take turns, so they do not add up.
-        working = max(working, sampling)
-
-    return (resident + working * _FRAGMENTATION) / 2**30 + _RUNTIME_GIB
+    # The key-value cache, and one layer's keys and values as attention repeats them for each query head.
+    sampling = min(SAMPLING_BATCH, sequences) * longest_row * 2 * (layers * key + query) * number_bytes
+    # Sampling and training take turns, so they do not add up.
+    return max(training, sampling)

@@ -29,6 +29,7 @@ class ModelConfig:
     key_value_heads: int | None
     head_size: int | None
     experts_per_token: int | None
+    is_quantised: bool
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -57,6 +58,7 @@ class ModelConfig:
             key_value_heads=size("num_key_value_heads", "num_kv_heads"),
             head_size=size("head_dim"),
             experts_per_token=size("num_experts_per_tok"),
+            is_quantised=bool(outer.get("quantization_config")),
         )
 
 

@@ -9,20 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tuneyard.data.findings import KINDS
-from tuneyard.data.memory import Hardware
 from tuneyard.data.model_config import ModelConfig
-from tuneyard.data.plan import Rows, Split, StepPlan, held_out_rows
-from tuneyard.data.preflight_settings import check_memory, check_settings
-from tuneyard.data.token_view import token_view
+from tuneyard.data.plan import VERDICT_ROWS, Rows, Split, StepPlan, held_out_rows
+from tuneyard.data.preflight_memory import Hardware, check_memory
+from tuneyard.data.preflight_settings import check_settings, longest_sequence
 from tuneyard.data.tokens import TokenFile, write_token_file
 from tuneyard.spec.base import parse
-from tuneyard.spec.dataset import Method
-from tuneyard.spec.errors import FieldError, UnavailableError
+from tuneyard.spec.dataset import Method, by_level
+from tuneyard.spec.errors import FieldError
+from tuneyard.spec.hub import download_description, explained_hub_errors
 from tuneyard.spec.job import JobSpec
-from tuneyard.spec.model import DESCRIPTION_PATTERNS
 from tuneyard.spec.preflight import LengthBin, Preflight, PreflightProblem
-
-__all__ = ["Hardware", "check_file", "preflight", "token_view"]
 
 LISTED_LINES = 20
 _MOST_BINS = 20
@@ -47,10 +44,15 @@ def preflight(
     report = _measure(spec, files, evaluation[1] if evaluation else None, split, total_rows)
 
     problems = list(_missing_rows(spec, train, evaluation, report))
-    problems += check_settings(spec, config, report.longest_row, report.steps)
+    if report.train_rows and (report.evaluation_rows or not evaluation):
+        is_scaled = not evaluation and _scale(files, total_rows) > 1
+        problems += _too_few_to_evaluate(spec, report, None if is_scaled else split)
+    problems += check_settings(spec, config, report)
     if hardware is not None and report.train_rows:
-        report.memory_gib, refusals = check_memory(spec, config, hardware, report.longest_row)
-        problems += refusals
+        row_tokens = spec.training.pad_tokens or longest_sequence(spec, config, report.longest_row)
+        memory = check_memory(spec, config, hardware, row_tokens)
+        report.memory_gib, report.strategy = memory.gib, memory.strategy if hardware.gpus > 1 else None
+        problems += memory.problems
     for name, file in dict.fromkeys([*train, evaluation] if evaluation else train):
         problems += _row_findings(name, file)
 
@@ -60,7 +62,7 @@ def preflight(
     if evaluation:
         report.overlapping_rows, listed = _overlap(evaluation, split.train)
         problems += listed
-    report.problems = sorted(problems, key=lambda problem: ("error", "warning", "notice").index(problem.level))
+    report.problems = sorted(problems, key=by_level)
     return report
 
 
@@ -68,8 +70,7 @@ def check_file(rows: Path, lines: Path, method: Method, model: str, max_tokens: 
     """The preflight of a job that trains on all of this one file. `model` is a folder or a Hugging Face id."""
     training = {} if max_tokens is None else {"max_tokens": max_tokens}
     job = {"model": "checked", "datasets": ["checked"], "training": training, "evaluation": {"fraction": 0}}
-    # DPO's steps are planned like SFT's.
-    spec = parse(JobSpec, job).resolved("grpo" if method == "grpo" else "sft")
+    spec = parse(JobSpec, job).resolved(method)
     folder = _model_folder(model)
     with tempfile.TemporaryDirectory(prefix="tuneyard-check-") as scratch:
         target = Path(scratch) / "tokens.arrow"
@@ -82,24 +83,16 @@ def check_file(rows: Path, lines: Path, method: Method, model: str, max_tokens: 
 
 
 def _model_folder(model: str) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import get_token
 
-    folder = Path(model).expanduser()
-    if folder.is_dir():
+    if (folder := Path(model).expanduser()).is_dir():
         return folder
-    try:
-        return Path(snapshot_download(model, allow_patterns=DESCRIPTION_PATTERNS, ignore_patterns=["*/*"]))
-    except errors.GatedRepoError as error:
-        message = f"{model} is gated. Accept its licence on Hugging Face, and set HF_TOKEN to your token."
-        raise FieldError("model", message) from error
-    except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
-        message = f"'{model}' is neither a folder nor a model on Hugging Face. Check the name, or set HF_TOKEN."
-        raise FieldError("model", message) from error
-    except OSError as error:
-        message = (
-            f"{model} could not be fetched from Hugging Face. Check the name and the connection, or give a folder."
-        )
-        raise UnavailableError(message) from error
+    if model.count("/") > 1 or model.startswith(("/", ".", "~")):
+        raise FieldError("model", f"'{model}' is neither a folder nor a Hugging Face id. Check the name.")
+    # This runs on the user's own machine, so the machine's token is theirs.
+    token = get_token()
+    with explained_hub_errors(model, token, "set HF_TOKEN to your token"):
+        return download_description(model, None, token)
 
 
 def _scale(files: list[TokenFile], total_rows: int | None) -> float:
@@ -178,13 +171,34 @@ def _missing_rows(
     if evaluation and not report.evaluation_rows:
         message = f"No row of the evaluation data can be used. {_main_reason(evaluation[1])}".strip()
         yield PreflightProblem(level="warning" if partly_read else "error", dataset=evaluation[0], message=message)
-    elif spec.evaluation.fraction != 0 and not report.evaluation_rows:
-        cause = "prompts repeat too often" if held_out_rows(report.train_rows, spec) else "there are too few rows"
+
+
+def _too_few_to_evaluate(spec: JobSpec, report: Preflight, split: Split | None) -> Iterator[PreflightProblem]:
+    """Without the `split` of all the rows, their prompts are taken to be different."""
+    if split is None:
+        watched = report.evaluation_rows // 2 if spec.evaluation.steps else 0
+        judged = report.evaluation_rows - watched
+    else:
+        watched, judged = (len(np.unique(rows.column("prompt_hash"))) for rows in (split.watched, split.judged))
+    fix = "Raise evaluation.fraction, or name an evaluation dataset"
+    if spec.evaluation.dataset:
+        fix = "Add rows to the evaluation dataset"
+    if spec.evaluation.steps and not watched:
         yield PreflightProblem(
-            level="notice",
-            message=f"Nothing is held out, because {cause}, so the tuned model is not compared with the base. "
-            "Raise evaluation.fraction, or name an evaluation dataset.",
+            level="error",
+            message="evaluation.steps needs at least 2 evaluation rows with different prompts, one to watch and one "
+            f"for the verdict, and the job has {judged}. {fix}, or remove evaluation.steps.",
         )
+    elif not judged and spec.evaluation.fraction != 0:
+        cause = "prompts repeat too often" if held_out_rows(report.train_rows, spec) else "there are too few rows"
+        message = f"Nothing is held out, because {cause}, so the tuned model is not compared with the base."
+        yield PreflightProblem(level="notice", message=f"{message} {fix}.")
+    elif 0 < judged < VERDICT_ROWS:
+        shared = f", as {watched} more are watched during training" if watched else ""
+        message = (
+            f"A verdict needs {VERDICT_ROWS} different evaluation prompts, and the job has {judged} for it{shared}."
+        )
+        yield PreflightProblem(level="notice", message=f"{message} {fix}.")
 
 
 def _main_reason(file: TokenFile) -> str:

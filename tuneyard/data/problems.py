@@ -5,13 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import Enum
 from itertools import zip_longest
-from typing import BinaryIO, Literal
+from typing import BinaryIO
 
 import orjson
 
-from tuneyard.spec.dataset import Problem
-
-Level = Literal["error", "warning", "notice"]
+from tuneyard.spec.dataset import Level, Problem, by_level
 
 LISTED_PROBLEMS = 80
 LISTED_REMARKS_OF_A_KIND = 10
@@ -138,7 +136,7 @@ class ProblemLog:
             elif count > 1 and kind.level == "warning":
                 summaries.append(Problem(level=kind.level, message=f"{count} rows {kind.summary}."))
         problems = [*self._of_file.values(), *sorted((problem for _, problem in listed), key=_by_line), *summaries]
-        return sorted(problems, key=lambda problem: ("error", "warning", "notice").index(problem.level))
+        return sorted(problems, key=by_level)
 
     def _write(self, line: int | None, level: Level, message: str) -> None:
         if self._full_report:

@@ -1,6 +1,7 @@
 """The one renderer: a canonical row in, token ids and the positions to train out."""
 
 import re
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -20,6 +21,9 @@ from tuneyard.spec.model import is_description_file
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
+
+# transformers imports its parts at their first use, and a second thread would find them half imported.
+_loading = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,7 +201,8 @@ def description_files(folder: Path) -> list[Path]:
 @lru_cache(maxsize=4)
 def _load(folder: Path, _file_versions: tuple[tuple[str, int, int], ...]) -> Renderer:
     config = ModelConfig.read(folder)
-    return Renderer(load_tokenizer(folder, config), config)
+    with _loading:
+        return Renderer(load_tokenizer(folder, config), config)
 
 
 def _sequence(tokens: list[int], spans: list[tuple[int, int]]) -> TokenSequence:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tuneyard.data.findings import Finding, excerpt
+from tuneyard.data.findings import Finding
 from tuneyard.data.render import Rendered, TokenSequence
 from tuneyard.data.replies import is_trained
 from tuneyard.spec.dataset import Method
@@ -28,7 +28,13 @@ def length_limit(max_tokens: int, context_tokens: int | None, method: Method) ->
 
 
 def fit(rendered: Rendered, method: Method, limit: int) -> FittedRow:
+    """A DPO row that is kept has two sequences, the chosen and then the rejected, and they differ."""
     length = max(map(len, rendered.sequences), default=0)
+    is_pair = method == "dpo" and length > 0
+    if is_pair and len(rendered.sequences) > 2:
+        return FittedRow([], length, [Finding("pair_split")])
+    if is_pair and _are_equal(*rendered.sequences):
+        return FittedRow([], length, [Finding("pair_equal")])
     if length <= limit:
         return FittedRow(rendered.sequences, length, rendered.findings)
     sizes = f"{length:,} tokens, and the limit is {limit:,}"
@@ -36,9 +42,15 @@ def fit(rendered: Rendered, method: Method, limit: int) -> FittedRow:
         return FittedRow([], length, [Finding("prompt_too_long", sizes)])
     kept = [cut for sequence in rendered.sequences if (cut := _cut(sequence, limit))]
     # A preference needs both of its sides.
-    if not kept or (method == "dpo" and len(kept) < len(rendered.sequences)):
+    if not kept or (is_pair and len(kept) < 2):
         return FittedRow([], length, [Finding("reply_cut_off", sizes)])
+    if is_pair and _are_equal(*kept):
+        return FittedRow([], length, [Finding("pair_equal_when_cut", sizes)])
     return FittedRow(kept, length, [*rendered.findings, Finding("truncated", sizes)])
+
+
+def _are_equal(chosen: TokenSequence, rejected: TokenSequence) -> bool:
+    return np.array_equal(chosen.tokens, rejected.tokens)
 
 
 def _cut(sequence: TokenSequence, limit: int) -> TokenSequence | None:
@@ -48,12 +60,6 @@ def _cut(sequence: TokenSequence, limit: int) -> TokenSequence | None:
         return None
     end = targets[-1] + 1
     return TokenSequence(sequence.tokens[:end], sequence.trained[:end])
-
-
-def answer_finding(row: dict[str, Any]) -> Finding:
-    """For a GRPO row whose answer the reward cannot read."""
-    answer = str(row.get("answer") if row.get("answer") is not None else "")
-    return Finding("answer_unreadable", excerpt(answer)) if answer.strip() else Finding("answer_missing")
 
 
 def row_hash(row: dict[str, Any], method: Method) -> int:

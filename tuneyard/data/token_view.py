@@ -1,13 +1,10 @@
 """One row as the model will see it, token by token."""
 
-from contextlib import closing
 from typing import Any
 
 from tuneyard.data.render import Renderer, TokenSequence
-from tuneyard.data.rows import answer_finding, fit, length_limit
-from tuneyard.rewards.scorer import Scorer
+from tuneyard.data.rows import fit, length_limit
 from tuneyard.spec.dataset import Method, Problem
-from tuneyard.spec.job import Grpo
 from tuneyard.spec.preflight import TokenSpan, TokenView
 
 # A character is at most four bytes, so a run longer than this is not one that is still incomplete.
@@ -16,17 +13,16 @@ _SHOWN_PAST_CUT = 1000
 
 
 def token_view(renderer: Renderer, row: dict[str, Any], method: Method, max_tokens: int) -> TokenView:
-    """A span is one token, or the few that spell one character between them."""
+    """A span is one token, or the few that spell one character between them.
+
+    Whether a GRPO row can be scored depends on a job's rewards, so that is left to the preflight.
+    """
     limit = length_limit(max_tokens, renderer.context_tokens, method)
     (rendered,) = renderer.tokenize([renderer.draft(row, method, limit)])
     fitted = fit(rendered, method, limit)
-    findings = fitted.findings
-    if method == "grpo":
-        with closing(Scorer(Grpo().rewards)) as scorer:
-            findings = [answer_finding(row)] if scorer.unreadable([row])[0] else findings
     return TokenView(
         sequences=[_spans(renderer, sequence, limit, bool(fitted.sequences)) for sequence in rendered.sequences],
-        problems=[Problem(level=finding.level, message=finding.message()) for finding in findings],
+        problems=[Problem(level=finding.level, message=finding.message()) for finding in fitted.findings],
     )
 
 

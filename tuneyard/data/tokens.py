@@ -26,11 +26,12 @@ from numpy.typing import NDArray
 
 from tuneyard.data.findings import Finding
 from tuneyard.data.render import Draft, Renderer, TokenSequence, description_files
-from tuneyard.data.rows import FittedRow, answer_finding, fit, length_limit, prompt_hash, row_hash
-from tuneyard.rewards.scorer import Scorer
+from tuneyard.data.rows import FittedRow, fit, length_limit, prompt_hash, row_hash
+from tuneyard.rewards.scorer import Scorer, row_needs
 from tuneyard.spec.dataset import Method
 from tuneyard.spec.errors import TuneyardError
-from tuneyard.spec.job import Grpo
+from tuneyard.spec.model import SHAPES_FILE
+from tuneyard.spec.rewards import Reward, default_rewards
 
 # Raise this when the schema changes, or when a row would be rendered differently: cached files are keyed by it.
 FORMAT_VERSION = 1
@@ -139,16 +140,28 @@ class TokenFile(Sequence[TokenRow]):
         return found
 
 
-def token_file_key(rows_sha256: str, model_folder: Path, method: Method, max_tokens: int) -> str:
+def token_file_key(
+    rows_sha256: str, model_folder: Path, method: Method, max_tokens: int, rewards: list[Reward] | None = None
+) -> str:
     """Equal keys mean equal token files. It reads the model's small files, and loads no tokenizer."""
     model = {
         path.name: hashlib.sha256(path.read_bytes()).hexdigest()
         for path in [*description_files(model_folder), *model_folder.glob("additional_chat_templates/*.jinja")]
-        if not path.name.endswith(".index.json")
+        if not path.name.endswith((".index.json", SHAPES_FILE))
     }
     # Tokenizer classes rebuild parts of tokenizer.json, so the library's version matters too.
     facts = [FORMAT_VERSION, version("transformers"), rows_sha256, model, method, max_tokens]
+    if method == "grpo":
+        facts.append(row_needs(rewards or default_rewards()))
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def import_writers() -> None:
+    """Does the seconds of importing that the first token file would wait for. A fork may follow."""
+    # Every model's config class imports the same base, and the first Arrow array imports pandas if it is there.
+    from transformers import AutoTokenizer, LlamaConfig  # noqa: F401
+
+    pa.array([0])
 
 
 class _Source(NamedTuple):
@@ -165,8 +178,12 @@ def write_token_file(
     method: Method,
     max_tokens: int,
     progress: Callable[[float], None] | None = None,
+    rewards: list[Reward] | None = None,
 ) -> None:
-    """`progress` gets the share done, on the calling thread, and may raise to cancel. `target` is whole or absent."""
+    """`target` is whole or absent. GRPO rows that `rewards` cannot score are left out.
+
+    `progress` gets the share done, on the calling thread, and may raise to cancel.
+    """
     renderer = Renderer.load(model_folder)
     limit = length_limit(max_tokens, renderer.context_tokens, method)
     schema = SCHEMA.with_metadata({"version": str(FORMAT_VERSION), "method": method, "limit": str(limit)})
@@ -174,13 +191,13 @@ def write_token_file(
     with ExitStack() as stack:
         stack.callback(partial.unlink, missing_ok=True)
         # Not entered, so that its process starts only if an answer is more than a plain number.
-        scorer = Scorer(Grpo().rewards)
+        scorer = Scorer(rewards or default_rewards())
         stack.callback(scorer.close)
         with pa.ipc.new_file(str(partial), schema) as writer, ThreadPoolExecutor(1) as tokenizing:
             # This thread fills in the next batch's templates while the tokenizer's threads work on the last.
             pending: Future[None] | None = None
 
-            def write(batch: list[_Source], unreadable: list[bool]) -> None:
+            def write(batch: list[_Source], unreadable: list[str | None]) -> None:
                 writer.write_batch(_record_batch(batch, unreadable, renderer, method, limit))
 
             for batch, share in _drafts(rows, lines, renderer, method, limit):
@@ -216,11 +233,12 @@ def _drafts(
 
 
 def _record_batch(
-    batch: list[_Source], unreadable: list[bool], renderer: Renderer, method: Method, limit: int
+    batch: list[_Source], unreadable: list[str | None], renderer: Renderer, method: Method, limit: int
 ) -> pa.RecordBatch:
     fitted = [fit(rendered, method, limit) for rendered in renderer.tokenize([source.draft for source in batch])]
-    for index in np.flatnonzero(unreadable):
-        fitted[index] = FittedRow([], fitted[index].length, [answer_finding(batch[index].row)])
+    for index, reason in enumerate(unreadable):
+        if reason:
+            fitted[index] = FittedRow([], fitted[index].length, [Finding("unscorable", reason)])
     columns = {
         "line": [source.line for source in batch],
         "length": [row.length for row in fitted],

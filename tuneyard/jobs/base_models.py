@@ -1,22 +1,34 @@
 """From a model's name to a pinned revision, and to the files that preflight needs from it."""
 
+import hashlib
 import io
+import json
 import zipfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from django.conf import settings
+from django.core.cache import cache
 from django.db import transaction
 
 from tuneyard.jobs.model_templates import TEMPLATES, find_template
 from tuneyard.jobs.models import ModelDescription, ModelVersion, Worker
+from tuneyard.platform.models import Secret, User
 from tuneyard.spec.base import suggest
 from tuneyard.spec.errors import FieldError, UnavailableError, UserError
-from tuneyard.spec.hub import HUB_TIMEOUT_SECONDS, check_access, explained_hub_errors, hub_credential
-from tuneyard.spec.model import DESCRIPTION_PATTERNS, is_description_file, is_weight_file
+from tuneyard.spec.hub import (
+    HUB_TIMEOUT_SECONDS,
+    check_access,
+    download_description,
+    download_shapes,
+    explained_hub_errors,
+    hub_credential,
+)
+from tuneyard.spec.model import SHAPES_FILE, is_description_file, is_weight_file, weight_file_names
 from tuneyard.spec.worker import ModelRef
 
 MAX_DESCRIPTION_BYTES = 512 * 2**20
+_PREVIEW_SECONDS = 300
 
 
 def folder_models() -> list[ModelVersion]:
@@ -26,17 +38,26 @@ def folder_models() -> list[ModelVersion]:
     return list({version.name: version for version in versions if version.ref.key in held}.values())
 
 
-def resolve_model(name: str, hub_token: str | None) -> ModelVersion:
+def resolve_model(name: str, user: User, *, for_preview: bool = False) -> ModelVersion:
+    """A preview may go by what the hub told this user a moment ago. A job is pinned to what it says now."""
     folders = {version.name: version for version in folder_models()}
     if name in folders:
         return folders[name]
     if template := find_template(name):
-        return _resolve_hub_model(template.hub_id, hub_token)
-    if name.count("/") != 1 or name.startswith(("/", ".", "~")):
+        name = template.hub_id
+    elif name.count("/") != 1 or name.startswith(("/", ".", "~")):
         known = [*folders, *(template.name for template in TEMPLATES)]
         kinds = "a template, a folder under a worker's --models, or a Hugging Face id such as OWNER/NAME"
         raise FieldError("model", f"'{name}' is not {kinds}. {suggest(name, known)}")
-    return _resolve_hub_model(name, hub_token)
+    token = user.secret(Secret.Kind.HUB)
+    # By token, so that one user's access to a gated model is not lent to another.
+    key = "hub-revision:" + hashlib.sha256(json.dumps([name, token]).encode()).hexdigest()
+    revision = cache.get(key) if for_preview else None
+    if revision and (recent := ModelVersion.objects.filter(source="hub", name=name, revision=revision).first()):
+        return recent
+    version = _resolve_hub_model(name, token)
+    cache.set(key, version.revision, _PREVIEW_SECONDS)
+    return version
 
 
 def _resolve_hub_model(hub_id: str, token: str | None) -> ModelVersion:
@@ -64,33 +85,30 @@ def _resolve_hub_model(hub_id: str, token: str | None) -> ModelVersion:
     )[0]
 
 
-def description_folder(version: ModelVersion, hub_token: str | None) -> Path:
-    """A local folder with the model's config and tokenizer, and no weights."""
-    if version.source == "hub":
-        from huggingface_hub import snapshot_download
-
-        with explained_hub_errors(version.name, hub_token):
-            return Path(
-                snapshot_download(
-                    version.name,
-                    revision=version.revision,
-                    token=hub_credential(hub_token),
-                    allow_patterns=DESCRIPTION_PATTERNS,
-                    ignore_patterns=["*/*"],
-                    cache_dir=settings.HOME / "cache" / "hub",
-                )
-            )
-    folder = settings.HOME / "cache" / "folder-models" / version.revision
+def description_folder(version: ModelVersion, user: User) -> Path:
+    """A local folder with the model's config, tokenizer and shapes. `resolve_model` has checked the user's access."""
+    folder = settings.HOME / "cache" / "models" / version.source / version.revision
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder.parent) as scratch:
-            zipfile.ZipFile(io.BytesIO(version.description.archive)).extractall(Path(scratch, "model"))
+            partial = Path(scratch, "model")
+            if version.source == "hub":
+                _describe_hub_model(version, version.hub_token(user), partial)
+            else:
+                zipfile.ZipFile(io.BytesIO(version.description.archive)).extractall(partial)
             try:
-                Path(scratch, "model").rename(folder)
+                partial.rename(folder)
             except OSError:
                 if not folder.exists():  # Otherwise another process got there first.
                     raise
     return folder
+
+
+def _describe_hub_model(version: ModelVersion, token: str | None, folder: Path) -> None:
+    with explained_hub_errors(version.name, token):
+        download_description(version.name, version.revision, token, folder)
+        shapes = download_shapes(version.name, version.revision, token, weight_file_names(folder))
+    (folder / SHAPES_FILE).write_text(json.dumps(shapes))
 
 
 @transaction.atomic

@@ -1,18 +1,24 @@
 """From a user's JobSpec to a job that is not saved yet. Submission and the quick preflight both start here."""
 
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import get_args
 
+from tuneyard.data.layers import adapted_layers, read_layers
+from tuneyard.data.model_config import ModelConfig
 from tuneyard.jobs import fleet
-from tuneyard.jobs.base_models import resolve_model
+from tuneyard.jobs.base_models import description_folder, resolve_model
 from tuneyard.jobs.datasets import catalog
 from tuneyard.jobs.datasets.create import ReadSettings, find_dataset, hub_dataset
 from tuneyard.jobs.datasets.readings import find_reading, is_usable
 from tuneyard.jobs.model_templates import template_defaults
 from tuneyard.jobs.models import Dataset, Job, JobInput, Storage
+from tuneyard.jobs.reward_trials import require_runnable
+from tuneyard.jobs.starts import find_start, pin_start
 from tuneyard.jobs.storages import default_storage, find_region, find_storage
-from tuneyard.platform.models import Membership, Secret
+from tuneyard.platform.models import Membership
+from tuneyard.rewards.scorer import needs_answer
 from tuneyard.spec.base import suggest
+from tuneyard.spec.combinations import require_supported
 from tuneyard.spec.dataset import DataReport
 from tuneyard.spec.errors import FieldError
 from tuneyard.spec.job import HubDataset, JobSpec, Resources, TrainingMethod
@@ -28,28 +34,40 @@ class Draft:
         return all(item.dataset.status != Dataset.Status.VALIDATING for item in self.inputs)
 
 
-def draft_job(actor: Membership, spec: JobSpec) -> Draft:
+def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False) -> Draft:
     references = [(reference, "datasets") for reference in spec.datasets]
     if spec.evaluation.dataset:
         references.append((spec.evaluation.dataset, "evaluation.dataset"))
     sources = [(_find_source(actor, reference, field), field) for reference, field in references]
-    storage = _choose_storage(actor, spec.resources, [source for source, _ in sources if isinstance(source, Dataset)])
+    start = find_start(actor, spec)
+    homes = [source.storage for source, _ in sources if isinstance(source, Dataset)]
+    storage = _choose_storage(actor, spec.resources, next(iter(homes), start.job.storage if start else None))
     inputs = [_input(actor, storage, source, field) for source, field in sources]
     gpu_type, gpus = _choose_gpus(spec.resources, storage.region_id)
-    model = resolve_model(spec.model, actor.user.secret(Secret.Kind.HUB))
+    model = start.job.model if start else resolve_model(spec.model, actor.user, for_preview=for_preview)
+    if spec.tuning.is_adapter and spec.tuning.target_modules != "all":
+        folder = description_folder(model, actor.user)
+        adapted_layers(spec.tuning, ModelConfig.read(folder).model_type, read_layers(folder))
+    if spec.grpo:
+        require_runnable(spec.grpo.rewards)
 
     given = spec.model_dump(exclude_unset=True, exclude_none=True)
     given["name"] = spec.name or f"{model.name.rpartition('/')[2]} on {inputs[0].dataset.name}"[:200]
     given["model"] = model.name
     given["datasets"] = [item.dataset.id for item in inputs if not item.for_evaluation]
-    given["resources"] = {"gpu_type": gpu_type, "gpus": gpus, "region": storage.region_id, "storage": storage.id}
+    chosen = {"gpu_type": gpu_type, "gpus": gpus, "region": storage.region_id, "storage": storage.id}
+    given["resources"] = given.get("resources", {}) | chosen
     if spec.evaluation.dataset:
         given["evaluation"]["dataset"] = inputs[-1].dataset.id
     job = Job(team=actor.team, created_by=actor.user, name=given["name"], stored_spec=given, model=model)
     job.storage, job.region_id, job.gpu_type_id, job.gpus = storage, storage.region_id, gpu_type, gpus
+    if start:
+        pin_start(job, start)
     draft = Draft(job, inputs)
     if draft.data_is_read:
         freeze(draft)
+    elif method := spec.method or spec.implied_method:
+        _resolve(job, method)  # Only for its refusals, which need not wait for the data.
     return draft
 
 
@@ -61,7 +79,8 @@ def _find_source(actor: Membership, reference: str | HubDataset, field: str) -> 
     return find_dataset(actor.team, reference, field)
 
 
-def _choose_storage(actor: Membership, resources: Resources, datasets: list[Dataset]) -> Storage:
+def _choose_storage(actor: Membership, resources: Resources, nearest: Storage | None) -> Storage:
+    """`nearest` holds the job's first dataset, or else the weights that it starts from."""
     region = find_region(resources.region, "resources.region") if resources.region else None
     if resources.storage:
         storage = find_storage(actor.team, resources.storage, "resources.storage")
@@ -69,8 +88,8 @@ def _choose_storage(actor: Membership, resources: Resources, datasets: list[Data
             where = f"The storage {storage.name} is in {storage.region}, and the job is to run in {region}."
             raise FieldError("resources.storage", f"{where} Choose or create a storage in {region}.")
         return storage
-    if datasets and region in (None, datasets[0].storage.region):
-        return datasets[0].storage
+    if nearest and region in (None, nearest.region):
+        return nearest
     return default_storage(actor.team, region, "resources.storage")
 
 
@@ -112,33 +131,45 @@ def freeze(draft: Draft) -> None:
     for item in draft.inputs:
         if item.dataset.reading is None:
             require_usable(item, item.dataset.report)
-    method = given.method or ("grpo" if given.grpo else _method_of(draft.inputs))
-    spec = given.resolved(method, template_defaults(given.model, method))
-    if spec.grpo and (replies := spec.training.batch_size * spec.grpo.group_size) % job.gpus:
-        cause = f"A step's {replies} replies (batch size × group size) cannot be shared equally by {job.gpus} GPUs."
-        raise FieldError("training.batch_size", f"{cause} Make the batch size a multiple of {job.gpus}.")
+    method = given.method or given.implied_method or _method_of(draft.inputs)
+    spec = _resolve(job, method)
     for item in draft.inputs:
         item.options = item.options | {"method": method}
-        if reading := find_reading(item.dataset, item.options):
+        reading = find_reading(item.dataset, item.options)
+        # Where every row has its answer anyway, reading them again would give the same rows.
+        if spec.grpo and not needs_answer(spec.grpo.rewards) and not (reading and reading.report.usable):
+            item.options = {"answers": "optional"} | item.options
+            reading = find_reading(item.dataset, item.options)
+        if reading:
             require_usable(item, reading.report)
             item.reading = reading
     job.method, job.stored_spec = method, spec.model_dump(mode="json")
 
 
-def _method_of(inputs: list[JobInput]) -> Any:
-    offered = set(get_args(TrainingMethod))
-    shared = set(offered)
+def _resolve(job: Job, method: TrainingMethod) -> JobSpec:
+    given = job.spec
+    defaults = template_defaults(given.model, method, gpus=job.gpus, is_adapter=given.tuning.is_adapter)
+    spec = given.resolved(method, defaults)
+    require_supported(spec, job.gpus, job.gpu_type.is_cpu)
+    if spec.training.pad_tokens and "max_tokens" not in given.training.model_fields_set:
+        room = spec.training.pad_tokens - (spec.grpo.max_completion_tokens if spec.grpo else 0)
+        spec.training.max_tokens = min(spec.training.max_tokens, room)
+    return spec
+
+
+def _method_of(inputs: list[JobInput]) -> TrainingMethod:
+    shared: list[TrainingMethod] = list(get_args(TrainingMethod))
     for item in inputs:
         report = item.dataset.report
         require_usable(item, report)
-        suited = {item.options["method"]} if "method" in item.options else set(report.methods)
-        if not suited & offered:
-            raise FieldError("datasets", f"{item.dataset.name} holds preference pairs. Jobs can train SFT and GRPO.")
-        shared &= suited
-    if len(shared) != 1:
-        cause = "The data suits both SFT and GRPO." if shared else "The datasets suit different methods."
-        raise FieldError("method", f"{cause} Set the method to sft or grpo.")
-    return shared.pop()
+        suited = [item.options["method"]] if "method" in item.options else report.methods
+        shared = [method for method in shared if method in suited]
+    if not shared:
+        raise FieldError("method", "The datasets suit different methods. Set the method to sft, grpo or dpo.")
+    if len(shared) > 1:
+        cause = f"The data suits both {' and '.join(map(str.upper, shared))}."
+        raise FieldError("method", f"{cause} Set the method to {' or '.join(shared)}.")
+    return shared[0]
 
 
 def require_usable(item: JobInput, report: DataReport) -> None:

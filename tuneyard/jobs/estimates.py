@@ -9,19 +9,23 @@ _JOBS_CONSULTED = 20
 
 
 def _work_per_step(job: Job, preflight: Preflight) -> float:
-    """Tokens times parameters, for each GPU."""
+    """Tokens times parameters, for each GPU. A DPO row's tokens are those of both of its sides."""
     spec = job.spec
     rows, tokens = spec.training.batch_size, preflight.tokens / max(1, preflight.train_rows)
     if spec.grpo:
         rows, tokens = rows * spec.grpo.group_size, tokens + spec.grpo.max_completion_tokens
     else:
         rows = min(rows, preflight.train_rows)
-    return rows * tokens * max(1, job.model.parameters) / job.gpus
+    # Full tuning also computes the weights' gradients: three matrix products for an adapter's two.
+    products = 2 if spec.tuning.is_adapter else 3
+    return rows * tokens * products * max(1, job.model.parameters) / job.gpus
 
 
 def estimate_seconds(job: Job, preflight: Preflight) -> float | None:
     alike = Job.objects.filter(status=Job.Status.SUCCEEDED, gpu_type=job.gpu_type_id, method=job.method)
     alike = alike.filter(seconds_per_step__gt=0).select_related("model").order_by("-created_at")
+    if (same_tuning := alike.filter(stored_spec__tuning__type=job.spec.tuning.type)).exists():
+        alike = same_tuning
     # Speed is only roughly proportional to size, so the same model is the better guide where there is one.
     earlier = (
         alike.filter(model__name=job.model.name)[:_JOBS_CONSULTED]

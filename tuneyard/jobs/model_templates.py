@@ -1,5 +1,6 @@
 """The models that the form offers, each with settings that suit it."""
 
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ class ModelTemplate:
     hub_id: str
     note: str
     defaults: dict[TrainingMethod, Defaults] = field(default_factory=dict)
+    """For an adapter on one GPU."""
 
     @property
     def name(self) -> str:
@@ -23,6 +25,8 @@ def _defaults(sft_rate: float, sft_batch: int, prompts: int, reply_tokens: int) 
     return {
         "sft": {"training": {"learning_rate": sft_rate, "batch_size": sft_batch}},
         "grpo": {"training": {"batch_size": prompts}, "grpo": {"max_completion_tokens": reply_tokens}},
+        # A pair is two sequences, so a step costs about as much as SFT's.
+        "dpo": {"training": {"batch_size": sft_batch // 2}},
     }
 
 
@@ -42,6 +46,7 @@ TEMPLATES = [
                 "training": {"learning_rate": 1e-4, "batch_size": 2},
                 "grpo": {"group_size": 4, "max_completion_tokens": 64},
             },
+            "dpo": {"training": {"learning_rate": 1e-4, "batch_size": 4}, "evaluation": {"sample_tokens": 48}},
         },
     ),
 ]
@@ -51,6 +56,12 @@ def find_template(name: str) -> ModelTemplate | None:
     return next((item for item in TEMPLATES if name.lower() in (item.name.lower(), item.hub_id.lower())), None)
 
 
-def template_defaults(model: str, method: TrainingMethod) -> Defaults:
-    template = find_template(model)
-    return template.defaults[method] if template else {}
+def template_defaults(model: str, method: TrainingMethod, *, gpus: int = 1, is_adapter: bool = True) -> Defaults:
+    if (template := find_template(model)) is None:
+        return {}
+    defaults = deepcopy(template.defaults[method])
+    defaults["training"]["batch_size"] *= gpus
+    if not is_adapter:
+        # A rate that suits an adapter would wreck the model's own weights.
+        defaults["training"].pop("learning_rate", None)
+    return defaults

@@ -1,59 +1,96 @@
 """Quick answers for the form and the API, from a sample of the data and with nothing saved."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Self
 
 from pydantic import Field
 
-from tuneyard.data.preflight import token_view
 from tuneyard.data.render import Renderer
+from tuneyard.data.token_view import token_view
 from tuneyard.data.tokens import TokenFile, write_token_file
 from tuneyard.data.validate import validate
 from tuneyard.jobs.base_models import description_folder, resolve_model
 from tuneyard.jobs.datasets import rows
 from tuneyard.jobs.datasets.readings import find_reading
 from tuneyard.jobs.drafts import draft_job, require_usable
-from tuneyard.jobs.models import Dataset, JobInput
-from tuneyard.jobs.validation import check, model_folder_of
-from tuneyard.platform.models import Membership, Secret
+from tuneyard.jobs.models import Dataset, JobInput, Reading
+from tuneyard.jobs.validation import check
+from tuneyard.platform.models import Membership
+from tuneyard.rewards.scorer import row_needs
 from tuneyard.spec.base import Settings
 from tuneyard.spec.dataset import Method, ReadOptions
 from tuneyard.spec.errors import ConflictError
 from tuneyard.spec.fields import Name
 from tuneyard.spec.job import JobSpec, Training
 from tuneyard.spec.preflight import Preflight, TokenView
+from tuneyard.spec.rewards import Reward
 
 _ROWS_FROM_FILE_START = 200
 
 
 def quick_preflight(actor: Membership, spec: JobSpec) -> Preflight:
-    draft = draft_job(actor, spec)
+    draft = draft_job(actor, spec, for_preview=True)
     if not draft.data_is_read:
         raise ConflictError("The data has not been read yet. A job submitted now is checked once it has been.")
-    resolved, model_folder = draft.job.spec, model_folder_of(draft.job)
-    assert resolved.method is not None
-    with TemporaryDirectory() as scratch:
-        files = []
-        for index, item in enumerate(draft.inputs):
-            target = Path(scratch, f"{index}.arrow")
-            row_file, line_file = _sample(item, Path(scratch))
-            write_token_file(row_file, line_file, target, model_folder, resolved.method, resolved.training.max_tokens)
-            files.append(TokenFile(target))
-        training = [item for item in draft.inputs if not item.for_evaluation]
-        total_rows = sum((item.reading or item.dataset).report.valid or item.dataset.report.rows for item in training)
-        report = check(draft, files, model_folder, total_rows)
+    resolved, model_folder = draft.job.spec, description_folder(draft.job.model, actor.user)
+    files = [_tokenized(_Sample.of(item, resolved, model_folder)) for item in draft.inputs]
+    training = [item for item in draft.inputs if not item.for_evaluation]
+    total_rows = sum((item.reading or item.dataset).report.valid or item.dataset.report.rows for item in training)
+    report = check(draft, files, model_folder, total_rows)
     report.sampled = True
     return report
 
 
-def _sample(item: JobInput, scratch: Path) -> tuple[Path, Path]:
-    if item.reading is not None:
-        return rows.download(item.reading, rows.SAMPLE_ROWS, scratch), rows.download(
-            item.reading, rows.SAMPLE_LINES, scratch
+@dataclass(frozen=True)
+class _Sample:
+    """Equal where the token files would be, which most changes to the form leave as they are."""
+
+    reading: Reading
+    options: str
+    skip_bad_rows: bool
+    model_folder: Path
+    method: Method
+    max_tokens: int
+    row_needs: tuple[str, ...]
+    rewards: list[Reward] = field(compare=False)
+    item: JobInput = field(compare=False)
+
+    @classmethod
+    def of(cls, item: JobInput, spec: JobSpec, model_folder: Path) -> Self:
+        assert spec.method is not None
+        rewards = spec.grpo.rewards if spec.grpo else []
+        return cls(
+            reading=item.reading or rows.current_reading(item.dataset),
+            options=json.dumps(item.options, sort_keys=True),
+            skip_bad_rows=item.skip_bad_rows,
+            model_folder=model_folder,
+            method=spec.method,
+            max_tokens=spec.training.max_tokens,
+            row_needs=tuple(row_needs(rewards)),
+            rewards=rewards,
+            item=item,
         )
+
+
+@lru_cache(maxsize=16)
+def _tokenized(sample: _Sample) -> TokenFile:
+    """The file is mapped into memory, so it outlives its folder."""
+    with TemporaryDirectory() as scratch:
+        target = Path(scratch, "sample.arrow")
+        sources = _sample_rows(sample.item, sample.reading, Path(scratch))
+        write_token_file(*sources, target, sample.model_folder, sample.method, sample.max_tokens, None, sample.rewards)
+        return TokenFile(target)
+
+
+def _sample_rows(item: JobInput, reading: Reading, scratch: Path) -> tuple[Path, Path]:
+    if item.reading is not None:
+        return rows.download(reading, rows.SAMPLE_ROWS, scratch), rows.download(reading, rows.SAMPLE_LINES, scratch)
     # No job has read the dataset for this method yet, so only the start of its file is at hand.
-    start = rows.download(rows.current_reading(item.dataset), rows.FILE_START, scratch)
+    start = rows.download(reading, rows.FILE_START, scratch)
     row_file, line_file = start.with_suffix(".rows"), start.with_suffix(".lines")
     with row_file.open("wb") as row_output, line_file.open("wb") as line_output:
         options = ReadOptions.model_validate(item.options)
@@ -87,7 +124,6 @@ def view_tokens(actor: Membership, dataset: Dataset, query: TokenQuery) -> Viewe
             raise ConflictError(f"{dataset.name} has not been read for {query.method}. {fix}")
         reading = other
     row = rows.row_at(reading, number=query.row, line=query.line)
-    token = actor.user.secret(Secret.Kind.HUB)
-    version = resolve_model(query.model, token)
-    renderer = Renderer.load(description_folder(version, token if version.restricted else None))
+    version = resolve_model(query.model, actor.user, for_preview=True)
+    renderer = Renderer.load(description_folder(version, actor.user))
     return ViewedRow(row, token_view(renderer, row.row, reading.report.method or "sft", query.max_tokens))

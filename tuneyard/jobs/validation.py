@@ -5,7 +5,9 @@ from pathlib import Path
 from django.db import transaction
 from django.template.defaultfilters import pluralize
 
-from tuneyard.data.preflight import Hardware, preflight
+from tuneyard.data.layers import read_layers
+from tuneyard.data.preflight import preflight
+from tuneyard.data.preflight_memory import Hardware
 from tuneyard.data.tokens import TokenFile, token_file_key, write_token_file
 from tuneyard.jobs import events, fleet, states
 from tuneyard.jobs.base_models import description_folder
@@ -13,9 +15,8 @@ from tuneyard.jobs.claims import Claim, Progress, run_claimed, within
 from tuneyard.jobs.datasets import readings, rows
 from tuneyard.jobs.drafts import Draft, freeze, require_usable
 from tuneyard.jobs.estimates import estimate_seconds
-from tuneyard.jobs.models import Dataset, Job, JobInput, Reading, Tokenization
+from tuneyard.jobs.models import Dataset, Job, JobInput, Reading, Tokenization, Worker
 from tuneyard.jobs.stores import open_store
-from tuneyard.platform.models import Secret
 from tuneyard.spec.events import Failure
 from tuneyard.spec.manifest import file_sha256
 from tuneyard.spec.preflight import Preflight, PreflightProblem
@@ -44,7 +45,7 @@ def _validate(claim: Claim) -> None:
             claim.row.update(method=job.method, stored_spec=job.stored_spec)
             JobInput.objects.bulk_update(draft.inputs, ["options", "reading"])
 
-    model_folder = model_folder_of(job)
+    model_folder = description_folder(job.model, job.created_by)
     with readings.scratch_folder() as scratch:
         files = []
         for index, item in enumerate(draft.inputs):
@@ -60,12 +61,10 @@ def _validate(claim: Claim) -> None:
             message = " ".join(problem.message for problem in report.errors[:3])
             states.fail(job.id, Failure(code="preflight_failed", message=message), preflight=stored)
         else:
+            if report.strategy:
+                job.stored_spec["resources"]["strategy"] = report.strategy
+                claim.row.update(stored_spec=job.stored_spec)
             states.move(job.id, Job.Status.QUEUED, preflight=stored, total_steps=report.steps)
-
-
-def model_folder_of(job: Job) -> Path:
-    token = job.created_by.secret(Secret.Kind.HUB) if job.model.restricted else None
-    return description_folder(job.model, token)
 
 
 def _prepare(job: Job, item: JobInput, model_folder: Path, scratch: Path, progress: Progress) -> TokenFile:
@@ -84,7 +83,8 @@ def _tokenize(job: Job, reading: Reading, model_folder: Path, target: Path, prog
     """Leaves the token file at `target`, whether it was made now or by an earlier job."""
     spec, store = job.spec, open_store(reading.dataset.storage.bucket)
     assert spec.method is not None
-    cache_key = token_file_key(reading.sha256, model_folder, spec.method, spec.training.max_tokens)
+    max_tokens, rewards = spec.training.max_tokens, spec.grpo.rewards if spec.grpo else None
+    cache_key = token_file_key(reading.sha256, model_folder, spec.method, max_tokens, rewards)
     if cached := reading.tokenizations.filter(cache_key=cache_key).order_by("created_at").last():
         if store.size(cached.key) == cached.size:
             store.get_file(cached.key, target)
@@ -92,7 +92,7 @@ def _tokenize(job: Job, reading: Reading, model_folder: Path, target: Path, prog
             return cached
     row_file, line_file = (rows.download(reading, name, target.parent) for name in (rows.ROWS, rows.LINES))
     rows.verify(reading, row_file)
-    write_token_file(row_file, line_file, target, model_folder, spec.method, spec.training.max_tokens, progress)
+    write_token_file(row_file, line_file, target, model_folder, spec.method, max_tokens, progress, rewards)
     row_file.unlink()
     made = Tokenization(reading=reading, cache_key=cache_key, size=target.stat().st_size, sha256=file_sha256(target))
     store.put_file(made.key, target)
@@ -106,7 +106,7 @@ def check(draft: Draft, files: list[TokenFile], model_folder: Path, total_rows: 
     named = [(item, (item.dataset.name, file)) for item, file in zip(draft.inputs, files, strict=True)]
     train = [pair for item, pair in named if not item.for_evaluation]
     evaluation = next((pair for item, pair in named if item.for_evaluation), None)
-    report = preflight(job.spec, model_folder, train, evaluation, _hardware(job), total_rows=total_rows)
+    report = preflight(job.spec, model_folder, train, evaluation, _hardware(job, model_folder), total_rows=total_rows)
     for item in draft.inputs:
         if item.reading and (skipped := item.reading.report.rows - item.reading.report.valid):
             message = (
@@ -117,13 +117,19 @@ def check(draft: Draft, files: list[TokenFile], model_folder: Path, total_rows: 
     return report
 
 
-def _hardware(job: Job) -> Hardware:
-    memory = {offer.gpu_type: offer.memory_gib for offer in fleet.availability(job.region_id)}
+def _hardware(job: Job, model_folder: Path) -> Hardware:
+    offers = {offer.gpu_type: offer for offer in fleet.availability(job.region_id)}
+    chosen = offers.pop(job.gpu_type_id)
+    workers = Worker.objects.filter(region=job.region_id, token__revoked=False)
+    machines = [worker for worker in workers if any(one["gpu_type"] == job.gpu_type_id for one in worker.devices)]
     return Hardware(
         parameters=job.model.parameters,
+        layers=read_layers(model_folder),
         gpu_type=job.gpu_type_id,
-        memory_gib=memory.pop(job.gpu_type_id),
+        memory_gib=chosen.memory_gib,
         cpu=job.gpu_type.is_cpu,
         gpus=job.gpus,
-        other_types={name: size for name, size in memory.items() if name != CPU},
+        most_gpus=chosen.largest_machine,
+        ram_gib=max((machine.ram_gib for machine in machines), default=0),
+        other_types={name: offer.memory_gib for name, offer in offers.items() if name != CPU},
     )

@@ -2,13 +2,14 @@
 
 import codecs
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
 from tuneyard.spec.base import Message, Settings
 
 Method = Literal["sft", "grpo", "dpo"]
+Level = Literal["error", "warning", "notice"]
 
 # `{{` and `}}` are literal braces. So is any brace that does not enclose a plain name, as in `\boxed{}` or JSON.
 TEMPLATE_PIECE = re.compile(r"""\{\{|\}\}|\{([^{}"'\n]*[^{}"'\s][^{}"'\n]*)\}""")
@@ -64,6 +65,8 @@ class ReadOptions(Settings):
 
     method: Method | None = None
     """The method to read the rows for. Default: the first that suits their shape."""
+    answers: Literal["required", "optional"] | None = None
+    """For GRPO. `optional` keeps rows with no answer, for rewards that need none. Default: required."""
     columns: Columns = Columns()
     """Default: found by their usual names."""
     templates: Templates = Templates()
@@ -115,10 +118,15 @@ class ReadOptions(Settings):
 class Problem(Message):
     line: int | None = None
     """Where the row starts in the file, from 1. Empty for a problem of the whole file."""
-    level: Literal["error", "warning", "notice"]
+    level: Level
     """An error makes a row unusable; a warning is probably a mistake; a notice says what was changed."""
     message: str
     """The cause and the fix."""
+
+
+def by_level(problem: Problem) -> int:
+    """A sort key that puts errors first, then warnings, then notices."""
+    return get_args(Level).index(problem.level)
 
 
 class DataReport(Message):

@@ -2,6 +2,7 @@
 
 from tuneyard.spec.base import Message
 from tuneyard.spec.dataset import Problem
+from tuneyard.spec.job import Strategy
 
 
 class PreflightProblem(Problem):
@@ -34,6 +35,8 @@ class Preflight(Message):
     lengths: list[LengthBin] = []
     """A histogram of row lengths in tokens, before cutting."""
     steps: int = 0
+    strategy: Strategy | None = None
+    """How several GPUs share the work: the job's own choice, or else the quickest that fits."""
     memory_gib: float | None = None
     """Estimated need on each GPU. The trainer uses more where there is room."""
     seconds: float | None = None

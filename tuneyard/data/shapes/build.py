@@ -7,7 +7,7 @@ from tuneyard.data.names import plain
 from tuneyard.data.problems import Kind, RowError, quote
 from tuneyard.data.shapes.answers import after_marker, last_boxed
 from tuneyard.data.shapes.content import Notes, as_text, is_blank, is_parts, join_parts
-from tuneyard.data.shapes.detect import Layout
+from tuneyard.data.shapes.detect import WITHOUT_ANSWERS, Layout
 from tuneyard.data.shapes.messages import Turn, is_messages, read_history, read_messages
 from tuneyard.data.shapes.pairs import split_shared_text, split_shared_turns, split_transcript
 from tuneyard.data.shapes.tools import ToolLists
@@ -20,7 +20,7 @@ _NO_REPLY = (
     "The conversation has no assistant reply, so SFT has nothing to learn, and no answer for a GRPO reward to check. "
     "Add the reply, or an `answer` column."
 )
-_NO_ANSWER = "The row has no answer for a reward to check. Add an `answer`, or remove the row."
+_NO_ANSWER = f"The row has no answer for a reward to check. Add an `answer`, or remove the row. {WITHOUT_ANSWERS}"
 _MARKER_NOTE = None, "Where an answer is a worked solution that ends in `#### …`, only what follows the #### is kept."
 _BOXED_NOTE = None, "Where an answer is a worked solution, only what is in its last \\boxed{…} is kept."
 
@@ -122,7 +122,9 @@ class RowBuilder:
         value = self._get["answer"](record) if "answer" in self._get else reply
         if answer := self._answer(value):
             return {"prompt": turns, "answer": answer}
-        raise RowError(Kind.NO_ANSWER, _NO_ANSWER)
+        if self._layout.needs_answer:
+            raise RowError(Kind.NO_ANSWER, _NO_ANSWER)
+        return {"prompt": turns}
 
     def _answer(self, value: Any) -> str | None:
         if type(value) is not str:

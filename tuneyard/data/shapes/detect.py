@@ -12,6 +12,7 @@ from tuneyard.data.values import InexactNumberError, embedded
 from tuneyard.spec.dataset import Method, ReadOptions
 
 MAIN_PARTS = ("messages", "prompt", "completion", "answer", "chosen", "rejected", "text")
+WITHOUT_ANSWERS = "For rewards that need no answer, set the read option `answers` to optional."
 
 # Next to one of these, `text` is one side of an example and not a document.
 _NOT_PLAIN_TEXT = ("label", "labels", "summary", "translation", "role", "from", "speaker")
@@ -29,6 +30,7 @@ class Layout:
     parts: dict[str, Source]
     worked_answer: bool = False
     """The answer comes from a whole reply, and has to be picked out of it."""
+    needs_answer: bool = True
 
 
 class Shape:
@@ -70,9 +72,11 @@ class Shape:
         if method == "sft":
             return Layout(method, self._one_each(wanted | {"completion": self._completion(by_prompt=bool(by_prompt))}))
         answer = found["answer"] or self._solution or found["completion"]
-        if not answer and by_prompt and not self.has_replies():
-            raise ShapeError(f"There is no answer for a reward to check. {self._ask('answer')}")
-        return Layout(method, self._one_each(wanted | {"answer": answer}), worked_answer=not found["answer"])
+        needs_answer = self._options.answers != "optional"
+        if needs_answer and not answer and by_prompt and not self.has_replies():
+            raise ShapeError(f"There is no answer for a reward to check. {self._ask('answer')} {WITHOUT_ANSWERS}")
+        parts = self._one_each(wanted | {"answer": answer})
+        return Layout(method, parts, worked_answer=not found["answer"], needs_answer=needs_answer)
 
     def side_parts(self, layout: Layout) -> dict[str, Source]:
         """What adds to the main parts, where a row has it."""

@@ -109,6 +109,8 @@ class RowReader:
             raise UnreadRowError
         layout, shape, note = self._layout, Shape([record], self._options), None
         try:
+            if not layout.needs_answer and "answer" in layout.parts:
+                layout = self._with_the_answer_at_hand(layout, shape, record)
             if missing := self._missing(layout, record):
                 layout = self._own_layout(shape, layout.method, missing)
                 columns = quote_all(source.label for source in layout.parts.values())
@@ -126,6 +128,13 @@ class RowReader:
             return builder.build(record)
 
         return build_and_warn
+
+    def _with_the_answer_at_hand(self, layout: Layout, shape: Shape, record: Fields) -> Layout:
+        """Drops the answer for a row that lacks its column, unless the row has one under another name."""
+        has_another = "grpo" in shape.methods and not shape.mapped
+        if has_another or all(column.locate(record) for column in layout.parts["answer"].columns):
+            return layout
+        return replace(layout, parts={part: source for part, source in layout.parts.items() if part != "answer"})
 
     def _missing(self, layout: Layout, record: Fields) -> list[str]:
         sources = layout.parts.values()
