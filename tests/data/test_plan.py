@@ -3,6 +3,7 @@ import pytest
 from tests.data.model_folders import chat, family_folder, job_spec, token_file
 from tuneyard.data import plan
 from tuneyard.data.plan import Split, StepPlan
+from tuneyard.spec.job import JobSpec
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,37 @@ def test_the_split_holds_out_the_fraction_and_loses_no_row(hundred, fraction, he
     assert sorted(lines(split.train) + lines(split.evaluation)) == lines(hundred)
 
 
+@pytest.mark.parametrize(
+    ("rows", "settings", "held_out"),
+    [
+        (49, {}, 0),
+        (50, {}, 10),
+        (300, {}, 30),
+        (300, {"training": {"epochs": 3}}, 50),
+        (4000, {}, 200),
+        (4000, {"evaluation": {"steps": 10}}, 400),
+        (4000, {"training": {"max_steps": 50}}, 40),
+        (4000, {"training": {"max_steps": 1}}, 10),
+        (4000, {"training": {"max_steps": 50}, "method": "grpo"}, 160),
+        (1_000_000, {}, 1000),
+    ],
+)
+def test_the_default_split_follows_the_data_and_the_jobs_cost(rows, settings, held_out):
+    spec = JobSpec.model_validate({"model": "m", "datasets": ["d"]} | settings)
+
+    assert plan.held_out_rows(rows, spec.resolved(spec.method or "sft")) == held_out
+
+
+def test_evaluations_during_training_take_half_of_the_prompts_from_the_verdict(hundred):
+    plain, halved = (
+        Split.of([hundred, hundred], None, job_spec(evaluation={"fraction": 0.2, "steps": steps}))
+        for steps in (None, 5)
+    )
+
+    assert (len(plain.watched), len(plain.judged), len(halved.watched), len(halved.judged)) == (0, 40, 20, 20)
+    assert not set(lines(halved.watched)) & set(lines(halved.judged))
+
+
 def test_the_split_is_capped(hundred, monkeypatch):
     monkeypatch.setattr(plan, "MOST_HELD_OUT", 7)
 
@@ -56,7 +88,7 @@ def test_equal_prompts_stay_on_one_side_across_files_case_and_spacing(tmp_path, 
 def test_prompts_that_repeat_more_than_the_share_give_one_group_unless_it_is_large(tmp_path, model, prompts, held_out):
     file = token_file(tmp_path, model, [chat(f"Q{n % prompts}", f"A{n}") for n in range(100)])
 
-    assert len(Split.of([file], None, job_spec()).evaluation) == held_out
+    assert len(Split.of([file], None, job_spec(evaluation={"fraction": 0.02})).evaluation) == held_out
 
 
 def test_an_evaluation_file_replaces_the_split(tmp_path, model, hundred):

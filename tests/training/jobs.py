@@ -39,6 +39,12 @@ CHATS = [chat(f"Ticket {number}{'!' * number}", "ok" + " done" * (number % 3)) f
 SEVENS = [problem(f"{number}+{7 - number}?", "7") for number in range(8)]
 SEVENS_TRAINING = {"max_steps": 5, "batch_size": 2, "learning_rate": 0.02, "scheduler": "constant", "seed": 3}
 SEVENS_GRPO = {"group_size": 128, "max_completion_tokens": 1}
+# A random model starts with a letter about one time in five, so nearly every group has something to teach.
+DENSE_GRPO = {"group_size": 16, "max_completion_tokens": 4, "rewards": [{"type": "regex", "pattern": "^[a-zA-Z]"}]}
+PAIRS = [
+    {"prompt": f"Ticket {number}", "chosen": "yes" + "!" * (number % 3), "rejected": "no way"} for number in range(12)
+]
+ROWS_FOR = {"sft": CHATS, "dpo": PAIRS, "grpo": [problem(f"Ticket {number}", "7") for number in range(12)]}
 CHECKPOINTED = PassLayout(token_budget=1024, checkpoint_activations=True)
 
 
@@ -79,6 +85,12 @@ class Job:
         folder.task.write_text(task.model_dump_json())
         return cls(folder)
 
+    @classmethod
+    def of(cls, method, root, model, **settings):
+        """With rows that suit the method."""
+        settings = ({"grpo": DENSE_GRPO} if method == "grpo" else {}) | settings
+        return cls.create(root, model, ROWS_FOR[method], method=method, **settings)
+
     @property
     def task(self):
         return TrainerTask.model_validate_json(self.folder.task.read_bytes())
@@ -87,10 +99,10 @@ class Job:
         return program.run(self.folder, StopSwitch(self.folder))
 
     def session(self, hardware=None):
-        hardware = hardware or Hardware.detect(self.task.cpu)
+        hardware = hardware or Hardware.detect(self.task.cpu, self.task.spec.training.precision)
         return Session.load(self.task, self.folder, EventLog(self.folder.events), StopSwitch(self.folder), hardware)
 
-    def start(self, ranks=1, environment=None, **options):
+    def start(self, ranks=1, environment=None, program=None, **options):
         launcher = [
             "-m",
             "torch.distributed.run",
@@ -98,17 +110,22 @@ class Job:
             "--local-addr=127.0.0.1",
             f"--nproc-per-node={ranks}",
         ]
+        program = program or ["tuneyard.training", self.folder.root]
         return subprocess.Popen(
-            [sys.executable, *(launcher if ranks > 1 else []), "-m", "tuneyard.training", self.folder.root],
+            [sys.executable, *(launcher if ranks > 1 else []), "-m", *program],
             cwd=REPOSITORY,
             env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | (environment or {}),
             start_new_session=True,
             **options,
         )
 
-    def resume_from(self, step):
+    def change(self, **fields):
+        self.folder.task.write_text(self.task.model_copy(update=fields).model_dump_json())
+        return self
+
+    def resume_from(self, step, best_step=None):
         """As a new attempt would: with the checkpoint, and no earlier events or request to stop."""
-        self.folder.task.write_text(self.task.model_copy(update={"resume_step": step}).model_dump_json())
+        self.change(resume_step=step, best_step=best_step)
         self.folder.events.unlink()
         self.folder.stop_request.unlink(missing_ok=True)
         return self
@@ -122,11 +139,19 @@ class Job:
     def metric(self, name):
         return [step.metrics[name] for step in self.events(Step)]
 
+    def log(self):
+        return " ".join(log.message for log in self.events(Log))
+
     def warnings(self):
         return [log.message for log in self.events(Log) if log.level == "warning"]
 
     def adapter(self):
         return load_file(self.folder.result / "adapter_model.safetensors")
+
+    def weights(self, step=None):
+        """The result's, or a checkpoint's: an adapter or a whole model."""
+        [path] = (self.folder.checkpoint(step) if step else self.folder.result).glob("*.safetensors")
+        return load_file(path)
 
 
 def _token_file(root, name, rows, model, spec):
@@ -134,5 +159,8 @@ def _token_file(root, name, rows, model, spec):
     source.write_text("".join(json.dumps(row) + "\n" for row in rows))
     with canonical.open("wb") as row_file, lines.open("wb") as line_file:
         assert validate(source, ReadOptions(method=spec.method), rows=row_file, lines=line_file).usable
-    write_token_file(canonical, lines, root / f"{name}.tokens", model, spec.method, spec.training.max_tokens)
+    rewards = spec.grpo and spec.grpo.rewards
+    write_token_file(
+        canonical, lines, root / f"{name}.tokens", model, spec.method, spec.training.max_tokens, rewards=rewards
+    )
     return f"{name}.tokens"

@@ -4,7 +4,7 @@ import pytest
 
 from tests.training.jobs import CHATS, Job, same_weights
 from tuneyard.spec.events import CheckpointSaved, Ended, Evaluated, Phase, Plan, Step
-from tuneyard.training import sizing, stepwise
+from tuneyard.training import sizing, milestones
 from tuneyard.training.eventlog import EventLog
 
 CHECKPOINT_FILES = {
@@ -64,7 +64,7 @@ def test_a_checkpoint_names_no_folder_of_the_machine(unbroken, tiny_model):
 
 @pytest.mark.parametrize(("seconds", "steps"), [(0, [1, 2, 3]), (600, [3])])
 def test_without_save_steps_checkpoints_go_by_time(tmp_path, tiny_model, monkeypatch, seconds, steps):
-    monkeypatch.setattr(stepwise, "CHECKPOINT_SECONDS", seconds)
+    monkeypatch.setattr(milestones, "CHECKPOINT_SECONDS", seconds)
     job = create(tmp_path, tiny_model, max_steps=3)
     job.run()
 

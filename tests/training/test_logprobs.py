@@ -11,7 +11,7 @@ from tuneyard.training.logprobs import _TREE_KERNELS, LogProbs, Packing
 from tuneyard.training.packing import Pack
 from tuneyard.training.selfcheck import checked
 
-TREE, UNSHARED, ALONE = Packing.TREE_BY_BRANCH, Packing.UNSHARED, Packing.ONE_AT_A_TIME
+TREE, UNSHARED, ALONE = Packing.TREE_BY_BRANCH, Packing.UNSHARED, Packing.ROW_EACH
 
 
 def checked_for(model, budget=100, try_blocks=False):

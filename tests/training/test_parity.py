@@ -7,16 +7,18 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from tests.training.architectures import model_folder
-from tests.training.jobs import CHATS, Job, chat, full_precision, problem, relative_error
+from tests.training.jobs import CHATS, PAIRS, Job, chat, full_precision, problem, relative_error
 from tuneyard.rewards.scorer import Scorer
-from tuneyard.spec.rewards import Reward
+from tuneyard.spec.rewards import default_rewards
+from tuneyard.training.dpo import DpoTrainer
 from tuneyard.training.grpo import GrpoTrainer
 from tuneyard.training.sft import SftTrainer
 
 BUDGETS = [1, 90, 10_000]
+FULL = {"type": "full"}
 # They share a template, a prompt, a reply's start, and in one case every token.
 ROWS = [*CHATS[:5], CHATS[0], chat("Hi", "Hello", "And again?", "Hello once more"), chat("Hi", "Help")]
 # Of one length: stock TRL pads prompts on the left without shifting positions, which changes GPT-2's own output.
@@ -69,7 +71,7 @@ def assert_same_step(kind, session, budget, expected):
     assert session.log_probs.shares_prefixes
     trainer = kind(replace(session, log_probs=replace(session.log_probs, token_budget=budget)))
     # Clipping would hide an error in the gradient's scale.
-    trainer.args.max_grad_norm = 1e9
+    session.engine.max_grad_norm = 0
 
     loss, gradients = one_step(trainer)
 
@@ -84,13 +86,11 @@ def model(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def scorer():
-    with Scorer([Reward(type="math")]) as scorer:
+    with Scorer(default_rewards()) as scorer:
         yield scorer
 
 
-@pytest.fixture(scope="module")
-def sft(tmp_path_factory, model):
-    job = Job.create(tmp_path_factory.mktemp("sft"), model, ROWS, training={"batch_size": len(ROWS)})
+def stock_sft(job, model):
     sequences = [sequence for row in job.session().split.train for sequence in row.sequences]
     data = {
         "input_ids": [sequence.tokens for sequence in sequences],
@@ -99,13 +99,58 @@ def sft(tmp_path_factory, model):
     config = stock_config(
         SFTConfig, job.folder.root, per_device_train_batch_size=len(ROWS), dataset_kwargs={"skip_prepare_dataset": True}
     )
-    return job, one_step(SFTTrainer(stock_model(model), config, train_dataset=Dataset.from_dict(data)))
+    return SFTTrainer(model, config, train_dataset=Dataset.from_dict(data))
+
+
+@pytest.fixture(scope="module")
+def sft(tmp_path_factory, model):
+    job = Job.create(tmp_path_factory.mktemp("sft"), model, ROWS, training={"batch_size": len(ROWS)})
+    return job, one_step(stock_sft(job, stock_model(model)))
 
 
 @pytest.mark.parametrize("budget", BUDGETS)
 def test_sft_loss_and_gradients_equal_stock_trl(sft, budget):
     job, expected = sft
     assert_same_step(SftTrainer, job.session(full_precision()), budget, expected)
+
+
+def test_full_tuning_equals_stock_trl(sft, model):
+    lora_job, _ = sft
+    job = Job.create(lora_job.folder.root / "full", model, ROWS, training={"batch_size": len(ROWS)}, tuning=FULL)
+    stock = stock_sft(job, AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32))
+    assert_same_step(SftTrainer, job.session(full_precision()), 90, one_step(stock))
+
+
+@pytest.fixture(scope="module")
+def dpo(tmp_path_factory, model):
+    settings = {"training": {"batch_size": 5}, "dpo": {"beta": 0.3}}
+    job = Job.create(tmp_path_factory.mktemp("dpo"), model, [*PAIRS[:4], PAIRS[0]], method="dpo", **settings)
+    data = [
+        {
+            "prompt_ids": chosen.tokens[~chosen.trained].tolist(),
+            "chosen_ids": chosen.tokens[chosen.trained].tolist(),
+            "rejected_ids": rejected.tokens[rejected.trained].tolist(),
+        }
+        for chosen, rejected in (row.sequences for row in job.session().split.train)
+    ]
+
+    class Tokenised(DPOTrainer):
+        def _prepare_dataset(self, dataset, *_):
+            return dataset
+
+    config = stock_config(DPOConfig, job.folder.root, per_device_train_batch_size=5, beta=0.3)
+    stock = Tokenised(stock_model(model), args=config, train_dataset=Dataset.from_list(data))
+    return job, one_step(stock), stock.state.log_history[-1]
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_dpo_loss_gradients_and_metrics_equal_stock_trl(dpo, budget):
+    job, expected, logged = dpo
+    assert_same_step(DpoTrainer, job.session(full_precision()), budget, expected)
+
+    theirs = {"accuracy": "accuracies", "margin": "margins", "chosen_reward": "chosen", "rejected_reward": "rejected"}
+    for name, their_name in theirs.items():
+        assert job.metric(name)[-1] == pytest.approx(logged[f"rewards/{their_name}"], abs=1e-4)
 
 
 class ScriptedSampler:

@@ -6,6 +6,7 @@ import torch
 
 from tests.training.architectures import random_model
 from tests.training.jobs import full_precision
+from tuneyard.training.engines.base import Engine
 from tuneyard.training.sampler import Sampler
 
 PROMPTS = [[5, 9, 200, 31, 7, 88, 41, 3, 19], [17], [5, 9, 200], [17], [120, 64, 64, 2, 250]]
@@ -14,7 +15,7 @@ STOP_TOKENS = list(range(0, 256, 8))
 
 
 def sampler_of(kind="llama", **changes):
-    return replace(Sampler(random_model(kind), full_precision(), STOP_TOKENS, context_tokens=64), **changes)
+    return replace(Sampler(random_model(kind), Engine(full_precision(), 0), STOP_TOKENS, context_tokens=64), **changes)
 
 
 def watch_shapes(model):

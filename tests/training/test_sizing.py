@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.training.jobs import CHATS, SEVENS, Job, relative_error
-from tuneyard.rewards.scorer import Scorer
+from tests.training.jobs import CHATS, DENSE_GRPO, SEVENS, Job, relative_error
 from tuneyard.spec.events import PassLayout
 from tuneyard.training import sizing
 from tuneyard.training.failures import RestartSmallerError, explain
 from tuneyard.training.logprobs import LogProbs
-from tuneyard.training.outputs import LAYOUT_NAME
+from tuneyard.training.outputs import RUN_STATE_NAME
+from tuneyard.training.run_state import RunState
 from tuneyard.training.sampler import Sampler
 from tuneyard.training.sft import SftTrainer
 
@@ -45,7 +45,7 @@ def test_a_step_that_runs_out_of_memory_is_repeated_smaller_to_the_same_result(t
     assert tight.metric("grad_norm") == pytest.approx(roomy.metric("grad_norm"), rel=1e-3)
     assert relative_error(tight.adapter(), roomy.adapter()) < 1e-3
     assert all(warning.startswith("Step 1 ran out of memory") for warning in tight.warnings())
-    saved = PassLayout.model_validate_json((tight.folder.checkpoint(2) / LAYOUT_NAME).read_bytes())
+    saved = RunState.model_validate_json((tight.folder.checkpoint(2) / RUN_STATE_NAME).read_bytes()).layout
     assert saved == PassLayout(token_budget=128, checkpoint_activations=True)
 
 
@@ -74,7 +74,7 @@ def test_the_worst_case_is_tried_until_it_fits_and_leaves_no_gradient(tmp_path, 
     session = Job.create(tmp_path, tiny_model, CHATS).session()
     run_out_past(monkeypatch, 3000)
 
-    layout = sizing.fit_worst_case(PassLayout(token_budget=8192), session.log_probs, session.model, longest=100)
+    layout = sizing.fit_worst_case(PassLayout(token_budget=8192), session.log_probs, session.model, session.engine, 100)
 
     assert layout == PassLayout(token_budget=2048, checkpoint_activations=False)
     assert all(weight.grad is None for weight in session.model.parameters())
@@ -93,8 +93,7 @@ def test_the_layout_follows_the_free_memory(tmp_path, tiny_model, monkeypatch, f
 
 
 def test_sampling_that_runs_out_of_memory_takes_fewer_replies_and_gives_the_same(tmp_path, tiny_model, monkeypatch):
-    settings = {"training": {"max_steps": 1, "batch_size": 2}, "grpo": {"max_completion_tokens": 10}, "cpu": True}
-    monkeypatch.setattr(Scorer, "score", lambda self, rows, replies: [[len(reply)] for reply in replies])
+    settings = {"training": {"max_steps": 1, "batch_size": 2}, "grpo": DENSE_GRPO, "cpu": True}
     roomy, tight = (Job.create(tmp_path / name, tiny_model, SEVENS, method="grpo", **settings) for name in "ab")
     roomy.run()
     generate = Sampler._generate

@@ -13,7 +13,15 @@ from numpy.typing import NDArray
 from tuneyard.data.tokens import TokenFile, TokenRow
 from tuneyard.spec.job import JobSpec
 
+VERDICT_ROWS = 10
+"""The fewest different prompts that a verdict is given on."""
 MOST_HELD_OUT = 1000
+
+# The default split. It takes its share of the rows within these limits, of which each overrules the one before.
+_USUAL_SHARE = 0.05
+_LEAST_HELD_OUT = 50
+_MOST_OF_THE_COST = 0.1
+_MOST_OF_THE_ROWS = 0.2
 
 
 class Rows(Sequence[TokenRow]):
@@ -43,6 +51,9 @@ class Rows(Sequence[TokenRow]):
         number = int(np.searchsorted(self._starts, position, side="right")) - 1
         return number, int(position - self._starts[number])
 
+    def where(self, wanted: NDArray[np.bool_]) -> "Rows":
+        return Rows(self._files, self._chosen[wanted])
+
     def column(self, name: str) -> NDArray[Any]:
         columns = [file.column(name) for file in self._files]
         return np.concatenate(columns)[self._chosen] if columns else np.zeros(0, dtype=np.uint64)
@@ -57,23 +68,37 @@ class Rows(Sequence[TokenRow]):
 class Split:
     train: Rows
     evaluation: Rows
+    watched: Rows
+    """The evaluation rows that are scored during training."""
+    judged: Rows
+    """The others, for the verdict. Rows that picked the best checkpoint would flatter it."""
 
     @classmethod
     def of(cls, train_files: list[TokenFile], evaluation_file: TokenFile | None, spec: JobSpec) -> Self:
-        everything = Rows(train_files)
+        train, seed = Rows(train_files), spec.training.seed
         if evaluation_file is not None:
-            return cls(everything, Rows([evaluation_file]))
-        wanted = held_out_rows(len(everything), spec)
-        held_out = _choose_prompts(everything.column("prompt_hash"), wanted, spec.training.seed)
-        return cls(Rows(train_files, np.flatnonzero(~held_out)), Rows(train_files, np.flatnonzero(held_out)))
+            evaluation = Rows([evaluation_file])
+        else:
+            held_out = _choose_prompts(train.column("prompt_hash"), held_out_rows(len(train), spec), seed)
+            train, evaluation = train.where(~held_out), train.where(held_out)
+        prompts, groups = np.unique(evaluation.column("prompt_hash"), return_inverse=True)
+        watched_prompts = len(prompts) // 2 if spec.evaluation.steps else 0
+        watched = _permutation(len(prompts), seed, _WATCH_STREAM, 0)[groups] < watched_prompts
+        return cls(train, evaluation, evaluation.where(watched), evaluation.where(~watched))
 
 
 def held_out_rows(row_count: int, spec: JobSpec) -> int:
-    """How many rows an automatic split aims for."""
-    return min(
-        math.floor(_exact(0.02 if spec.evaluation.fraction is None else spec.evaluation.fraction) * row_count),
-        MOST_HELD_OUT,
-    )
+    """How many rows a split of the training data aims for."""
+    if spec.evaluation.fraction is not None:
+        return min(math.floor(_exact(spec.evaluation.fraction) * row_count), MOST_HELD_OUT)
+    training = spec.training
+    trained = training.max_steps * training.batch_size if training.max_steps else training.epochs * row_count
+    # Scoring a row with both models costs about as much as training on it, or for GRPO as two of its group's replies.
+    affordable = _MOST_OF_THE_COST * trained * (spec.grpo.group_size / 2 if spec.grpo else 1)
+    judged = max(VERDICT_ROWS, min(max(_USUAL_SHARE * row_count, _LEAST_HELD_OUT), affordable))
+    rows = math.floor(min(judged * (2 if spec.evaluation.steps else 1), _MOST_OF_THE_ROWS * row_count, MOST_HELD_OUT))
+    # Too few for a verdict are better trained on.
+    return rows if rows >= VERDICT_ROWS else 0
 
 
 def _choose_prompts(prompts: NDArray[np.uint64], wanted: int, seed: int) -> NDArray[np.bool_]:
@@ -102,7 +127,7 @@ class StepPlan:
         self._row_count = row_count
         self._training = spec.training
         batch_size = spec.training.batch_size
-        # GRPO's batches run on into the next epoch. An SFT epoch ends with its own, possibly short, batch.
+        # GRPO's batches run on into the next epoch. Any other epoch ends with its own, possibly short, batch.
         self._epoch_slots = row_count if spec.method == "grpo" else -(-row_count // batch_size) * batch_size
         by_epochs = math.ceil(_exact(spec.training.epochs) * self._epoch_slots / batch_size)
         self.total_steps: int = spec.training.max_steps or by_epochs
@@ -126,7 +151,7 @@ class StepPlan:
         return int(_permutation(self._row_count, self._training.seed, _ORDER_STREAM, epoch)[position])
 
 
-_SPLIT_STREAM, _ORDER_STREAM = 1, 2
+_SPLIT_STREAM, _ORDER_STREAM, _WATCH_STREAM = 1, 2, 4
 
 
 @lru_cache(maxsize=2)

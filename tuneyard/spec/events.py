@@ -38,7 +38,7 @@ class Step(Message):
     """Always `loss`, `learning_rate`, `grad_norm`, `epoch`, `seconds`, `tokens`, `tokens_per_second`,
     `samples_per_second`, `saved_share` and `data_wait_share`.
     GRPO adds `reward`, `reward_std`, `reply_tokens`, `cut_off_share`, `signal_share` and `scorer_error_share`,
-    `reward/NAME` and `scorer_error_share/NAME` for each reward, and `kl` with a KL weight.
+    `reward/NAME` and `scorer_error_share/NAME` for each reward, `kl` with a KL weight, and `sampler_gap` with vLLM.
     DPO adds `accuracy`, `margin`, `chosen_reward` and `rejected_reward`."""
 
 

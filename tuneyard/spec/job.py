@@ -134,8 +134,8 @@ class Grpo(Settings):
     """Stop the job after this many steps in a row in which no group's rewards differed; 0 never stops it."""
     engine: Literal["vllm", "builtin"] | None = Field(None, title="Sampling engine")
     """Default: vLLM on a GPU worker that has it, where the model and the memory allow."""
-    rewards: list[Reward] = Field(default_rewards(), min_length=1, max_length=16)
-    """A reply's reward is the weighted sum of these."""
+    rewards: list[Reward] = Field(default_factory=default_rewards, min_length=1, max_length=16)
+    """A reply's reward is the weighted sum of these. Default: `math` alone."""
 
 
 class Dpo(Settings):
@@ -144,7 +144,7 @@ class Dpo(Settings):
 
 
 class Wandb(Settings):
-    project: Name = Field("tuneyard", title="W&B project")
+    project: Name = Field("tuneyard", max_length=128, pattern=r"^[^/\\#?%:\x00-\x1f]+$", title="W&B project")
     """The project that the run goes in. With `tracking.wandb` left out, nothing is sent to W&B."""
     entity: Name | None = Field(None, title="W&B entity")
     """Default: the key's default entity."""
@@ -157,9 +157,9 @@ class Wandb(Settings):
 
 
 class Swanlab(Settings):
-    project: Name = Field("tuneyard", title="SwanLab project")
+    project: str = Field("tuneyard", pattern=r"^[0-9a-zA-Z_+.-]{1,100}$", title="SwanLab project")
     """The project that the run goes in. With `tracking.swanlab` left out, nothing is sent to SwanLab."""
-    workspace: Name | None = Field(None, title="SwanLab workspace")
+    workspace: str | None = Field(None, pattern=r"^[0-9a-zA-Z_-]{1,25}$", title="SwanLab workspace")
     """Default: the key's own."""
     name: Name | None = Field(None, title="SwanLab run name")
     """Default: the job's name."""

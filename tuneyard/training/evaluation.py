@@ -1,131 +1,55 @@
-"""Compares the base and the tuned model on the same held-out rows."""
+"""The verdict: the base and the tuned model on the same held-out rows."""
 
-import math
-import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
+import numpy as np
 
-import torch
-
-from tuneyard.data.tokens import TokenRow
-from tuneyard.spec.errors import TuneyardError
-from tuneyard.spec.events import Evaluated, Sample
-from tuneyard.training.failures import explain
-from tuneyard.training.process import StopRequestedError
+from tuneyard.spec.events import Evaluated
+from tuneyard.training.measures import Measured, MeasuringError, measure
 from tuneyard.training.samples import Question
 from tuneyard.training.session import Session
+from tuneyard.training.verdict import Comparison
 
-Value = TypeVar("Value")
-
-# An evaluation dataset can be of any size, so it is read a part at a time.
-ROWS_AT_A_TIME = 256
-
-
-@dataclass
-class _Share:
-    """What one rank found on its rows."""
-
-    rows: int = 0
-    count: int = 0
-    """What the sums are divided by: trained tokens for SFT, rows for GRPO."""
-    base: float = 0
-    tuned: float = 0
-    samples: dict[int, Sample] = field(default_factory=dict)
-    stopped: bool = False
-    problem: str | None = None
+# Beyond the samples, SFT and DPO answer a prompt for every so many steps, to see how often the model stops by itself.
+STEPS_AN_ANSWER = 4
+MOST_ANSWERS = 32
 
 
-def evaluate(session: Session) -> None:
+def give_verdict(session: Session, step: int) -> None:
     """Emits `Evaluated`, or a warning: by now the result is saved, and no fault here should cost it."""
-    # Ranks meet only here, so that one that stops or fails cannot leave the others waiting.
-    shares = session.hardware.gather(_own_share(session))
-    if any(share.stopped for share in shares):
-        raise StopRequestedError
+    samples = session.spec.evaluation.samples
+    answers = samples and max(samples, min(MOST_ANSWERS, session.plan.total_steps // STEPS_AN_ANSWER))
     try:
-        session.events.emit(_combine(shares, session))
-    except TuneyardError as error:
+        base, tuned = (
+            measure(session, session.split.judged, base=is_base, answers=answers, stoppable=True)
+            for is_base in (True, False)
+        )
+        if session.spec.dpo:
+            base, tuned = base.against(base), tuned.against(base)
+        session.events.emit(_compare(session, base, tuned, step))
+    except MeasuringError as error:
         session.events.warning(f"The result is saved, but could not be compared with the base model. {error.message}")
 
 
-def _combine(shares: list[_Share], session: Session) -> Evaluated:
-    for share in shares:
-        if share.problem:
-            raise TuneyardError(share.problem)
-    count = sum(share.count for share in shares)
-    if count == 0:
-        raise TuneyardError("The scorer failed on every evaluation row.")
-    base, tuned = sum(share.base for share in shares) / count, sum(share.tuned for share in shares) / count
-    if not math.isfinite(base + tuned):
-        raise TuneyardError(f"The base model scored {base} and the tuned one {tuned}. Lower training.learning_rate.")
-    samples = {index: sample for share in shares for index, sample in share.samples.items()}
+def _compare(session: Session, base: Measured, tuned: Measured, step: int) -> Evaluated:
+    rows = session.split.judged
+    # A row counts for both models or for neither.
+    if not (scored := sorted(base.scores.keys() & tuned.scores.keys())):
+        raise MeasuringError("On every evaluation row, the scorer failed for one model or the other.")
+    base_totals, counts = np.array([base.scores[index] for index in scored]).T
+    tuned_totals = np.array([tuned.scores[index].total for index in scored])
+    comparison = Comparison.of(base_totals, tuned_totals, counts, rows.column("prompt_hash")[scored])
     return Evaluated(
-        metric="reward" if session.spec.method == "grpo" else "loss",
-        rows=sum(share.rows for share in shares),
-        base=base,
-        tuned=tuned,
-        samples=[samples[index] for index in sorted(samples)],
+        metric=session.metric,
+        verdict=comparison.verdict(session.metric),
+        step=step,
+        rows=len(scored),
+        base=comparison.base,
+        tuned=comparison.tuned,
+        interval=comparison.interval,
+        replies=len(tuned.answers),
+        base_stopped=sum(answer.stopped for answer in base.answers.values()),
+        tuned_stopped=sum(answer.stopped for answer in tuned.answers.values()),
+        samples=[
+            Question.of(rows[index], session).answered(base.answers[index].text, tuned.answers[index].text)
+            for index in range(min(session.spec.evaluation.samples, len(rows)))
+        ],
     )
-
-
-def _own_share(session: Session) -> _Share:
-    indices = range(session.hardware.rank, len(session.split.evaluation), session.hardware.ranks)
-    add_rows = _add_rewards if session.spec.method == "grpo" else _add_losses
-    share = _Share()
-    session.model.eval()
-    try:
-        for start in range(0, len(indices), ROWS_AT_A_TIME):
-            rows = {index: session.split.evaluation[index] for index in indices[start : start + ROWS_AT_A_TIME]}
-            add_rows(share, rows, session)
-    except StopRequestedError:
-        share.stopped = True
-    except Exception as error:
-        traceback.print_exc()
-        share.problem = explain(error).message
-    return share
-
-
-def _add_losses(share: _Share, rows: dict[int, TokenRow], session: Session) -> None:
-    sequences = [sequence for row in rows.values() for sequence in row.sequences]
-    for group in session.log_probs.passes(sequences):
-        session.stop.raise_if_requested()
-        base, tuned = _base_and_tuned(session, session.log_probs, session.model, [sequences[index] for index in group])
-        share.base -= base.sum().item()
-        share.tuned -= tuned.sum().item()
-        share.count += len(base)
-    share.rows += len(rows)
-
-    settings = session.spec.evaluation
-    questions = {index: Question.of(row, session) for index, row in rows.items() if index < settings.samples}
-    replies = _base_and_tuned(session, _replies, session, list(questions.values()), settings.sample_tokens)
-    for (index, question), base_reply, tuned_reply in zip(questions.items(), *replies, strict=True):
-        share.samples[index] = question.answered(base_reply, tuned_reply)
-
-
-def _add_rewards(share: _Share, rows: dict[int, TokenRow], session: Session) -> None:
-    questions = [Question.of(row, session) for row in rows.values()]
-    replies = _base_and_tuned(session, _replies, session, questions, session.grpo.max_completion_tokens)
-    for (index, row), question, *pair in zip(rows.items(), questions, *replies, strict=True):
-        session.stop.raise_if_requested()
-        if index < session.spec.evaluation.samples:
-            share.samples[index] = question.answered(*pair)
-        base, tuned = session.rewards([row.row] * 2, pair)
-        # A row counts for both models or for neither.
-        if base is not None and tuned is not None:
-            share.base += base
-            share.tuned += tuned
-            share.count += 1
-            share.rows += 1
-
-
-def _replies(session: Session, questions: Sequence[Question], max_tokens: int) -> list[str]:
-    prompts = [question.tokens for question in questions]
-    replies = session.sampler.greedy(prompts, max_tokens, between_tokens=session.stop.raise_if_requested)
-    return [session.decode(reply) for reply in replies]
-
-
-@torch.no_grad()
-def _base_and_tuned(session: Session, function: Callable[..., Value], *arguments: object) -> tuple[Value, Value]:
-    with session.model.disable_adapter():
-        base = function(*arguments)
-    return base, function(*arguments)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -32,17 +32,17 @@ ATTENTION_KERNELS = [
 class Hardware:
     device: torch.device
     dtype: torch.dtype = torch.float32
-    """Of the frozen weights and the matrix products. Adapters and optimizer state are always fp32."""
+    """Of the frozen weights and the matrix products. Trained weights and optimizer state are always fp32."""
     rank: int = 0
     ranks: int = 1
 
     @classmethod
-    def detect(cls, cpu: bool) -> Self:
+    def detect(cls, cpu: bool, precision: Literal["bf16", "fp32"] | None = None) -> Self:
         accelerator = None if cpu else torch.accelerator.current_accelerator(check_available=True)
-        if accelerator is None:
-            return cls(torch.device("cpu"), rank=rank_index(), ranks=rank_count())
-        device = torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", "0")))
-        return cls(device, torch.bfloat16, rank=rank_index(), ranks=rank_count())
+        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        device = torch.device(accelerator.type, local_rank) if accelerator else torch.device("cpu")
+        half = precision == "bf16" if precision else accelerator is not None
+        return cls(device, torch.bfloat16 if half else torch.float32, rank=rank_index(), ranks=rank_count())
 
     @property
     def cpu(self) -> bool:
@@ -59,7 +59,7 @@ class Hardware:
             prepare_heap()
         else:
             torch.accelerator.set_device_index(self.device.index)
-        if self.ranks > 1:
+        if self.ranks > 1 and not dist.is_initialized():
             # Never destroyed, since the process is about to exit anyway: gloo's destructor holds the GIL while it
             # waits for threads that need it, and NCCL's waits for ranks that may have died.
             dist.init_process_group(dist.get_default_backend_for_device(self.device), timeout=RANK_TIMEOUT)
@@ -68,6 +68,10 @@ class Hardware:
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.mixed_precision)
+
+    def meet(self) -> None:
+        """Wait for the other ranks."""
+        self.gather(None)
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, in rank order. All ranks must call this together."""

@@ -1,6 +1,6 @@
 """The training primitive: sequences in, log-probabilities of their scored tokens out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from types import MethodType
@@ -12,7 +12,15 @@ from tuneyard.data.render import TokenSequence
 from tuneyard.training import attention
 from tuneyard.training.hardware import Hardware
 from tuneyard.training.head import target_log_probs
-from tuneyard.training.packing import Pack, fill_passes, fill_trees, input_length, node_count
+from tuneyard.training.packing import (
+    Pack,
+    fill_passes,
+    fill_trees,
+    fill_with_groups,
+    input_length,
+    node_count,
+    scored_positions,
+)
 
 
 class Packing(Enum):
@@ -21,7 +29,8 @@ class Packing(Enum):
     TREE_BY_BLOCK = auto()
     TREE_BY_BRANCH = auto()
     UNSHARED = auto()
-    ONE_AT_A_TIME = auto()
+    ROW_EACH = auto()
+    """Padded on the right, which no causal model can see."""
 
 
 _TREE_KERNELS = {Packing.TREE_BY_BLOCK: attention.by_block, Packing.TREE_BY_BRANCH: attention.by_branch}
@@ -33,22 +42,37 @@ class LogProbs:
 
     hardware: Hardware
     token_budget: int
-    packing: Packing = Packing.ONE_AT_A_TIME
+    packing: Packing = Packing.ROW_EACH
     chunked_head: bool = True
     """Whether we apply the output head ourselves: on scored positions only, a chunk at a time."""
+    pad_tokens: int = 0
+    """The width of every row, with `ROW_EACH`. Without it, a pass holds one sequence, so that nothing is padded."""
 
     @property
     def shares_prefixes(self) -> bool:
         return self.packing in _TREE_KERNELS
 
-    def passes(self, sequences: Sequence[TokenSequence]) -> list[list[int]]:
-        """The indices of the sequences to score together. Those with nothing to score are in no pass."""
-        if self.shares_prefixes:
-            return fill_trees(sequences, self.token_budget)
-        budget = self.token_budget if self.packing is Packing.UNSHARED else 0
-        return fill_passes([input_length(sequence) for sequence in sequences], budget)
+    def passes(self, sequences: Sequence[TokenSequence], together: int = 1) -> list[list[int]]:
+        """The indices of the sequences to score together. Those with nothing to score are in no pass.
+
+        No pass splits a run of `together` sequences, such as a DPO pair.
+        """
+        runs = [range(start, start + together) for start in range(0, len(sequences), together)]
+        if self.packing is Packing.ROW_EACH:
+            sizes = [together * (self.pad_tokens or 1) * (input_length(sequences[run[0]]) > 0) for run in runs]
+            passes = fill_passes(sizes, self.token_budget if self.pad_tokens else 0)
+        elif together > 1:
+            groups = [[sequences[index] for index in run] for run in runs]
+            passes = fill_with_groups(groups, self.token_budget, share=self.shares_prefixes)
+        elif self.shares_prefixes:
+            passes = fill_trees(sequences, self.token_budget)
+        else:
+            passes = fill_passes([input_length(sequence) for sequence in sequences], self.token_budget)
+        return [[index for run in members for index in runs[run]] for members in passes]
 
     def tokens_read(self, sequences: Sequence[TokenSequence]) -> int:
+        if self.packing is Packing.ROW_EACH:
+            return len(sequences) * max(self.pad_tokens, *map(input_length, sequences))
         return node_count(sequences, share=self.shares_prefixes)
 
     def __call__(
@@ -56,25 +80,56 @@ class LogProbs:
     ) -> torch.Tensor:
         """One pass: a flat fp32 tensor with an entry for each scored token, sequence by sequence."""
         pack, device = Pack.of(sequences, share=self.shares_prefixes), self.hardware.device
-        tokens, positions, sources, targets = (
-            torch.from_numpy(column).to(device) for column in (pack.tokens, pack.positions, pack.sources, pack.targets)
-        )
+        columns = pack.tokens[None], pack.positions[None], pack.sources
+        if self.packing is Packing.ROW_EACH:
+            columns = pack.as_rows(self.pad_tokens)
+        tokens, positions, sources, targets = (torch.from_numpy(part).to(device) for part in (*columns, pack.targets))
         # With no mask, transformers starts a new attention block wherever a position is 0.
         kernel = _TREE_KERNELS.get(self.packing)
         mask = attention.carrying(kernel(pack, device), device) if kernel else None
-        row = {"input_ids": tokens[None], "position_ids": positions[None], "attention_mask": mask, "use_cache": False}
-        with self.hardware.autocast():
-            # Through the outermost forward, because that is where DDP arranges to average the gradients.
-            return model(scoring=_Scoring(row, sources, targets, temperature, self.chunked_head))
+        row = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, "use_cache": False}
+        # Through the outermost forward, because that is where an engine arranges to average the gradients.
+        return model(scoring=_Scoring(self, row, sources, targets, temperature))
+
+    @torch.no_grad()
+    def each(
+        self,
+        model: torch.nn.Module,
+        sequences: Sequence[TokenSequence],
+        temperature: float = 1.0,
+        between_passes: Callable[[], None] = lambda: None,
+    ) -> list[torch.Tensor]:
+        """A tensor for each sequence, in as many passes as that takes, and with no gradient."""
+        found = [torch.empty(0, device=self.hardware.device)] * len(sequences)
+        for group in self.passes(sequences):
+            between_passes()
+            members = [sequences[index] for index in group]
+            parts = self(model, members, temperature).split([len(scored_positions(member)) for member in members])
+            for index, part in zip(group, parts, strict=True):
+                found[index] = part
+        return found
 
 
-@dataclass(frozen=True)
+# Not a dataclass, which an engine would take apart and rebuild in its search for tensors.
 class _Scoring:
-    row: dict[str, Any]
-    sources: torch.Tensor
-    targets: torch.Tensor
-    temperature: float
-    chunked_head: bool
+    def __init__(
+        self, way: LogProbs, row: dict[str, Any], sources: torch.Tensor, targets: torch.Tensor, temperature: float
+    ) -> None:
+        self._way, self._row, self._temperature = way, row, temperature
+        self._sources, self._targets = sources, targets
+
+    def run(self, causal_lm: Any, plain_forward: Callable[..., Any]) -> torch.Tensor:
+        # In here, since DeepSpeed turns off an autocast that it finds around it.
+        with self._way.hardware.autocast():
+            if not self._way.chunked_head:
+                logits = self._scored(plain_forward(**self._row).logits).float() / self._temperature
+                return -torch.nn.functional.cross_entropy(logits, self._targets, reduction="none")
+            hidden = self._scored(causal_lm.base_model(**self._row).last_hidden_state)
+            return target_log_probs(causal_lm, hidden, self._targets, self._temperature)
+
+    def _scored(self, outputs: torch.Tensor) -> torch.Tensor:
+        # Not by indexing, whose backward pass adds a repeated node's gradients in no fixed order on the CPU.
+        return outputs.flatten(0, 1).index_select(0, self._sources)
 
 
 def add_scoring(causal_lm: Any) -> None:
@@ -82,14 +137,7 @@ def add_scoring(causal_lm: Any) -> None:
     plain_forward = causal_lm.forward
 
     def forward(self: Any, *args: Any, scoring: _Scoring | None = None, **kwargs: Any) -> Any:
-        if scoring is None:
-            return plain_forward(*args, **kwargs)
-        if not scoring.chunked_head:
-            logits = plain_forward(**scoring.row).logits[0, scoring.sources].float() / scoring.temperature
-            return -torch.nn.functional.cross_entropy(logits, scoring.targets, reduction="none")
-        # Not by indexing, whose backward pass adds a repeated node's gradients in no fixed order on the CPU.
-        hidden = self.base_model(**scoring.row).last_hidden_state[0].index_select(0, scoring.sources)
-        return target_log_probs(self, hidden, scoring.targets, scoring.temperature)
+        return scoring.run(self, plain_forward) if scoring else plain_forward(*args, **kwargs)
 
     # `generate` reads the signature to learn which inputs the model takes.
     forward.__wrapped__ = type(causal_lm).forward  # type: ignore[attr-defined]

@@ -1,78 +1,93 @@
-"""Loading a base model, giving it a LoRA adapter, and reading and writing that adapter."""
+"""Loading a base model, and making it trainable: whole, or through a LoRA adapter."""
 
-import copy
-from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import BitsAndBytesConfig, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 from trl.trainer.utils import disable_dropout_in_model
 
 from tuneyard.spec.base import suggest
 from tuneyard.spec.errors import UserError
-from tuneyard.spec.job import JobSpec
-from tuneyard.training.hardware import Hardware
+from tuneyard.spec.job import Tuning
+from tuneyard.spec.workfolder import TrainerTask, WorkFolder
+from tuneyard.training.engines.base import Engine
 from tuneyard.training.logprobs import add_scoring
 from tuneyard.training.lora import fuse_lora
+from tuneyard.training.weights import load_weights, read_model
 
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
-
-def load_model(folder: Path, spec: JobSpec, hardware: Hardware) -> Any:
-    """The base model on its device, with a new adapter that follows from the job's seed."""
-    base = _load_base(folder, hardware)
-    disable_dropout_in_model(base)
-    add_scoring(base)
-    config = _lora_config(base, spec)
-    torch.manual_seed(spec.training.seed)
-    model = get_peft_model(base, config, autocast_adapter_dtype=True)
-    fuse_lora(model)
+def load_model(task: TrainerTask, folder: WorkFolder, engine: Engine) -> Any:
+    """The model as the job starts with it. A new adapter follows from the job's seed."""
+    tuning = task.spec.tuning
+    if not tuning.is_adapter:
+        # An engine that loads on the CPU widens a layer at a time, which spares the machine's memory.
+        dtype = "auto" if engine.shards_weights and not task.start_adapter else torch.float32
+        model = engine.place(load_start(task, folder, engine, dtype).requires_grad_())
+    else:
+        base = _load_base(task, folder, engine, engine.hardware.dtype)
+        config = _lora_config(base, tuning)
+        torch.manual_seed(task.spec.training.seed)
+        model = get_peft_model(base, config, autocast_adapter_dtype=True)
+        fuse_lora(model)
+        model = engine.place(model)
+        if task.start_adapter:
+            load_weights(model, folder.root / task.start_adapter)
     return model
 
 
-def _load_base(folder: Path, hardware: Hardware) -> Any:
+def load_start(task: TrainerTask, folder: WorkFolder, engine: Engine, dtype: torch.dtype | str) -> Any:
+    """What a job that tunes every weight starts from."""
+    model = _load_base(task, folder, engine, dtype)
+    if getattr(model.config, "quantization_config", None):
+        raise UserError(
+            "This model's weights are stored quantised, so they cannot be trained. "
+            "Set tuning.type to lora, or choose the unquantised model.",
+            code="model_unusable",
+        )
+    if task.start_adapter:
+        model = PeftModel.from_pretrained(model, folder.root / task.start_adapter).merge_and_unload()
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=hardware.dtype,
-            device_map={"": hardware.device},
-            use_safetensors=True,
-            trust_remote_code=False,
-            local_files_only=True,
-            output_loading_info=True,
-        )
-    except (OSError, ValueError, SafetensorError) as error:
-        reason = str(error).partition("\n")[0].rstrip(". ")
-        raise UserError(
-            f"The model could not be loaded: {reason}. Choose a causal language model that transformers supports "
-            "without custom code, with its weights in safetensors.",
-            code="model_unusable",
-        ) from error
-    base, loading = loaded
-    # transformers fills these with random numbers and carries on.
-    if missing := sorted(loading["missing_keys"]):
-        raise UserError(
-            f"The model's files lack {len(missing)} of its weights, such as {missing[0]}. "
-            "Choose a complete causal language model.",
-            code="model_unusable",
-        )
-    return base
+        model.generation_config.validate(strict=True)
+    except ValueError:
+        # transformers loads contradictory settings, and then refuses to save the first checkpoint with them.
+        model.generation_config = GenerationConfig.from_model_config(model.config)
+    return model
 
 
-def _lora_config(base: Any, spec: JobSpec) -> LoraConfig:
+def _load_base(task: TrainerTask, folder: WorkFolder, engine: Engine, dtype: torch.dtype | str) -> Any:
+    quantised = task.spec.tuning.type == "qlora"
+    model = read_model(
+        folder.root / task.base_weights if task.base_weights else task.model_path,
+        dtype=dtype,
+        device_map={"": engine.loading_device},
+        **({"quantization_config": _four_bit(engine.hardware.dtype)} if quantised else {}),
+    )
+    for layer in model.modules() if quantised else []:
+        # On some CPUs bitsandbytes would re-lay the weights at the first evaluation, and could train no further.
+        layer.support_avx512bf16_for_cpu = False
+    disable_dropout_in_model(model)
+    add_scoring(model)
+    return model
+
+
+def _four_bit(dtype: torch.dtype) -> BitsAndBytesConfig:
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def _lora_config(base: Any, tuning: Tuning) -> LoraConfig:
     head = base.get_output_embeddings()
     layers = {
         path: module
         for path, module in base.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
     }
-    targets = spec.tuning.target_modules
+    targets = tuning.target_modules
     # PEFT objects only when no name matches, so one misspelt name among several would silently go untrained.
-    for name in [] if targets == "all" else targets:
+    for name in [] if isinstance(targets, str) else targets:
         if not any(f".{path}".endswith(f".{name}") for path in layers):
             known = sorted({path.rpartition(".")[2] for path in layers})
             raise UserError(
@@ -82,26 +97,9 @@ def _lora_config(base: Any, spec: JobSpec) -> LoraConfig:
             )
     return LoraConfig(
         task_type="CAUSAL_LM",
-        r=spec.tuning.rank,
-        lora_alpha=spec.tuning.alpha,  # type: ignore[arg-type]
-        target_modules="all-linear" if targets == "all" else targets,
+        r=tuning.rank,
+        lora_alpha=tuning.alpha,  # type: ignore[arg-type]
+        lora_dropout=tuning.dropout,
+        target_modules={"all": "all-linear", "auto": None}[targets] if isinstance(targets, str) else targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
     )
-
-
-def save_adapter(model: Any, folder: Path, base_name: str, revision: str | None) -> None:
-    """As PEFT's `save_pretrained`, without its model card, its look-up on the hub, or the worker's cache path."""
-    weights = get_peft_model_state_dict(model, save_embedding_layers=False)
-    save_file(
-        {name: weight.contiguous() for name, weight in weights.items()}, folder / ADAPTER_WEIGHTS, {"format": "pt"}
-    )
-    config = copy.copy(model.active_peft_config)
-    config.base_model_name_or_path, config.revision, config.inference_mode = base_name, revision, True
-    # A set's order differs from process to process.
-    if isinstance(config.target_modules, set):
-        config.target_modules = sorted(config.target_modules)
-    config.save_pretrained(str(folder))
-
-
-def load_adapter(model: Any, folder: Path) -> None:
-    set_peft_model_state_dict(model, load_file(folder / ADAPTER_WEIGHTS))

@@ -1,25 +1,31 @@
 """The folders that the trainer writes: checkpoints and the result."""
 
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+import torch
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from tuneyard.spec.errors import TuneyardError
-from tuneyard.spec.events import PassLayout
-from tuneyard.spec.workfolder import TrainerTask
-from tuneyard.training.model import ADAPTER_WEIGHTS, load_adapter, save_adapter
+from tuneyard.training.engines.base import Engine
+from tuneyard.training.hardware import Hardware
+from tuneyard.training.run_state import RunState
+from tuneyard.training.weights import gather_weights, load_weights, save_adapter, save_model
 
-LAYOUT_NAME = "layout.json"
+if TYPE_CHECKING:
+    from tuneyard.training.session import Session
+
+RUN_STATE_NAME = "run_state.json"
 
 
 @contextmanager
 def whole_folder(target: Path) -> Iterator[Path]:
     """A folder to fill, which takes the name `target` only once it is complete."""
-    staging = target.with_name(f".{target.name}.partial")
+    staging = _staging(target)
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:
@@ -31,30 +37,66 @@ def whole_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def write_checkpoint(target: Path, trainer: Any, task: TrainerTask, layout: PassLayout) -> None:
-    """There is no random state to save: the data order and every draw follow from the seed and the step."""
-    with whole_folder(target) as folder:
-        save_adapter(trainer.model, folder, task.spec.model, task.model_revision)
-        trainer._save_optimizer_and_scheduler(str(folder))
-        trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
-        (folder / LAYOUT_NAME).write_text(layout.model_dump_json())
+def _staging(target: Path) -> Path:
+    return target.with_name(f".{target.name}.partial")
 
 
-def read_checkpoint(folder: Path, model: Any) -> PassLayout:
-    """Load the adapter. The Trainer loads the rest, but would silently start afresh on a file that is missing."""
-    for name in (ADAPTER_WEIGHTS, OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, LAYOUT_NAME):
+@contextmanager
+def _shared_folder(target: Path, hardware: Hardware) -> Iterator[Path]:
+    """`whole_folder` for all ranks to write in."""
+    with whole_folder(target) if hardware.rank == 0 else nullcontext():
+        hardware.meet()
+        yield _staging(target)
+        hardware.meet()
+
+
+def write_checkpoint(session: "Session", trainer: Any) -> None:
+    with _shared_folder(session.folder.checkpoint(trainer.state.global_step), session.hardware) as folder:
+        _save_weights(session, folder, session.spec.model, torch.float32)
+        session.engine.save_optimizer(folder)
+        if session.hardware.rank == 0:
+            torch.save(trainer.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
+            trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
+            (folder / RUN_STATE_NAME).write_text(session.state.model_dump_json())
+
+
+def read_checkpoint(folder: Path, model: Any, engine: Engine) -> RunState:
+    """Load the weights. The Trainer loads the rest, but would silently start afresh on a file that is missing."""
+    for name in (engine.optimizer_file(folder).name, SCHEDULER_NAME, TRAINER_STATE_NAME, RUN_STATE_NAME):
         if not (folder / name).is_file():
             raise TuneyardError(
                 f"Training cannot continue from {folder.name}, which lacks {name}. Submit the job again.",
                 code="checkpoint_incomplete",
             )
-    load_adapter(model, folder)
-    return PassLayout.model_validate_json((folder / LAYOUT_NAME).read_bytes())
+    load_weights(model, folder)
+    return RunState.model_validate_json((folder / RUN_STATE_NAME).read_bytes())
 
 
-def write_result(target: Path, model: Any, tokenizer: Any, task: TrainerTask) -> None:
+def link_weights(checkpoint: Path, target: Path) -> None:
+    """A second name for a checkpoint's weights, which outlives the supervisor's deleting of the first."""
+    with whole_folder(target) as folder:
+        for path in [*checkpoint.glob("*.safetensors"), *checkpoint.glob("*.json")]:
+            try:
+                os.link(path, folder / path.name)
+            except OSError:
+                shutil.copy(path, folder)
+
+
+def write_result(session: "Session") -> None:
+    task = session.task
     # An operator's folder has no name on the hub, so only its path lets PEFT find the base model.
     base_name = task.spec.model if task.model_revision else str(task.model_path)
-    with whole_folder(target) as folder:
-        save_adapter(model, folder, base_name, task.model_revision)
-        tokenizer.save_pretrained(folder)
+    with _shared_folder(session.folder.result, session.hardware) as folder:
+        _save_weights(session, folder, base_name, session.hardware.dtype)
+        if session.hardware.rank == 0:
+            session.renderer.tokenizer.save_pretrained(folder)
+
+
+def _save_weights(session: "Session", folder: Path, base_name: str, model_dtype: torch.dtype) -> None:
+    is_adapter, writes = session.spec.tuning.is_adapter, session.hardware.rank == 0
+    weights = gather_weights(session.model, torch.float32 if is_adapter else model_dtype, keep=writes)
+    if writes and is_adapter:
+        save_adapter(session.model, weights, folder, base_name, session.task.model_revision)
+    elif writes:
+        session.model.generation_config.eos_token_id = list(session.renderer.stop_token_ids)
+        save_model(session.model, weights, folder)

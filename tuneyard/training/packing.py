@@ -14,6 +14,8 @@ _PASS_COST = 32
 # Attention may copy each sequence's keys and values, so a pass holds at most this many budgets of unshared tokens.
 _MOST_SHARING = 8
 
+SHORTEST_SEQUENCE = TokenSequence(np.zeros(2, dtype=np.int32), np.array([False, True]))
+
 
 def scored_positions(sequence: TokenSequence) -> np.ndarray:
     """The trained tokens that can be predicted, which leaves out the first."""
@@ -32,9 +34,13 @@ def _in_tree_order(sequences: Sequence[TokenSequence], share: bool) -> tuple[lis
     Sorted, a sequence shares most with its neighbour, so laying them out in turn walks their tree depth first.
     """
     inputs = {index: tokens for index, item in enumerate(sequences) if len(tokens := item.tokens[: input_length(item)])}
-    order = sorted(inputs, key=lambda index: inputs[index].astype(">u4").tobytes()) if share else list(inputs)
+    order = sorted(inputs, key=lambda index: _sorting_key(inputs[index])) if share else list(inputs)
     shared = [0] + [_common_length(inputs[a], inputs[b]) if share else 0 for a, b in pairwise(order)]
     return order, [len(inputs[index]) for index in order], shared[: len(order)]
+
+
+def _sorting_key(tokens: np.ndarray) -> bytes:
+    return tokens.astype(">u4").tobytes()
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -79,6 +85,14 @@ class Pack:
         targets = np.concatenate([sequences[index].tokens[places] for index, places in scored.items()])
         return cls(tokens, positions, ends, branches, sources, targets.astype(np.int64))
 
+    def as_rows(self, least_width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Tokens, positions and sources of an unshared pack, with a padded row for each sequence."""
+        width = max(least_width, int(self.positions.max()) + 1)
+        places = (np.cumsum(self.positions == 0) - 1) * width + self.positions
+        tokens = np.zeros((len(self.branches), width), np.int64)
+        tokens.flat[places] = self.tokens
+        return tokens, np.tile(np.arange(width), (len(tokens), 1)), places[self.sources]
+
 
 def node_count(sequences: Sequence[TokenSequence], *, share: bool) -> int:
     _, lengths, shared = _in_tree_order(sequences, share)
@@ -106,6 +120,20 @@ def fill_trees(sequences: Sequence[TokenSequence], token_budget: int) -> list[li
         passes.append(order[last_start[end] : end])
         end = last_start[end]
     return passes[::-1]
+
+
+def fill_with_groups(groups: Sequence[Sequence[TokenSequence]], token_budget: int, *, share: bool) -> list[list[int]]:
+    """Passes within the budget that split no group, as the groups' indices. A group larger than that goes alone."""
+    passes: list[list[int]] = []
+    members: list[TokenSequence] = []
+    for index in sorted(range(len(groups)), key=lambda index: _sorting_key(groups[index][0].tokens)):
+        members += groups[index]
+        too_many = sum(map(input_length, members)) > _MOST_SHARING * token_budget
+        if not passes or too_many or node_count(members, share=share) > token_budget:
+            passes.append([])
+            members = list(groups[index])
+        passes[-1].append(index)
+    return passes
 
 
 def fill_passes(lengths: Sequence[int], token_budget: int) -> list[list[int]]:

@@ -1,12 +1,15 @@
 """A job from start to end: load, train, save the result, evaluate."""
 
+import gc
 import logging
 
 import transformers
 
 from tuneyard.spec.events import Plan
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
-from tuneyard.training.evaluation import evaluate
+from tuneyard.training.dpo import DpoTrainer
+from tuneyard.training.early_stopping import recover_best, restore_best, score_start
+from tuneyard.training.evaluation import give_verdict
 from tuneyard.training.eventlog import EventLog
 from tuneyard.training.grpo import GrpoTrainer
 from tuneyard.training.hardware import Hardware
@@ -17,47 +20,61 @@ from tuneyard.training.session import Session
 from tuneyard.training.sft import SftTrainer
 from tuneyard.training.sizing import describe_layout
 from tuneyard.training.tracking import tracking
+from tuneyard.training.weights import trained_weights
 
+_TRAINERS = {"sft": SftTrainer, "grpo": GrpoTrainer, "dpo": DpoTrainer}
 _PACKINGS = {
     Packing.TREE_BY_BLOCK: "Shared prefixes are computed once, with block-sparse attention.",
     Packing.TREE_BY_BRANCH: "Shared prefixes are computed once.",
     Packing.UNSHARED: (
-        "Prefixes are not shared: that would not be exact with this model's attention window, dropout or own "
-        "attention code. That is slower."
+        "Prefixes are not shared: that would not be exact with dropout, or with this model's attention window or "
+        "own attention code. That is slower."
     ),
-    Packing.ONE_AT_A_TIME: "This model cannot keep packed sequences apart, so each has its own pass. That is slower.",
+    Packing.ROW_EACH: "This model cannot keep packed sequences apart, so each has its own row. That is slower.",
 }
 
 
 def train(task: TrainerTask, folder: WorkFolder, events: EventLog, stop: StopSwitch) -> None:
     """Raises `StopRequestedError` on every rank if it stopped early, with all training saved."""
     _quieten_libraries()
-    hardware = Hardware.detect(task.cpu)
+    # Every full collection would otherwise walk the millions of objects that the imports made.
+    gc.freeze()
+    hardware = Hardware.detect(task.cpu, task.spec.training.precision)
     with hardware.opened():
         _stop_if_requested(stop, hardware)
         session = Session.load(task, folder, events, stop, hardware)
         _describe(session)
         _stop_if_requested(stop, hardware)
         with session.scorer, tracking(task, events):
-            _take_steps(session)
+            recover_best(session)
+            step = _take_steps(session)
             events.phase("saving")
-            if hardware.rank == 0:
-                write_result(folder.result, session.model, session.renderer.tokenizer, task)
-            if session.split.evaluation:
+            step = restore_best(session, step)
+            write_result(session)
+            if session.split.judged:
                 events.phase("evaluating")
-                evaluate(session)
+                # A step that ran out of memory may have left a smaller layout.
+                give_verdict(session.with_layout(session.layout), step)
 
 
-def _take_steps(session: Session) -> None:
+def _take_steps(session: Session) -> int:
+    """Returns the last step."""
     done, total = session.task.resume_step or 0, session.plan.total_steps
     session.events.emit(Plan(first_step=done + 1, total_steps=total))
-    if done >= total:
-        return
-    trainer = GrpoTrainer(session) if session.spec.method == "grpo" else SftTrainer(session)
+    if done >= total or session.state.ended_early:
+        return done
+    trainer = _TRAINERS[session.spec.method or "sft"](session)
     session.events.phase("training")
+    if done == 0:
+        score_start(session)
     trainer.train(resume_from_checkpoint=str(session.folder.checkpoint(done)) if done else None)
-    if trainer.state.global_step < total:
+    step = trainer.state.global_step
+    if step < total and not session.state.ended_early:
         raise StopRequestedError
+    session.engine.finish()
+    if session.vllm:
+        session.vllm.close()
+    return step
 
 
 def _stop_if_requested(stop: StopSwitch, hardware: Hardware) -> None:
@@ -67,12 +84,15 @@ def _stop_if_requested(stop: StopSwitch, hardware: Hardware) -> None:
 
 def _describe(session: Session) -> None:
     hardware, events = session.hardware, session.events
-    trained, total = session.model.get_nb_trainable_parameters()
+    trained = sum(weight.numel() for weight in trained_weights(session.model).values())
+    total = session.model.num_parameters()
     events.info(
         f"Training {trained:,} of {total:,} parameters on {hardware.ranks} × {hardware.device.type.upper()} in "
         f"{'bf16' if hardware.mixed_precision else 'fp32'}, with {len(session.split.train):,} rows."
     )
-    events.info(f"{_PACKINGS[session.log_probs.packing]} {describe_layout(session.layout)}")
+    width = session.log_probs.pad_tokens
+    packing = f"Every row is padded to {width:,} tokens." if width else _PACKINGS[session.log_probs.packing]
+    events.info(f"{packing} {describe_layout(session.layout)}")
     if not session.log_probs.chunked_head:
         events.info("This model's output head is unusual, so it runs whole. That is slower and takes more memory.")
 

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
+from tuneyard.data.memory import MOST_REPACKED_BYTES
 from tuneyard.training.lora import is_fused, merged_weight
 
-# The copies double the weights' memory. A fixed limit, so that every attempt of a job rounds alike.
-MOST_BYTES = 2 * 2**30
 FEWEST_TOKENS = 8
 _USUAL_ROWS = 16
 
@@ -23,7 +22,9 @@ _USUAL_ROWS = 16
 def repacked(model: Any, tokens: int) -> Iterator[None]:
     """For sampling `tokens` tokens with no gradient. It does nothing where it would not pay."""
     weights = list(model.parameters())
-    suited = all(_is_plain(weight) for weight in weights) and sum(weight.nbytes for weight in weights) <= MOST_BYTES
+    suited = (
+        all(_is_plain(weight) for weight in weights) and sum(weight.nbytes for weight in weights) <= MOST_REPACKED_BYTES
+    )
     with ExitStack() as stack:
         if suited and tokens >= FEWEST_TOKENS and torch.backends.mkldnn.is_available():
             for layer, weight in _linear_layers(model):

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from tuneyard.data.memory import SAMPLING_BATCH
-from tuneyard.training.hardware import Hardware
+from tuneyard.training.engines.base import Engine
 from tuneyard.training.repacking import repacked
 
 
 @dataclass(frozen=True)
 class Sampler:
     model: Any
-    hardware: Hardware
+    engine: Engine
     stop_token_ids: Collection[int]
     context_tokens: int
     batch_size: int = SAMPLING_BATCH
@@ -57,10 +57,11 @@ class Sampler:
         replies: list[list[int]] = [[] for _ in prompts]
         was_training = self.model.training
         self.model.eval()
-        with self.hardware.autocast(), repacked(self.model, max_tokens):
+        hardware = self.engine.hardware
+        with self.engine.out_of_step(self.model), hardware.autocast(), repacked(self.model, max_tokens):
             for start in range(0, len(prompts), self.batch_size):
                 running = list(range(len(prompts)))[start : start + self.batch_size]
-                batch = _Batch(self.model, [prompts[reply] for reply in running], self.hardware.device)
+                batch = _Batch(self.model, [prompts[reply] for reply in running], hardware.device)
                 while running:
                     tokens = choose(batch.logits, running)
                     unfinished = []

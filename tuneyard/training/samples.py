@@ -21,7 +21,8 @@ class Question:
 
     @classmethod
     def of(cls, row: TokenRow, session: Session) -> Self:
-        sequence = row.sequences[-1]
+        # Of a DPO pair, the chosen one.
+        sequence = row.sequences[0 if session.spec.method == "dpo" else -1]
         tokens: list[int] = sequence.tokens.tolist()
         if row.row is not None:
             said = [message["content"] for message in row.row["prompt"] if message["role"] == "user"]

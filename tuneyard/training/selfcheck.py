@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from tuneyard.data.render import TokenSequence
 from tuneyard.training.logprobs import LogProbs, Packing
+from tuneyard.training.weights import own_slice, trained_weights
 
 # Ordinary text: on random tokens, a real model's rounding errors are too large to tell from a fault.
 PROBE_TEXT = (
@@ -18,6 +20,8 @@ PROBE_TEXT = (
 )
 PROBE_TOKENS = 12
 SHARED_TOKENS = 3
+# When every weight is trained, two more copies of all the gradients would not fit.
+_NUMBERS_OF_EACH = 2**18
 
 # Mean differences in nats. Passes of one shape run the same kernels, so they must agree more closely.
 ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 0.15}
@@ -33,22 +37,28 @@ def checked(
     warn: Callable[[str], None],
     *,
     try_blocks: bool,
+    may_share: bool = True,
 ) -> LogProbs:
     """`log_probs` with every shortcut that leaves this model's results as they are, on rows up to `longest`."""
     probes = _probes(tokenizer)
+    may_share = may_share and not log_probs.pad_tokens and longest <= _attention_window(model)
     model.eval()
     with torch.no_grad():
-        plain = replace(log_probs, chunked_head=False)(model, probes[-1:])
-        log_probs = replace(log_probs, chunked_head=_head_agrees(log_probs, model, probes[-1], plain))
+        plain = replace(log_probs, chunked_head=False, pad_tokens=0)(model, probes[-1:])
         tree = replace(log_probs, packing=Packing.TREE_BY_BRANCH)
-        if longest > _attention_window(model) or not _tree_is_exact(tree, model, probes, plain):
-            unshared = replace(log_probs, packing=Packing.UNSHARED)
-            return unshared if _keeps_apart(unshared, model, probes, plain) else log_probs
+        # Most models pass with both shortcuts at once, which spares a pass.
+        if not (may_share and _tree_is_exact(tree, model, probes, plain)):
+            chunked_head = _head_agrees(replace(log_probs, pad_tokens=0), model, probes[-1], plain)
+            log_probs, tree = (replace(way, chunked_head=chunked_head) for way in (log_probs, tree))
+            if chunked_head or not (may_share and _tree_is_exact(tree, model, probes, plain)):
+                unshared = replace(log_probs, packing=Packing.UNSHARED)
+                packs = not log_probs.pad_tokens and _keeps_apart(unshared, model, probes, plain)
+                return unshared if packs else log_probs
 
     if not try_blocks:
         return tree
     blocks = replace(log_probs, packing=Packing.TREE_BY_BLOCK)
-    if fault := _fault_of(blocks, log_probs, model, probes):
+    if fault := next(filter(None, log_probs.hardware.gather(_fault_of(blocks, log_probs, model, probes))), None):
         warn(f"FlexAttention {fault}, so attention runs branch by branch. The result is the same, but slower.")
         return tree
     return blocks
@@ -76,6 +86,7 @@ def _head_agrees(log_probs: LogProbs, model: Any, probe: TokenSequence, plain: t
         return _distance(log_probs(model, [probe]), plain) <= ROUNDING[log_probs.hardware.dtype]
     except AttributeError:
         # The model is not a backbone followed by one linear layer.
+        _recover(model)
         return False
 
 
@@ -86,6 +97,7 @@ def _tree_is_exact(tree: LogProbs, model: Any, probes: list[TokenSequence], plai
         return _keeps_apart(tree, model, probes, plain)
     except Exception:
         # A model that applies the mask by itself fails on our placeholder, each in a way of its own.
+        _recover(model)
         return False
     finally:
         model.eval()
@@ -99,22 +111,33 @@ def _keeps_apart(log_probs: LogProbs, model: Any, probes: list[TokenSequence], p
 
 
 def _fault_of(fast: LogProbs, plain: LogProbs, model: Any, probes: list[TokenSequence]) -> str | None:
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    weights = trained_weights(model).values()
 
     def with_gradient(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        gradients = torch.autograd.grad(scores.sum(), weights, materialize_grads=True)
-        return scores.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+        scores.sum().backward()
+        gradients = [own_slice(weight.grad).flatten() for weight in weights if weight.grad is not None]
+        joined = torch.cat([gradient[:_NUMBERS_OF_EACH] for gradient in gradients])
+        model.zero_grad()
+        return scores.detach(), joined
 
-    expected, expected_gradient = with_gradient(torch.cat([plain(model, [probe]) for probe in probes]))
+    expected, expected_gradient = with_gradient(plain(model, probes))
     try:
         scores, gradient = with_gradient(fast(model, probes))
     except Exception as error:
+        _recover(model)
         return f"failed on this device ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
     dtype = fast.hardware.dtype
     gradient_error = ((gradient - expected_gradient).norm() / expected_gradient.norm()).item()
     if _distance(scores, expected) <= ROUNDING[dtype] and gradient_error <= GRADIENT_ROUNDING[dtype]:
         return None
     return f"disagreed with plain attention on this device (gradient error {gradient_error:.1e})"
+
+
+def _recover(model: Any) -> None:
+    """From a pass that raised halfway."""
+    if isinstance(model, FSDPModule):
+        model.reset_iter_state()
+    model.zero_grad()
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> float:

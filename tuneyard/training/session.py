@@ -1,6 +1,5 @@
 """Everything that one run of the trainer has loaded."""
 
-import operator
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,18 +10,24 @@ from tuneyard.data.render import Renderer
 from tuneyard.data.tokens import TokenFile
 from tuneyard.rewards.scorer import Scorer
 from tuneyard.spec.errors import UserError
-from tuneyard.spec.events import PassLayout
+from tuneyard.spec.events import Metric, PassLayout
 from tuneyard.spec.job import Grpo, JobSpec
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
+from tuneyard.training.engines import engine_for
+from tuneyard.training.engines.base import Engine
 from tuneyard.training.eventlog import EventLog
 from tuneyard.training.hardware import Hardware
 from tuneyard.training.logprobs import LogProbs
 from tuneyard.training.model import load_model
 from tuneyard.training.outputs import read_checkpoint
 from tuneyard.training.process import StopSwitch
+from tuneyard.training.reference import Reference
+from tuneyard.training.run_state import RunState
 from tuneyard.training.sampler import Sampler
 from tuneyard.training.selfcheck import checked
 from tuneyard.training.sizing import apply_layout, choose_layout
+from tuneyard.training.vllm_choice import start_vllm
+from tuneyard.training.vllm_sampler import VllmSampler
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,17 @@ class Session:
     split: Split
     plan: StepPlan
     renderer: Renderer
+    engine: Engine
     model: Any
-    """The PEFT model, holding the checkpoint's adapter if the task resumes from one."""
+    """It holds the checkpoint's weights if the task resumes from one."""
+    reference: Reference
     longest: int
-    """The most tokens that one training sequence can have."""
-    layout: PassLayout
+    """The most tokens that one pass may have to hold."""
+    state: RunState
     log_probs: LogProbs
     sampler: Sampler
+    vllm: VllmSampler | None
+    """Samples GRPO's training replies in place of `sampler`, where it can be used."""
     scorer: Scorer
 
     @classmethod
@@ -54,25 +63,37 @@ class Session:
         if not split.train:
             raise UserError("No row is left to train on. Check the data and training.max_tokens.", code="no_rows")
         renderer = Renderer.load(task.model_path)
-        model = load_model(task.model_path, spec, hardware)
+        engine = engine_for(spec, hardware)
+        model = load_model(task, folder, engine)
 
         reply_tokens = spec.grpo.max_completion_tokens if spec.grpo else 0
         # Models without position embeddings name no limit.
         context_tokens = renderer.context_tokens or sys.maxsize
-        longest = min(split.train.longest_row + reply_tokens, context_tokens)
+        pad_tokens = min(spec.training.pad_tokens or 0, context_tokens)
+        longest_row = max(min(split.train.longest_row + reply_tokens, context_tokens), pad_tokens)
         # Before the checkpoint is read, so that every attempt of a job checks the same weights and decides alike.
         log_probs = checked(
-            LogProbs(hardware, longest),
+            LogProbs(hardware, longest_row, pad_tokens=pad_tokens),
             model,
             renderer.tokenizer,
-            max(longest, split.evaluation.longest_row),
+            max(longest_row, split.evaluation.longest_row),
             events.warning,
             try_blocks=not hardware.cpu,
+            may_share=not spec.tuning.dropout,
         )
-        saved = read_checkpoint(folder.checkpoint(task.resume_step), model) if task.resume_step else None
-        layout = task.layout or saved or choose_layout(log_probs, model, longest, spec.training.token_budget)
+        reference = Reference(task, folder, engine, model, log_probs)
+        if spec.dpo or (spec.grpo and spec.grpo.kl_weight):
+            reference.load()
 
-        return cls(
+        together = 2 if spec.dpo else 1
+        longest = together * longest_row
+        state = read_checkpoint(folder.checkpoint(task.resume_step), model, engine) if task.resume_step else None
+        # Before the layout, which takes what memory is left.
+        vllm = start_vllm(task, model, renderer, log_probs, engine, longest, split.train.longest_row, events)
+        layout = task.layout or (state and state.layout)
+        layout = layout or choose_layout(log_probs, model, engine, longest, together, spec.training.token_budget)
+
+        session = cls(
             task=task,
             folder=folder,
             events=events,
@@ -81,16 +102,31 @@ class Session:
             split=split,
             plan=StepPlan(len(split.train), spec),
             renderer=renderer,
+            engine=engine,
             model=model,
+            reference=reference,
             longest=longest,
-            layout=layout,
-            log_probs=apply_layout(layout, log_probs, model),
-            sampler=Sampler(model, hardware, renderer.stop_token_ids, context_tokens),
+            state=state or RunState(layout=layout),
+            log_probs=log_probs,
+            sampler=Sampler(model, engine, renderer.stop_token_ids, context_tokens),
+            vllm=vllm,
             scorer=Scorer(spec.grpo.rewards if spec.grpo else []),
         )
+        return session.with_layout(layout)
 
     def with_layout(self, layout: PassLayout) -> Self:
-        return replace(self, layout=layout, log_probs=apply_layout(layout, self.log_probs, self.model))
+        self.state.layout = layout
+        self.reference.scoring = apply_layout(layout, self.log_probs, self.model)
+        return replace(self, log_probs=self.reference.scoring)
+
+    @property
+    def layout(self) -> PassLayout:
+        return self.state.layout
+
+    @property
+    def metric(self) -> Metric:
+        """What held-out rows are scored by."""
+        return "reward" if self.spec.grpo else "accuracy" if self.spec.dpo else "loss"
 
     @property
     def spec(self) -> JobSpec:
@@ -103,15 +139,3 @@ class Session:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.renderer.tokenizer.decode(list(tokens), skip_special_tokens=True))
-
-    def rewards(self, rows: list[Any], replies: list[str]) -> list[float | None]:
-        """Each reply's weighted sum. None where a scorer failed, since a part of the sum would rank it wrongly."""
-        weights = [reward.weight for reward in self.grpo.rewards]
-        # A group's replies often repeat, and scoring one can take longer than sampling it.
-        distinct = {(id(row), reply): row for row, reply in zip(rows, replies, strict=True)}
-        scored = self.scorer.score(list(distinct.values()), [reply for _, reply in distinct])
-        sums = {
-            key: None if None in scores else sum(map(operator.mul, weights, scores))
-            for key, scores in zip(distinct, scored, strict=True)
-        }
-        return [sums[id(row), reply] for row, reply in zip(rows, replies, strict=True)]

@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from trl import SFTConfig, SFTTrainer
 from trl.trainer.utils import FusedCausalLMOutput
 
 from tuneyard.data.render import TokenSequence
 from tuneyard.data.tokens import TokenRow
-from tuneyard.training.packing import input_length, scored_positions, share_out
+from tuneyard.training.packing import SHORTEST_SEQUENCE, input_length, scored_positions, share_out
 from tuneyard.training.session import Session
 from tuneyard.training.stepwise import Stepwise, StepWork, make_config
-
-SHORTEST_SEQUENCE = TokenSequence(np.zeros(2, dtype=np.int32), np.array([False, True]))
 
 
 class SftTrainer(Stepwise, SFTTrainer):

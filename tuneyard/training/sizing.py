@@ -1,6 +1,7 @@
 """Choosing the token budget and activation checkpointing from the memory that is free."""
 
 import gc
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,11 @@ import torch
 from tuneyard.data.memory import token_budget
 from tuneyard.data.render import TokenSequence
 from tuneyard.spec.events import PassLayout
+from tuneyard.training.engines.base import Engine
+from tuneyard.training.failures import RestartSmallerError
 from tuneyard.training.hardware import Hardware
 from tuneyard.training.logprobs import LogProbs
+from tuneyard.training.weights import own_slice, trained_weights
 
 _PROBE_TOKENS = 16
 # The rest is for the backward pass's own tensors, the head's logits and fragmentation.
@@ -21,20 +25,26 @@ _SHARE_FOR_ACTIVATIONS = 0.65
 _SMALLEST_WORTHWHILE = 2048
 
 
-def choose_layout(log_probs: LogProbs, model: Any, longest: int, wanted: int | None) -> PassLayout:
-    """The same on every rank. `wanted` is the user's budget, which is lowered only if it does not fit."""
+def choose_layout(
+    log_probs: LogProbs, model: Any, engine: Engine, longest: int, together: int, wanted: int | None
+) -> PassLayout:
+    """The same on every rank. `wanted` is the user's budget, which is lowered only if it does not fit.
+
+    `longest` is the most tokens that `together` sequences, which no pass can split, may have.
+    """
     hardware = log_probs.hardware
-    budget = wanted or token_budget(longest, hardware.cpu)
-    room = _SHARE_FOR_ACTIVATIONS * (_free_bytes(hardware) - _optimizer_bytes(model))
-    fitting = min(hardware.gather(room / _saved_bytes_per_token(log_probs, model)))
-    layout = PassLayout(token_budget=budget, checkpoint_activations=False)
-    while not layout.checkpoint_activations and max(layout.token_budget, longest) > fitting:
-        if (following := smaller(layout, model, longest)) is None:
-            break
-        layout = following
+    layout = PassLayout(token_budget=wanted or token_budget(longest, hardware.cpu))
+    room = min(hardware.gather(_SHARE_FOR_ACTIVATIONS * (spare_bytes(model, engine))))
+    # Measuring takes two passes, which a job with room to spare need not wait for.
+    if room < max(layout.token_budget, longest) * _most_bytes_per_token(model):
+        fitting = min(hardware.gather(room / _saved_bytes_per_token(log_probs, model)))
+        while not layout.checkpoint_activations and max(layout.token_budget, longest) > fitting:
+            if (following := smaller(layout, model, longest)) is None:
+                break
+            layout = following
     # The CPU has no error to catch: the kernel kills the process.
     if not hardware.cpu:
-        layout = fit_worst_case(layout, log_probs, model, longest)
+        layout = fit_worst_case(layout, log_probs, model, engine, longest, together)
     return min(hardware.gather(layout), key=lambda item: (not item.checkpoint_activations, item.token_budget))
 
 
@@ -58,19 +68,27 @@ def apply_layout(layout: PassLayout, log_probs: LogProbs, model: Any) -> LogProb
     return replace(log_probs, token_budget=layout.token_budget)
 
 
-def fit_worst_case(layout: PassLayout, log_probs: LogProbs, model: Any, longest: int) -> PassLayout:
+def fit_worst_case(
+    layout: PassLayout, log_probs: LogProbs, model: Any, engine: Engine, longest: int, together: int = 1
+) -> PassLayout:
     """Run a full pass of the longest rows, all trained and with nothing shared, until one fits."""
     model.train()
-    optimizer_room = torch.empty(_optimizer_bytes(model), dtype=torch.uint8, device=log_probs.hardware.device)
+    # The pass itself makes the gradients.
+    gradient_bytes = sum(own_slice(weight).nbytes for weight in trained_weights(model).values())
+    room = max(0, _state_bytes(model, engine) - gradient_bytes)
+    optimizer_room = torch.empty(room, dtype=torch.uint8, device=log_probs.hardware.device)
     while True:
         sized = apply_layout(layout, log_probs, model)
-        rows = [_filled(first, longest + 1) for first in range(max(1, layout.token_budget // longest))]
+        count = max(1, layout.token_budget // longest) * together
+        rows = [_filled(first, longest // together + 1) for first in range(count)]
         try:
-            sized(model, [rows[index] for index in sized.passes(rows)[0]]).sum().backward()
+            sized(model, [rows[index] for index in sized.passes(rows, together)[0]]).sum().backward()
             break
-        except torch.OutOfMemoryError:
+        except torch.OutOfMemoryError as error:
             if (following := smaller(layout, model, longest)) is None:
                 raise
+            if engine.shards_weights:
+                raise RestartSmallerError(following) from error
             layout = following
         finally:
             model.zero_grad()
@@ -90,9 +108,20 @@ def _filled(first_token: int, length: int) -> TokenSequence:
     return TokenSequence((np.arange(length) + first_token) % 200, np.ones(length, dtype=bool))
 
 
-def _optimizer_bytes(model: Any) -> int:
-    """A gradient and AdamW's two moments."""
-    return 3 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+def spare_bytes(model: Any, engine: Engine) -> int:
+    """What this device has left once gradients and optimizer state are in place."""
+    return _free_bytes(engine.hardware) - _state_bytes(model, engine)
+
+
+def _state_bytes(model: Any, engine: Engine) -> int:
+    return engine.state_bytes(4 * sum(weight.numel() for weight in trained_weights(model).values()))
+
+
+def _most_bytes_per_token(model: Any) -> int:
+    """Four fp32 copies of every matrix's input and output. Llama and its kin keep about one."""
+    vocabulary = model.config.get_text_config().vocab_size
+    shapes = [weight.shape for weight in model.parameters() if weight.ndim > 1 and vocabulary not in weight.shape]
+    return 16 * sum(math.prod(experts) * (rows + columns) for *experts, rows, columns in shapes)
 
 
 def _free_bytes(hardware: Hardware) -> int:

@@ -1,31 +1,34 @@
-"""What our SFT and GRPO trainers share: one batch is one optimizer step, split into passes inside the step."""
+"""What our trainers share: one batch is one optimizer step, split into passes inside the step."""
 
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from datasets import Dataset
 from torch.utils.data import DataLoader
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import PrinterCallback, Trainer, TrainingArguments
+from transformers.trainer import SCHEDULER_NAME
 
 from tuneyard.data.render import TokenSequence
 from tuneyard.data.tokens import TokenRow
 from tuneyard.spec.errors import UserError
-from tuneyard.spec.events import CheckpointSaved, PassLayout, Step
+from tuneyard.spec.events import PassLayout
 from tuneyard.training.batches import batches
 from tuneyard.training.failures import RestartSmallerError
+from tuneyard.training.milestones import Milestones
 from tuneyard.training.outputs import write_checkpoint
 from tuneyard.training.session import Session
 from tuneyard.training.sizing import describe_layout, release_memory, smaller
+from tuneyard.training.weights import put_away
 
 Config = TypeVar("Config", bound=TrainingArguments)
 
-CHECKPOINT_SECONDS = 600
 SCHEDULERS = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup"}
 
 
@@ -41,12 +44,13 @@ class StepWork:
     """Of the whole step on all ranks, as if nothing were shared."""
     samples: int
     metrics: dict[str, float] = field(default_factory=dict)
+    """Read once the passes have run."""
+    together: int = 1
+    """No pass splits a run of this many sequences."""
 
 
 def make_config(kind: type[Config], session: Session, **settings: Any) -> Config:
     training, hardware = session.spec.training, session.hardware
-    model_config = session.model.config
-    text_config = model_config.get_text_config()
     config = kind(
         output_dir=str(session.folder.root),
         max_steps=session.plan.total_steps,
@@ -54,15 +58,15 @@ def make_config(kind: type[Config], session: Session, **settings: Any) -> Config
         lr_scheduler_type=SCHEDULERS[training.scheduler],
         warmup_steps=training.warmup_steps,
         optim="adamw_torch_fused",
-        weight_decay=0.0,
+        weight_decay=training.weight_decay,
+        # Any number above 0 has the Trainer call `_clip_grad_norm`, and the engine knows the real one.
         max_grad_norm=1.0,
         seed=training.seed,
         use_cpu=hardware.cpu,
-        bf16=hardware.mixed_precision,
+        # The primitive has its own autocast. With this on, TRL would round a QLoRA adapter to bf16.
+        bf16=False,
         # The session turns it on, and may do so between two tries at a step.
         activation_checkpointing=False,
-        # Adapters on a vision tower, or on an expert that no token chose, get no gradient.
-        ddp_find_unused_parameters=text_config is not model_config or hasattr(text_config, "num_experts_per_tok"),
         logging_steps=1,
         logging_nan_inf_filter=False,
         save_strategy="no",
@@ -81,16 +85,25 @@ class Stepwise(Trainer):
 
     def __init__(self, session: Session, args: TrainingArguments, **arguments: Any) -> None:
         self.session = session
+        self._milestones = Milestones(session)
         super().__init__(
             model=session.model,
             args=args,
             processing_class=session.renderer.tokenizer,
             # TRL insists on a dataset, and only looks at its first row.
             train_dataset=Dataset.from_dict({"prompt": [""]}),
-            callbacks=[_Checkpointing(session)],
             **arguments,
         )
         self.remove_callback(PrinterCallback)
+
+    @property
+    def progress(self) -> dict[str, Any]:
+        """Saved in each checkpoint, as JSON."""
+        return self.session.state.method
+
+    def end_early(self, reason: str) -> None:
+        """Make this step the job's last. All ranks must call this together."""
+        self._milestones.end_early(reason)
 
     def plan_step(self, step: int, rows: Sequence[TokenRow]) -> StepWork:
         raise NotImplementedError
@@ -100,6 +113,22 @@ class Stepwise(Trainer):
 
     def get_resumed_dataloader(self, dataloader: DataLoader[Any], num_batches: int) -> DataLoader[Any]:
         return batches(self.session, first_step=num_batches + 1)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+        """In place of accelerate's wrappers. The session has loaded the checkpoint's weights."""
+        engine = self.session.engine
+        put_away(self.model)
+        optimizer = self.create_optimizer()
+        self.model_wrapped = engine.start(self.model, optimizer)
+        schedule = self.create_scheduler(max_steps, optimizer)
+        if resume_from_checkpoint:
+            engine.load_optimizer(Path(resume_from_checkpoint))
+            schedule.load_state_dict(torch.load(Path(resume_from_checkpoint, SCHEDULER_NAME), weights_only=True))
+        # The Trainer only calls its `step`.
+        self.optimizer = engine  # type: ignore[assignment]
+        if engine.hardware.ranks > 1:
+            self.session.events.info(f"The {engine.hardware.ranks} devices work together through {engine.description}.")
+        return self.model_wrapped, train_dataloader
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         session, step = self.session, inputs["step"]
@@ -126,18 +155,20 @@ class Stepwise(Trainer):
         return loss
 
     def _run_passes(self, model: Any) -> torch.Tensor:
-        work, log_probs = self._work, self.session.log_probs
-        groups = log_probs.passes(work.sequences)
+        work, log_probs, engine = self._work, self.session.log_probs, self.session.engine
+        groups = log_probs.passes(work.sequences, work.together)
         tokens_read = sum(log_probs.tokens_read([work.sequences[index] for index in group]) for group in groups)
         by_rank = self.session.hardware.gather((len(groups), tokens_read))
         self._tokens_read = sum(tokens for _, tokens in by_rank)
         # Sharded engines communicate on every pass, and DDP on the last, so no rank may run fewer than another.
         count = max(1, *(passes for passes, _ in by_rank))
         loss = torch.zeros((), device=self.args.device)
+        model.train()
         for number in range(count):
             inputs = work.inputs_of(groups[number]) if number < len(groups) else work.filler
-            with self.accelerator.no_sync(model) if number < count - 1 else nullcontext():
-                loss += super().training_step(model, inputs, None)
+            with engine.one_pass(last=number == count - 1):
+                engine.backward(part := self.compute_loss(model, inputs))
+            loss += part.detach()
         return loss
 
     def _layout_after(self, error: torch.OutOfMemoryError) -> PassLayout:
@@ -149,20 +180,17 @@ class Stepwise(Trainer):
             raise RestartSmallerError(layout) from error
         return layout
 
-    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return inputs
-
     def _clip_grad_norm(self, model: Any) -> Any:
-        norm = super()._clip_grad_norm(model)
-        self._require_finite("gradient", float(norm))
+        norm = self.session.engine.clip()
+        self._require_finite("gradient", norm)
         return norm
 
     def _require_finite(self, name: str, value: float) -> None:
         if not math.isfinite(value):
             raise UserError(
                 f"The {name} became {value} at step {self.state.global_step + 1}, so training stopped before it could "
-                "spoil the adapter. Lower training.learning_rate or tuning.alpha. If this is step 1, the model's "
-                "own weights are at fault: choose another model.",
+                "spoil the weights. Lower training.learning_rate, or an adapter's tuning.alpha. If this is step 1, "
+                "the model's own weights are at fault: choose another model.",
                 code="not_finite",
             )
 
@@ -191,18 +219,17 @@ class Stepwise(Trainer):
             "saved_share": 1 - self._tokens_read / self._work.tokens,
             "data_wait_share": self._waited / seconds,
         }
-        self.session.events.emit(Step(step=step, metrics=metrics))
+        save, stop = self._milestones.after_step(self.session, step, metrics)
+        self.control.should_save, self.control.should_training_stop = save, stop
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        session, step = self.session, self.state.global_step
         if self.control.should_training_stop:
-            session.events.phase("saving")
-        if session.hardware.rank == 0:
-            write_checkpoint(session.folder.checkpoint(step), self, session.task, session.layout)
-        session.events.emit(CheckpointSaved(step=step))
+            self.session.events.phase("saving")
+        write_checkpoint(self.session, self)
+        self._milestones.saved(self.state.global_step)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """The session has loaded the adapter already."""
+        """The session has loaded the weights already."""
 
     def _send_telemetry(self) -> None:
         """Tuneyard reports to nobody."""
@@ -219,25 +246,3 @@ class _WithoutCollectives:
         return tensor
 
     gather_for_metrics = reduce = gather
-
-
-class _Checkpointing(TrainerCallback):
-    """Decides after each step whether to save and whether to stop, the same way on every rank."""
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._saved_at = time.monotonic()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if every := self._session.spec.training.save_steps:
-            due = state.global_step % every == 0
-        else:
-            due = time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
-        votes = self._session.hardware.gather((due, self._session.stop.requested))
-        any_due, any_stop = map(any, zip(*votes, strict=True))
-        control.should_training_stop |= any_stop
-        # The last step is saved too, so that a crash in evaluation or upload costs no training.
-        control.should_save = any_due or control.should_training_stop
-
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._saved_at = time.monotonic()

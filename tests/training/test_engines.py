@@ -1,0 +1,142 @@
+"""Each engine on two real processes, against one process with the same batch."""
+
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+from tests.training.architectures import model_folder
+from tests.training.jobs import DENSE_GRPO, ROWS_FOR, Job, relative_error, same_weights
+from tuneyard.spec.events import Evaluated, Scored
+from tuneyard.spec.workfolder import WorkFolder
+
+pytestmark = pytest.mark.slow
+
+CPU = torch.accelerator.device_count() < 2
+ENGINES = {
+    "ddp": ({"strategy": "ddp"}, "DDP."),
+    "zero0": ({"strategy": "zero0"}, "DeepSpeed ZeRO-0."),
+    "zero1": ({"strategy": "zero1"}, "DeepSpeed ZeRO-1."),
+    "zero2": ({"strategy": "zero2"}, "DeepSpeed ZeRO-2."),
+    "zero1-offload": ({"strategy": "zero1", "offload": True}, "DeepSpeed ZeRO-1 with the optimizer offloaded."),
+    "zero2-offload": ({"strategy": "zero2", "offload": True}, "DeepSpeed ZeRO-2 with the optimizer offloaded."),
+    "fsdp2": ({"strategy": "fsdp2"}, "FSDP2 in 3 groups."),
+}
+CASES = [
+    *((engine, "sft", tuning) for engine in ENGINES for tuning in ("lora", "full")),
+    *((engine, *work) for engine in ("ddp", "zero2", "fsdp2") for work in (("dpo", "full"), ("grpo", "lora"))),
+    ("fsdp2", "dpo", "lora"),
+    ("fsdp2", "grpo", "full"),
+    ("ddp", "sft", "qlora"),
+]
+
+
+def create(root, model, method, tuning, **resources):
+    # An epoch ends with a batch of one row, which leaves a rank without work. The budget makes several passes a step.
+    training = {"max_steps": 3, "batch_size": 11, "token_budget": 100, "save_steps": 2, "precision": "fp32"}
+    training |= {"learning_rate": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.5}
+    # Replies end at different lengths, and a group is split between the ranks.
+    grpo = {"grpo": DENSE_GRPO | {"kl_weight": 0.1, "engine": "builtin"}} if method == "grpo" else {}
+    return Job.of(
+        method,
+        root,
+        model,
+        cpu=CPU,
+        resources=resources,
+        tuning={"type": tuning},
+        training=training | ({"batch_size": 3} if grpo else {}),
+        # One rank has more rows to score, and more replies to write, than the other.
+        evaluation_rows=ROWS_FOR[method][:6],
+        evaluation={"steps": 2, "patience": 5, "samples": 1, "sample_tokens": 3},
+        **grpo,
+    )
+
+
+def run_on_two_ranks(jobs):
+    command = ["tests.training.in_turn", *(job.folder.root for job in jobs)]
+    process = jobs[0].start(ranks=2, program=command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    try:
+        output, _ = process.communicate(timeout=500)
+    finally:
+        process.terminate()
+    assert process.returncode == 0, output
+    (jobs[0].folder.root / "output.txt").write_text(output)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """With tied embeddings, which an engine must not untie."""
+    return model_folder("gemma", tmp_path_factory.mktemp("gemma"))
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, model):
+    jobs = {work: create(tmp_path_factory.mktemp("alone"), model, *work) for work in {case[1:] for case in CASES}}
+    assert all(job.run().outcome == "succeeded" for job in jobs.values())
+    return jobs
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory, model):
+    jobs = {
+        case: create(tmp_path_factory.mktemp("-".join(case)), model, *case[1:], **ENGINES[case[0]][0]) for case in CASES
+    }
+    run_on_two_ranks(list(jobs.values()))
+    return jobs
+
+
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory, shared):
+    jobs = {}
+    for case, job in shared.items():
+        root = tmp_path_factory.mktemp("resumed-" + "-".join(case))
+        shutil.copytree(
+            job.folder.root, root, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*-3", "best", "result")
+        )
+        jobs[case] = Job(WorkFolder(root)).resume_from(2, best_step=2)
+    run_on_two_ranks(list(jobs.values()))
+    return jobs
+
+
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+def test_the_engine_asked_for_runs_and_matches_one_process(alone, shared, case):
+    one, two = alone[case[1:]], shared[case]
+
+    assert f"The 2 devices work together through {ENGINES[case[0]][1]}" in two.log()
+    for name in ("loss", "grad_norm", "learning_rate", "tokens"):
+        assert two.metric(name) == pytest.approx(one.metric(name), rel=1e-3, abs=1e-5), name
+    start = one.session().model.state_dict() if case[2] == "full" else {}
+    # Of the change, which is small beside a whole model's weights.
+    changes = [
+        {name: weight - start.get(name, 0 * weight).cpu() for name, weight in job.weights(3).items()}
+        for job in (two, one)
+    ]
+    assert relative_error(*changes) < 2e-3
+    assert [score.value for score in two.events(Scored)] == pytest.approx(
+        [score.value for score in one.events(Scored)], rel=1e-3
+    )
+    [by_one], [by_two] = one.events(Evaluated), two.events(Evaluated)
+    assert (by_two.step, by_two.samples) == (by_one.step, by_one.samples)
+    assert (by_two.base, by_two.tuned) == pytest.approx((by_one.base, by_one.tuned), rel=1e-3)
+
+
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+def test_a_checkpoint_resumes_to_the_same_weights(shared, resumed, case):
+    unbroken, again = shared[case].weights(3), resumed[case].weights(3)
+
+    assert same_weights(again, unbroken) if CPU else relative_error(again, unbroken) < 1e-3
+
+
+@pytest.mark.parametrize("engine", ["zero1", "zero2", "fsdp2"])
+def test_each_rank_holds_half_of_the_optimizers_state(alone, shared, engine):
+    whole = (alone["sft", "full"].folder.checkpoint(3) / "optimizer.pt").stat().st_size
+
+    parts = sorted(shared[engine, "sft", "full"].folder.checkpoint(3).glob("optimizer*"))
+
+    assert [part.name for part in parts] == ["optimizer-1-of-2.pt", "optimizer-2-of-2.pt"]
+    assert all(0.4 < part.stat().st_size / whole < 0.65 for part in parts)
+
+
+def test_no_engine_prints_into_the_jobs_log(shared, resumed):
+    assert [(jobs[CASES[0]].folder.root / "output.txt").read_text() for jobs in (shared, resumed)] == ["", ""]

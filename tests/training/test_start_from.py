@@ -1,0 +1,60 @@
+"""A job that goes on from another job's weights."""
+
+import shutil
+
+import pytest
+
+from tests.training.jobs import CHATS, Job
+from tuneyard.spec.events import Evaluated
+
+SETTINGS = {"evaluation_rows": CHATS[:3], "evaluation": {"samples": 0}, "cpu": True}
+TRAINING = {"max_steps": 2, "learning_rate": 0.005}
+
+
+@pytest.fixture(scope="module")
+def first_jobs(tmp_path_factory, tiny_model):
+    jobs = {
+        kind: Job.of(
+            "sft", tmp_path_factory.mktemp(kind), tiny_model, tuning={"type": kind}, training=TRAINING, **SETTINGS
+        )
+        for kind in ("lora", "full")
+    }
+    assert all(job.run().outcome == "succeeded" for job in jobs.values())
+    return jobs
+
+
+def following(first, job):
+    shutil.copytree(first.folder.checkpoint(2), job.folder.root / "start")
+    return job.change(**{"start_adapter" if first.task.spec.tuning.is_adapter else "base_weights": "start"})
+
+
+@pytest.mark.parametrize("before", ["lora", "full"])
+@pytest.mark.parametrize("after", ["lora", "full"])
+def test_the_base_of_the_second_job_is_the_first_jobs_model(tmp_path, tiny_model, first_jobs, before, after):
+    job = Job.of("sft", tmp_path, tiny_model, tuning={"type": after}, training=TRAINING, **SETTINGS)
+
+    assert following(first_jobs[before], job).run().outcome == "succeeded"
+
+    [first], [second] = first_jobs[before].events(Evaluated), job.events(Evaluated)
+    assert second.base == pytest.approx(first.tuned, rel=1e-4)
+    assert second.tuned < second.base
+
+
+def test_dpo_after_sft_holds_to_the_sft_adapter_also_after_a_resume(tmp_path, tiny_model, first_jobs):
+    job = following(
+        first_jobs["lora"], Job.of("dpo", tmp_path, tiny_model, training=TRAINING | {"save_steps": 1}, cpu=True)
+    )
+    job.run()
+    first, second = job.metric("margin")
+
+    job.resume_from(1).run()
+
+    assert abs(first) < 1e-5 < second
+    assert job.metric("margin") == [second]
+
+
+@pytest.mark.parametrize("tuning", [{"rank": 4}, {"target_modules": ["q_proj"]}])
+def test_an_adapter_of_another_shape_is_refused(tmp_path, tiny_model, first_jobs, tuning):
+    job = following(first_jobs["lora"], Job.of("sft", tmp_path, tiny_model, tuning=tuning))
+
+    assert job.run().failure.code == "weights_do_not_fit"

@@ -1,0 +1,98 @@
+"""One device, or DDP: every rank holds everything. The other engines override what they do otherwise."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from tuneyard.training.hardware import Hardware
+
+
+class Engine:
+    shards_weights = False
+
+    def __init__(self, hardware: Hardware, max_grad_norm: float) -> None:
+        self.hardware = hardware
+        self.max_grad_norm = max_grad_norm
+
+    @property
+    def loading_device(self) -> torch.device:
+        return self.hardware.device
+
+    def place(self, model: Any) -> Any:
+        """Takes a model from `loading_device` to where it runs, with its trained weights in fp32."""
+        to_full_precision(model)
+        return model
+
+    def state_bytes(self, trained_bytes: int) -> int:
+        """What training adds on each device: a gradient, AdamW's two moments, and DDP's bucket."""
+        return (3 + (self.hardware.ranks > 1)) * trained_bytes
+
+    def start(self, model: Any, optimizer: torch.optim.Optimizer) -> Any:
+        """Returns the module that training passes must go through."""
+        self._optimizer = optimizer
+        if self.hardware.ranks > 1:
+            text_config = model.config.get_text_config()
+            # A vision tower, or an expert that no token chose, gets no gradient.
+            has_idle_parts = text_config is not model.config or hasattr(text_config, "num_experts_per_tok")
+            # Every rank has read the same files and drawn from the same seed, so there is nothing to broadcast.
+            model = DistributedDataParallel(
+                model, find_unused_parameters=has_idle_parts, init_sync=False, forward_sync_buffers=False
+            )
+        self._module = model
+        return model
+
+    @property
+    def description(self) -> str:
+        """Read from what `start` has built, so that the log cannot name an engine that is not running."""
+        return "DDP" if isinstance(self._module, DistributedDataParallel) else "one device"
+
+    @contextmanager
+    def one_pass(self, *, last: bool) -> Iterator[None]:
+        with nullcontext() if last or self.hardware.ranks == 1 else self._module.no_sync():
+            yield
+
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
+    def clip(self) -> float:
+        """Returns the gradient's norm before clipping. `step` follows only if that is finite."""
+        return float(torch.nn.utils.clip_grad_norm_(self._module.parameters(), self.max_grad_norm or math.inf))
+
+    def step(self) -> None:
+        self._optimizer.step()
+
+    @contextmanager
+    def out_of_step(self, model: Any) -> Iterator[None]:
+        """Inside this, ranks may run different numbers of passes without gradients. All of them must enter it."""
+        yield
+
+    def save_optimizer(self, folder: Path) -> None:
+        if self._splits_optimizer or self.hardware.rank == 0:
+            torch.save(self._optimizer.state_dict(), self.optimizer_file(folder))
+
+    def load_optimizer(self, folder: Path) -> None:
+        self._optimizer.load_state_dict(torch.load(self.optimizer_file(folder), map_location="cpu", weights_only=True))
+
+    def optimizer_file(self, folder: Path) -> Path:
+        part = f"-{self.hardware.rank + 1}-of-{self.hardware.ranks}" if self._splits_optimizer else ""
+        return folder / f"optimizer{part}.pt"
+
+    @property
+    def _splits_optimizer(self) -> bool:
+        return self.shards_weights
+
+    def finish(self) -> None:
+        """Free the optimizer's state, which makes room for the base model beside the tuned one."""
+        self._optimizer.state.clear()
+        del self._module, self._optimizer
+
+
+def to_full_precision(module: torch.nn.Module) -> None:
+    for weight in module.parameters():
+        if weight.requires_grad and weight.dtype != torch.float32:
+            weight.data = weight.data.float()

@@ -1,0 +1,85 @@
+"""FSDP2. Each rank holds a slice of every weight, and gathers a layer only while it runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from tuneyard.training.engines.base import Engine, to_full_precision
+from tuneyard.training.hardware import Hardware
+from tuneyard.training.process import StopRequestedError
+
+
+class Fsdp(Engine):
+    shards_weights = True
+
+    def __init__(self, hardware: Hardware, max_grad_norm: float) -> None:
+        super().__init__(hardware, max_grad_norm)
+        self._mesh = init_device_mesh(hardware.device.type, (hardware.ranks,))
+        self._out_of_step = False
+
+    @property
+    def loading_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def place(self, model: Any) -> Any:
+        """A layer at a time, so that no device ever holds the whole model."""
+        policy = MixedPrecisionPolicy(self.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        layer_kinds = model._no_split_modules or ()
+        layers = [module for module in model.modules() if type(module).__name__ in layer_kinds]
+        # Innermost first, which is how FSDP tells one group of weights from another.
+        for module in [*reversed(layers), model]:
+            to_full_precision(module)
+            fully_shard(module, mesh=self._mesh, mp_policy=policy)
+        return model
+
+    def state_bytes(self, trained_bytes: int) -> int:
+        return 3 * trained_bytes // self.hardware.ranks
+
+    def start(self, model: Any, optimizer: torch.optim.Optimizer) -> Any:
+        self._module, self._optimizer = model, optimizer
+        return model
+
+    @property
+    def description(self) -> str:
+        return f"FSDP2 in {sum(isinstance(module, FSDPModule) for module in self._module.modules())} groups"
+
+    @contextmanager
+    def one_pass(self, *, last: bool) -> Iterator[None]:
+        """Gradients are reduced after every pass. Putting that off would keep all of them whole on every device."""
+        yield
+
+    @contextmanager
+    def out_of_step(self, model: Any) -> Iterator[None]:
+        """A forward pass needs every rank's slices. So ranks vote before each, and one that is done runs empty ones."""
+        if self._out_of_step:
+            yield
+            return
+
+        def vote(*_: object) -> None:
+            self._anyone(working=True)
+
+        self._out_of_step, stop = True, None
+        try:
+            with model.register_forward_pre_hook(vote, prepend=True):
+                yield
+        except StopRequestedError as error:
+            # Any other error may have come in the middle of a pass, after which the ranks cannot meet again.
+            stop = error
+        finally:
+            self._out_of_step = False
+        while self._anyone(working=False):
+            with torch.no_grad(), self.hardware.autocast():
+                model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.hardware.device), use_cache=False)
+        model.reshard()
+        if stop:
+            raise stop
+
+    def _anyone(self, *, working: bool) -> bool:
+        votes = torch.tensor([int(working)], device=self.hardware.device)
+        dist.all_reduce(votes)
+        return bool(votes)

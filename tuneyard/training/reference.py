@@ -1,0 +1,75 @@
+"""The model as the job started with it: what DPO and GRPO's KL term hold to, and what the verdict compares with."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+from tuneyard.data.render import TokenSequence
+from tuneyard.spec.workfolder import TrainerTask, WorkFolder
+from tuneyard.training.engines.base import Engine
+from tuneyard.training.logprobs import LogProbs
+from tuneyard.training.model import load_start
+from tuneyard.training.weights import own_slice, trained_weights
+
+
+class Reference:
+    """Make it before any checkpoint is read."""
+
+    def __init__(self, task: TrainerTask, folder: WorkFolder, engine: Engine, model: Any, scoring: LogProbs) -> None:
+        self.scoring = scoring
+        self._task, self._folder, self._engine, self._model = task, folder, engine, model
+        self._first_adapter: list[torch.Tensor] = []
+        if task.spec.tuning.is_adapter and task.start_adapter:
+            self._first_adapter = [slice_.clone() for slice_ in self._trained_slices()]
+
+    def load(self) -> None:
+        """Take the memory that it needs now, and not at its first use."""
+        with self.model():
+            pass
+
+    @contextmanager
+    def model(self) -> Iterator[Any]:
+        """With an adapter this is the training model itself, changed for the while. All ranks must enter together."""
+        if not self._task.spec.tuning.is_adapter:
+            yield self._frozen_copy
+            return
+        switch = self._swap_adapters if self._first_adapter else self._toggle_adapter
+        was_training = self._model.training
+        switch()
+        try:
+            yield self._model.eval()
+        finally:
+            switch()
+            self._model.train(was_training)
+
+    def log_probs(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[torch.Tensor]:
+        with self.model() as model, self._engine.out_of_step(model):
+            return self.scoring.each(model, sequences, temperature)
+
+    @cached_property
+    def _frozen_copy(self) -> Any:
+        model = load_start(self._task, self._folder, self._engine, self._engine.hardware.dtype).requires_grad_(False)
+        # Autocast rounds only the linear layers of the training model. Like it, so that the two start out equal.
+        for module in model.modules():
+            for weight in [] if isinstance(module, torch.nn.Linear) else module.parameters(recurse=False):
+                weight.data = weight.data.float()
+        return self._engine.place(model).eval()
+
+    def _toggle_adapter(self) -> None:
+        # PEFT's own switch also freezes the weights, and FSDP would take that to be for good.
+        for layer in self._model.modules():
+            if isinstance(layer, BaseTunerLayer):
+                layer._disable_adapters = not layer._disable_adapters
+
+    def _swap_adapters(self) -> None:
+        for live, aside in zip(self._trained_slices(), self._first_adapter, strict=True):
+            held = live.clone()
+            live.copy_(aside)
+            aside.copy_(held)
+
+    def _trained_slices(self) -> list[torch.Tensor]:
+        return [own_slice(weight.detach()) for weight in trained_weights(self._model).values()]

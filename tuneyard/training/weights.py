@@ -1,0 +1,128 @@
+"""Reading and writing what a job trains: an adapter as PEFT stores it, or a model as transformers does."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import AutoModelForCausalLM
+
+from tuneyard.spec.errors import TuneyardError, UserError
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+SHARD_SIZE = "5GB"
+
+
+def read_model(path: Path, **settings: Any) -> Any:
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            path,
+            use_safetensors=True,
+            trust_remote_code=False,
+            local_files_only=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **settings,
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).partition("\n")[0].rstrip(". ")
+        raise UserError(
+            f"The model could not be loaded: {reason}. Choose a causal language model that transformers supports "
+            "without custom code, with its weights in safetensors.",
+            code="model_unusable",
+        ) from error
+    model, loading = loaded
+    # transformers fills these with random numbers and carries on.
+    if missing := sorted({*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}):
+        raise UserError(
+            f"The model's files lack {len(missing)} of its weights, such as {missing[0]}. "
+            "Choose a complete causal language model.",
+            code="model_unusable",
+        )
+    return model
+
+
+def put_away(model: Any) -> None:
+    """Under FSDP, a pass without gradients leaves gathered copies in the place of some of this rank's slices."""
+    if isinstance(model, FSDPModule):
+        model.reshard()
+
+
+def trained_weights(model: Any) -> dict[str, torch.nn.Parameter]:
+    """By the names that they are stored under. With FSDP they are this rank's slices."""
+    put_away(model)
+    return {
+        name.replace(".default.", ".") if isinstance(model, PeftModel) else name: weight
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
+    }
+
+
+def own_slice(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+@torch.no_grad()
+def gather_weights(model: Any, dtype: torch.dtype, *, keep: bool) -> dict[str, torch.Tensor]:
+    """The trained weights, whole and on the CPU. All ranks must call this, and only one need `keep` them."""
+    gathered = {}
+    for name, weight in trained_weights(model).items():
+        whole = weight.full_tensor() if isinstance(weight, DTensor) else weight
+        if keep:
+            gathered[name] = whole.detach().to("cpu", dtype).contiguous()
+    return gathered
+
+
+def save_adapter(model: Any, weights: dict[str, torch.Tensor], folder: Path, base: str, revision: str | None) -> None:
+    """As PEFT's `save_pretrained`, without its model card, its look-up on the hub, or the worker's cache path."""
+    # Under ZeRO they are views of one buffer, which safetensors refuses.
+    save_file({name: weight.clone() for name, weight in weights.items()}, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    save_adapter_config(model.active_peft_config, folder, base, revision)
+
+
+def save_adapter_config(config: Any, folder: Path, base: str, revision: str | None) -> None:
+    config = copy.copy(config)
+    config.base_model_name_or_path, config.revision, config.inference_mode = base, revision, True
+    # A set's order differs from process to process.
+    if isinstance(config.target_modules, set):
+        config.target_modules = sorted(config.target_modules)
+    config.save_pretrained(str(folder))
+
+
+def save_model(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:
+    buffers = {name: value for name, value in model.state_dict(keep_vars=True).items() if not value.requires_grad}
+    dtype = next(iter(weights.values())).dtype
+    model.save_pretrained(folder, state_dict=buffers | weights, max_shard_size=SHARD_SIZE)
+    # transformers records the type of the weights in memory, and not of those that it wrote.
+    config = copy.deepcopy(model.config)
+    config.dtype = dtype
+    config.save_pretrained(folder)
+
+
+@torch.no_grad()
+def load_weights(model: Any, folder: Path) -> None:
+    """In place, so that an engine's views and slices stay valid."""
+    if isinstance(model, PeftModel):
+        stored = load_file(folder / ADAPTER_WEIGHTS)
+    else:
+        # Only transformers knows how a family's stored names and shapes map to its modules.
+        stored = read_model(folder, dtype="auto").state_dict()
+    weights = trained_weights(model)
+    extra = stored.keys() - weights.keys() if isinstance(model, PeftModel) else set()
+    unlike = {name for name, weight in weights.items() if name not in stored or stored[name].shape != weight.shape}
+    if differing := extra | unlike:
+        raise TuneyardError(
+            f"The weights in {folder.name} do not fit this job's model and tuning settings, at {min(differing)}. "
+            "Give the job the tuning settings that they were trained with.",
+            code="weights_do_not_fit",
+        )
+    for name, weight in weights.items():
+        value = stored[name]
+        if isinstance(weight, DTensor):
+            value = distribute_tensor(value.to(weight.dtype), weight.device_mesh, weight.placements, src_data_rank=None)
+        weight.copy_(value)
