@@ -1,10 +1,6 @@
 # `make .env` writes the secrets; docs/deployment.md has the rest.
 name: tuneyard
 
-# Docker's default profiles forbid the user namespace in which bubblewrap confines Python rewards.
-# With only the first entry the defaults are back, and Python rewards are refused.
-x-sandbox: &allow-sandbox [no-new-privileges=true, seccomp=unconfined, apparmor=unconfined]
-
 x-server: &server
   image: tuneyard-server
   pull_policy: never
@@ -39,7 +35,7 @@ x-worker: &worker
   restart: unless-stopped
   # Not `backend`: a worker cannot reach the database or the server's broker.
   networks: [fleet]
-  security_opt: *allow-sandbox
+  security_opt: [no-new-privileges=true]
   # Ranks exchange tensors through shared memory, and Docker gives 64 MB.
   shm_size: 16gb
   # Longer than TUNEYARD_STOP_SECONDS, in which running jobs save a checkpoint and upload it.
@@ -153,7 +149,7 @@ services:
     <<: *server
     command: [tuneyard, server, --role, web, --host, 0.0.0.0, --port, "8000"]
     ports: ["${TUNEYARD_BIND:-127.0.0.1}:8000:8000"]
-    security_opt: *allow-sandbox
+    security_opt: [no-new-privileges=true]
     healthcheck:
       test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/healthz')"]
       interval: 10s
