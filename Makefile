@@ -34,9 +34,9 @@ test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.accelerator.is_available() else "PyTorch sees no GPU.")'
 	$(PYTHON) -m pytest -p no:django tests/training
 
-# GSM8K=FILE takes that dataset's JSONL in place of generated rows. Each exits with 1 on a missed target.
+# GSM8K=FILE and PAIRS=FILE take real data in place of generated rows. Each exits with 1 on a missed target.
 bench: install
-	$(BIN)/python -m benchmarks.training $(if $(GSM8K),--gsm8k $(GSM8K))
+	$(BIN)/python -m benchmarks.training $(if $(GSM8K),--gsm8k $(GSM8K)) $(if $(PAIRS),--pairs $(PAIRS))
 
 # As test-gpu: the trainer's tests, then the benchmark on random weights. The second model runs whatever the first gave.
 bench-gpu: test-gpu

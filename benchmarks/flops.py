@@ -7,8 +7,8 @@ from benchmarks.workloads import Workload
 
 FORMULA = """\
 FLOPs = computed tokens x (4 x frozen layer weights + 6 x adapter weights) + scored tokens x 4 x head weights;
-GRPO's sampling adds one forward pass, 2 FLOPs a weight. Computed tokens leave out padding and count a shared prefix
-once for us. Attention and recomputation are not counted, so the share of the peak is a lower bound."""
+GRPO's sampling and DPO's reference add one forward pass, 2 FLOPs a weight. Computed tokens leave out padding and count
+a shared prefix once for us. Attention and recomputation are not counted, so the share is a lower bound."""
 
 
 def count_flops(model: Path, workload: Workload, computed_tokens: float, scored_tokens: float) -> float:
@@ -25,5 +25,5 @@ def count_flops(model: Path, workload: Workload, computed_tokens: float, scored_
     adapter = layers * sum(workload.rank * (hidden + widths[name]) for name in workload.target_modules or widths)
     head = hidden * config["vocab_size"]
     training = computed_tokens * (4 * frozen + 6 * adapter) + scored_tokens * 4 * head
-    sampling = computed_tokens * 2 * (frozen + adapter) + scored_tokens * 2 * head
-    return training + sampling if workload.method == "grpo" else training
+    forward = computed_tokens * 2 * (frozen + adapter) + scored_tokens * 2 * head
+    return training if workload.method == "sft" else training + forward

@@ -42,6 +42,33 @@ def problems(gsm8k: Path | None, count: int) -> list[Problem]:
     return list(islice(cycle(found), count))
 
 
+class Preference(NamedTuple):
+    prompt: str
+    chosen: str
+    rejected: str
+
+
+def preferences(file: Path | None, count: int) -> list[Preference]:
+    """The file's first pairs whose replies differ, or generated ones of like lengths that share only their prompt."""
+    if file is None:
+        choose = random.Random(3)
+        return [Preference(*(_words(choose, 6, 22) for _ in range(3))) for _ in range(count)]
+    try:
+        found = [
+            Preference(f"{record['instruction']}\n{record['input']}".strip(), record["chosen"], record["rejected"])
+            for record in json.loads(file.read_bytes())
+        ]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SystemExit(f"{file} is not a JSON list of Alpaca rows with chosen and rejected: {error!r}") from error
+    if not (differing := [pair for pair in found if pair.chosen != pair.rejected]):
+        raise SystemExit(f"{file} has no pair whose replies differ.")
+    return list(islice(cycle(differing), count))
+
+
+def pairs(source: list[Preference], tokenizer: Any = None) -> list[Row]:
+    return [pair._asdict() for pair in source]
+
+
 def describe_source(gsm8k: Path | None) -> str:
     return f"GSM8K rows from {gsm8k.name}" if gsm8k else "generated rows of GSM8K's lengths (no --gsm8k file given)"
 

@@ -20,7 +20,7 @@ from benchmarks.options import make_parser, positive
 from benchmarks.report import Report
 from benchmarks.runner import TrialError, in_fresh_process, make_spec, run_trial, write_data
 from benchmarks.trial import Trial
-from benchmarks.workloads import STOCK_SETTINGS, WORKLOADS
+from benchmarks.workloads import GPU_STOCK, STOCK_SETTINGS, WORKLOADS
 from tuneyard.data.render import Renderer
 
 TOKENIZER_PROBLEMS = 2000
@@ -28,15 +28,14 @@ TOKENIZER_PROBLEMS = 2000
 
 def parse_arguments() -> argparse.Namespace:
     parser = make_parser("training", __doc__)
+    parser.add_argument("--pairs", type=Path, metavar="FILE", help="Alpaca-style preference JSON; default: generated")
     parser.add_argument("--random", choices=models.SHAPES, help="random weights in this shape, in place of --model")
     parser.add_argument(
         "--workloads", nargs="+", choices=[*WORKLOADS, "memory"], help="default: all; spdl-recipe only with --random"
     )
-    parser.add_argument(
-        "--stock", nargs="+", choices=STOCK_SETTINGS, help="default: micro-1 on the CPU; padded, padding-free on a GPU"
-    )
+    parser.add_argument("--stock", nargs="+", choices=STOCK_SETTINGS, help="default: those that may be the fastest")
     parser.add_argument("--steps", type=positive, help="timed steps; default: 1 on the CPU, 20 on a GPU")
-    parser.add_argument("--warmup", type=int, help="untimed steps before them; default: 0 on the CPU, 5 on a GPU")
+    parser.add_argument("--warmup", type=int, help="untimed steps before them; default: 1 on the CPU, 5 on a GPU")
     parser.add_argument("--small-budget", type=positive, default=256, help="tokens a pass, for the second memory row")
     parser.add_argument("--cpu", action="store_true", help="use the CPU even where there is a GPU")
     arguments = parser.parse_args()
@@ -51,8 +50,7 @@ def fill_in_defaults(arguments: argparse.Namespace, cpu: bool) -> None:
     arguments.cpu = cpu
     arguments.steps = arguments.steps or (1 if cpu else 20)
     if arguments.warmup is None:
-        arguments.warmup = 0 if cpu else 5
-    arguments.stock = arguments.stock or (["micro-1"] if cpu else ["padded", "padding-free"])
+        arguments.warmup = 1 if cpu else 5
     usual = [name for name in WORKLOADS if arguments.random or name != "spdl-recipe"]
     arguments.workloads = arguments.workloads or [*usual, "memory"]
 
@@ -75,9 +73,10 @@ def choose_trainers(name: str, arguments: argparse.Namespace) -> list[tuple[str,
             # A larger model's padded batch may not fit without checkpointing.
             chosen += [("spdl_recipe", "plain"), ("spdl_recipe", "checkpointed")]
         else:
-            # TRL's GRPO has no padding-free mode.
+            # Only TRL's SFT has a padding-free mode.
             sft = WORKLOADS[name].method == "sft"
-            chosen += [("stock", key) for key in arguments.stock if sft or not STOCK_SETTINGS[key].padding_free]
+            keys = arguments.stock or (WORKLOADS[name].cpu_stock if arguments.cpu else GPU_STOCK)
+            chosen += [("stock", key) for key in keys if sft or not STOCK_SETTINGS[key].padding_free]
     if name == MEMORY_WORKLOAD and "memory" in arguments.workloads:
         chosen += [("ours", "automatic"), ("stock", "micro-1"), ("ours", "small-budget"), ("stock", "padded")]
     return list(dict.fromkeys(chosen))
@@ -85,7 +84,9 @@ def choose_trainers(name: str, arguments: argparse.Namespace) -> list[tuple[str,
 
 def plan_trials(name: str, arguments: argparse.Namespace, model: Path, scratch: Path) -> list[Trial]:
     workload, steps = WORKLOADS[name], arguments.warmup + arguments.steps
-    problems = rows.problems(arguments.gsm8k, steps * workload.batch_size)
+    count = steps * workload.batch_size
+    is_dpo = workload.method == "dpo"
+    problems = rows.preferences(arguments.pairs, count) if is_dpo else rows.problems(arguments.gsm8k, count)
     spec = make_spec(workload, steps)
     source, tokens = write_data(
         scratch / name, workload.make_rows(problems, Renderer.load(model).tokenizer), model, spec
@@ -135,6 +136,7 @@ def main() -> None:
         matmul_peak_gflops=round(machine["peak_flops"] / 10**9, 1),
         model=f"random {arguments.random}" if arguments.random else str(arguments.model or models.SMOLLM2),
         rows=rows.describe_source(arguments.gsm8k),
+        pairs=arguments.pairs.name if arguments.pairs else "generated",
         steps=f"{arguments.steps} timed, after {arguments.warmup} to warm up",
         repeats=arguments.repeats,
         formula=flops.FORMULA,

@@ -3,9 +3,10 @@
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from benchmarks import rows
+from tuneyard.spec.job import TrainingMethod
 
 GROUP_SIZE = 8
 REPLY_TOKENS = 48
@@ -13,19 +14,22 @@ REPLY_TOKENS = 48
 
 @dataclass(frozen=True)
 class Workload:
-    make_rows: Callable[[list[rows.Problem], Any], list[rows.Row]]
+    make_rows: Callable[[list[Any], Any], list[rows.Row]]
     least_speedup: float
-    method: Literal["sft", "grpo"] = "sft"
+    method: TrainingMethod = "sft"
     batch_size: int = 8
     rank: int = 16
     target_modules: tuple[str, ...] | None = None
     """Default: all linear layers."""
+    cpu_stock: tuple[str, ...] = ("micro-1",)
+    """The fastest stock setting that has been found on a CPU."""
 
 
 WORKLOADS = {
     "sft-gsm8k": Workload(rows.solved_chats, least_speedup=1.3),
     "sft-system-prompt": Workload(rows.tickets, least_speedup=4.5),
     "grpo-gsm8k": Workload(rows.questions, least_speedup=2.5, method="grpo", batch_size=2),
+    "dpo-alpaca": Workload(rows.pairs, least_speedup=1.4, method="dpo"),
     "spdl-recipe": Workload(
         rows.alpaca_length_chats, least_speedup=4, batch_size=32, rank=8, target_modules=("q_proj", "v_proj")
     ),
@@ -39,6 +43,8 @@ class StockSetting:
     micro_batch: int | None = None
     """Default: the whole batch in one pass."""
     padding_free: bool = False
+    rounds_up: bool = False
+    """TRL's default of padding to a multiple of 128, which spares a GPU new attention plans and only slows a CPU."""
     checkpoint_activations: bool = False
     always_bf16: bool = False
     """Otherwise only on an accelerator."""
@@ -51,13 +57,16 @@ STOCK_SETTINGS = {
     "micro-1": StockSetting(micro_batch=1),
     "micro-2": StockSetting(micro_batch=2),
     "micro-4": StockSetting(micro_batch=4),
+    "micro-1-rounded": StockSetting(micro_batch=1, rounds_up=True),
     "padded": StockSetting(),
+    "padded-rounded": StockSetting(rounds_up=True),
     "padding-free": StockSetting(padding_free=True),
     "padding-free-2": StockSetting(padding_free=True, micro_batch=2),
     "micro-1-text": StockSetting(micro_batch=1, renders_text=True),
     "padded-checkpointed": StockSetting(checkpoint_activations=True),
-    "defaults": StockSetting(checkpoint_activations=True, always_bf16=True, renders_text=True),
+    "defaults": StockSetting(rounds_up=True, checkpoint_activations=True, always_bf16=True, renders_text=True),
 }
+GPU_STOCK = ("padded-rounded", "padding-free")
 
 
 def text_reward(reply: str) -> float:

@@ -33,3 +33,16 @@ def labelled_ids(trial: Trial) -> list[dict[str, list[int]]]:
         for row in TokenFile(trial.tokens)
         for one in row.sequences
     ]
+
+
+def pair_ids(trial: Trial) -> list[dict[str, list[int]]]:
+    from tuneyard.data.tokens import TokenFile
+
+    return [
+        {
+            "prompt_ids": chosen.tokens[~chosen.trained].tolist(),
+            "chosen_ids": chosen.tokens[chosen.trained].tolist(),
+            "rejected_ids": rejected.tokens[rejected.trained].tolist(),
+        }
+        for chosen, rejected in (row.sequences for row in TokenFile(trial.tokens))
+    ]

@@ -11,13 +11,14 @@ from unittest.mock import patch
 
 from benchmarks.trial import Outcome, TimedStep, read_trial, write_outcome
 from benchmarks.workloads import text_reward
-from tuneyard.rewards.scorer import Scorer
+from tuneyard.rewards.reply import Reply
+from tuneyard.rewards.scorer import Scorer, Scores
 from tuneyard.spec.events import Event, Step
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 
 
-def score(scorer: Scorer, rows: list[Any], replies: list[str]) -> list[list[float]]:
-    return [[text_reward(reply)] for reply in replies]
+def score(scorer: Scorer, rows: list[Any], replies: list[Reply]) -> list[Scores]:
+    return [Scores(total=(value := text_reward(reply.text)), scores={"math": value}) for reply in replies]
 
 
 def main(root: Path) -> None:

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, TrainerCallback
 
 from benchmarks.device import find_device, peak_memory_bytes, synchronized_clock
 from benchmarks.rows import read_jsonl
-from benchmarks.sides.inputs import labelled_ids, load_base, lora_config
+from benchmarks.sides.inputs import labelled_ids, load_base, lora_config, pair_ids
 from benchmarks.trial import Outcome, TimedStep, Trial, read_trial, write_outcome
 from benchmarks.workloads import STOCK_SETTINGS, StockSetting, text_reward
 
@@ -63,6 +63,7 @@ def shared_arguments(trial: Trial, setting: StockSetting, folder: Path) -> dict[
         "use_cpu": trial.cpu,
         "bf16": setting.always_bf16 or not trial.cpu,
         "activation_checkpointing": setting.checkpoint_activations,
+        "pad_to_multiple_of": "auto" if setting.rounds_up else None,
         "seed": training.seed,
         "logging_steps": 1,
         "save_strategy": "no",
@@ -79,9 +80,9 @@ def sft_trainer(trial: Trial, setting: StockSetting, arguments: dict[str, Any], 
     else:
         rows = labelled_ids(trial)
     if setting.padding_free:
-        # TRL would pad the row for cuDNN, which plans anew for each shape, and count that padding as tokens.
+        # cuDNN plans anew for each shape.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        arguments = arguments | {"padding_free": True, "pad_to_multiple_of": None}
+        arguments = arguments | {"padding_free": True}
     config = SFTConfig(**arguments, max_length=None, train_sampling_strategy="sequential")
     return SFTTrainer(args=on_one_device(config), train_dataset=Dataset.from_list(rows), **parts)
 
@@ -104,6 +105,19 @@ def grpo_trainer(trial: Trial, setting: StockSetting, arguments: dict[str, Any],
     return GRPOTrainer(args=on_one_device(config), train_dataset=prompts, reward_funcs=reward, **parts)
 
 
+def dpo_trainer(trial: Trial, setting: StockSetting, arguments: dict[str, Any], **parts: Any) -> Any:
+    from trl import DPOConfig, DPOTrainer
+
+    class Tokenised(DPOTrainer):
+        """Unlike SFT's, it has no setting for rows that are token ids already."""
+
+        def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
+            return dataset
+
+    config = DPOConfig(**arguments, max_length=None, train_sampling_strategy="sequential")
+    return Tokenised(args=on_one_device(config), train_dataset=Dataset.from_list(pair_ids(trial)), **parts)
+
+
 def on_one_device(config: Any) -> Any:
     """With several GPUs in sight, the Trainer would use them all and multiply the batch."""
     config._n_gpu = min(config.n_gpu, 1)
@@ -111,9 +125,11 @@ def on_one_device(config: Any) -> Any:
 
 
 def main(folder: Path) -> None:
+    # We install DeepSpeed and a TRL user need not, so its slow import is not charged to TRL.
+    sys.modules["deepspeed"] = None
     trial = read_trial(folder)
     setting, device = STOCK_SETTINGS[trial.setting], find_device(trial.cpu)
-    make_trainer = grpo_trainer if trial.spec.grpo else sft_trainer
+    make_trainer = {"sft": sft_trainer, "grpo": grpo_trainer, "dpo": dpo_trainer}[trial.spec.method]
     make_trainer(
         trial,
         setting,
