@@ -1,5 +1,6 @@
 """The pages in Chromium, against `tuneyard up`."""
 
+import json
 import re
 import zipfile
 
@@ -24,7 +25,7 @@ def browser():
 
 @pytest.fixture
 def page(browser, embedded):
-    """Signed in. A script error, or a request to another host, fails the test."""
+    """Signed in. A script or console error, or a request to another host, fails the test."""
     faults = []
     with browser.new_context(base_url=embedded.url) as context:
         page = context.new_page()
@@ -33,6 +34,8 @@ def page(browser, embedded):
         page.on(
             "request", lambda sent: sent.url.startswith((embedded.url, "data:", "blob:")) or faults.append(sent.url)
         )
+        # A request that a test breaks on purpose is logged too.
+        page.on("console", lambda line: line.type != "error" or "net::ERR" in line.text or faults.append(line.text))
         page.on("dialog", lambda dialog: dialog.accept())
         page.goto("/")
         page.get_by_label("Username").fill(embedded.credentials["username"])
@@ -59,13 +62,14 @@ def test_from_signing_in_to_a_downloaded_adapter(page, embedded, tiny_model, tmp
     page.get_by_role("link", name="New job").click()
     page.get_by_label("Job name").fill("Route <b>tickets</b>")
     choose_file(page, "tickets.jsonl", jsonl(chat_rows()))
-    expect(page.locator(".picked")).to_contain_text("24 of 24 rows usable")
+    expect(page.locator("#data")).to_contain_text("24 of 24 rows usable")
     expect(page.locator("#check")).to_contain_text("Training rows")
     page.get_by_text("Hyperparameters").click()
     page.get_by_label("Steps", exact=True).fill("150")
     page.get_by_label("Learning rate").fill("fast")
     page.get_by_role("button", name="Start the job").click()
     expect(page.get_by_label("Learning rate")).to_have_attribute("aria-invalid", "true")
+    expect(page.get_by_label("Learning rate")).to_have_accessible_description("Give a number, such as 0.5 or 1e-4.")
     page.get_by_label("Learning rate").fill("2e-3")
     page.get_by_role("button", name="Start the job").click()
 
@@ -95,11 +99,99 @@ def test_from_signing_in_to_a_downloaded_adapter(page, embedded, tiny_model, tmp
     assert tuned < 0.5 * base
 
 
+def test_only_the_settings_that_apply_are_shown_and_sent(page):
+    page.goto("/jobs/new")
+    page.get_by_role("radio", name="DPO").check()
+    page.get_by_role("button", name="Use the DPO example").click()
+    page.get_by_text("Hyperparameters").click()
+    expect(page.get_by_label("Beta")).to_be_visible()
+    expect(page.get_by_label("LoRA dropout")).to_be_hidden()
+    expect(page.get_by_label("Strategy")).to_be_hidden()
+    page.get_by_label("LoRA rank").fill("4")
+    page.get_by_label("GPUs").fill("2")
+    page.keyboard.press("Tab")
+    expect(page.get_by_label("LoRA alpha")).to_have_attribute("placeholder", "8")
+    page.get_by_label("Strategy").select_option("zero2")
+    page.get_by_label("Offload the optimizer").select_option("true")
+
+    # The rank, the strategy and the offload would each be refused now.
+    page.get_by_label("GPUs").fill("1")
+    with page.expect_response(lambda got: got.url.endswith("preflight") and "=full" in got.request.post_data) as check:
+        page.get_by_role("radio", name="Full").check()
+
+    assert "Training rows" in check.value.text()
+    for label in ("LoRA rank", "Strategy", "Offload the optimizer"):
+        expect(page.get_by_label(label)).to_be_hidden()
+
+
+def test_from_editing_rewards_to_rollouts_a_verdict_and_an_export(page):
+    page.goto("/jobs/new")
+    rows = [{"prompt": f"Say <i>{number}</i>", "answer": str(number)} for number in range(40)]
+    choose_file(page, "numbers.jsonl", jsonl(rows))
+    page.get_by_role("radio", name="GRPO").check()
+    expect(page.locator("#data")).to_contain_text("Ready")
+    for kind in ("contains", "regex"):
+        page.get_by_role("button", name=kind, exact=True).click()
+    regex = page.get_by_role("group", name="regex reward")
+    regex.get_by_label("Name").fill("vowel")
+    regex.get_by_label("Weight").fill("0.5")
+    regex.get_by_label("Pattern").fill("[aeiou")
+    page.get_by_role("group", name="math reward").get_by_role("button", name="Remove").click()
+    page.get_by_text("Try them on a reply").click()
+    page.get_by_label("Row of the data").fill("8")
+    expect(page.locator("#trial-row")).to_contain_text("Say <i>7</i>")
+    page.get_by_label("Reply", exact=True).fill("7!")
+    page.get_by_role("button", name="Try it").click()
+    expect(regex.get_by_label("Pattern")).to_have_accessible_description(re.compile("not a regular expression"))
+    regex.get_by_label("Pattern").fill("[aeiou]")
+    page.get_by_role("button", name="Try it").click()
+    expect(page.locator("#trial-scores tbody tr")).to_have_text(
+        [re.compile(r"contains\s+1\s"), re.compile(r"vowel\s+0\s")]
+    )
+
+    page.get_by_text("Hyperparameters").click()
+    settings = {"Steps": 3, "Batch size": 2, "Group size": 4, "Longest reply, in tokens": 6, "Share held out": 0.1}
+    for label, value in settings.items():
+        page.get_by_label(label, exact=True).fill(str(value))
+    page.get_by_role("button", name="Start the job").click()
+
+    expect(page.locator("#status")).to_have_text("Succeeded")
+    expect(page.locator("#verdict")).to_contain_text("Too few rows for a verdict")
+    expect(page.locator("#verdict")).to_contain_text("On 4 held-out rows, the reward went from")
+    for title in ("Reward: contains", "Reward: vowel", "Groups with signal", "Scorer errors", "CPU, %"):
+        expect(page.get_by_role("img", name=title).locator(".trace").first).to_be_attached()
+    rollouts = page.locator("#rollouts")
+    rollouts.get_by_role("button", name="First").click()
+    expect(rollouts.get_by_label("Step", exact=True)).to_have_value("1")
+    expect(rollouts).to_contain_text("Say <i>")
+    expect(rollouts.locator("article").first.locator(".scores")).to_contain_text(["vowel"] * 4)
+    rollouts.get_by_role("button", name="Later").click()
+    expect(rollouts.get_by_label("Step", exact=True)).not_to_have_value("1")
+    expect(rollouts.get_by_role("button", name="Later")).to_be_focused()
+
+    page.locator("#checkpoints").get_by_role("button", name="Export").first.click()
+    page.get_by_label("Largest file").fill("big")
+    page.get_by_role("button", name="Start the export").click()
+    expect(page.get_by_label("Largest file")).to_be_focused()
+    expect(page.get_by_label("Largest file")).to_have_attribute("aria-invalid", "true")
+    page.get_by_label("Largest file").fill("1")
+    page.get_by_role("button", name="Start the export").click()
+    page.get_by_text("loaded again and checked").click()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="config.json", exact=True).click()
+    assert "model_type" in json.loads(download.value.path().read_text())
+
+    page.get_by_role("link", name="Continue from here").first.click()
+    expect(regex.get_by_label("Pattern")).to_have_value("[aeiou]")
+    expect(page.locator("#start_from :checked")).to_contain_text("Result of tiny on numbers.jsonl")
+    expect(page.locator("#check")).to_contain_text("Training rows")
+
+
 def test_a_bad_file_shows_its_lines_and_can_go_on_without_them(page, embedded):
     jobs_before = embedded.rest.all("jobs")
     page.goto("/jobs/new")
     choose_file(page, "broken.jsonl", jsonl(chat_rows(5)) + b'{"messages": [\n' + jsonl(chat_rows(1)))
-    expect(page.locator(".picked")).to_contain_text("Error, line 6:")
+    expect(page.locator("#data")).to_contain_text("Error, line 6:")
 
     page.get_by_role("button", name="Start the job").click()
     expect(page.locator("#check")).to_contain_text("1 of 7 rows are unusable")
@@ -118,7 +210,7 @@ def test_a_new_storage_an_example_and_a_gpu_type_that_is_offline(page):
     expect(page.locator("[name='resources.storage'] :checked")).to_have_text("experiments")
     page.get_by_role("radio", name="GRPO").check()
     page.get_by_role("button", name="Use the GRPO example").click()
-    expect(page.locator(".picked")).to_contain_text("Ready")
+    expect(page.locator("#data")).to_contain_text("Ready")
     page.get_by_role("radio", name="H100").check()
     expect(page.get_by_text("The job will wait until one is")).to_be_visible()
 

@@ -59,8 +59,9 @@ function tracesOf({ lines, mark, isShare, byTime }, colours) {
 
 function layoutOf({ key, lines, isShare, isRare, byTime, fromZero = true }, colours) {
   const axis = { gridcolor: colours.line, zeroline: false, automargin: true, ticklabelstandoff: 4 };
+  const pointer = { spikethickness: 1, spikedash: "solid", spikecolor: colours.edge };
   const steps = lines[0].x;
-  const byStep = { tickformat: ",d", dtick: steps.at(-1) - steps[0] < 8 ? 1 : undefined };
+  const byStep = { tickformat: ",d", unifiedhovertitle: { text: "Step %{x:,d}" }, dtick: steps.at(-1) - steps[0] < 8 ? 1 : undefined };
   const largest = lines.flatMap(({ y }) => y).reduce((most, value) => Math.max(most, Math.abs(value)), 0);
   const values = {
     exponentformat: largest > 1 ? "SI" : "e",
@@ -73,7 +74,7 @@ function layoutOf({ key, lines, isShare, isRare, byTime, fromZero = true }, colo
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     font: { color: colours.muted, size: 11, family: "system-ui, sans-serif" },
-    xaxis: { ...axis, showgrid: false, ...(byTime ? { type: "date", nticks: 4, tickangle: 0 } : byStep) },
+    xaxis: { ...axis, ...pointer, showgrid: false, ...(byTime ? { type: "date", nticks: 4, tickangle: 0 } : byStep) },
     yaxis: { ...axis, ...values },
     showlegend: false,
     hovermode: "x unified",

@@ -45,7 +45,8 @@ function refresher(id, { milliseconds = 700, isWanted = () => true, then } = {})
 // New steps must not replace the replies that someone is reading.
 function mayReplaceRollouts() {
   const shown = $("#rollouts");
-  if (!shown) return !state.points.length;
+  // The method is not known until the data has been read.
+  if (!shown) return !state.points.length || "signal_share" in state.points[0];
   const { top, bottom } = shown.getBoundingClientRect();
   return "empty" in shown.dataset || !(isReadingRollouts || (bottom > 0 && top < innerHeight));
 }
