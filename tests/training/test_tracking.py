@@ -6,11 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-import wandb
 import yaml
 
 from tests.support.http_server import serving
-from tests.training.jobs import CHATS, Job
+from tests.training.jobs import CHATS, Job, needs
 from tests.training.tracker_logs import of_kind, swanlab_records, wandb_records, wandb_values
 from tuneyard.spec.events import Evaluated, Log, Scored, Step, TrackerStarted
 from tuneyard.training import tracking, tracking_clients
@@ -30,6 +29,10 @@ FIGURES = {
 
 @pytest.fixture
 def logs(tmp_path, monkeypatch):
+    needs("wandb")
+    needs("swanlab")
+    import wandb
+
     logs = tmp_path / "logs"
     logs.mkdir()
     folders = ["WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "SWANLAB_LOG_DIR", "SWANLAB_ROOT"]

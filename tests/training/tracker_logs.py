@@ -3,15 +3,13 @@
 import json
 import struct
 
-from swanlab.proto.swanlab.record.v1.record_pb2 import Record as SwanlabRecord
-from swanlab.sdk.internal.core_python.store import DataStoreReader
-from wandb.proto.wandb_internal_pb2 import Record as WandbRecord
-
 BLOCK_BYTES, HEADER_BYTES = 32_768, 7
 
 
 def wandb_records(folder):
     """A run's file is a LevelDB log: blocks of fragments, each with a checksum, a size and a kind."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
     for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
         data, offset, record = path.read_bytes(), HEADER_BYTES, b""
         while offset + HEADER_BYTES <= len(data):
@@ -22,7 +20,7 @@ def wandb_records(folder):
             offset += HEADER_BYTES + size
             record += data[offset - size : offset]
             if kind in (1, 4):
-                yield WandbRecord.FromString(record)
+                yield Record.FromString(record)
                 record = b""
 
 
@@ -31,10 +29,13 @@ def wandb_values(items):
 
 
 def swanlab_records(folder):
+    from swanlab.proto.swanlab.record.v1.record_pb2 import Record
+    from swanlab.sdk.internal.core_python.store import DataStoreReader
+
     for path in sorted(folder.glob("run-*/*.swanlab"), key=lambda path: path.stat().st_mtime_ns):
         reader = DataStoreReader()
         reader.open(path)
-        yield from map(SwanlabRecord.FromString, reader)
+        yield from map(Record.FromString, reader)
         reader.close()
 
 

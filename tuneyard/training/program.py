@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import Discriminator, Tag, TypeAdapter
 
-from tuneyard.spec.events import Ended, EventBody, Step
+from tuneyard.spec.events import CheckpointSaved, Ended, EventBody, Step
 from tuneyard.spec.export import ExportTask
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 from tuneyard.training.eventlog import EventLog
@@ -60,7 +60,7 @@ class _StepReached:
     step = 0
 
     def listen(self, body: EventBody) -> None:
-        if isinstance(body, Step):
+        if isinstance(body, Step | CheckpointSaved):
             self.step = body.step
 
 

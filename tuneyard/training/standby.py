@@ -7,6 +7,12 @@ import os
 import select
 import sys
 
+# transformers imports a family's code only when one of its models is loaded.
+_USUAL_MODULES = [
+    *(f"{family}.modeling_{family}" for family in ("llama", "qwen2", "qwen3")),
+    *(f"{family}.tokenization_{family}" for family in ("llama", "qwen2", "gpt2")),
+]
+
 
 def stand_by() -> None:
     """Returns once a JSON line of environment variables has come on standard input, and exits if that ends first."""
@@ -14,6 +20,9 @@ def stand_by() -> None:
     with contextlib.suppress(Exception):
         importlib.import_module("tuneyard.training.recipe")
         from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: F401
+
+        for module in _USUAL_MODULES:
+            importlib.import_module(f"transformers.models.{module}")
 
     # With a device open, an idle process would make that GPU look occupied. Our supervisor then starts afresh.
     if _has_opened_a_device() and not select.select([0], [], [], 0)[0]:

@@ -1,6 +1,7 @@
 """The real client against a stand-in on loopback."""
 
 import subprocess
+from hashlib import sha256
 
 import pytest
 from huggingface_hub import constants
@@ -97,6 +98,15 @@ def test_an_outage_is_worth_another_attempt(tmp_path, base, lora, hub, route, an
     assert not hub.repos.get("ada/tutor")
 
 
+def test_another_refusal_is_passed_on_in_the_hubs_words(tmp_path, base, lora, hub):
+    hub.faults["lfs"] = 402, {"X-Error-Message": "Storage limit reached"}, b""
+
+    failure = failure_of(export_job(tmp_path, base, lora, hub={"repo": "ada/tutor"}))
+
+    assert "(HTTP 402: Storage limit reached)" in failure.message
+    assert not failure.retry
+
+
 def test_an_export_that_fails_its_check_never_reaches_the_hub(tmp_path, base, lora, hub, monkeypatch):
     monkeypatch.setattr(build, "write_chat_files", lambda *arguments: None)
 
@@ -105,14 +115,15 @@ def test_an_export_that_fails_its_check_never_reaches_the_hub(tmp_path, base, lo
 
 
 @pytest.mark.slow
-def test_the_program_pushes_though_it_starts_offline(tmp_path, base, lora, hub):
+def test_the_program_pushes_by_xet_though_it_starts_offline(tmp_path, base, lora, hub):
     job = export_job(tmp_path / "export", base, lora, hub={"repo": "ada/tutor", "private": False})
-    environment = {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": "1", "HF_HOME": str(tmp_path / "home")}
+    environment = {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": "0", "HF_HOME": str(tmp_path / "home")}
 
     process = job.start(environment=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     output, _ = process.communicate()
 
     assert (process.returncode, output) == (0, b"")
-    assert hub.repos["ada/tutor"] == files_of(job.folder.result)
+    files = files_of(job.folder.result)
+    assert hub.repos["ada/tutor"] == files | {"model.safetensors": sha256(files["model.safetensors"]).hexdigest()}
     assert hub.private == {"ada/tutor": False}
     assert not holds(tmp_path, WRITE_TOKEN)

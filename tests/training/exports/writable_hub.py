@@ -1,4 +1,4 @@
-"""Enough of the Hugging Face Hub's HTTP API to push to it, with large files going by LFS."""
+"""Enough of the Hugging Face Hub's HTTP API to push to it, with large files going by LFS or by Xet."""
 
 import base64
 import hashlib
@@ -18,6 +18,7 @@ class WritableHub:
         self.commits = 0
         self.faults = {}
         """Answers in place of the usual ones, by a part of the path."""
+        self.xet_bytes = 0
         self._blobs = {}
 
     def __call__(self, method, path, headers, body):
@@ -28,6 +29,8 @@ class WritableHub:
         if path.startswith("/blobs/"):
             self._blobs[hashlib.sha256(body).hexdigest()] = body
             return _json({})
+        if path.startswith("/xet/"):
+            return self._xet(path, body)
         token = headers.get("Authorization", "").removeprefix("Bearer ")
         if token not in ROLES:
             return _json({"error": f"Invalid credentials: {token}"}, 401)
@@ -67,10 +70,18 @@ class WritableHub:
             case "lfs":
                 upload = {"actions": {"upload": {"href": f"{url}/blobs/any"}}}
                 return _json({"objects": [blob | upload for blob in json.loads(body)["objects"]]})
+            case "xet-write-token":
+                return _json({"casUrl": f"{url}/xet", "accessToken": "for-xet", "exp": 2**32})
             case "commit":
                 self._commit(self.repos[repo], map(json.loads, body.splitlines()))
                 return _json({"commitUrl": f"{url}/{repo}/commit/{'1' * 40}", "commitOid": "1" * 40})
         return _json({})
+
+    def _xet(self, path, body):
+        if path.startswith("/xet/v1/xorbs/"):
+            self.xet_bytes += len(body)
+            return _json({"was_inserted": True})
+        return _json({"result": 1}) if path == "/xet/v1/shards" else _json({}, 404)
 
     def _commit(self, files, lines):
         self.commits += 1
@@ -79,7 +90,8 @@ class WritableHub:
                 case {"key": "file", "value": {"path": name, "content": content}}:
                     files[name] = base64.b64decode(content)
                 case {"key": "lfsFile", "value": {"path": name, "oid": oid}}:
-                    files[name] = self._blobs[oid]
+                    # Xet's chunks are not put together again here, so such a file is known by its hash.
+                    files[name] = oid if self.xet_bytes else self._blobs[oid]
                 case {"key": "deletedFile", "value": {"path": name}}:
                     del files[name]
 

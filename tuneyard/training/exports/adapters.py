@@ -10,7 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from tuneyard.spec.errors import UserError
-from tuneyard.training.exports.request import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Request, Source, unusable
+from tuneyard.training.exports.request import ADAPTER_CONFIG, Request, Source, unusable
+from tuneyard.training.weights import ADAPTER_WEIGHTS, save_adapter_config
 
 # With any of these, an adapter's change is more than the product of its two matrices.
 _BEYOND_LORA = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication")
@@ -25,7 +26,7 @@ def attach(model: Any, sources: list[Source]) -> tuple[Any, Layers]:
     """All adapters are active at once, and each one's scaling includes its weight."""
     paths = {module: path for path, module in model.named_modules()}
     weights = {f"source{index}": source.weight for index, source in enumerate(sources)}
-    tuned = None
+    tuned: Any = None
     for name, source in zip(weights, sources, strict=True):
         config = _read_config(source)
         try:
@@ -41,7 +42,6 @@ def attach(model: Any, sources: list[Source]) -> tuple[Any, Layers]:
         for layer in _lora_layers(tuned):
             if name in layer.r and (name in layer.lora_variant or type(layer) not in (Linear, ParamWrapper)):
                 raise unusable(source.name, f"its change to {paths[layer.get_base_layer()]} is not plain LoRA")
-    assert tuned is not None
     tuned.base_model.set_adapter(list(weights), inference_mode=True)
 
     layers: Layers = {}
@@ -77,12 +77,7 @@ def _read_config(source: Source) -> LoraConfig:
 
 def write_adapter(folder: Path, request: Request, layers: Layers) -> None:
     config, tensors = _scaled(request.sources[0]) if len(request.sources) == 1 else _stacked(layers)
-    config.base_model_name_or_path, config.revision = request.model_name, request.model_revision
-    config.inference_mode = True
-    # A set's order differs from process to process.
-    if isinstance(config.target_modules, set):
-        config.target_modules = sorted(config.target_modules)
-    config.save_pretrained(str(folder))
+    save_adapter_config(config, folder, request.model_name, request.model_revision)
     save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
 
 

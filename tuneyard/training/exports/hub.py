@@ -108,11 +108,13 @@ class Repository:
         if status == 401:
             return UserError(f"Hugging Face does not accept your token. {_SAVE_TOKEN}", code="hub_refused")
         said = (refusal.server_message or "").replace(self._token, "[hidden]")[:300].rstrip(". ")
-        return UserError(
-            f"Hugging Face refused the push to {repo} (HTTP {status}{said and ': '}{said}). Check that the "
-            "repository is yours or your organisation's, and that your token may write to it.",
-            code="hub_refused",
+        fix = (
+            "Check that the repository is yours or your organisation's, and that your token may write to it."
+            if status in (403, 404)
+            else "Check the repository's settings and your storage quota, or export without a push."
         )
+        answer = f"HTTP {status}: {said}" if said else f"HTTP {status}"
+        return UserError(f"Hugging Face refused the push to {repo} ({answer}). {fix}", code="hub_refused")
 
 
 def _is_loaded(name: str) -> bool:

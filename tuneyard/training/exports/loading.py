@@ -19,6 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.model import weight_files
+from tuneyard.training.weights import read_model
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -53,22 +54,7 @@ def skeleton(folder: Path) -> Any:
 
 
 def load_whole(folder: Path) -> Any:
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=stored_dtype(folder),
-            use_safetensors=True,
-            trust_remote_code=False,
-            local_files_only=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-    except (OSError, ValueError, SafetensorError) as error:
-        raise _unusable(folder, error) from error
-    model, loading = loaded
-    # transformers fills these with random numbers and carries on.
-    if wrong := sorted([*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])]):
-        raise _unusable(folder, f"{len(wrong)} of its weights, such as {wrong[0]}, are missing or of the wrong shape")
+    model = read_model(folder, dtype=stored_dtype(folder))
     # Constants such as Gemma's embedding scale are rounded to the precision that the model is loaded in.
     for name, buffer in skeleton(folder).named_non_persistent_buffers():
         path, _, attribute = name.rpartition(".")

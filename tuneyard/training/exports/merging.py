@@ -107,7 +107,7 @@ def _write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], sha
         total_bytes += tensor.nbytes
     flush()
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(shards):
         number = f"-{index + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         path = (folder / f"shard-{index}").rename(folder / f"model{number}.safetensors")

@@ -8,7 +8,6 @@ from typing import Literal
 from tuneyard.spec.errors import UserError
 
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 OnProgress = Callable[[float, str], None]
 """Takes the share that is done, and what is being done. It may raise, to stop the work."""

@@ -11,7 +11,8 @@ from transformers.core_model_loading import WeightConverter
 from tuneyard.spec.errors import UnavailableError
 from tuneyard.training.exports.loading import skeleton, stored_dtype
 from tuneyard.training.exports.merging import by_layer
-from tuneyard.training.exports.request import ADAPTER_WEIGHTS, Request
+from tuneyard.training.exports.request import Request
+from tuneyard.training.weights import ADAPTER_WEIGHTS
 
 GIB = 2**30
 _FP32 = torch.float32.itemsize
