@@ -25,7 +25,7 @@ class OfWork(models.Model):
 
     class Meta:
         abstract = True
-        constraints: list[models.BaseConstraint] = [
+        constraints = [
             models.CheckConstraint(
                 condition=Q(job=None, export__isnull=False) | Q(job__isnull=False, export=None),
                 name="one_owner_a_%(class)s",

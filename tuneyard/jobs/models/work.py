@@ -35,7 +35,7 @@ class Work(models.Model):
     stored_spec = models.JSONField()
     model = models.ForeignKey(ModelVersion, models.PROTECT)
     # A fully tuned checkpoint or result whose weights stand in for the model's.
-    base_weights = models.ForeignKey("Checkpoint", models.PROTECT, null=True, related_name="%(class)ss_based_on")
+    base_weights = models.ForeignKey("jobs.Checkpoint", models.PROTECT, null=True, related_name="%(class)ss_based_on")
     region = models.ForeignKey(Region, models.PROTECT)
     storage = models.ForeignKey(Storage, models.PROTECT)
 
