@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo up test test-slow test-all test-gpu bench bench-gpu lint
+.PHONY: install demo up test test-slow test-all gpu-wheels test-gpu bench bench-gpu lint
 
 install: $(INSTALLED)
 
@@ -29,10 +29,28 @@ test-slow: install
 test-all: install
 	$(BIN)/pytest
 
-# For a GPU machine: uses the Python at hand, and needs no Django and no downloads.
+# What the trainer and its tests need beyond a usual PyTorch image, at the pinned versions.
+GPU_PACKAGES := accelerate annotated-types antlr4-python3-runtime datasets dill et-xmlfile httpcore2 httpx2 \
+	huggingface-hub jsonschema jsonschema-specifications kernels latex2sympy2-extended math-verify multiprocess openpyxl \
+	orjson peft pydantic pydantic-core rapidfuzz referencing rpds-py safetensors tokenizers tomlkit transformers trl \
+	truststore typing-extensions typing-inspection
+GPU_PYTHON_VERSION ?= 3.12
+GPU_TESTS ?= -m "not slow" tests/training
+ON_GPU := PYTHONPATH=$(CURDIR)/.whl/site $(PYTHON)
+
+# Run this where there is a network, and take .whl along to a GPU machine that has none. ALSO=bitsandbytes
+# adds 42 MB for the QLoRA tests, which are otherwise skipped there.
+gpu-wheels:
+	rm -rf .whl
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --constraint requirements.txt --dest .whl \
+		--python-version $(GPU_PYTHON_VERSION) $(foreach glibc,2_28 2_27 2_24 2_17,--platform manylinux_$(glibc)_x86_64) \
+		--platform manylinux2014_x86_64 $(GPU_PACKAGES) $(ALSO)
+
+# For a GPU machine: uses the Python at hand, with any wheels in .whl, and needs no Django and no downloads.
 test-gpu:
-	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.accelerator.is_available() else "PyTorch sees no GPU.")'
-	$(PYTHON) -m pytest -p no:django tests/training
+	$(if $(wildcard .whl/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .whl/site .whl/*.whl)
+	$(ON_GPU) -c 'import sys, torch; sys.exit(None if torch.accelerator.is_available() else "PyTorch sees no GPU.")'
+	$(ON_GPU) -m pytest -p no:django $(GPU_TESTS)
 
 # GSM8K=FILE and PAIRS=FILE take real data in place of generated rows. Each exits with 1 on a missed target.
 bench: install
@@ -40,8 +58,8 @@ bench: install
 
 # As test-gpu: the trainer's tests, then the benchmark on random weights. The second model runs whatever the first gave.
 bench-gpu: test-gpu
-	-$(PYTHON) -m benchmarks.training --random llama-3.2-1b --repeats 1
-	$(PYTHON) -m benchmarks.training --random qwen2.5-3b --repeats 1
+	-$(ON_GPU) -m benchmarks.training --random llama-3.2-1b --repeats 1
+	$(ON_GPU) -m benchmarks.training --random qwen2.5-3b --repeats 1
 
 lint: install
 	$(BIN)/ruff check .

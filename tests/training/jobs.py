@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -48,6 +50,12 @@ ROWS_FOR = {"sft": CHATS, "dpo": PAIRS, "grpo": [problem(f"Ticket {number}", "7"
 CHECKPOINTED = PassLayout(token_budget=1024, checkpoint_activations=True)
 
 
+def needs(package):
+    """A GPU machine may lack it. CI may not."""
+    if not find_spec(package) and not os.environ.get("CI"):
+        pytest.skip(f"{package} is not installed")
+
+
 def full_precision():
     """The accelerator if there is one, in fp32, for tests that compare numbers closely."""
     return replace(Hardware.detect(cpu=False), dtype=torch.float32)
@@ -72,6 +80,10 @@ class Job:
         root.mkdir(parents=True, exist_ok=True)
         given = {"model": "acme/tiny", "datasets": ["data"], "evaluation": {"fraction": 0}} | settings
         spec = JobSpec.model_validate(given).resolved(method)
+        if spec.tuning.type == "qlora":
+            needs("bitsandbytes")
+        if (spec.resources.strategy or "").startswith("zero"):
+            needs("deepspeed")
         task = TrainerTask(
             job_id="job-1",
             spec=spec,
