@@ -59,9 +59,10 @@ def page() -> str:
             table("Settings", ["Setting", "Default", "Meaning"], list(settings_rows(schema, schema["$defs"]))),
             table(
                 "Model templates",
-                ["Model", "SFT", "GRPO"],
+                ["Model", "SFT", "GRPO", "DPO"],
                 templates,
-                "The name after the slash is enough. These replace the defaults above. Only SmolLM2 has been run.",
+                "The name after the slash is enough. These replace the defaults above. A batch size is for each GPU,\n"
+                "and a learning rate is for adapters only. Only SmolLM2 has been run.",
             ),
             table(
                 "Built-in datasets",
