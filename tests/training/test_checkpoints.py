@@ -10,7 +10,7 @@ from tuneyard.training.eventlog import EventLog
 CHECKPOINT_FILES = {
     "adapter_config.json",
     "adapter_model.safetensors",
-    "layout.json",
+    "run_state.json",
     "optimizer.pt",
     "scheduler.pt",
     "trainer_state.json",
@@ -88,7 +88,7 @@ def test_a_stopped_job_saves_its_step_and_resumes_bit_identically(
     tmp_path, tiny_model, unbroken, after_event, monkeypatch
 ):
     job = create(tmp_path, tiny_model)
-    after_event(lambda body: isinstance(body, Step) and body.step == 1, lambda _: job.folder.stop_request.touch())
+    after_event(lambda body: isinstance(body, Step) and body.step == 2, lambda _: job.folder.stop_request.touch())
 
     assert job.run() == Ended(outcome="stopped", step=2)
     assert saved_steps(job) == [2]

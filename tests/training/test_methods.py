@@ -83,6 +83,7 @@ def test_a_fully_tuned_model_loads_with_plain_transformers_and_scores_as_the_ver
     [evaluated] = job.events(Evaluated)
     assert (loss(base), loss(job.folder.result)) == pytest.approx((evaluated.base, evaluated.tuned), rel=1e-4)
     assert evaluated.tuned < evaluated.base
+    assert json.loads((job.folder.result / "config.json").read_text())["use_cache"]
     assert GenerationConfig.from_pretrained(job.folder.result).eos_token_id == list(session.renderer.stop_token_ids)
 
 

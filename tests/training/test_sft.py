@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.training.architectures import TOKENIZER, random_model
 from tests.training.jobs import CHATS, CHECKPOINTED, Job, chat, same_weights
 from tuneyard.spec.events import Ended, Evaluated, Log, Phase, Plan, Step
-from tuneyard.training import evaluation
 from tuneyard.training.hardware import Hardware
 from tuneyard.training.packing import Pack
+from tuneyard.training.sampler import Sampler
 from tuneyard.training.samples import Question
 from tuneyard.training.sft import SftTrainer
 
@@ -162,7 +162,7 @@ def test_a_model_that_cannot_be_packed_trains_and_the_log_says_why_it_is_slower(
     assert job.run().outcome == "succeeded"
     assert len(job.events(Evaluated)[0].samples) == 1
     assert job.metric("loss")[-1] < job.metric("loss")[0]
-    assert any("each has its own pass" in log.message for log in job.events(Log))
+    assert any("each has its own row" in log.message for log in job.events(Log))
 
 
 def test_plain_text_is_sampled_from_its_first_half(tmp_path, tiny_model):
@@ -175,10 +175,10 @@ def test_plain_text_is_sampled_from_its_first_half(tmp_path, tiny_model):
 
 
 def test_an_evaluation_that_fails_keeps_the_result(tmp_path, tiny_model, monkeypatch):
-    def run_out_of_memory(*arguments):
+    def run_out_of_memory(*arguments, **settings):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(evaluation, "_replies", run_out_of_memory)
+    monkeypatch.setattr(Sampler, "greedy", run_out_of_memory)
     job = Job.create(tmp_path, tiny_model, CHATS, evaluation_rows=HELD_OUT, training={"max_steps": 1})
 
     assert job.run().outcome == "succeeded"

@@ -106,7 +106,7 @@ def test_sampling_that_runs_out_of_memory_takes_fewer_replies_and_gives_the_same
     monkeypatch.setattr(Sampler, "_generate", limited)
 
     assert tight.run().outcome == "succeeded"
-    assert "now takes 4 replies" in tight.warnings()[1]
+    assert "now takes 4 replies" in tight.warnings()[-1]
     assert (tight.metric("reward"), tight.metric("loss")) == (roomy.metric("reward"), roomy.metric("loss"))
 
 

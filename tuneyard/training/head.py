@@ -41,13 +41,14 @@ class _FrozenHead(torch.autograd.Function):
         for chunk, wanted in zip(hidden.split(rows), targets[:, None].split(rows), strict=True):
             logits = chunk @ weight.T
             torch.log_softmax(logits, dim=1, out=logits)
-            log_probs.append(chosen := logits.gather(1, wanted))
+            chosen = logits.gather(1, wanted)
+            log_probs.append(chosen[:, 0])
             if ctx.needs_input_grad[0]:
                 # The floor keeps out denormal numbers, which slow a CPU's matrix product many times over.
                 directions.append(logits.clamp_(min=-60).exp_().scatter_(1, wanted, chosen.expm1()) @ weight)
         if directions:
             ctx.save_for_backward(torch.cat(directions))
-        return torch.cat(log_probs)[:, 0]
+        return torch.cat(log_probs)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import warnings
 
 import transformers
 
@@ -99,6 +100,7 @@ def _describe(session: Session) -> None:
 
 def _quieten_libraries() -> None:
     """What this process prints becomes the job's log. Their warnings are advice on settings that are ours."""
+    warnings.simplefilter("ignore", FutureWarning)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for name in ("trl", "accelerate"):

@@ -115,8 +115,7 @@ def _fault_of(fast: LogProbs, plain: LogProbs, model: Any, probes: list[TokenSeq
 
     def with_gradient(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         scores.sum().backward()
-        gradients = [own_slice(weight.grad).flatten() for weight in weights if weight.grad is not None]
-        joined = torch.cat([gradient[:_NUMBERS_OF_EACH] for gradient in gradients])
+        joined = torch.cat([_sample_of_gradient(weight) for weight in weights])
         model.zero_grad()
         return scores.detach(), joined
 
@@ -131,6 +130,11 @@ def _fault_of(fast: LogProbs, plain: LogProbs, model: Any, probes: list[TokenSeq
     if _distance(scores, expected) <= ROUNDING[dtype] and gradient_error <= GRADIENT_ROUNDING[dtype]:
         return None
     return f"disagreed with plain attention on this device (gradient error {gradient_error:.1e})"
+
+
+def _sample_of_gradient(weight: torch.Tensor) -> torch.Tensor:
+    sample = own_slice(weight.detach() if weight.grad is None else weight.grad).flatten()[:_NUMBERS_OF_EACH]
+    return torch.zeros_like(sample) if weight.grad is None else sample
 
 
 def _recover(model: Any) -> None:

@@ -101,6 +101,8 @@ def save_model(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> No
     # transformers records the type of the weights in memory, and not of those that it wrote.
     config = copy.deepcopy(model.config)
     config.dtype = dtype
+    # The Trainer turns it off, which would make generation many times slower.
+    config.use_cache = True
     config.save_pretrained(folder)
 
 

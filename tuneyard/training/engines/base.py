@@ -40,9 +40,7 @@ class Engine:
             # A vision tower, or an expert that no token chose, gets no gradient.
             has_idle_parts = text_config is not model.config or hasattr(text_config, "num_experts_per_tok")
             # Every rank has read the same files and drawn from the same seed, so there is nothing to broadcast.
-            model = DistributedDataParallel(
-                model, find_unused_parameters=has_idle_parts, init_sync=False, forward_sync_buffers=False
-            )
+            model = DistributedDataParallel(model, find_unused_parameters=has_idle_parts, init_sync=False)
         self._module = model
         return model
 
