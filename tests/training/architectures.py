@@ -24,6 +24,9 @@ ARCHITECTURES = {
     "gemma2": LLAMA_SIZES | {"head_dim": 8, "final_logit_softcapping": 1.5, "sliding_window": 6},
     "granite": LLAMA_SIZES | {"logits_scaling": 4.0},
     "cohere": LLAMA_SIZES | {"logit_scale": 0.25},
+    # Routed experts in one layer, under the same names as the dense one of the other.
+    "qwen3_moe": LLAMA_SIZES
+    | {"head_dim": 8, "moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2, "mlp_only_layers": [0]},
     # Learned positions.
     "gpt2": SIZES | dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
     # Ignores position_ids.

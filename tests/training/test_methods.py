@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from tests.training.architectures import model_folder
@@ -118,3 +119,29 @@ def test_dpo_trains_a_model_that_cannot_be_packed(tmp_path):
 
     assert "its own row" in job.log()
     assert job.metric("margin")[1] > 0.01
+
+
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+@pytest.mark.parametrize("tuning", [{"dropout": 0.1}, {"target_modules": ["down_proj"]}])
+def test_an_adapter_on_a_mixture_leaves_its_routed_experts_alone(tmp_path, tuning):
+    base = model_folder("qwen3_moe", tmp_path / "base")
+    job = Job.of("sft", tmp_path / "job", base, tuning=tuning, training={"epochs": 2, "learning_rate": 0.01})
+
+    assert job.run().outcome == "succeeded"
+
+    assert job.metric("loss")[-1] < job.metric("loss")[0]
+    assert any("layers.0.mlp.down_proj" in name for name in job.weights())
+    loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), job.folder.result)
+    assert not any("experts" in name and "lora" in name for name, _ in loaded.named_parameters())
+
+
+def test_a_mixture_is_tuned_in_full_and_resumed(tmp_path):
+    base, training = model_folder("qwen3_moe", tmp_path / "base"), {"max_steps": 2, "save_steps": 1}
+    job = Job.of("dpo", tmp_path / "job", base, tuning={"type": "full"}, training=training, cpu=True)
+    job.run()
+    weights = job.weights()
+
+    assert job.resume_from(1).run().outcome == "succeeded"
+
+    assert same_weights(job.weights(), weights)
+    assert weights.keys() == load_file(base / "model.safetensors").keys()

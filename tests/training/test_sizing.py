@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.training.jobs import CHATS, DENSE_GRPO, SEVENS, Job, relative_error
-from tuneyard.spec.events import PassLayout
+from tuneyard.spec.events import Evaluated, PassLayout
 from tuneyard.training import sizing
 from tuneyard.training.failures import RestartSmallerError, explain
 from tuneyard.training.logprobs import LogProbs
@@ -94,6 +94,7 @@ def test_the_layout_follows_the_free_memory(tmp_path, tiny_model, monkeypatch, f
 
 def test_sampling_that_runs_out_of_memory_takes_fewer_replies_and_gives_the_same(tmp_path, tiny_model, monkeypatch):
     settings = {"training": {"max_steps": 1, "batch_size": 2}, "grpo": DENSE_GRPO, "cpu": True}
+    settings["evaluation_rows"] = SEVENS
     roomy, tight = (Job.create(tmp_path / name, tiny_model, SEVENS, method="grpo", **settings) for name in "ab")
     roomy.run()
     generate = Sampler._generate
@@ -108,6 +109,7 @@ def test_sampling_that_runs_out_of_memory_takes_fewer_replies_and_gives_the_same
     assert tight.run().outcome == "succeeded"
     assert "now takes 4 replies" in tight.warnings()[-1]
     assert (tight.metric("reward"), tight.metric("loss")) == (roomy.metric("reward"), roomy.metric("loss"))
+    assert tight.events(Evaluated) == roomy.events(Evaluated) != []
 
 
 def test_a_step_reports_the_share_of_tokens_that_sharing_saved(tmp_path, tiny_model):

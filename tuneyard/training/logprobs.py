@@ -47,10 +47,12 @@ class LogProbs:
     """Whether we apply the output head ourselves: on scored positions only, a chunk at a time."""
     pad_tokens: int = 0
     """The width of every row, with `ROW_EACH`. Without it, a pass holds one sequence, so that nothing is padded."""
+    has_dropout: bool = False
+    """Sequences that shared a node would share its noise, so each is a tree of its own."""
 
     @property
     def shares_prefixes(self) -> bool:
-        return self.packing in _TREE_KERNELS
+        return self.packing in _TREE_KERNELS and not self.has_dropout
 
     def passes(self, sequences: Sequence[TokenSequence], together: int = 1) -> list[list[int]]:
         """The indices of the sequences to score together. Those with nothing to score are in no pass.

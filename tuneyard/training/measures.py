@@ -3,7 +3,6 @@
 import math
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from tuneyard.training.process import StopRequestedError
 from tuneyard.training.rollout_scoring import score_replies
 from tuneyard.training.samples import Question
 from tuneyard.training.session import Session
+from tuneyard.training.weights import evaluating
 
 # An evaluation dataset can be of any size, so it is read a part at a time.
 ROWS_AT_A_TIME = 256
@@ -70,11 +70,11 @@ def measure(
     session: Session, rows: Sequence[TokenRow], *, base: bool = False, answers: int = 0, stoppable: bool = False
 ) -> Measured:
     """All ranks call this together, and each gets every row's score. The first `answers` rows are also answered."""
-    share, was_training = _Share(), session.model.training
+    share = _Share()
     indices = range(session.hardware.rank, len(rows), session.hardware.ranks)
     pause = session.stop.raise_if_requested if stoppable else lambda: None
     try:
-        opened = session.reference.model() if base else nullcontext(session.model.eval())
+        opened = session.reference.model() if base else evaluating(session.model)
         with opened as model, session.engine.out_of_step(model), torch.no_grad():
             measurer = _Measurer(session, model, share.measured, pause)
             for start in range(0, len(indices), ROWS_AT_A_TIME):
@@ -87,7 +87,6 @@ def measure(
             raise
         traceback.print_exc()
         share.problem = explain(error).message
-    session.model.train(was_training)
     return _combine(session.hardware.gather(share))
 
 
@@ -143,5 +142,4 @@ class _Measurer:
 
     def _replies(self, rows: dict[int, TokenRow], max_tokens: int) -> list[list[int]]:
         prompts = [Question.of(row, self.session).tokens for row in rows.values()]
-        sampler = replace(self.session.sampler, model=self.model)
-        return sampler.greedy(prompts, max_tokens, between_tokens=self.pause) if prompts else []
+        return self.session.sampler.greedy(prompts, max_tokens, self.pause, self.model) if prompts else []

@@ -12,7 +12,7 @@ from tuneyard.spec.base import suggest
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.job import Tuning
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
-from tuneyard.training.engines.base import Engine
+from tuneyard.training.engines.base import Engine, has_experts
 from tuneyard.training.logprobs import add_scoring
 from tuneyard.training.lora import fuse_lora
 from tuneyard.training.weights import load_weights, read_model
@@ -28,8 +28,12 @@ def load_model(task: TrainerTask, folder: WorkFolder, engine: Engine) -> Any:
     else:
         base = _load_base(task, folder, engine, engine.hardware.dtype)
         config = _lora_config(base, tuning)
+        targets = config.target_modules
         torch.manual_seed(task.spec.training.seed)
         model = get_peft_model(base, config, autocast_adapter_dtype=True)
+        if isinstance(targets, set):
+            # PEFT shortens a long list to its last names, which on loading could take in the experts after all.
+            config.target_modules = targets
         fuse_lora(model)
         model = engine.place(model)
         if task.start_adapter:
@@ -88,13 +92,16 @@ def _lora_config(base: Any, tuning: Tuning) -> LoraConfig:
     targets = tuning.target_modules
     # PEFT objects only when no name matches, so one misspelt name among several would silently go untrained.
     for name in [] if isinstance(targets, str) else targets:
-        if not any(f".{path}".endswith(f".{name}") for path in layers):
+        if not any(_is_named(path, name) for path in layers):
             known = sorted({path.rpartition(".")[2] for path in layers})
             raise UserError(
                 f"tuning.target_modules names '{name}', which is not a layer of this model that can take an adapter. "
                 + suggest(name, known),
                 code="unknown_target_module",
             )
+    if targets != "auto" and has_experts(base):
+        # PEFT would adapt the routed experts too, and then keeps a whole copy of them for the backward pass.
+        targets = [path for path in layers if targets == "all" or any(_is_named(path, name) for name in targets)]
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=tuning.rank,
@@ -103,3 +110,7 @@ def _lora_config(base: Any, tuning: Tuning) -> LoraConfig:
         target_modules={"all": "all-linear", "auto": None}[targets] if isinstance(targets, str) else targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
     )
+
+
+def _is_named(path: str, name: str) -> bool:
+    return f".{path}".endswith(f".{name}")

@@ -14,7 +14,7 @@ from tuneyard.training.evaluation import give_verdict
 from tuneyard.training.eventlog import EventLog
 from tuneyard.training.grpo import GrpoTrainer
 from tuneyard.training.hardware import Hardware
-from tuneyard.training.logprobs import Packing
+from tuneyard.training.logprobs import LogProbs, Packing
 from tuneyard.training.outputs import write_result
 from tuneyard.training.process import StopRequestedError, StopSwitch
 from tuneyard.training.session import Session
@@ -24,15 +24,6 @@ from tuneyard.training.tracking import tracking
 from tuneyard.training.weights import trained_weights
 
 _TRAINERS = {"sft": SftTrainer, "grpo": GrpoTrainer, "dpo": DpoTrainer}
-_PACKINGS = {
-    Packing.TREE_BY_BLOCK: "Shared prefixes are computed once, with block-sparse attention.",
-    Packing.TREE_BY_BRANCH: "Shared prefixes are computed once.",
-    Packing.UNSHARED: (
-        "Prefixes are not shared: that would not be exact with dropout, or with this model's attention window or "
-        "own attention code. That is slower."
-    ),
-    Packing.ROW_EACH: "This model cannot keep packed sequences apart, so each has its own row. That is slower.",
-}
 
 
 def train(task: TrainerTask, folder: WorkFolder, events: EventLog, stop: StopSwitch) -> None:
@@ -91,11 +82,21 @@ def _describe(session: Session) -> None:
         f"Training {trained:,} of {total:,} parameters on {hardware.ranks} × {hardware.device.type.upper()} in "
         f"{'bf16' if hardware.mixed_precision else 'fp32'}, with {len(session.split.train):,} rows."
     )
-    width = session.log_probs.pad_tokens
-    packing = f"Every row is padded to {width:,} tokens." if width else _PACKINGS[session.log_probs.packing]
-    events.info(f"{packing} {describe_layout(session.layout)}")
+    events.info(f"{_describe_packing(session.log_probs)} {describe_layout(session.layout)}")
     if not session.log_probs.chunked_head:
         events.info("This model's output head is unusual, so it runs whole. That is slower and takes more memory.")
+
+
+def _describe_packing(log_probs: LogProbs) -> str:
+    if log_probs.pad_tokens:
+        return f"Every row is padded to {log_probs.pad_tokens:,} tokens."
+    if log_probs.packing is Packing.ROW_EACH:
+        return "This model cannot keep packed sequences apart, so each has its own row. That is slower."
+    if not log_probs.shares_prefixes:
+        cause = "dropout" if log_probs.has_dropout else "this model's attention window, dropout or own attention code"
+        return f"Prefixes are not shared: that would not be exact with {cause}. That is slower."
+    kernel = ", with block-sparse attention" if log_probs.packing is Packing.TREE_BY_BLOCK else ""
+    return f"Shared prefixes are computed once{kernel}."
 
 
 def _quieten_libraries() -> None:

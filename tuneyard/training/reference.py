@@ -13,7 +13,7 @@ from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 from tuneyard.training.engines.base import Engine
 from tuneyard.training.logprobs import LogProbs
 from tuneyard.training.model import load_start
-from tuneyard.training.weights import own_slice, trained_weights
+from tuneyard.training.weights import evaluating, own_slice, trained_weights
 
 
 class Reference:
@@ -38,13 +38,12 @@ class Reference:
             yield self._frozen_copy
             return
         switch = self._swap_adapters if self._first_adapter else self._toggle_adapter
-        was_training = self._model.training
         switch()
         try:
-            yield self._model.eval()
+            with evaluating(self._model):
+                yield self._model
         finally:
             switch()
-            self._model.train(was_training)
 
     def log_probs(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[torch.Tensor]:
         with self.model() as model, self._engine.out_of_step(model):
@@ -53,10 +52,12 @@ class Reference:
     @cached_property
     def _frozen_copy(self) -> Any:
         model = load_start(self._task, self._folder, self._engine, self._engine.hardware.dtype).requires_grad_(False)
-        # Autocast rounds only the linear layers of the training model. Like it, so that the two start out equal.
+        # Autocast rounds the training model's matrices, but not its embeddings or norms.
+        # The same here, so that the two start out equal.
         for module in model.modules():
-            for weight in [] if isinstance(module, torch.nn.Linear) else module.parameters(recurse=False):
-                weight.data = weight.data.float()
+            for weight in module.parameters(recurse=False):
+                if weight.ndim == 1 or isinstance(module, torch.nn.Embedding):
+                    weight.data = weight.data.float()
         return self._engine.place(model).eval()
 
     def _toggle_adapter(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,26 @@ import torch
 from tuneyard.data.memory import SAMPLING_BATCH
 from tuneyard.training.engines.base import Engine
 from tuneyard.training.repacking import repacked
+from tuneyard.training.sizing import release_memory
+from tuneyard.training.weights import evaluating
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sampler:
     model: Any
     engine: Engine
     stop_token_ids: Collection[int]
     context_tokens: int
+    warn: Callable[[str], None] = lambda message: None
     batch_size: int = SAMPLING_BATCH
+    """Halved for good whenever memory runs out."""
 
     def greedy(
-        self, prompts: Sequence[Sequence[int]], max_tokens: int, between_tokens: Callable[[], None] = lambda: None
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_tokens: int,
+        between_tokens: Callable[[], None] = lambda: None,
+        model: Any = None,
     ) -> list[list[int]]:
         """The likeliest reply to each prompt, with its stop token. `between_tokens` may raise to give up."""
 
@@ -29,25 +38,35 @@ class Sampler:
             between_tokens()
             return logits.argmax(dim=-1)
 
-        return self._generate(prompts, max_tokens, likeliest)
+        return self._fitting(len(prompts), lambda: self._generate(model or self.model, prompts, max_tokens, likeliest))
 
     def sample(
         self, prompts: Sequence[Sequence[int]], seeds: Sequence[Sequence[int]], max_tokens: int, temperature: float
     ) -> list[list[int]]:
         """A random reply to each prompt. It follows from its own seed, whatever its batch or its rank."""
-        streams = [np.random.default_rng(seed) for seed in seeds]
 
-        def draw(logits: torch.Tensor, replies: list[int]) -> torch.Tensor:
-            # In fp32, a running sum near 1 would swallow the many tokens whose probability is under 1e-7.
-            cumulative = torch.softmax(logits.double() / temperature, dim=-1).cumsum(dim=-1)
-            points = cumulative.new_tensor([[streams[reply].random()] for reply in replies])
-            return torch.searchsorted(cumulative, points, right=True)[:, 0].clamp(max=logits.shape[-1] - 1)
+        def from_the_seeds() -> list[list[int]]:
+            streams = [np.random.default_rng(seed) for seed in seeds]
+            return self._generate(self.model, prompts, max_tokens, partial(_draw, streams, temperature))
 
-        return self._generate(prompts, max_tokens, draw)
+        return self._fitting(len(prompts), from_the_seeds)
+
+    def _fitting(self, count: int, generate: Callable[[], list[list[int]]]) -> list[list[int]]:
+        while True:
+            try:
+                return generate()
+            except torch.OutOfMemoryError:
+                # With sharded weights, the other ranks are still waiting in the pass that this one has left.
+                if self.engine.shards_weights or (fewer := min(self.batch_size, count) // 2) == 0:
+                    raise
+            release_memory(self.engine.hardware)
+            self.batch_size = fewer
+            self.warn(f"Sampling ran out of memory, and now takes {fewer} replies at a time.")
 
     @torch.no_grad()
     def _generate(
         self,
+        model: Any,
         prompts: Sequence[Sequence[int]],
         max_tokens: int,
         choose: Callable[[torch.Tensor, list[int]], torch.Tensor],
@@ -55,13 +74,11 @@ class Sampler:
         # A prompt that fills the context still predicts one token, which is never read back.
         limits = [max(1, min(max_tokens, self.context_tokens - len(prompt))) for prompt in prompts]
         replies: list[list[int]] = [[] for _ in prompts]
-        was_training = self.model.training
-        self.model.eval()
         hardware = self.engine.hardware
-        with self.engine.out_of_step(self.model), hardware.autocast(), repacked(self.model, max_tokens):
+        with evaluating(model), self.engine.out_of_step(model), hardware.autocast(), repacked(model, max_tokens):
             for start in range(0, len(prompts), self.batch_size):
                 running = list(range(len(prompts)))[start : start + self.batch_size]
-                batch = _Batch(self.model, [prompts[reply] for reply in running], hardware.device)
+                batch = _Batch(model, [prompts[reply] for reply in running], hardware.device)
                 while running:
                     tokens = choose(batch.logits, running)
                     unfinished = []
@@ -74,8 +91,16 @@ class Sampler:
                         batch.extend(unfinished, tokens)
                 # Free this cache before the next batch builds its own.
                 del batch
-        self.model.train(was_training)
         return replies
+
+
+def _draw(
+    streams: list[np.random.Generator], temperature: float, logits: torch.Tensor, replies: list[int]
+) -> torch.Tensor:
+    # In fp32, a running sum near 1 would swallow the many tokens whose probability is under 1e-7.
+    cumulative = torch.softmax(logits.double() / temperature, dim=-1).cumsum(dim=-1)
+    points = cumulative.new_tensor([[streams[reply].random()] for reply in replies])
+    return torch.searchsorted(cumulative, points, right=True)[:, 0].clamp(max=logits.shape[-1] - 1)
 
 
 class _Batch:

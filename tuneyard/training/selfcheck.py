@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from tuneyard.data.render import TokenSequence
 from tuneyard.training.logprobs import LogProbs, Packing
-from tuneyard.training.weights import own_slice, trained_weights
+from tuneyard.training.weights import gradients_dropped
 
 # Ordinary text: on random tokens, a real model's rounding errors are too large to tell from a fault.
 PROBE_TEXT = (
@@ -20,8 +20,8 @@ PROBE_TEXT = (
 )
 PROBE_TOKENS = 12
 SHARED_TOKENS = 3
-# When every weight is trained, two more copies of all the gradients would not fit.
-_NUMBERS_OF_EACH = 2**18
+# Numbers compared of each weight's gradient.
+_SAMPLE = 2**18
 
 # Mean differences in nats. Passes of one shape run the same kernels, so they must agree more closely.
 ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 0.15}
@@ -37,20 +37,19 @@ def checked(
     warn: Callable[[str], None],
     *,
     try_blocks: bool,
-    may_share: bool = True,
 ) -> LogProbs:
     """`log_probs` with every shortcut that leaves this model's results as they are, on rows up to `longest`."""
     probes = _probes(tokenizer)
-    may_share = may_share and not log_probs.pad_tokens and longest <= _attention_window(model)
+    suits_a_tree = not log_probs.pad_tokens and longest <= _attention_window(model)
     model.eval()
     with torch.no_grad():
         plain = replace(log_probs, chunked_head=False, pad_tokens=0)(model, probes[-1:])
         tree = replace(log_probs, packing=Packing.TREE_BY_BRANCH)
         # Most models pass with both shortcuts at once, which spares a pass.
-        if not (may_share and _tree_is_exact(tree, model, probes, plain)):
+        if not (suits_a_tree and _tree_is_exact(tree, model, probes, plain)):
             chunked_head = _head_agrees(replace(log_probs, pad_tokens=0), model, probes[-1], plain)
             log_probs, tree = (replace(way, chunked_head=chunked_head) for way in (log_probs, tree))
-            if chunked_head or not (may_share and _tree_is_exact(tree, model, probes, plain)):
+            if chunked_head or not (suits_a_tree and _tree_is_exact(tree, model, probes, plain)):
                 unshared = replace(log_probs, packing=Packing.UNSHARED)
                 packs = not log_probs.pad_tokens and _keeps_apart(unshared, model, probes, plain)
                 return unshared if packs else log_probs
@@ -111,30 +110,24 @@ def _keeps_apart(log_probs: LogProbs, model: Any, probes: list[TokenSequence], p
 
 
 def _fault_of(fast: LogProbs, plain: LogProbs, model: Any, probes: list[TokenSequence]) -> str | None:
-    weights = trained_weights(model).values()
+    def run(way: LogProbs) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        samples: dict[str, torch.Tensor] = {}
+        with gradients_dropped(model, lambda name, whole: samples.update({name: whole.flatten()[:_SAMPLE].clone()})):
+            (scores := way(model, probes)).sum().backward()
+        return scores.detach(), samples
 
-    def with_gradient(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        scores.sum().backward()
-        joined = torch.cat([_sample_of_gradient(weight) for weight in weights])
-        model.zero_grad()
-        return scores.detach(), joined
-
-    expected, expected_gradient = with_gradient(plain(model, probes))
+    expected, expected_samples = run(plain)
     try:
-        scores, gradient = with_gradient(fast(model, probes))
+        scores, samples = run(fast)
     except Exception as error:
         _recover(model)
         return f"failed on this device ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
-    dtype = fast.hardware.dtype
+    dtype, expected_gradient = fast.hardware.dtype, torch.cat(list(expected_samples.values()))
+    gradient = torch.cat([samples.get(name, 0 * sample) for name, sample in expected_samples.items()])
     gradient_error = ((gradient - expected_gradient).norm() / expected_gradient.norm()).item()
     if _distance(scores, expected) <= ROUNDING[dtype] and gradient_error <= GRADIENT_ROUNDING[dtype]:
         return None
     return f"disagreed with plain attention on this device (gradient error {gradient_error:.1e})"
-
-
-def _sample_of_gradient(weight: torch.Tensor) -> torch.Tensor:
-    sample = own_slice(weight.detach() if weight.grad is None else weight.grad).flatten()[:_NUMBERS_OF_EACH]
-    return torch.zeros_like(sample) if weight.grad is None else sample
 
 
 def _recover(model: Any) -> None:

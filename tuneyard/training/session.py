@@ -73,13 +73,12 @@ class Session:
         longest_row = max(min(split.train.longest_row + reply_tokens, context_tokens), pad_tokens)
         # Before the checkpoint is read, so that every attempt of a job checks the same weights and decides alike.
         log_probs = checked(
-            LogProbs(hardware, longest_row, pad_tokens=pad_tokens),
+            LogProbs(hardware, longest_row, pad_tokens=pad_tokens, has_dropout=spec.tuning.dropout > 0),
             model,
             renderer.tokenizer,
             max(longest_row, split.evaluation.longest_row),
             events.warning,
             try_blocks=not hardware.cpu,
-            may_share=not spec.tuning.dropout,
         )
         reference = Reference(task, folder, engine, model, log_probs)
         if spec.dpo or (spec.grpo and spec.grpo.kl_weight):
@@ -108,7 +107,7 @@ class Session:
             longest=longest,
             state=state or RunState(layout=layout),
             log_probs=log_probs,
-            sampler=Sampler(model, engine, renderer.stop_token_ids, context_tokens),
+            sampler=Sampler(model, engine, renderer.stop_token_ids, context_tokens, events.warning),
             vllm=vllm,
             scorer=Scorer(spec.grpo.rewards if spec.grpo else []),
         )

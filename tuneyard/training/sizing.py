@@ -16,7 +16,7 @@ from tuneyard.training.engines.base import Engine
 from tuneyard.training.failures import RestartSmallerError
 from tuneyard.training.hardware import Hardware
 from tuneyard.training.logprobs import LogProbs
-from tuneyard.training.weights import own_slice, trained_weights
+from tuneyard.training.weights import gradients_dropped, trained_weights
 
 _PROBE_TOKENS = 16
 # The rest is for the backward pass's own tensors, the head's logits and fragmentation.
@@ -73,16 +73,14 @@ def fit_worst_case(
 ) -> PassLayout:
     """Run a full pass of the longest rows, all trained and with nothing shared, until one fits."""
     model.train()
-    # The pass itself makes the gradients.
-    gradient_bytes = sum(own_slice(weight).nbytes for weight in trained_weights(model).values())
-    room = max(0, _state_bytes(model, engine) - gradient_bytes)
-    optimizer_room = torch.empty(room, dtype=torch.uint8, device=log_probs.hardware.device)
+    optimizer_room = torch.empty(_state_bytes(model, engine), dtype=torch.uint8, device=log_probs.hardware.device)
     while True:
         sized = apply_layout(layout, log_probs, model)
         count = max(1, layout.token_budget // longest) * together
         rows = [_filled(first, longest // together + 1) for first in range(count)]
         try:
-            sized(model, [rows[index] for index in sized.passes(rows, together)[0]]).sum().backward()
+            with gradients_dropped(model):
+                sized(model, [rows[index] for index in sized.passes(rows, together)[0]]).sum().backward()
             break
         except torch.OutOfMemoryError as error:
             if (following := smaller(layout, model, longest)) is None:
@@ -90,8 +88,6 @@ def fit_worst_case(
             if engine.shards_weights:
                 raise RestartSmallerError(following) from error
             layout = following
-        finally:
-            model.zero_grad()
         release_memory(log_probs.hardware)
     del optimizer_room
     return layout

@@ -1,6 +1,9 @@
 """Reading and writing what a job trains: an adapter as PEFT stores it, or a model as transformers does."""
 
 import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +50,15 @@ def read_model(path: Path, **settings: Any) -> Any:
     return model
 
 
+@contextmanager
+def evaluating(model: Any) -> Iterator[Any]:
+    was_training = model.training
+    try:
+        yield model.eval()
+    finally:
+        model.train(was_training)
+
+
 def put_away(model: Any) -> None:
     """Under FSDP, a pass without gradients leaves gathered copies in the place of some of this rank's slices."""
     if isinstance(model, FSDPModule):
@@ -65,6 +77,21 @@ def trained_weights(model: Any) -> dict[str, torch.nn.Parameter]:
 
 def own_slice(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+@contextmanager
+def gradients_dropped(model: Any, look: Callable[[str, torch.Tensor], None] = lambda *_: None) -> Iterator[None]:
+    """For trial passes. Each gradient goes as soon as it is made, since under ZeRO-2 they never fit all at once."""
+
+    def drop(name: str, weight: torch.Tensor) -> None:
+        assert weight.grad is not None
+        look(name, own_slice(weight.grad))
+        weight.grad = None
+
+    with ExitStack() as hooks:
+        for name, weight in trained_weights(model).items():
+            hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(drop, name)))
+        yield
 
 
 @torch.no_grad()

@@ -36,9 +36,8 @@ class Engine:
         """Returns the module that training passes must go through."""
         self._optimizer = optimizer
         if self.hardware.ranks > 1:
-            text_config = model.config.get_text_config()
             # A vision tower, or an expert that no token chose, gets no gradient.
-            has_idle_parts = text_config is not model.config or hasattr(text_config, "num_experts_per_tok")
+            has_idle_parts = model.config.get_text_config() is not model.config or has_experts(model)
             # Every rank has read the same files and drawn from the same seed, so there is nothing to broadcast.
             model = DistributedDataParallel(model, find_unused_parameters=has_idle_parts, init_sync=False)
         self._module = model
@@ -88,6 +87,10 @@ class Engine:
         """Free the optimizer's state, which makes room for the base model beside the tuned one."""
         self._optimizer.state.clear()
         del self._module, self._optimizer
+
+
+def has_experts(model: torch.nn.Module) -> bool:
+    return any(name.endswith(".experts") for name, _ in model.named_modules())
 
 
 def to_full_precision(module: torch.nn.Module) -> None:
