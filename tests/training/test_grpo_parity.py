@@ -35,6 +35,7 @@ class OtherCopy(ScriptedSampler):
 
 def stock_step(folder, model, loss="dapo", kl_weight=0, other_copy=False):
     settings = {"loss_type": loss, "beta": kl_weight, "temperature": TEMPERATURE, "max_completion_length": LONGEST}
+    settings["vllm_importance_sampling_mode"] = "token_truncate"
     stock = GRPOTrainer(
         stock_model(model),
         lambda completions, **_: [float(reply[0]["content"].endswith("7")) for reply in completions],
@@ -83,6 +84,7 @@ def test_replies_from_another_copy_of_the_model_are_weighted_as_in_stock_trl(tmp
     assert relative_error(expected[1], uncorrected[1]) > 0.1
     gap = logged["sampling/sampling_logp_difference/mean"]
     assert job.metric("sampler_gap") == pytest.approx([gap] * len(BUDGETS), rel=1e-4)
+    assert [f"by {gap:.2f} nats" in warning for warning in job.warnings()] == [True] * len(BUDGETS)
 
 
 @pytest.mark.slow

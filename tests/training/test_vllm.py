@@ -1,5 +1,6 @@
 """Choosing vLLM runs anywhere. Sampling with it needs vLLM installed, and is left to `make test-gpu`."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -73,6 +74,47 @@ def test_where_vllm_cannot_be_used_the_default_says_why_and_asking_for_it_fails(
     assert reason in loaded[0].events(Log)[-1].message
     with pytest.raises(UserError, match=reason):
         start_as_on_two_gpus(loaded, "vllm", **settings)
+
+
+class Unsynced:
+    """Stands for a vLLM whose weights are not the trained model's."""
+
+    closed = False
+
+    def __init__(self, *arguments, **settings):
+        pass
+
+    def sample(self, prompts, *settings):
+        return [[1, 2]] * len(prompts), [[-0.1, -0.1]] * len(prompts)
+
+    def close(self):
+        Unsynced.closed = True
+
+
+def unsupported(*arguments, **settings):
+    raise ValueError("Model architectures ['Acme'] are not supported.\nMany more lines")
+
+
+@pytest.mark.parametrize(
+    ("sampler", "reason"),
+    [
+        (Unsynced, "log-probabilities differ"),
+        (unsupported, "(ValueError: Model architectures ['Acme'] are not supported)"),
+    ],
+)
+def test_a_vllm_that_fails_or_disagrees_with_the_model_is_not_used(loaded, monkeypatch, sampler, reason):
+    _, session = loaded
+    monkeypatch.setattr(vllm_choice, "is_vllm_available", lambda: True)
+    monkeypatch.setattr(vllm_choice, "spare_bytes", lambda model, engine: 64 * GIB)
+    monkeypatch.setattr(vllm_choice, "VllmSampler", sampler)
+    monkeypatch.setattr(Unsynced, "closed", False)
+    task = session.task.model_copy(deep=True)
+    task.spec.grpo.engine = "vllm"
+
+    with pytest.raises(UserError, match=re.escape(reason)):
+        start_vllm(task, session.model, session.renderer, session.log_probs, session.engine, 40, 30, session.events)
+
+    assert Unsynced.closed == (sampler is Unsynced)
 
 
 def test_the_builtin_engine_never_tries_vllm(loaded):

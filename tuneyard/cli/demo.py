@@ -1,9 +1,11 @@
-"""`tuneyard demo`: start the platform, and teach a small model to route support tickets."""
+"""`tuneyard demo`: start the platform, and fine-tune a small model on a bundled example."""
 
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -18,23 +20,56 @@ if TYPE_CHECKING:
     from tuneyard.client.api import Client
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TRAINING = {"max_steps": 18, "batch_size": 3, "learning_rate": 1.5e-3}
 
 _POLL_SECONDS = 1
 _PORTS_TRIED = 20
 
 
-def demo(home: Home = DEFAULT_HOME, port: Port = 8000, devices: Devices = "auto") -> None:
+@dataclass(frozen=True)
+class Lesson:
+    skill: str
+    data: str
+    """Trains on the example `DATA.jsonl`, and is judged on `DATA-test.jsonl`."""
+    metric: str
+    settings: dict[str, Any]
+
+
+LESSONS = {
+    "sft": Lesson(
+        skill="route support tickets",
+        data="support-tickets",
+        metric="loss",
+        settings={
+            "training": {"max_steps": 18, "batch_size": 3, "learning_rate": 1.5e-3},
+            "evaluation": {"sample_tokens": 20},
+        },
+    ),
+    "grpo": Lesson(
+        skill="name a trip's destination",
+        data="destinations",
+        metric="reward",
+        settings={
+            "training": {"max_steps": 20, "batch_size": 4, "learning_rate": 3e-4},
+            "grpo": {"max_completion_tokens": 6, "rewards": [{"type": "exact_match", "input": "{{ reply.text }}"}]},
+        },
+    ),
+}
+
+Method = Annotated[Literal["sft", "grpo"], typer.Argument(help="Which method's example to train.")]
+
+
+def demo(method: Method = "sft", home: Home = DEFAULT_HOME, port: Port = 8000, devices: Devices = "auto") -> None:
     """Start the platform and fine-tune a small model on a bundled example."""
     from tuneyard.client.api import Client
 
+    lesson = LESSONS[method]
     print("Starting Tuneyard…", flush=True)
     with embedded_platform(home, "127.0.0.1", _free_port_from(port), None, devices) as platform:
         announce(platform)
         client = Client(platform.credentials["url"], platform.credentials["api_key"])
-        job = _submit(client)
-        print(f"\nTeaching {MODEL} to route support tickets. Watch at {platform.url}/jobs/{job['id']}", flush=True)
-        if (job := _follow(platform, client, job)) is None:
+        job = _submit(client, method)
+        print(f"\nTeaching {MODEL} to {lesson.skill}. Watch at {platform.url}/jobs/{job['id']}", flush=True)
+        if (job := _follow(platform, client, job, lesson)) is None:
             return
         if job["status"] != "succeeded":
             raise TuneyardError(job["error"]["message"] if job["error"] else f"The job was {job['status']}.")
@@ -54,25 +89,19 @@ def _free_port_from(first: int) -> int:
     return first
 
 
-def _submit(client: "Client") -> Any:
-    train, test = (client.upload(EXAMPLES[name]) for name in ("support-tickets.jsonl", "support-tickets-test.jsonl"))
-    return client.submit(
-        {
-            "name": "Demo: route support tickets",
-            "method": "sft",
-            "model": MODEL,
-            "datasets": [train["id"]],
-            "training": TRAINING,
-            "evaluation": {"dataset": test["id"], "sample_tokens": 20},
-        }
-    )
+def _submit(client: "Client", method: str) -> Any:
+    lesson = LESSONS[method]
+    train, test = (client.upload(EXAMPLES[f"{lesson.data}{ending}.jsonl"]) for ending in ("", "-test"))
+    spec = {"name": f"Demo: {lesson.skill}", "method": method, "model": MODEL, "datasets": [train["id"]]}
+    evaluation = lesson.settings.get("evaluation", {}) | {"dataset": test["id"]}
+    return client.submit(spec | lesson.settings | {"evaluation": evaluation})
 
 
-def _follow(platform: Platform, client: "Client", job: Any) -> Any:
+def _follow(platform: Platform, client: "Client", job: Any, lesson: Lesson) -> Any:
     """The job once it has ended, or None after Ctrl-C."""
     columns = [BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)]
     with Progress(*columns, refresh_per_second=2) as progress:
-        bar, polled_at, said = progress.add_task("", total=TRAINING["max_steps"]), 0.0, ""
+        bar, polled_at, said = progress.add_task("", total=lesson.settings["training"]["max_steps"]), 0.0, ""
         while job["ended_at"] is None:
             if not platform.family.tend():
                 return None
@@ -80,7 +109,8 @@ def _follow(platform: Platform, client: "Client", job: Any) -> Any:
                 job, polled_at = client.job(job["id"]), time.monotonic()
                 doing = job["waiting_reason"] or (job["phase"] or job["status"]).replace("_", " ")
                 if job["phase"] == "training" and job["step"]:
-                    doing = f"step {job['step']} of {job['total_steps']}, loss {job['latest_metrics']['loss']:.2f}"
+                    value = job["latest_metrics"][lesson.metric]
+                    doing = f"step {job['step']} of {job['total_steps']}, {lesson.metric} {value:.2f}"
                 progress.update(bar, completed=job["step"], description=doing)
                 # A bar is only drawn in a terminal.
                 if not progress.console.is_terminal and doing != said:
@@ -92,9 +122,13 @@ def _show_replies(evaluation: Any) -> None:
     if evaluation is None:
         raise TuneyardError("The job succeeded, but comparing the two models failed. Its log says why.")
     console = Console(highlight=False, markup=False, soft_wrap=True)
-    console.print("\nTickets that it was not trained on:")
+    console.print("\nPrompts that it was not trained on:")
     for sample in evaluation["samples"]:
-        console.print(f"\n  Ticket: {sample['prompt']}", style="bold")
+        console.print(f"\n  Prompt: {sample['prompt']}", style="bold")
         console.print(f"  Before: {' '.join(sample['base'].split())}", style="dim")
         console.print(f"  After:  {' '.join(sample['tuned'].split())}", style="green")
-    console.print(f"\nThe loss on them went from {evaluation['base']:.2f} to {evaluation['tuned']:.2f}.")
+    change = f"from {evaluation['base']:.2f} to {evaluation['tuned']:.2f}"
+    console.print(f"\nOn {evaluation['rows']} such prompts, the {evaluation['metric']} went {change}.")
+    if interval := evaluation["interval"]:
+        verdict = evaluation["verdict"].replace("_", " ")
+        console.print(f"Verdict: {verdict}. The change's 95% interval is {interval[0]:+.2f} to {interval[1]:+.2f}.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -20,8 +19,8 @@ from tuneyard.training.rollouts import RolloutLog, has_signal, rollout_metrics
 from tuneyard.training.samples import Question
 from tuneyard.training.session import Session
 from tuneyard.training.signal_check import SignalCheck
-from tuneyard.training.sizing import release_memory
 from tuneyard.training.stepwise import Stepwise, StepWork, make_config
+from tuneyard.training.vllm_sampler import LARGEST_GAP
 
 # Keeps these draws apart from other uses of the job's seed.
 SAMPLING_STREAM = 3
@@ -50,11 +49,14 @@ class GrpoTrainer(Stepwise, GRPOTrainer):
             # See `_loss_settings`.
             beta=0.0,
             use_vllm=False,
+            # TRL's default takes one ratio for a whole reply, where rounding compounds until a long one has no weight.
+            vllm_importance_sampling_mode="token_truncate",
             pad_to_multiple_of=None,
         )
         super().__init__(session, config, reward_funcs=_given_rewards)
         self._rollout_log = RolloutLog(session.events, session.plan.total_steps)
         self._signal_check = SignalCheck(grpo, session.events, session.plan.total_steps)
+        self._warned_of_gap = False
 
     def plan_step(self, step: int, rows: Sequence[TokenRow]) -> StepWork:
         session, grpo = self.session, self.session.grpo
@@ -114,6 +116,12 @@ class GrpoTrainer(Stepwise, GRPOTrainer):
             if parts := [part for sums in by_rank for part in sums[name].values()]:
                 total, tokens = map(sum, zip(*parts, strict=True))
                 self._step_metrics[name] = total / tokens
+        if (gap := self._step_metrics.get("sampler_gap", 0)) > LARGEST_GAP and not self._warned_of_gap:
+            self._warned_of_gap = True
+            self.session.events.warning(
+                f"At step {inputs['step']}, vLLM's log-probabilities differ from the trained model's by {gap:.2f} nats "
+                "a token, so it may lack the new weights. If sampler_gap stays high, set grpo.engine: builtin."
+            )
         return loss
 
     def compute_loss(
@@ -145,18 +153,7 @@ class GrpoTrainer(Stepwise, GRPOTrainer):
         settings = self.session.grpo.max_completion_tokens, self.session.grpo.temperature
         if self.session.vllm:
             return self.session.vllm.sample(prompts, seeds, *settings)
-        while True:
-            sampler = self.session.sampler
-            try:
-                return sampler.sample(prompts, seeds, *settings), None
-            except torch.OutOfMemoryError:
-                if (fewer := min(sampler.batch_size, len(prompts)) // 2) == 0:
-                    raise
-            # Each reply follows from its own seed, so the same ones come out.
-            release_memory(self.session.hardware)
-            self.session.model.train()
-            self.session = replace(self.session, sampler=replace(sampler, batch_size=fewer))
-            self.session.events.warning(f"Sampling ran out of memory, and now takes {fewer} replies at a time.")
+        return self.session.sampler.sample(prompts, seeds, *settings), None
 
     def _gather_groups(self, rows: Sequence[TokenRow], own: list[RolloutReply]) -> list[RolloutGroup]:
         """The whole step, the same on every rank. A group can be split between two of them."""

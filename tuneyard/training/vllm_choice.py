@@ -1,7 +1,6 @@
 """Whether a GRPO job samples with vLLM, and with how much of the device's memory."""
 
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,15 +11,16 @@ from trl.import_utils import is_vllm_available
 
 from tuneyard.data.render import Renderer, TokenSequence
 from tuneyard.spec.errors import UserError
-from tuneyard.spec.job import Grpo
+from tuneyard.spec.job import JobSpec
 from tuneyard.spec.vllm import obstacle_to_vllm
 from tuneyard.spec.workfolder import TrainerTask
 from tuneyard.training.engines.base import Engine
 from tuneyard.training.eventlog import EventLog
+from tuneyard.training.hardware import Hardware
 from tuneyard.training.logprobs import LogProbs
-from tuneyard.training.selfcheck import PROBE_TEXT, ROUNDING
+from tuneyard.training.selfcheck import PROBE_TEXT
 from tuneyard.training.sizing import release_memory, spare_bytes
-from tuneyard.training.vllm_sampler import VllmSampler
+from tuneyard.training.vllm_sampler import LARGEST_GAP, VllmSampler
 
 GIB = 2**30
 MOST_REPLIES = 256
@@ -51,6 +51,10 @@ class Needs:
         return self.weights + _WORKING_BYTES + min(half, self.replies * self.reply + _LEAST_CACHE)
 
 
+class _UnusableError(Exception):
+    """Its text is a clause that says why."""
+
+
 def start_vllm(
     task: TrainerTask,
     model: Any,
@@ -65,19 +69,45 @@ def start_vllm(
     grpo, hardware = task.spec.grpo, log_probs.hardware
     if grpo is None or grpo.engine == "builtin" or (grpo.engine is None and hardware.cpu):
         return None
-    if reason := obstacle_to_vllm(task.spec, (hardware.ranks > 1 and task.spec.resources.strategy) or "ddp"):
-        return _do_without(grpo, reason, events.info)
-    if longest_prompt >= longest:
-        return _do_without(grpo, "a prompt fills the model's whole context", events.info)
-    if not is_vllm_available():
-        return _do_without(grpo, "this worker lacks it (install tuneyard[vllm])", events.info)
-
     replies = min(MOST_REPLIES, max(1, task.spec.training.batch_size * grpo.group_size // hardware.ranks))
-    free = min(hardware.gather(spare_bytes(model, engine)))
-    if (reserved := _needs(model, longest, replies).reservation(free)) is None:
-        reason = f"the {max(free, 0) / GIB:.1f} GiB that are free cannot hold a second copy of the model and its cache"
-        return _do_without(grpo, reason, events.info)
+    # Settings that rule it out are worth a note. A failure is worth a warning.
+    say = events.info
+    try:
+        _require_suitable(task.spec, hardware, room_to_reply=longest > longest_prompt)
+        reserved = _reservation(_needs(model, longest, replies), min(hardware.gather(spare_bytes(model, engine))))
+        say = events.warning
+        sampler = _started(task, model, renderer, log_probs, longest, replies, reserved)
+    except _UnusableError as reason:
+        if grpo.engine == "vllm":
+            message = f"grpo.engine asks for vLLM, but {reason}. Change that, or leave grpo.engine out."
+            raise UserError(message, code="vllm_unusable") from None
+        say(f"vLLM is not used, since {reason}. The built-in sampler takes its place, and is slower on long replies.")
+        return None
+    events.info(f"vLLM samples the replies, {replies} at a time, in {reserved / GIB:.1f} GiB of each device's memory.")
+    return sampler
 
+
+def _require_suitable(spec: JobSpec, hardware: Hardware, room_to_reply: bool) -> None:
+    if obstacle := obstacle_to_vllm(spec, (hardware.ranks > 1 and spec.resources.strategy) or "ddp"):
+        raise _UnusableError(obstacle)
+    if not room_to_reply:
+        raise _UnusableError("a prompt fills the model's whole context")
+    if not is_vllm_available():
+        raise _UnusableError("this worker lacks it (install tuneyard[vllm])")
+
+
+def _reservation(needs: Needs, free: int) -> int:
+    if (reserved := needs.reservation(free)) is None:
+        raise _UnusableError(
+            f"the {max(free, 0) / GIB:.1f} GiB that are free cannot hold a second copy of the model and its cache"
+        )
+    return reserved
+
+
+def _started(
+    task: TrainerTask, model: Any, renderer: Renderer, log_probs: LogProbs, longest: int, replies: int, reserved: int
+) -> VllmSampler:
+    hardware = log_probs.hardware
     total = psutil.virtual_memory().total if hardware.cpu else torch.accelerator.get_memory_info()[1]
     sampler = None
     try:
@@ -96,21 +126,13 @@ def start_vllm(
         traceback.print_exc()
         summary = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(". ")[:300]
         fault = f"it failed to start ({summary})"
-    if fault := next(filter(None, hardware.gather(fault)), None):
-        if sampler:
-            sampler.close()
-        release_memory(hardware)
-        return _do_without(grpo, fault, events.warning)
-    events.info(f"vLLM samples the replies, {replies} at a time, in {reserved / GIB:.1f} GiB of each device's memory.")
-    return sampler
-
-
-def _do_without(grpo: Grpo, reason: str, say: Callable[[str], None]) -> None:
-    if grpo.engine == "vllm":
-        raise UserError(
-            f"grpo.engine asks for vLLM, but {reason}. Change that, or leave grpo.engine out.", code="vllm_unusable"
-        )
-    say(f"vLLM is not used, since {reason}. The built-in sampler takes its place, and is slower on long replies.")
+    fault = next(filter(None, hardware.gather(fault)), None)
+    if sampler and not fault:
+        return sampler
+    if sampler:
+        sampler.close()
+    release_memory(hardware)
+    raise _UnusableError(fault)
 
 
 def _needs(model: Any, longest: int, replies: int) -> Needs:
@@ -135,6 +157,6 @@ def _disagreement(
         tokens = np.array(prompt + reply)
         ours = log_probs(model, [TokenSequence(tokens, np.arange(len(tokens)) >= len(prompt))])
         gaps += (ours - ours.new_tensor(theirs)).abs().tolist()
-    if (gap := np.mean(gaps)) <= ROUNDING[torch.bfloat16]:
+    if (gap := np.mean(gaps)) <= LARGEST_GAP:
         return None
     return f"its log-probabilities differ from the trained model's by {gap:.2f} nats a token"

@@ -22,6 +22,8 @@ ENVIRONMENT = {
     # That sampler is compiled on first use, with a CUDA toolkit that workers need not have.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
+LARGEST_GAP = 0.5
+"""From the trainer's log-probabilities, in nats a token. Rounding a merged adapter to 16 bits can alone make 0.1."""
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
