@@ -69,13 +69,14 @@ def test_a_job_that_stops_early_between_two_logged_steps_ends_at_its_results_ste
     run.report(
         {"type": "plan", "first_step": 1, "total_steps": 10}, {"type": "step", "step": 5, "metrics": {"loss": 1}}
     )
-    assert not ada.job(job_id)["stopped_early"]
+    assert ada.job(job_id)["early_stop_reason"] is None
+    run.report({"type": "early_stop", "reason": "No better."})
 
     run.commit("result", 7)
     run.finish("succeeded")
 
     job = ada.job(job_id)
-    assert (job["status"], job["step"], job["total_steps"], job["stopped_early"]) == ("succeeded", 7, 10, True)
+    assert (job["status"], job["step"], job["early_stop_reason"]) == ("succeeded", 7, "No better.")
 
 
 def test_each_tracker_has_its_link_if_that_is_a_web_address(ada, machine, job_id):

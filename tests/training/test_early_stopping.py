@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tests.training.jobs import CHATS, PAIRS, Job, chat, same_weights
-from tuneyard.spec.events import CheckpointSaved, Ended, Evaluated, Scored
+from tuneyard.spec.events import CheckpointSaved, EarlyStop, Ended, Evaluated, Scored
 from tuneyard.training.eventlog import EventLog
 
 # They start as the training replies do and end otherwise, so their loss falls and then rises.
@@ -47,7 +47,7 @@ def test_the_job_stops_when_its_patience_runs_out_and_its_result_is_the_best_che
     assert stopped.events(CheckpointSaved)[-1] == CheckpointSaved(step=best + 4, best_step=best)
     assert same_weights(stopped.weights(), stopped.weights(best))
     assert not same_weights(stopped.weights(), stopped.weights(best + 4))
-    assert f"has not improved since step {best}" in stopped.log()
+    assert f"has not improved since step {best}" in stopped.events(EarlyStop)[0].reason
 
 
 def test_the_verdict_is_on_the_best_weights_and_on_other_rows_than_picked_them(stopped):
@@ -65,7 +65,7 @@ def test_a_resumed_job_remembers_its_best_and_its_patience(stopped, tmp_path, af
     assert job.run() == Ended(outcome="succeeded", step=best + 4)
 
     assert same_weights(job.weights(), stopped.weights())
-    assert job.events(Evaluated) == stopped.events(Evaluated)
+    assert job.events(Evaluated | EarlyStop) == stopped.events(Evaluated | EarlyStop)
 
 
 def test_a_lost_best_checkpoint_is_reported_and_replaced(stopped, tmp_path):

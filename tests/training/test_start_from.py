@@ -38,6 +38,8 @@ def test_the_base_of_the_second_job_is_the_first_jobs_model(tmp_path, tiny_model
     [first], [second] = first_jobs[before].events(Evaluated), job.events(Evaluated)
     assert second.base == pytest.approx(first.tuned, rel=1e-4)
     assert second.tuned < second.base
+    if (before, after) == ("full", "lora"):
+        assert "export this adapter merged" in (job.folder.result / "adapter_config.json").read_text()
 
 
 def test_dpo_after_sft_holds_to_the_sft_adapter_also_after_a_resume(tmp_path, tiny_model, first_jobs):

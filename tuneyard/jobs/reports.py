@@ -54,6 +54,8 @@ def _apply_to_job(job: Job, received: list[reported.Event]) -> None:
                 job.events.filter(type="score", data__step=body.step).delete()
             case reported.Evaluated():
                 job.evaluation = row.data
+            case reported.EarlyStop():
+                job.early_stop_reason = row.data["reason"]
             case reported.TrackerStarted() if url := _link(body.url):
                 job.tracker_urls[body.tracker] = url
             case reported.Rollouts():
@@ -65,8 +67,8 @@ def _apply_to_job(job: Job, received: list[reported.Event]) -> None:
             case reported.CheckpointSaved() | reported.Ended():
                 continue  # Neither counts until the supervisor has committed or finished.
         rows.append(row)
-    fields = ["phase", "step", "total_steps", "latest_metrics", "seconds_per_step", "evaluation", "tracker_urls"]
-    job.save(update_fields=fields)
+    progress = ["phase", "step", "total_steps", "latest_metrics", "seconds_per_step"]
+    job.save(update_fields=[*progress, "evaluation", "early_stop_reason", "tracker_urls"])
     events.record(job.id, rows)
     machine_samples.record(job, samples)
 
@@ -75,8 +77,8 @@ def _forget_from(job: Job, step: int) -> None:
     """The steps after the checkpoint are about to be run again, and a chart shows each step once."""
     job.events.filter(type__in=["step", "score"], data__step__gte=step).delete()
     job.rollouts.filter(step__gte=step).delete()
-    job.events.filter(type="evaluation").delete()
-    job.evaluation = None
+    job.events.filter(type__in=["evaluation", "early_stop"]).delete()
+    job.evaluation, job.early_stop_reason = None, ""
 
 
 def _note_step(job: Job, step: int, metrics: dict[str, Any]) -> None:

@@ -144,6 +144,13 @@ class Evaluated(Message):
     samples: list[Sample] = []
 
 
+class EarlyStop(Message):
+    """The job will succeed without taking all of its planned steps."""
+
+    type: Literal["early_stop"] = "early_stop"
+    reason: str
+
+
 class TrackerStarted(Message):
     type: Literal["tracker"] = "tracker"
     tracker: Literal["wandb", "swanlab"]
@@ -186,6 +193,7 @@ EventBody = (
     | Machine
     | CheckpointSaved
     | Scored
+    | EarlyStop
     | Evaluated
     | TrackerStarted
     | Progress

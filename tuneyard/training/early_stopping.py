@@ -33,7 +33,7 @@ class Watcher:
         best.evaluations_since += 1
         if best.evaluations_since < patience:
             return None
-        return f"Stopping early: the held-out {session.metric} has not improved since step {best.step}."
+        return f"The held-out {session.metric} has not improved since step {best.step}, whose checkpoint is the result."
 
     def _measure(self, session: Session) -> Measured:
         measured = measure(session, session.split.watched)

@@ -2,7 +2,7 @@
 
 import time
 
-from tuneyard.spec.events import CheckpointSaved, Step
+from tuneyard.spec.events import CheckpointSaved, EarlyStop, Step
 from tuneyard.training.early_stopping import Watcher, hold_best
 from tuneyard.training.session import Session
 
@@ -18,13 +18,14 @@ class Milestones:
         self._saved_at = time.monotonic()
 
     def end_early(self, reason: str) -> None:
-        self._session.state.ended_early = True
+        self._session.state.early_stop_reason = reason
+        self._session.events.emit(EarlyStop(reason=reason))
         self._session.events.info(reason)
 
     def after_step(self, session: Session, step: int, metrics: dict[str, float]) -> tuple[bool, bool]:
         """Whether to save a checkpoint, and whether to stop."""
         training, state = session.spec.training, session.state
-        is_last = step == session.plan.total_steps or state.ended_early
+        is_last = step == session.plan.total_steps or state.early_stop_reason is not None
         every = session.spec.evaluation.steps
         scoring = bool(every and session.split.watched) and (is_last or step % (every or 1) == 0)
         self._report(step, metrics, now=is_last or scoring or step % training.logging_steps == 0)
@@ -36,7 +37,7 @@ class Milestones:
         else:
             due = time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
         any_due, any_stop = map(any, zip(*session.hardware.gather((due, session.stop.requested)), strict=True))
-        stop = any_stop or is_last or state.ended_early
+        stop = any_stop or is_last or state.early_stop_reason is not None
         # The last step is saved too, so that a crash in evaluation or upload costs no training.
         return any_due or stop or (state.best is not None and state.best.step == step), stop
 

@@ -95,7 +95,10 @@ def write_result(session: "Session") -> None:
 def _save_weights(session: "Session", folder: Path, base_name: str, model_dtype: torch.dtype) -> None:
     is_adapter, writes = session.spec.tuning.is_adapter, session.hardware.rank == 0
     weights = gather_weights(session.model, torch.float32 if is_adapter else model_dtype, keep=writes)
-    if writes and is_adapter:
+    if writes and is_adapter and session.task.base_weights:
+        # On the original model it would load without complaint, and answer wrongly.
+        save_adapter(session.model, weights, folder, "a fully tuned model: export this adapter merged", None)
+    elif writes and is_adapter:
         save_adapter(session.model, weights, folder, base_name, session.task.model_revision)
     elif writes:
         session.model.generation_config.eos_token_id = list(session.renderer.stop_token_ids)

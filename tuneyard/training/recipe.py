@@ -6,7 +6,7 @@ import warnings
 
 import transformers
 
-from tuneyard.spec.events import Plan
+from tuneyard.spec.events import EarlyStop, Plan
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 from tuneyard.training.dpo import DpoTrainer
 from tuneyard.training.early_stopping import recover_best, restore_best, score_start
@@ -53,7 +53,9 @@ def _take_steps(session: Session) -> int:
     """Returns the last step."""
     done, total = session.task.resume_step or 0, session.plan.total_steps
     session.events.emit(Plan(first_step=done + 1, total_steps=total))
-    if done >= total or session.state.ended_early:
+    if reason := session.state.early_stop_reason:
+        session.events.emit(EarlyStop(reason=reason))
+    if done >= total or reason:
         return done
     trainer = _TRAINERS[session.spec.method or "sft"](session)
     session.events.phase("training")
@@ -61,7 +63,7 @@ def _take_steps(session: Session) -> int:
         score_start(session)
     trainer.train(resume_from_checkpoint=str(session.folder.checkpoint(done)) if done else None)
     step = trainer.state.global_step
-    if step < total and not session.state.ended_early:
+    if step < total and not session.state.early_stop_reason:
         raise StopRequestedError
     session.engine.finish()
     if session.vllm:

@@ -18,7 +18,7 @@ class Best(Message):
 class RunState(Message):
     version: Literal[1] = 1
     layout: PassLayout
-    ended_early: bool = False
+    early_stop_reason: str | None = None
     best: Best | None = None
     """Only with early stopping."""
     unlogged: dict[str, tuple[float, int]] = {}

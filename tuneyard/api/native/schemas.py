@@ -164,7 +164,8 @@ class Job(FromRow):
     preflight: Preflight | None
     evaluation: Evaluated | None
     """The verdict."""
-    stopped_early: bool
+    early_stop_reason: str | None
+    """Why it ended before `total_steps`: its held-out score stopped improving, or GRPO's signal ran out."""
     start_checkpoint: str | None
     """What `start_from` was pinned to."""
     tracker_urls: dict[str, str]
@@ -185,7 +186,9 @@ class Job(FromRow):
             )
             for item in row.inputs.all()
         ]
-        texts = {name: getattr(row, name) or None for name in ("phase", "waiting_reason", "method")}
+        texts = {
+            name: getattr(row, name) or None for name in ("phase", "waiting_reason", "method", "early_stop_reason")
+        }
         model = {"model": row.model.name, "model_revision": row.model.revision}
         return cls.copying(
             row, data=data, start_checkpoint=row.start_adapter_id or row.base_weights_id, **model, **texts
@@ -222,7 +225,19 @@ class WorkEvent(Message):
 
     number: int
     time: float
-    type: Literal["status", "waiting", "phase", "log", "plan", "step", "score", "checkpoint", "evaluation", "tracker"]
+    type: Literal[
+        "status",
+        "waiting",
+        "phase",
+        "log",
+        "plan",
+        "step",
+        "score",
+        "checkpoint",
+        "early_stop",
+        "evaluation",
+        "tracker",
+    ]
 
 
 class Artifact(StoredFile):
@@ -243,7 +258,7 @@ class Checkpoint(FromRow):
 class ExportedFrom(Message):
     job: str
     checkpoint: str | None
-    """Empty once that checkpoint has been deleted."""
+    """Null once that checkpoint has been deleted."""
     step: int
     weight: float
 
@@ -262,7 +277,7 @@ class Export(FromRow):
     hub_url: str | None
     sources: list[ExportedFrom]
     files: list[Artifact]
-    """None until it has succeeded."""
+    """Empty until it has succeeded."""
     spec: ExportSpec
     created_at: datetime
     started_at: datetime | None

@@ -518,6 +518,7 @@ class Migration(migrations.Migration):
                 ("latest_metrics", models.JSONField(default=dict)),
                 ("preflight", models.JSONField(null=True)),
                 ("evaluation", models.JSONField(null=True)),
+                ("early_stop_reason", models.TextField(blank=True)),
                 (
                     "base_weights",
                     models.ForeignKey(

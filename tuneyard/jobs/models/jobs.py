@@ -32,6 +32,7 @@ class Job(Work, Validated):
     latest_metrics = models.JSONField(default=dict)
     preflight = models.JSONField(null=True)
     evaluation = models.JSONField(null=True)
+    early_stop_reason = models.TextField(blank=True)
 
     @property
     def spec(self) -> JobSpec:
@@ -44,7 +45,7 @@ class Job(Work, Validated):
 
     @property
     def stopped_early(self) -> bool:
-        return self.status == self.Status.SUCCEEDED and self.step < (self.total_steps or 0)
+        return self.status == self.Status.SUCCEEDED and bool(self.early_stop_reason)
 
     @property
     def seconds_left(self) -> float | None:
