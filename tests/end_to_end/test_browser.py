@@ -88,7 +88,7 @@ def test_from_signing_in_to_a_downloaded_adapter(page, embedded, tiny_model, tmp
     expect(page.locator("#status")).to_have_text("Succeeded")
     page.wait_for_function(f"({CHART_POINTS}) === 150")
     expect(page.locator("#checkpoints")).to_contain_text("Adapter and tokenizer")
-    expect(page.get_by_role("log")).to_contain_text("Stored the result of step 150.")
+    expect(page.get_by_role("log")).to_contain_text("Stored the result.")
     assert page.evaluate("window.neverReloaded")
 
     with page.expect_download() as download:
@@ -199,6 +199,20 @@ def test_a_bad_file_shows_its_lines_and_can_go_on_without_them(page, embedded):
 
     page.get_by_role("button", name="Go on with the 6 good rows").click()
     expect(page.locator("#check")).to_contain_text("skipped")
+
+
+def test_prompts_with_no_answers_can_be_read_for_a_reward_that_needs_none(page):
+    page.goto("/jobs/new")
+    page.get_by_role("radio", name="GRPO").check()
+    page.get_by_role("button", name="format", exact=True).click()
+    page.get_by_role("group", name="math reward").get_by_role("button", name="Remove").click()
+    rows = [{"messages": [{"role": "user", "content": f"Think of {number}."}]} for number in range(9)]
+    choose_file(page, "prompts.jsonl", jsonl(rows))
+
+    page.get_by_role("button", name="Read it as prompts with no answers").click()
+
+    expect(page.locator("#data")).to_contain_text("9 of 9 rows usable")
+    expect(page.locator("#check")).to_contain_text("Training rows")
 
 
 def test_a_new_storage_an_example_and_a_gpu_type_that_is_offline(page):

@@ -24,6 +24,7 @@ def words(response):
         ("reward", "worse", (-0.3, -0.1), "higher is better. With 95% confidence, it fell by between 0.1 and 0.3."),
         ("loss", "worse", (0.1, 0.3), "it rose by between 0.1 and 0.3."),
         ("accuracy", "no_clear_change", (-0.05, 0.13), "a fall of 5 and a rise of 13 percentage points, so it may"),
+        ("accuracy", "better", (0.5, 0.5), "it rose by 50 percentage points."),
         ("reward", "no_clear_change", (0, 0), "it did not move."),
         ("loss", "too_few_rows", None, "too few to tell a change from chance"),
     ],
@@ -59,7 +60,7 @@ def test_the_rollout_viewer_moves_between_the_steps_that_have_rollouts(ada, mach
     job_id = ada.validated_job(method="grpo", datasets=[ada.upload(rows)], grpo={"rewards": [{"type": "format"}]})
     browser, url = ada.browser(), f"/jobs/{job_id}/rollouts"
     assert "after the first step" in words(browser.get(url))
-    failed = {"reward": None, "scores": {"items": None}, "errors": {"items": "It timed out."}}
+    failed = {"reward": None, "scores": {"items": None, "format": 1}, "errors": {"items": "It timed out."}}
     group = {"prompt": MARKUP, "replies": [{"text": MARKUP, "tokens": 5, "cut_off": True, **failed}]}
     machine.take(job_id).report(*({"type": "rollouts", "step": step, "groups": [group]} for step in (2, 5, 9)))
 
@@ -68,7 +69,8 @@ def test_the_rollout_viewer_moves_between_the_steps_that_have_rollouts(ada, mach
 
     assert [shown(step=step) for step in (0, 4, 5, 10**30, "x")] == [2, 2, 5, 9, 9]
     assert [shown(after=2), shown(after=9), shown()] == [5, 9, 9]
-    assert "Scorer error items error 5 tokens Cut off &lt;img src=x&gt; items: It timed out." in words(browser.get(url))
+    assert "Scorer error items error format 1 5 tokens Cut off" in words(browser.get(url))
+    assert "&lt;img src=x&gt; items: It timed out." in words(browser.get(url))
     assert MARKUP not in browser.get(url).text
 
 

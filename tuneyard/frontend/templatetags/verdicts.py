@@ -49,10 +49,10 @@ def _change(low: float, high: float, metric: Metric) -> str:
         return figure(abs(change) * (100 if metric == "accuracy" else 1))
 
     unit = " percentage points" if metric == "accuracy" else ""
-    if low > 0:
-        return f"it rose by between {size(low)} and {size(high)}{unit}"
-    if high < 0:
-        return f"it fell by between {size(high)} and {size(low)}{unit}"
+    if low > 0 or high < 0:
+        least, most = map(size, sorted([low, high], key=abs))
+        amount = least if least == most else f"between {least} and {most}"
+        return f"it {'rose' if low > 0 else 'fell'} by {amount}{unit}"
     if low == high:
         return "it did not move"
     return f"the change lies between a fall of {size(low)} and a rise of {size(high)}{unit}, so it may be chance"

@@ -1,5 +1,6 @@
 """Trying the job form's rewards on a row of its data and a typed reply."""
 
+import json
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse, QueryDict
@@ -34,9 +35,16 @@ def _row(actor: Membership, posted: QueryDict) -> dict[str, Any]:
 @member_page
 def row(request: HttpRequest, actor: Membership) -> HttpResponse:
     try:
-        return show(request, actor, "job_form/trial_row.html", row=_row(actor, request.POST))
+        columns = [(name, _readable(name, value)) for name, value in _row(actor, request.POST).items()]
     except TuneyardError as error:
         return show(request, actor, "job_form/trial_row.html", error=error)
+    return show(request, actor, "job_form/trial_row.html", columns=columns)
+
+
+def _readable(column: str, value: Any) -> str:
+    if column in ("prompt", "messages") and isinstance(value, list):
+        return "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 @require_POST

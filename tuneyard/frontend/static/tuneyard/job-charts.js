@@ -25,6 +25,7 @@ function grpoCharts(rewards) {
     },
     { key: "reply_tokens", title: "Reply length, in tokens" },
     { key: "kl", title: "KL", note: "How far the model is from where it started." },
+    { key: "sampler_gap", title: "Sampler gap", note: "vLLM's log-probabilities against the trainer's, in nats." },
     { ...LOSS, note: "Near zero is normal for GRPO. Watch the reward." },
   ];
 }

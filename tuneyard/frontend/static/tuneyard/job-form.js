@@ -68,6 +68,7 @@ async function upload(file) {
 }
 
 function followData() {
+  showWhatApplies(form);
   if ($("#data [data-reading]")) return setTimeout(() => $("#data [data-reading]") && refresh("data"), 500);
   const suited = $("#data li")?.dataset.methods.split(" ");
   if (!methodWasChosen && suited?.[0] && !suited.includes(control("method").value)) control("method").value = suited[0];
@@ -120,6 +121,12 @@ onClick("[data-remove]", (button) => {
 });
 onClick("[data-skip-bad-rows]", async (button) => {
   await api("PATCH", `datasets/${button.dataset.skipBadRows}`, { skip_bad_rows: true });
+  refresh("data");
+});
+onClick("[data-without-answers]", async (button) => {
+  const path = `datasets/${button.dataset.withoutAnswers}`;
+  const { options } = await api("GET", path);
+  await api("PATCH", path, { options: { ...options, method: "grpo", answers: "optional" } });
   refresh("data");
 });
 onClick("[data-copy-dataset]", async (button) => {

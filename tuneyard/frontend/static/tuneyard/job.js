@@ -70,7 +70,7 @@ const LINES = {
   waiting: (event) => event.reason,
   phase: (event) => `${state.phases[event.phase]}.`,
   plan: (event) => event.first_step > 1 && `Continuing after step ${event.first_step - 1}.`,
-  checkpoint: (event) => `Stored the ${event.kind} of step ${event.step}.`,
+  checkpoint: (event) => (event.kind === "result" ? "Stored the result." : `Stored the checkpoint of step ${event.step}.`),
 };
 const REDRAWN_BY = {
   log: [],

@@ -37,6 +37,8 @@ export function markErrors(form, summary) {
     if (!place || place.closest("[hidden]")) return [];
     const note = element("small", { id: `${summary.id}-${number}`, className: "error field-error" }, $("span", error).textContent);
     place.after(note);
+    // A group of controls can take the focus only once it has this attribute.
+    if (place.tabIndex < 0) place.tabIndex = -1;
     place.ariaInvalid = "true";
     place.setAttribute("aria-describedby", note.id);
     place.closest("details")?.setAttribute("open", "");
