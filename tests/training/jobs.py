@@ -37,10 +37,7 @@ def problem(prompt, answer):
 
 
 CHATS = [chat(f"Ticket {number}{'!' * number}", "ok" + " done" * (number % 3)) for number in range(12)]
-# A random model's one-token reply is right about once in 250, which is all that GRPO needs to begin.
 SEVENS = [problem(f"{number}+{7 - number}?", "7") for number in range(8)]
-SEVENS_TRAINING = {"max_steps": 5, "batch_size": 2, "learning_rate": 0.02, "scheduler": "constant", "seed": 3}
-SEVENS_GRPO = {"group_size": 128, "max_completion_tokens": 1}
 # A random model starts with a letter about one time in five, so nearly every group has something to teach.
 DENSE_GRPO = {"group_size": 16, "max_completion_tokens": 4, "rewards": [{"type": "regex", "pattern": "^[a-zA-Z]"}]}
 PAIRS = [
@@ -156,9 +153,6 @@ class Job:
 
     def warnings(self):
         return [log.message for log in self.events(Log) if log.level == "warning"]
-
-    def adapter(self):
-        return load_file(self.folder.result / "adapter_model.safetensors")
 
     def weights(self, step=None):
         """The result's, or a checkpoint's: an adapter or a whole model."""

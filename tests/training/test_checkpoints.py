@@ -99,7 +99,7 @@ def test_a_stopped_job_saves_its_step_and_resumes_bit_identically(
     assert job.resume_from(2).run() == Ended(outcome="succeeded", step=5)
     assert job.events(Plan) == [Plan(first_step=3, total_steps=5)]
     assert job.metric("loss") == unbroken.metric("loss")[2:]
-    assert same_weights(job.adapter(), unbroken.adapter())
+    assert same_weights(job.weights(), unbroken.weights())
 
 
 def test_a_stop_before_the_first_step_trains_nothing(tmp_path, tiny_model):
@@ -122,7 +122,7 @@ def test_a_stop_during_evaluation_loses_no_training(tmp_path, tiny_model, unbrok
     assert job.resume_from(5).run() == Ended(outcome="succeeded", step=5)
     assert job.events(Step) == []
     assert job.events(Evaluated) == unbroken.events(Evaluated)
-    assert same_weights(job.adapter(), unbroken.adapter())
+    assert same_weights(job.weights(), unbroken.weights())
 
 
 def test_a_checkpoint_without_its_optimizer_is_refused(tmp_path, tiny_model):

@@ -8,7 +8,7 @@ import torch
 
 from tests.training.architectures import model_folder
 from tests.training.jobs import DENSE_GRPO, ROWS_FOR, Job, relative_error, same_weights
-from tuneyard.spec.events import Evaluated, Scored
+from tuneyard.spec.events import Evaluated, PassLayout, Scored, Step
 from tuneyard.spec.workfolder import WorkFolder
 
 pytestmark = pytest.mark.slow
@@ -23,6 +23,7 @@ ENGINES = {
     "zero2-offload": ({"strategy": "zero2", "offload": True}, "DeepSpeed ZeRO-2 with the optimizer offloaded."),
     "fsdp2": ({"strategy": "fsdp2"}, "FSDP2 in 3 groups."),
 }
+OF_THE_MACHINE = {"seconds", "tokens_per_second", "samples_per_second", "data_wait_share", "saved_share"}
 CASES = [
     *((engine, "sft", tuning) for engine in ENGINES for tuning in ("lora", "full")),
     *((engine, *work) for engine in ("ddp", "zero2", "fsdp2") for work in (("dpo", "full"), ("grpo", "lora"))),
@@ -30,11 +31,13 @@ CASES = [
     ("fsdp2", "grpo", "full"),
     ("ddp", "sft", "qlora"),
 ]
+# As on a GPU that is short of memory, with activation checkpointing.
+BF16_CASES = [(engine, *work) for engine in ("ddp", "zero2", "fsdp2") for work in (("dpo", "full"), ("grpo", "lora"))]
 
 
-def create(root, model, method, tuning, **resources):
+def create(root, model, method, tuning, precision="fp32", **resources):
     # An epoch ends with a batch of one row, which leaves a rank without work. The budget makes several passes a step.
-    training = {"max_steps": 3, "batch_size": 11, "token_budget": 100, "save_steps": 2, "precision": "fp32"}
+    training = {"max_steps": 3, "batch_size": 11, "token_budget": 100, "save_steps": 2, "precision": precision}
     training |= {"learning_rate": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.5}
     # Replies end at different lengths, and a group is split between the ranks.
     grpo = {"grpo": DENSE_GRPO | {"kl_weight": 0.1, "engine": "builtin"}} if method == "grpo" else {}
@@ -82,6 +85,9 @@ def shared(tmp_path_factory, model):
     jobs = {
         case: create(tmp_path_factory.mktemp("-".join(case)), model, *case[1:], **ENGINES[case[0]][0]) for case in CASES
     }
+    for case in BF16_CASES:
+        job = create(tmp_path_factory.mktemp("bf16"), model, *case[1:], "bf16", strategy=case[0])
+        jobs[*case, "bf16"] = job.change(layout=PassLayout(token_budget=100, checkpoint_activations=True))
     run_on_two_ranks(list(jobs.values()))
     return jobs
 
@@ -89,7 +95,8 @@ def shared(tmp_path_factory, model):
 @pytest.fixture(scope="module")
 def resumed(tmp_path_factory, shared):
     jobs = {}
-    for case, job in shared.items():
+    for case in CASES:
+        job = shared[case]
         root = tmp_path_factory.mktemp("resumed-" + "-".join(case))
         shutil.copytree(
             job.folder.root, root, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*-3", "best", "result")
@@ -104,7 +111,7 @@ def test_the_engine_asked_for_runs_and_matches_one_process(alone, shared, case):
     one, two = alone[case[1:]], shared[case]
 
     assert f"The 2 devices work together through {ENGINES[case[0]][1]}" in two.log()
-    for name in ("loss", "grad_norm", "learning_rate", "tokens"):
+    for name in one.events(Step)[0].metrics.keys() - OF_THE_MACHINE:
         assert two.metric(name) == pytest.approx(one.metric(name), rel=1e-3, abs=1e-5), name
     start = one.session().model.state_dict() if case[2] == "full" else {}
     # Of the change, which is small beside a whole model's weights.
@@ -119,6 +126,18 @@ def test_the_engine_asked_for_runs_and_matches_one_process(alone, shared, case):
     [by_one], [by_two] = one.events(Evaluated), two.events(Evaluated)
     assert (by_two.step, by_two.samples) == (by_one.step, by_one.samples)
     assert (by_two.base, by_two.tuned) == pytest.approx((by_one.base, by_one.tuned), rel=1e-3)
+
+
+@pytest.mark.parametrize("case", BF16_CASES, ids="-".join)
+def test_bf16_changes_a_step_only_by_rounding_and_keeps_the_trained_weights_in_fp32(shared, case):
+    exact, rounded = shared[case], shared[*case, "bf16"]
+
+    assert "in bf16" in rounded.log()
+    assert {weight.dtype for weight in rounded.weights(3).values()} == {torch.float32}
+    assert len(rounded.events(Evaluated)) == 1
+    # Rounding can change a sampled reply, and with it GRPO's whole step.
+    tolerance = 0.05 if case[1] == "dpo" else 0.5
+    assert rounded.metric("grad_norm")[0] == pytest.approx(exact.metric("grad_norm")[0], rel=tolerance)
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)

@@ -104,13 +104,13 @@ def test_group_size_reply_length_and_temperature_shape_the_replies(tmp_path, tin
 
 def test_a_resumed_job_is_bit_identical(tmp_path, tiny_model):
     job = finished(tmp_path, tiny_model, 4, {"save_steps": 2}, {"kl_weight": 0.1, "max_completion_tokens": 3}, cpu=True)
-    adapter, before = job.adapter(), {name: job.metric(name) for name in ("reward", "grad_norm", "kl")}
+    adapter, before = job.weights(), {name: job.metric(name) for name in ("reward", "grad_norm", "kl")}
 
     assert job.resume_from(2).run().outcome == "succeeded"
 
     assert min(before["grad_norm"]) > 0
     assert {name: job.metric(name) for name in before} == {name: values[2:] for name, values in before.items()}
-    assert same_weights(job.adapter(), adapter)
+    assert same_weights(job.weights(), adapter)
 
 
 def test_in_bf16_with_checkpointed_activations_only_the_adapter_moves(tmp_path, tiny_model):
@@ -173,4 +173,4 @@ def test_a_model_that_has_mastered_the_data_ends_early_with_its_result_and_verdi
     assert job.events(CheckpointSaved)[-1].step == job.events(Ended)[0].step == last
     assert any("full marks" in log.message for log in job.events(Log))
     assert job.events(Evaluated)[0].tuned == 1
-    assert job.adapter()
+    assert job.weights()

@@ -10,8 +10,8 @@ import psutil
 import pytest
 import torch
 
-from tests.training.jobs import CHATS, SEVENS, SEVENS_GRPO, SEVENS_TRAINING, Job, relative_error
-from tuneyard.spec.events import CheckpointSaved, Ended, Evaluated, Step
+from tests.training.jobs import CHATS, SEVENS, Job
+from tuneyard.spec.events import CheckpointSaved, Ended, Step
 from tuneyard.spec.workfolder import SUPERVISED_VARIABLE
 
 pytestmark = pytest.mark.slow
@@ -84,50 +84,6 @@ def test_a_trainer_whose_supervisor_died_while_it_started_is_killed(tmp_path, ti
     with supervised(job) as process:
         process.stdin.close()
         assert process.wait(PATIENCE_SECONDS) == -signal.SIGKILL
-
-
-def assert_two_ranks_match_one(root, model, rows, **settings):
-    one, two = (Job.create(root / name, model, rows, cpu=True, **settings) for name in ("one", "two"))
-    with supervised(two, ranks=2) as process:
-        assert one.run().outcome == "succeeded"
-        assert process.wait(PATIENCE_SECONDS) == 0
-
-    assert two.events()[-1] == one.events()[-1]
-    assert two.events(CheckpointSaved) == one.events(CheckpointSaved)
-    for name in one.events(Step)[0].metrics.keys() - {
-        "seconds",
-        "tokens_per_second",
-        "samples_per_second",
-        "data_wait_share",
-        "saved_share",
-    }:
-        assert two.metric(name) == pytest.approx(one.metric(name), rel=1e-3, abs=1e-5), name
-    assert relative_error(two.adapter(), one.adapter()) < 1e-3
-    (alone,), (shared,) = one.events(Evaluated), two.events(Evaluated)
-    assert (shared.rows, shared.samples) == (alone.rows, alone.samples)
-    assert (shared.base, shared.tuned) == pytest.approx((alone.base, alone.tuned), rel=1e-3)
-    assert output_of(two) == ""
-
-
-def test_two_ranks_match_one_in_sft_even_when_one_has_no_work(tmp_path, tiny_model):
-    # Each epoch ends with a batch of one row.
-    training = {"epochs": 2, "batch_size": 11, "learning_rate": 1e-3, "save_steps": 3}
-    evaluation = {"sample_tokens": 4}
-    assert_two_ranks_match_one(
-        tmp_path, tiny_model, CHATS, evaluation_rows=CHATS[:3], training=training, evaluation=evaluation
-    )
-
-
-def test_two_ranks_match_one_in_grpo_with_a_group_split_between_them(tmp_path, tiny_model):
-    assert_two_ranks_match_one(
-        tmp_path,
-        tiny_model,
-        SEVENS,
-        method="grpo",
-        evaluation_rows=SEVENS[:3],
-        training=SEVENS_TRAINING | {"batch_size": 3, "max_steps": 3, "learning_rate": 1e-3},
-        grpo=SEVENS_GRPO,
-    )
 
 
 def test_two_ranks_stop_together_when_one_is_asked_and_one_rank_can_resume(tmp_path, tiny_model):

@@ -101,7 +101,7 @@ def test_the_adapter_names_a_hub_model_by_id_and_revision_and_follows_the_tuning
     config = json.loads((job.folder.result / "adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("acme/tiny", "abc123")
     assert (config["r"], config["lora_alpha"], config["target_modules"]) == (2, 4, ["q_proj", "v_proj"])
-    assert {name.split(".")[-3] for name in job.adapter()} == {"q_proj", "v_proj"}
+    assert {name.split(".")[-3] for name in job.weights()} == {"q_proj", "v_proj"}
     assert not any(str(tiny_model).encode() in path.read_bytes() for path in job.folder.result.iterdir())
     assert job.events(Evaluated) == []
 
@@ -184,4 +184,4 @@ def test_an_evaluation_that_fails_keeps_the_result(tmp_path, tiny_model, monkeyp
     assert job.run().outcome == "succeeded"
     assert job.events(Evaluated) == []
     assert "ran out of memory" in job.warnings()[0]
-    assert same_weights(job.adapter(), load_file(job.folder.checkpoint(1) / "adapter_model.safetensors"))
+    assert same_weights(job.weights(), load_file(job.folder.checkpoint(1) / "adapter_model.safetensors"))

@@ -43,7 +43,7 @@ def test_a_step_that_runs_out_of_memory_is_repeated_smaller_to_the_same_result(t
     assert tight.run().outcome == "succeeded"
 
     assert tight.metric("grad_norm") == pytest.approx(roomy.metric("grad_norm"), rel=1e-3)
-    assert relative_error(tight.adapter(), roomy.adapter()) < 1e-3
+    assert relative_error(tight.weights(), roomy.weights()) < 1e-3
     assert all(warning.startswith("Step 1 ran out of memory") for warning in tight.warnings())
     saved = RunState.model_validate_json((tight.folder.checkpoint(2) / RUN_STATE_NAME).read_bytes()).layout
     assert saved == PassLayout(token_budget=128, checkpoint_activations=True)

@@ -25,7 +25,7 @@ _TIE = 1e-4
 
 class Score(NamedTuple):
     total: float
-    count: int = 1
+    size: int = 1
     """What `total` is a sum over: trained tokens for SFT, and otherwise the one row."""
 
 
@@ -44,7 +44,7 @@ class Measured:
 
     @property
     def mean(self) -> float:
-        return sum(score.total for score in self.scores.values()) / sum(score.count for score in self.scores.values())
+        return sum(score.total for score in self.scores.values()) / sum(score.size for score in self.scores.values())
 
     def against(self, base: "Measured") -> "Measured":
         """DPO's accuracy: 1 where the chosen reply has gained on the rejected one since `base`, and half for a tie."""

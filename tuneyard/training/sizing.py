@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from tuneyard.data.memory import token_budget
 from tuneyard.data.render import TokenSequence
 from tuneyard.spec.events import PassLayout
+from tuneyard.spec.ram import usable_ram
 from tuneyard.training.engines.base import Engine
 from tuneyard.training.failures import RestartSmallerError
 from tuneyard.training.hardware import Hardware
@@ -122,7 +122,7 @@ def _most_bytes_per_token(model: Any) -> int:
 
 def _free_bytes(hardware: Hardware) -> int:
     if hardware.cpu:
-        return psutil.virtual_memory().available // hardware.ranks
+        return usable_ram().available // hardware.ranks
     torch.accelerator.empty_cache()
     return torch.accelerator.get_memory_info()[0]
 

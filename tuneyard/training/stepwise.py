@@ -167,7 +167,8 @@ class Stepwise(Trainer):
         for number in range(count):
             inputs = work.inputs_of(groups[number]) if number < len(groups) else work.filler
             with engine.one_pass(last=number == count - 1):
-                engine.backward(part := self.compute_loss(model, inputs))
+                part: Any = self.compute_loss(model, inputs)
+                engine.backward(part)
             loss += part.detach()
         return loss
 
