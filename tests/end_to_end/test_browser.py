@@ -84,6 +84,7 @@ def test_from_signing_in_to_a_downloaded_adapter(page, embedded, tiny_model, tmp
     page.wait_for_function(f"({CHART_POINTS}) > 0")
     assert page.evaluate(CHART_POINTS) < 150
     expect(page.locator("#status")).to_have_text("Running")
+    expect(page.get_by_role("img", name="RAM, GiB").locator(".trace")).to_be_attached()
     trainer.resume()
     expect(page.locator("#status")).to_have_text("Succeeded")
     page.wait_for_function(f"({CHART_POINTS}) === 150")
@@ -158,7 +159,7 @@ def test_from_editing_rewards_to_rollouts_a_verdict_and_an_export(page):
     expect(page.locator("#status")).to_have_text("Succeeded")
     expect(page.locator("#verdict")).to_contain_text("Too few rows for a verdict")
     expect(page.locator("#verdict")).to_contain_text("On 4 held-out rows, the reward went from")
-    for title in ("Reward: contains", "Reward: vowel", "Groups with signal", "Scorer errors", "CPU, %"):
+    for title in ("Reward: contains", "Reward: vowel", "Groups with signal", "Scorer errors"):
         expect(page.get_by_role("img", name=title).locator(".trace").first).to_be_attached()
     rollouts = page.locator("#rollouts")
     rollouts.get_by_role("button", name="First").click()

@@ -43,12 +43,14 @@ def test_a_job_that_stopped_early_shows_as_complete_with_its_best_checkpoint(ada
     scores = {"metric": "loss", "rows": 40, "base": 2, "tuned": 1, "interval": [-1.2, -0.8]}
     sample = {"prompt": "Hi", "base": MARKUP, "tuned": "Hello"}
     run.report({"type": "evaluation", "verdict": "better", "step": 2, "samples": [sample], **scores})
+    run.report({"type": "early_stop", "reason": "No gain."})
     run.commit("result", 3)
     run.finish("succeeded")
 
     page = ada.browser().get(f"/jobs/{job_id}")
 
-    for said in ("Better than the base model", "Stopped early", "tokenizer of step 2", "Checkpoint of step 2 Best"):
+    assert "Stopped early. No gain." in words(page)
+    for said in ("Better than the base model", "tokenizer of step 2", "Checkpoint of step 2 Best"):
         assert said in words(page)
     assert 'value="10" max="10"' in page.text
     assert MARKUP not in page.text

@@ -84,7 +84,7 @@ def _activity(job: Job) -> str:
         case Job.Status.PAUSED:
             return "Paused. It continues from its last checkpoint when you resume it."
         case Job.Status.SUCCEEDED if job.stopped_early:
-            return "Stopped early, as the held-out score had stopped improving. The result is the best checkpoint."
+            return f"Stopped early. {job.early_stop_reason}"
     return job.get_status_display()
 
 
