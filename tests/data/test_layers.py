@@ -33,8 +33,10 @@ def loaded_layers(model):
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_headers_name_the_linear_layers_of_the_loaded_model(tmp_path, family):
-    from peft import LoraConfig, get_peft_model
+    from peft import get_peft_model
     from transformers import AutoConfig, AutoModelForCausalLM
+
+    from tuneyard.training.model import _lora_config
 
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | TOKENS | FAMILIES[family]))
     model.save_pretrained(tmp_path)
@@ -42,11 +44,9 @@ def test_the_headers_name_the_linear_layers_of_the_loaded_model(tmp_path, family
     layers = linear_layers(read_shapes(tmp_path))
     assert {layer.path: layer.rows * layer.columns for layer in layers if not layer.is_expert} == loaded_layers(model)
 
-    # PEFT gives a mixture's experts adapters too, and fuses two of each one's three.
-    adapter, _ = get_peft_model(model, LoraConfig(r=1, target_modules="all-linear")).get_nb_trainable_parameters()
-    assert sum(layer.rows + layer.columns for layer in layers) == pytest.approx(
-        adapter, rel=0.3 * (family == "mixtral")
-    )
+    tuning = Tuning(rank=1, alpha=1, target_modules="all")
+    adapter, _ = get_peft_model(model, _lora_config(model, tuning)).get_nb_trainable_parameters()
+    assert sum(layer.rows + layer.columns for layer in adapted_layers(tuning, family, layers)) == adapter
 
 
 def test_weights_that_are_stored_quantised_are_layers_of_about_their_size():

@@ -13,7 +13,7 @@ from tuneyard.data.preflight_memory import Hardware, check_memory
 from tuneyard.spec.model import count_parameters, read_shapes
 
 # Qwen2.5-14B.
-CONFIG = ModelConfig("qwen2", [], [], 32768, 152064, 48, 5120, 13824, 40, 8, None, None, False)
+CONFIG = ModelConfig("qwen2", [], [], 32768, 152064, 48, 5120, 13824, 40, 8, None, None, None)
 SIDES = {"q": 5120, "o": 5120, "k": 1024, "v": 1024, "gate": 13824, "up": 13824, "down": 13824}
 LAYERS = [Layer(f"layers.{n}.{name}_proj", side, 5120) for n in range(48) for name, side in SIDES.items()]
 PARAMETERS = 14_770_033_664

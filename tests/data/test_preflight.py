@@ -217,6 +217,38 @@ def test_a_model_that_is_stored_quantised_takes_only_an_adapter(check, tmp_path)
     assert check(numbered(5), model=packed).errors == []
 
 
+@pytest.mark.parametrize(
+    ("stored", "resources", "words"),
+    [
+        ({"quant_method": "awq"}, {}, "by awq, and only bitsandbytes"),
+        ({"bits": 4}, {}, "by an unnamed method"),
+        ({"quant_method": "bitsandbytes"}, {"strategy": "fsdp2"}, "Leave resources.strategy"),
+        ({"quant_method": "bitsandbytes"}, {"strategy": "zero0"}, "Leave resources.strategy"),
+        ({"load_in_4bit": True}, {"offload": True}, "Leave resources.strategy"),
+    ],
+)
+def test_quantised_weights_that_cannot_be_trained_on_are_refused(check, tmp_path, stored, resources, words):
+    packed = model_folder(tmp_path / "packed", None, ["</s>"], quantization_config=stored)
+    two = Hardware(10**6, [], "A40", 48, False, 2, 2, 0, {})
+
+    [error] = check(numbered(5), model=packed, hardware=two, resources=resources).errors
+
+    assert words in error.message
+
+
+def test_quantised_weights_are_never_sharded_to_make_them_fit(check, tmp_path):
+    two = Hardware(30 * 10**9, [], "A40", 48, False, 2, 2, 0, {})
+    models = [
+        model_folder(tmp_path / name, None, ["</s>"], num_hidden_layers=64, quantization_config=stored)
+        for name, stored in [("plain", None), ("packed", {"quant_method": "bitsandbytes"})]
+    ]
+
+    plain, quantised = (check(numbered(5), model=model, hardware=two) for model in models)
+
+    assert (plain.strategy, quantised.strategy) == ("fsdp2", "ddp")
+    assert "fsdp2" not in quantised.errors[0].message
+
+
 def test_a_model_too_large_for_the_gpu_is_refused(check):
     (error,) = check(numbered(5), hardware=replace(A40, parameters=32_000_000_000)).errors
 

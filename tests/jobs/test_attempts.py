@@ -217,6 +217,16 @@ def test_an_attempt_after_running_out_of_memory_gets_the_smaller_layout(machine,
     assert machine.take(job_id).grant["task"]["layout"] == layout
 
 
+def test_restarts_with_a_smaller_layout_are_not_counted_as_failures(ada, machine, job_id, settings):
+    settings.MAX_FAILURES = 2
+    machine.take(job_id).finish("failed", retry=True)
+    for budget in (4096, 2048, 1024):
+        layout = {"token_budget": budget, "checkpoint_activations": False}
+        machine.take(job_id).finish("failed", retry=True, next_layout=layout)
+
+    assert (ada.job(job_id)["status"], Job.objects.get().failure_count) == ("queued", 1)
+
+
 def test_a_committed_result_counts_even_if_its_supervisor_then_dies(ada, machine, job_id):
     machine.take(job_id).commit("result", 3)
 

@@ -8,6 +8,7 @@ import pytest
 from django.utils import timezone
 
 from tests.support.server import Machine, add_region, streamed
+from tuneyard.data.layers import Layer
 from tuneyard.jobs import attempts, exports, retention
 from tuneyard.jobs.models import Checkpoint, Export, Job, ModelVersion
 from tuneyard.jobs.scheduling.passes import schedule
@@ -219,6 +220,16 @@ def test_an_export_too_large_for_every_worker_is_refused(ada, machine, job_id, r
     machine.beat(ram_gib=ram_gib)
 
     assert words in ada.refusal("POST", "exports", body(job_id))["fields"][field]
+
+
+def test_a_mixture_of_experts_needs_ram_for_a_copy_of_its_weights(ada, job_id, monkeypatch):
+    ModelVersion.objects.update(parameters=30 * 2**30)
+    dense = ada.call("POST", "exports", body(job_id))["id"]
+    monkeypatch.setattr(exports, "read_layers", lambda _: [Layer("layers.0.mlp.experts.0.up_proj", 8, 8)])
+
+    mixture = ada.call("POST", "exports", body(job_id))["id"]
+
+    assert [Export.objects.get(pk=id).ram_gib for id in (dense, mixture)] == [22, 82]
 
 
 def test_a_checkpoint_that_is_tidied_during_the_request_is_refused(ada, job_id, monkeypatch):

@@ -128,12 +128,21 @@ def test_an_export_prefers_a_worker_that_has_its_model_and_then_an_idle_one():
     assert [item.worker_id for item in plan([export()] * 3, fleet, NOW)] == ["idle", "training", "bare"]
 
 
-@pytest.mark.parametrize(("is_training", "later_job"), [(True, None), (False, ("one", "train", [1]))])
-def test_an_export_short_of_ram_holds_back_later_jobs_only_where_jobs_have_that_ram(is_training, later_job):
-    decisions = plan([export(), job()], [roomy(free=[1], free_ram_gib=5, is_training=is_training)], NOW)
+def test_an_export_short_of_ram_holds_back_later_jobs_where_jobs_have_that_ram():
+    decisions = plan([export(), job()], [roomy(free=[1], free_ram_gib=5, is_training=True)], NOW)
 
-    assert placed(decisions) == [None, later_job]
+    assert placed(decisions) == [None, None]
     assert "10 GiB of RAM to come free" in decisions[0].reason
+    assert "shard_gib" in decisions[0].reason
+    assert placed(plan([job(), export(), job("b")], [roomy(free_ram_gib=5)], NOW))[1:] == [None, None]
+
+
+def test_an_export_short_of_ram_starts_on_the_idle_worker_with_the_most():
+    fleet = [roomy("busy", free_ram_gib=9, is_training=True), roomy(free_ram_gib=5), roomy("two", free_ram_gib=8)]
+
+    assert placed(plan([export()], fleet, NOW)) == [("two", "export", [])]
+    assert placed(plan([export(failed_on={"one", "two"})], fleet, NOW)) == [None]
+    assert placed(plan([export(failed_on={"one", "two"})], fleet[1:], NOW)) == [("two", "export", [])]
 
 
 @pytest.mark.parametrize(

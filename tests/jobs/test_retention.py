@@ -93,3 +93,32 @@ def test_a_checkpoint_is_kept_until_its_export_ends_and_for_a_job_that_started_f
     assert folders_after_tidying(home, export_id) == [2, 4, 5]
     [source] = ada.call("GET", f"exports/{export_id}")["sources"]
     assert source == {"job": job_id, "checkpoint": None, "step": 1, "weight": 1}
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_a_job_that_ends_with_nothing_saved_lets_go_of_its_start(ada, machine, monkeypatch, tuning):
+    parent = ada.validated_job(tuning={"type": tuning})
+    run = machine.take(parent)
+    for step in (1, 2):
+        run.commit("checkpoint", step)
+    ids = ada.checkpoints(parent)
+    saver = ada.validated_job(start_from=ids[2])
+    saving = machine.take(saver)
+    empty = ada.validated_job(start_from=ids[1])
+    for step in (3, 4):
+        run.commit("checkpoint", step)
+    sent = []
+    monkeypatch.setattr(retention, "send_to_server", lambda task, work_id: sent.append(work_id))
+
+    for child in (saver, empty):
+        retention.tidy(child)
+        ada.call("POST", f"jobs/{child}/cancel")
+        retention.tidy(child)
+    saving.commit("checkpoint", 1)
+    saving.finish("stopped")
+    retention.tidy(saver)
+
+    assert (sent, list(ada.checkpoints(parent))) == ([parent], [2, 3, 4])
+    assert ada.job(empty)["spec"]["start_from"] == ids[1]
+    assert "set to start from step 1 of" in str(ada.call("GET", f"jobs/{empty}/events")["results"])
+    assert ada.browser().get(f"/jobs/{empty}").status_code == 200

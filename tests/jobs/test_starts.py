@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.rest import chat_rows
 from tests.support.server import Machine, add_region
 from tuneyard.jobs.models import Job, ModelVersion
 
@@ -91,3 +92,20 @@ def test_a_job_without_a_result_is_refused_with_its_newest_checkpoint(ada, machi
         in error["message"]
     )
     assert Job.objects.count() == 1
+
+
+def test_holding_out_rows_of_a_file_that_any_ancestor_trained_on_is_warned_of(ada, machine):
+    rows = chat_rows(180)
+    seen, copy, between, fresh = (ada.upload(part) for part in (rows[:60], rows[:60], rows[60:120], rows[120:]))
+    first = machine.complete(ada.validated_job(name="first", datasets=[seen], evaluation={"dataset": fresh}))
+    second = machine.complete(ada.validated_job(datasets=[between], start_from=first))
+
+    def warnings(dataset, **settings):
+        report = ada.job(ada.validated_job(datasets=[dataset], start_from=second, **settings))["preflight"]
+        return [(item["level"], item["message"]) for item in report["problems"] if "already trained" in item["message"]]
+
+    [(level, message)] = warnings(copy)
+    assert level == "warning"
+    assert "in 'first'" in message
+    assert warnings(fresh) == warnings(copy, evaluation={"fraction": 0}) == []
+    assert warnings(copy, evaluation={"dataset": fresh}) == []

@@ -32,3 +32,13 @@ def test_a_saved_key_is_needed_and_is_sent_only_for_its_own_tracker(ada, machine
 
     assert machine.take(ada.validated_job(tracking={tracker: {}})).grant["secrets"] == {variable: f"saved-{tracker}"}
     assert machine.take(ada.validated_job()).grant["secrets"] == {}
+
+
+def test_keys_that_a_new_secret_key_cannot_read_are_left_out(ada, machine, settings):
+    ada.user.save_secret(Secret.Kind.SWANLAB, "saved-key")
+    ada.user.save_secret(Secret.Kind.HUB, "not-needed-for-this-model")
+    job_id = ada.validated_job(tracking={"wandb": {"api_key": "own-key"}, "swanlab": {}})
+    settings.SECRET_KEY = "another-secret-key"
+
+    assert machine.take(job_id).grant["secrets"] == {}
+    assert ada.job(job_id)["status"] == "running"

@@ -108,6 +108,8 @@ def test_a_folder_without_a_task_still_ends_with_an_event(tmp_path):
     [
         (OSError(28, "Full"), "disk_full", True),
         (torch.distributed.DistBackendError("NCCL timed out"), "device_failed", True),
+        (UserError("No DeepSpeed.", code="engine_missing"), "engine_missing", True),
+        (UserError("No such layer."), "invalid", False),
         (KeyError("half a pair \ud800"), "trainer_error", False),
     ],
 )

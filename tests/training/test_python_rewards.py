@@ -16,7 +16,7 @@ def test_a_python_reward_trains_as_the_built_in_one_that_it_copies(tmp_path, tin
     assert 0 < sum(job.metric("reward")) < 2
 
 
-def test_a_worker_with_no_sandbox_fails_the_job_before_its_first_step(tmp_path, tiny_model, monkeypatch):
+def test_a_worker_with_no_sandbox_fails_the_attempt_before_its_first_step(tmp_path, tiny_model, monkeypatch):
     job = Job.of("grpo", tmp_path, tiny_model, grpo=DENSE_GRPO | {"rewards": [LETTER]})
     monkeypatch.setattr("tuneyard.rewards.sandbox.shutil.which", lambda *_, **__: None)
     monkeypatch.delenv(UNSANDBOXED_VARIABLE, raising=False)
@@ -24,5 +24,5 @@ def test_a_worker_with_no_sandbox_fails_the_job_before_its_first_step(tmp_path, 
     job.run()
 
     (ended,) = job.events(Ended)
-    assert (ended.failure.code, ended.failure.retry, job.events(Step)) == ("no_sandbox", False, [])
+    assert (ended.failure.code, ended.failure.retry, job.events(Step)) == ("no_sandbox", True, [])
     assert "bubblewrap is not installed" in ended.failure.message

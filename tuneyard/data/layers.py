@@ -87,7 +87,7 @@ def read_layers(description_folder: Path) -> list[Layer]:
 
 
 def linear_layers(shapes: Shapes) -> list[Layer]:
-    """Those that can take an adapter. For weights that are stored quantised, the sizes are rough."""
+    """A mixture's routed experts are among them. For weights that are stored quantised, the sizes are rough."""
     layers = []
     for name, shape in shapes.items():
         path, _, kind = name.rpartition(".")
@@ -101,6 +101,7 @@ def linear_layers(shapes: Shapes) -> list[Layer]:
 
 def adapted_layers(tuning: Tuning, model_type: str, layers: list[Layer]) -> list[Layer]:
     """PEFT objects only when no name matches, so one misspelt name among several would silently go untrained."""
+    layers = [layer for layer in layers if not layer.is_expert]
     if tuning.target_modules == "all":
         return layers
     known = layer_names(model_type, layers)

@@ -29,7 +29,8 @@ class ModelConfig:
     key_value_heads: int | None
     head_size: int | None
     experts_per_token: int | None
-    is_quantised: bool
+    quantisation: str | None
+    """The method by which the stored weights are quantised."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -58,7 +59,7 @@ class ModelConfig:
             key_value_heads=size("num_key_value_heads", "num_kv_heads"),
             head_size=size("head_dim"),
             experts_per_token=size("num_experts_per_tok"),
-            is_quantised=bool(outer.get("quantization_config")),
+            quantisation=_quantisation(config.get("quantization_config") or outer.get("quantization_config")),
         )
 
 
@@ -72,6 +73,16 @@ def _read_object(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise unusable_model(f"its {path.name} is not a JSON object. Download or save the model again.")
     return content
+
+
+def _quantisation(settings: Any) -> str | None:
+    if not settings:
+        return None
+    given = settings if isinstance(settings, dict) else {}
+    # Older bitsandbytes models name no method.
+    if given.get("load_in_4bit") or given.get("load_in_8bit"):
+        return "bitsandbytes"
+    return str(given.get("quant_method") or "an unnamed method")
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from tuneyard.data.findings import KINDS
 from tuneyard.data.model_config import ModelConfig
 from tuneyard.data.plan import VERDICT_ROWS, Rows, Split, StepPlan, held_out_rows
 from tuneyard.data.preflight_memory import Hardware, check_memory
-from tuneyard.data.preflight_settings import check_settings, longest_sequence
+from tuneyard.data.preflight_settings import check_settings, longest_sequence, quantisation_obstacle
 from tuneyard.data.tokens import TokenFile, write_token_file
 from tuneyard.spec.base import parse
 from tuneyard.spec.dataset import Method, by_level
@@ -48,7 +48,7 @@ def preflight(
         is_scaled = not evaluation and _scale(files, total_rows) > 1
         problems += _too_few_to_evaluate(spec, report, None if is_scaled else split)
     problems += check_settings(spec, config, report)
-    if hardware is not None and report.train_rows:
+    if hardware is not None and report.train_rows and not quantisation_obstacle(spec, config):
         row_tokens = spec.training.pad_tokens or longest_sequence(spec, config, report.longest_row)
         memory = check_memory(spec, config, hardware, row_tokens)
         report.memory_gib, report.strategy = memory.gib, memory.strategy if hardware.gpus > 1 else None

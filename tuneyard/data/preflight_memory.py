@@ -56,6 +56,7 @@ class _Setup:
         return {
             strategy: estimate_gib(self.spec, self.model, Placement(cpu, gpus, strategy), self.row_tokens)
             for strategy in supported_strategies(self.spec, gpus, cpu)
+            if strategy == "ddp" or not self.model.config.quantisation
         }
 
     def quickest_that_fits(self) -> Strategy | None:

@@ -14,15 +14,29 @@ def longest_sequence(spec: JobSpec, config: ModelConfig, longest_row: int) -> in
 
 
 def check_settings(spec: JobSpec, config: ModelConfig, report: Preflight) -> Iterator[PreflightProblem]:
-    if config.is_quantised and not spec.tuning.is_adapter:
-        yield PreflightProblem(
-            level="error",
-            message="This model's weights are stored quantised, so they cannot be trained. "
-            "Set tuning.type to lora, or choose the unquantised model.",
-        )
+    if obstacle := quantisation_obstacle(spec, config):
+        yield PreflightProblem(level="error", message=f"This model's weights are stored quantised, {obstacle}")
     yield from _lengths(spec, config, report.longest_row)
     if report.steps:
         yield from _schedule(spec, report.steps)
+
+
+def quantisation_obstacle(spec: JobSpec, config: ModelConfig) -> str | None:
+    if config.quantisation is None:
+        return None
+    if config.quantisation != "bitsandbytes":
+        return (
+            f"by {config.quantisation}, and only bitsandbytes weights can take an adapter. "
+            "Choose the unquantised model, with tuning.type qlora if memory is short."
+        )
+    if not spec.tuning.is_adapter:
+        return "so they cannot be trained. Set tuning.type to lora, or choose the unquantised model."
+    if spec.resources.offload or spec.resources.strategy not in (None, "ddp"):
+        return (
+            "which works under neither ZeRO nor fsdp2. "
+            "Leave resources.strategy and resources.offload out, or choose the unquantised model."
+        )
+    return None
 
 
 def _lengths(spec: JobSpec, config: ModelConfig, longest_row: int) -> Iterator[PreflightProblem]:

@@ -125,6 +125,10 @@ def _retry_or_fail(work: AnyWork, failure: reported.Failure) -> None:
     count = work.failure_count + 1
     if not failure.retry:
         states.fail(work.id, failure)
+    elif failure.next_layout:
+        # Not counted: each layout is smaller than the last, and the smallest has no next one.
+        events.log(work.id, f"{failure.message} {_next_start(work)}", "warning")
+        states.move(work.id, Status.QUEUED, only_from=Status.RUNNING)
     elif count >= settings.MAX_FAILURES:
         message = f"{count} attempts in a row failed. The last one: {failure.message}"
         states.fail(work.id, failure.model_copy(update={"message": message}))

@@ -3,14 +3,16 @@
 from django.db import transaction
 from django.db.models import Max
 
+from tuneyard.data.layers import read_layers
 from tuneyard.jobs import events, idempotency
+from tuneyard.jobs.base_models import description_folder
 from tuneyard.jobs.models import Event, Export, ExportSource, ModelVersion, Worker
 from tuneyard.jobs.sources import Source, find_source, hold, require_model
 from tuneyard.platform.models import Membership, Secret, User
 from tuneyard.spec.errors import FieldError
 from tuneyard.spec.export import ExportSpec
 
-_FP32_BYTES = 4
+_FP32_BYTES, _BF16_BYTES = 4, 2
 _PROGRAM_GIB = 1
 # The largest tensor, the embedding, is held three times in fp32. It is a smaller share of a larger model.
 _WORKING_BYTES_A_PARAMETER = 1.5
@@ -53,7 +55,7 @@ def _draft(actor: Membership, spec: ExportSpec, sources: list[Source]) -> Export
         region_id=job.region_id,
         storage=job.storage,
         status=Export.Status.QUEUED,
-        ram_gib=_ram_gib(spec, job.model, job.region_id),
+        ram_gib=_ram_gib(spec, job.model, job.region_id, actor.user),
     )
 
 
@@ -98,9 +100,13 @@ def _check_settings(spec: ExportSpec, first: Source) -> None:
         raise FieldError("sources.0.weight", "With every weight 0, nothing of the training is left. Give another.")
 
 
-def _ram_gib(spec: ExportSpec, model: ModelVersion, region: str) -> float:
+def _ram_gib(spec: ExportSpec, model: ModelVersion, region: str, user: User) -> float:
     """For placing it: a few tensors and one output file at a time. The program counts exactly before it starts."""
     working = min(model.parameters * _WORKING_BYTES_A_PARAMETER / 2**30, _MOST_WORKING_GIB)
+    if any(layer.is_expert for layer in read_layers(description_folder(model, user))):
+        # A mixture's experts are rearranged as they load, so its weights do not stay on disk.
+        is_widened = spec.format == "merged" and spec.precision == "fp32"
+        working += model.parameters * (_FP32_BYTES if is_widened else _BF16_BYTES) / 2**30
     file = min(model.parameters * _FP32_BYTES / 2**30, spec.shard_gib) if spec.format == "merged" else 0
     needed = _PROGRAM_GIB + working + file
     most = Worker.objects.filter(region=region, token__revoked=False).aggregate(most=Max("ram_gib"))["most"]

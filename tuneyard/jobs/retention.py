@@ -2,13 +2,16 @@
 
 from django.db.models import Q
 
-from tuneyard.jobs import checkpoints, states
+from tuneyard.jobs import checkpoints, events, states
 from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Export, Job, Work
+from tuneyard.jobs.sources import Source
 from tuneyard.jobs.stores import open_store
+from tuneyard.platform.celery import send_to_server
+from tuneyard.spec import tasks
 from tuneyard.spec.manifest import manifest_folder
 
 _PENDING = [status for status in Work.Status if status not in Work.ENDED]
-# A job holds its start for good: an adapter is of no use without the weights that it was trained on.
+# A job that saved anything holds its start for good: an adapter is of no use without the weights under it.
 _IN_USE = (
     Q(jobs_based_on__isnull=False)
     | Q(jobs_continuing__isnull=False)
@@ -22,6 +25,7 @@ def tidy(work_id: str) -> None:
     with states.locked(work_id) as work:
         if isinstance(work, Job):
             Checkpoint.objects.filter(pk__in=_surplus(work)).delete()
+            _release_start(work)
         elif work.status == Work.Status.CANCELLED:
             work.checkpoints.all().delete()
     for attempt in work.attempts.all():
@@ -30,6 +34,21 @@ def tidy(work_id: str) -> None:
     if isinstance(work, Export) and work.has_ended:
         for job_id in set(work.sources.values_list("job_id", flat=True)):
             tidy(job_id)
+
+
+def _release_start(job: Job) -> None:
+    """Once the job can leave nothing that needs it. A result is never deleted, so a start from one stays."""
+    if not job.has_ended or (start := job.start) is None or start.kind == "result":
+        return
+    if job.checkpoints.exists() or job.attempts.filter(ended_at=None).exists():
+        return
+    assert start.job is not None
+    origin = f"{Source(start.job, start)} ({start.job_id})"
+    events.log(
+        job.id, f"This job was set to start from {origin}. It saved nothing, so it no longer keeps that checkpoint."
+    )
+    job.row.update(start_adapter=None, base_weights=None)
+    send_to_server(tasks.TIDY, start.job.id)
 
 
 def _surplus(job: Job) -> set[str]:

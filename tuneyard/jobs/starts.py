@@ -1,13 +1,15 @@
 """`start_from`: a job that goes on from another job's result or checkpoint."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from tuneyard.jobs.model_templates import find_template
-from tuneyard.jobs.models import Job
+from tuneyard.jobs.models import Job, JobInput
 from tuneyard.jobs.sources import Source, find_source, require_model
 from tuneyard.platform.models import Membership
 from tuneyard.spec.errors import FieldError
 from tuneyard.spec.job import JobSpec
+from tuneyard.spec.preflight import Preflight, PreflightProblem
 
 _ADAPTER_SHAPE = ("rank", "alpha", "target_modules")
 
@@ -35,6 +37,33 @@ def pin_start(job: Job, start: Source) -> None:
     job.base_weights, job.start_adapter = start.job.base_weights, start.checkpoint
     if job.spec.tuning.is_adapter:
         job.stored_spec["tuning"] = _inherit(job.stored_spec.get("tuning", {}), start)
+
+
+def check_held_out(job: Job, inputs: list[JobInput], report: Preflight) -> Iterator[PreflightProblem]:
+    """The split knows only this job's data and settings, and not which rows the starting weights have seen."""
+    if job.spec.evaluation.dataset or not report.evaluation_rows:
+        return
+    # By the original file's hash, so that a copy or a second upload counts.
+    trained_by = {
+        sha256: ancestor
+        for ancestor in _ancestors(job)
+        for sha256 in ancestor.inputs.filter(for_evaluation=False).values_list("dataset__sha256", flat=True)
+    }
+    for dataset in (item.dataset for item in inputs):
+        if dataset.sha256 and (ancestor := trained_by.get(dataset.sha256)):
+            yield PreflightProblem(
+                level="warning",
+                dataset=dataset.name,
+                message=f"The starting weights were already trained on this file, in '{ancestor.name}'. They may have "
+                "seen the held-out rows, which flatters the verdict and early stopping. "
+                "Set evaluation.dataset to rows that no earlier job trained on.",
+            )
+
+
+def _ancestors(job: Job) -> Iterator[Job]:
+    while job.start and job.start.job:
+        job = job.start.job
+        yield job
 
 
 def _inherit(given: dict[str, Any], start: Source) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """The experiment trackers that a job can log to, and whose key it uses for each."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tuneyard.jobs.models import Job
 from tuneyard.platform.encryption import decrypt, encrypt
 from tuneyard.platform.models import Secret, User
-from tuneyard.spec.errors import FieldError
+from tuneyard.spec.errors import FieldError, UserError
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.worker import SecretVariable
 
@@ -39,10 +40,11 @@ def encrypted_keys(user: User, spec: JobSpec) -> dict[str, str]:
 
 
 def environment(job: Job) -> dict[SecretVariable, str]:
-    """A saved key that was removed after submission is left out, since no tracker may fail a job."""
+    """A key that was removed after submission, or cannot be decrypted, is left out, since no tracker may fail a job."""
     keys = {}
     for name in (name for name, settings in job.spec.tracking if settings is not None):
         own = job.encrypted_tracker_keys.get(name)
-        if key := decrypt(own) if own else job.created_by.secret(TRACKERS[name].secret):
-            keys[TRACKERS[name].variable] = key
+        with suppress(UserError):
+            if key := decrypt(own) if own else job.created_by.secret(TRACKERS[name].secret):
+                keys[TRACKERS[name].variable] = key
     return keys

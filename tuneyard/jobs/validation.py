@@ -16,7 +16,9 @@ from tuneyard.jobs.datasets import readings, rows
 from tuneyard.jobs.drafts import Draft, freeze, require_usable
 from tuneyard.jobs.estimates import estimate_seconds
 from tuneyard.jobs.models import Dataset, Job, JobInput, Reading, Tokenization, Worker
+from tuneyard.jobs.starts import check_held_out
 from tuneyard.jobs.stores import open_store
+from tuneyard.spec.dataset import by_level
 from tuneyard.spec.events import Failure
 from tuneyard.spec.manifest import file_sha256
 from tuneyard.spec.preflight import Preflight, PreflightProblem
@@ -113,6 +115,7 @@ def check(draft: Draft, files: list[TokenFile], model_folder: Path, total_rows: 
                 f"{skipped:,} bad row{pluralize(skipped, ' is,s are')} skipped, as you chose. See the dataset's page."
             )
             report.problems.append(PreflightProblem(level="notice", dataset=item.dataset.name, message=message))
+    report.problems = sorted([*check_held_out(job, draft.inputs, report), *report.problems], key=by_level)
     report.seconds = estimate_seconds(job, report)
     return report
 

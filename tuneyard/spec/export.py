@@ -22,7 +22,7 @@ class HubTarget(Settings):
     repo: Annotated[str, Field(max_length=200, pattern=r"^[\w.-]+/[\w.-]+$")] = Field(title="Repository")
     """Such as `my-team/maths-tutor`. It is made if need be, with the token saved on your account page."""
     private: bool = True
-    """For a repository that does not exist yet."""
+    """A new repository is made private, and a public one is refused. A private one always stays private."""
 
 
 class ExportSpec(Settings):

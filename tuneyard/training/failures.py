@@ -13,6 +13,8 @@ DISK_TEXTS = ("no space left on device", "disk quota exceeded", "file write fail
 LOST_RANK_TEXTS = ("connection closed by peer", "connection reset by peer")
 # By name, so that a failure to import torch can be explained too.
 DEVICE_ERRORS = {"AcceleratorError", "DistError"}
+# What this worker lacks, another may have.
+WORKER_LACKS = {"no_sandbox", "engine_missing"}
 
 
 class RestartSmallerError(Exception):
@@ -48,7 +50,7 @@ def _diagnose(error: BaseException) -> tuple[str, str, bool]:
     if numbers & {errno.ENOSPC, errno.EDQUOT} or any(sign in text for sign in DISK_TEXTS):
         return "disk_full", "The worker's disk is full. Ask its operator to free space in its work folder.", True
     if isinstance(error, TuneyardError):
-        return error.code, error.message, isinstance(error, UnavailableError)
+        return error.code, error.message, isinstance(error, UnavailableError) or error.code in WORKER_LACKS
     if kinds & DEVICE_ERRORS or any(sign in text for sign in LOST_RANK_TEXTS):
         return (
             "device_failed",

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import psutil
 import pynvml
 
 from tuneyard.spec.errors import UserError
+from tuneyard.spec.ram import usable_ram
 from tuneyard.spec.worker import CPU, Device
 from tuneyard.workers.environment import without_credentials
 
@@ -48,7 +48,7 @@ class CpuSlots:
         self._count = count
 
     def survey(self, ours: set[int]) -> list[Device]:
-        memory_gib = psutil.virtual_memory().total / _GIB / self._count
+        memory_gib = usable_ram().total / _GIB / self._count
         return [Device(index=index, product=CPU, memory_gib=memory_gib) for index in range(self._count)]
 
     def environment(self, indexes: list[int]) -> dict[str, str]:

@@ -6,6 +6,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from tuneyard.spec.base import Message
@@ -13,6 +14,31 @@ from tuneyard.workers.attempt import Placement
 from tuneyard.workers.environment import without_credentials
 
 _QUIET_HUB = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# Libraries put Unix sockets in the temporary folder, and a socket's whole path has about 100 bytes.
+_LONGEST_TEMPORARY_ROOT = 24
+_LINK_SUFFIX = ".temporary"
+
+
+def clear_leftovers(parent_folder: Path) -> None:
+    """Of a worker that was killed before it could clear its supervisors away."""
+    for link in parent_folder.glob(f"*{_LINK_SUFFIX}"):
+        _remove_temporary_folder(link)
+    shutil.rmtree(parent_folder, ignore_errors=True)
+
+
+def _make_temporary_folder(link: Path) -> str:
+    root = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(
+        prefix="tuneyard-", dir=root if len(os.fsencode(root)) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
+    )
+    link.symlink_to(folder)
+    return folder
+
+
+def _remove_temporary_folder(link: Path) -> None:
+    with contextlib.suppress(OSError):
+        shutil.rmtree(link.readlink(), ignore_errors=True)
+        link.unlink()
 
 
 class SupervisorProcess:
@@ -20,13 +46,22 @@ class SupervisorProcess:
         self.devices = devices
         self._work_folder = parent_folder / secrets.token_hex(8)
         parent_folder.mkdir(exist_ok=True)
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "tuneyard.workers.supervisor"],
-            env=without_credentials(os.environ) | _QUIET_HUB,
-            stdin=subprocess.PIPE,
-            pass_fds=[home_lock],
-            start_new_session=True,
-        )
+        # A trainer that is killed cannot remove its own temporary files.
+        self._temporary_link = self._work_folder.with_suffix(_LINK_SUFFIX)
+        temporary = {"TMPDIR": _make_temporary_folder(self._temporary_link)}
+        # Compiled kernels would follow TMPDIR, and are worth keeping for the next job.
+        kernels = {"TORCHINDUCTOR_CACHE_DIR": str(parent_folder.with_name("kernels").absolute())}
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "tuneyard.workers.supervisor"],
+                env=kernels | without_credentials(os.environ) | _QUIET_HUB | temporary,
+                stdin=subprocess.PIPE,
+                pass_fds=[home_lock],
+                start_new_session=True,
+            )
+        except OSError:
+            _remove_temporary_folder(self._temporary_link)
+            raise
         self.send(Placement(work_folder=self._work_folder, device_environment=environment, ranks=len(devices)))
 
     def send(self, message: Message) -> None:
@@ -51,3 +86,4 @@ class SupervisorProcess:
         self.hand_back()
         self._process.wait()
         shutil.rmtree(self._work_folder, ignore_errors=True)
+        _remove_temporary_folder(self._temporary_link)

@@ -4,24 +4,22 @@ import contextlib
 import fcntl
 import logging
 import secrets
-import shutil
 import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from tuneyard.client.worker import WorkerClient
 from tuneyard.spec.errors import TuneyardError, UnavailableError, UserError
 from tuneyard.spec.liveness import mark_alive
+from tuneyard.spec.ram import usable_ram
 from tuneyard.spec.worker import Grant, Registration, WorkerReply, WorkerState
 from tuneyard.workers.attempt import Launch
 from tuneyard.workers.celery import start_consuming
 from tuneyard.workers.devices import CpuSlots, Devices, beside_training
 from tuneyard.workers.model_cache import ModelCache
 from tuneyard.workers.model_folders import ModelFolders
-from tuneyard.workers.supervisor_process import SupervisorProcess
+from tuneyard.workers.supervisor_process import SupervisorProcess, clear_leftovers
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +91,7 @@ class Worker:
                 self._complain(f"Waiting for another worker to leave {self._config.home}. To run two, give --home.")
                 self._pause(0.5)
             else:
-                shutil.rmtree(self._config.home / "attempts", ignore_errors=True)
+                clear_leftovers(self._config.home / "attempts")
                 return True
         return False
 
@@ -117,7 +115,7 @@ class Worker:
         self._reap()
         ours = {index for running in self._running.values() for index in running.devices}
         folder_models = [model.ref for model in self._folders.scan() if model.ref.key not in self._refused_models]
-        ram = psutil.virtual_memory()
+        ram = usable_ram()
         return WorkerState(
             instance=self._instance,
             devices=self._devices.survey(ours),

@@ -76,6 +76,25 @@ def test_a_push_that_cannot_succeed_is_refused_before_any_work(
     assert not (token and holds(tmp_path, token.partition("\n")[0]))
 
 
+def test_a_public_repository_takes_only_a_push_that_is_meant_to_be_public(tmp_path, base, lora, hub):
+    hub.repos["ada/tutor"], hub.private["ada/tutor"] = {}, False
+    job = export_job(tmp_path / "private", base, lora, hub={"repo": "ada/tutor"})
+
+    failure = failure_of(job)
+
+    assert (failure.code, failure.retry, job.events(Progress), hub.commits) == ("hub_refused", False, [], 0)
+    assert "Set private: false" in failure.message
+    result_of(export_job(tmp_path / "public", base, lora, hub={"repo": "ada/tutor", "private": False}))
+    assert hub.commits == 1
+
+
+def test_a_repository_that_turns_public_during_the_export_gets_nothing(tmp_path, base, lora, hub):
+    hub.private["ada/tutor"] = False
+
+    assert "is public" in failure_of(export_job(tmp_path, base, lora, hub={"repo": "ada/tutor"})).message
+    assert hub.repos["ada/tutor"] == {}
+
+
 def test_a_fine_grained_token_is_judged_by_the_hub(tmp_path, base, lora, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", NARROW_TOKEN)
 

@@ -87,7 +87,7 @@ def test_a_quantised_base_model_is_refused(tmp_path, lora):
 def test_too_little_memory_or_disk_is_refused_before_any_work(tmp_path, base, lora, monkeypatch):
     cramped, full = (export_job(tmp_path / name, base, lora) for name in ("cramped", "full"))
     limit = tmp_path / "memory.max"
-    monkeypatch.setattr(room, "_MEMORY_LIMITS", [limit])
+    monkeypatch.setattr("tuneyard.spec.ram._CGROUPS", tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
 
     limit.write_text("1000000\n")

@@ -49,7 +49,7 @@ class WritableHub:
         if route != "create" and repo not in self.repos:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
         if route is None:
-            return _json({"id": repo, "sha": "0" * 40})
+            return _json({"id": repo, "sha": "0" * 40, "private": self.private.get(repo, False)})
         if token != WRITE_TOKEN or repo.partition("/")[0] not in OWNERS:
             return _json({"error": f"{token} has no right to write here"}, 403)
         return self._write(route, repo, body, url)

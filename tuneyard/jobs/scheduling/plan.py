@@ -6,6 +6,8 @@ from datetime import datetime
 
 from tuneyard.spec.worker import AttemptKind, ModelRef
 
+_LESS_RAM = "A merged export takes less with a lower shard_gib."
+
 
 @dataclass(frozen=True)
 class QueuedJob:
@@ -77,7 +79,11 @@ def plan(queue: list[QueuedJob | QueuedExport], fleet: list[Machine], now: datet
             return Wait(work.id, "Waiting a moment before the next attempt.")
         if isinstance(work, QueuedExport):
             return _place_export(work, regions[work.region])
-        return _place_job(work, pools[work.region, work.gpu_type])
+        decision = _place_job(work, pools[work.region, work.gpu_type])
+        if isinstance(decision, Start) and decision.devices:
+            for machine in regions[work.region]:
+                machine.is_training |= machine.worker_id == decision.worker_id
+        return decision
 
     return [decide(work) for work in queue]
 
@@ -126,7 +132,7 @@ def _fetch(job: QueuedJob, machines: list[Machine], *, anywhere: bool) -> Start 
 
 
 def _place_export(export: QueuedExport, machines: list[Machine]) -> Start | Wait:
-    """Beside training and with no device, but one at a time on a worker, and only where its RAM is free."""
+    """Beside training and with no device, but one at a time on a worker, and where its RAM is free or nothing runs."""
     key, where = export.model.key, f"online in {export.region}"
     if not machines:
         return Wait(export.id, f"No worker is {where}. The export starts when one is.")
@@ -135,7 +141,7 @@ def _place_export(export: QueuedExport, machines: list[Machine]) -> Start | Wait
         return Wait(export.id, f"No worker {where} has the model folder {export.model.name} as it was in training.")
     ram = f"{export.ram_gib:.0f} GiB of RAM"
     if not (large_enough := [machine for machine in with_model if machine.ram_gib >= export.ram_gib]):
-        return Wait(export.id, f"No worker {where} has both the model and the {ram} that the export takes.")
+        return Wait(export.id, f"No worker {where} has both the model and the {ram} that the export takes. {_LESS_RAM}")
     if not (available := [machine for machine in large_enough if not machine.is_exporting]):
         return Wait(export.id, "Waiting for another export to finish. A worker runs one at a time.")
 
@@ -144,15 +150,22 @@ def _place_export(export: QueuedExport, machines: list[Machine]) -> Start | Wait
             ready,
             key=lambda item: (item.worker_id in export.failed_on, key not in item.model_keys, item.is_training),
         )
-        for machine in _same_worker(chosen, machines):
-            machine.is_exporting = True
-        return Start(export.id, chosen.worker_id, "export", [], f"Starting on {chosen.name}.")
+        return _start_export(export, chosen, machines)
 
+    chosen = min(available, key=lambda item: (item.worker_id in export.failed_on, item.is_training, -item.free_ram_gib))
+    if not chosen.is_training:
+        # Waiting would free nothing more here. The program counts exactly, and succeeds or says what is short.
+        return _start_export(export, chosen, machines)
     # Hold back a machine whose jobs have the memory, or later ones could keep the export waiting for ever.
-    if training := [machine for machine in available if machine.is_training]:
-        for machine in _same_worker(max(training, key=lambda item: item.free_ram_gib), machines):
-            machine.free = []
-    return Wait(export.id, f"Waiting for {ram} to come free on a worker in {export.region}.")
+    for machine in _same_worker(chosen, machines):
+        machine.free = []
+    return Wait(export.id, f"Waiting for {ram} to come free on a worker in {export.region}. {_LESS_RAM}")
+
+
+def _start_export(export: QueuedExport, chosen: Machine, machines: list[Machine]) -> Start:
+    for machine in _same_worker(chosen, machines):
+        machine.is_exporting = True
+    return Start(export.id, chosen.worker_id, "export", [], f"Starting on {chosen.name}.")
 
 
 def _same_worker(one: Machine, machines: list[Machine]) -> list[Machine]:

@@ -49,6 +49,7 @@ class Repository:
             owners = [account["name"], *(organization["name"] for organization in account.get("orgs", []))]
             if self._api.repo_exists(self._target.repo):
                 self._api.auth_check(self._target.repo, write=True)
+                self._require_privacy()
             # A fine-grained token need not list its organisations, so the hub decides when the repository is made.
             elif role != "fineGrained" and self._target.repo.partition("/")[0].lower() not in map(str.lower, owners):
                 raise UserError(
@@ -62,6 +63,8 @@ class Repository:
         repo = self._target.repo
         with self._online():
             url = self._api.create_repo(repo, private=self._target.private, exist_ok=True)
+            # It may have been made, or made public, while the export was built.
+            self._require_privacy()
         sizes = {path: path.stat().st_size for path in sorted(folder.iterdir())}
         additions, sent = [], 0
         for path, size in sizes.items():
@@ -79,6 +82,14 @@ class Repository:
             operations += map(CommitOperationDelete, stale)
             self._api.create_commit(repo, operations, commit_message="Export from Tuneyard")
         return str(url)
+
+    def _require_privacy(self) -> None:
+        if self._target.private and not self._api.model_info(self._target.repo).private:
+            raise UserError(
+                f"{self._target.repo} is public, so the push would publish the weights. "
+                "Set private: false to publish them, or name another repository.",
+                code="hub_refused",
+            )
 
     @contextmanager
     def _online(self) -> Iterator[None]:

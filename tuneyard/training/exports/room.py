@@ -3,12 +3,12 @@
 import shutil
 from pathlib import Path
 
-import psutil
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
 from tuneyard.spec.errors import UnavailableError
+from tuneyard.spec.ram import usable_ram
 from tuneyard.training.exports.loading import skeleton, stored_dtype
 from tuneyard.training.exports.merging import by_layer
 from tuneyard.training.exports.request import Request
@@ -18,14 +18,12 @@ GIB = 2**30
 _FP32 = torch.float32.itemsize
 # For the check's activations and logits, and on disk for the tokenizer and the events.
 _SPARE_MEMORY, _SPARE_DISK = GIB // 2, GIB // 8
-# A container's limit, under the second and the first version of cgroups.
-_MEMORY_LIMITS = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
 
 
 def require_room(request: Request, dtype: torch.dtype, folder: Path) -> None:
     memory, disk = needed_bytes(request, dtype)
     merged = request.format == "merged"
-    if memory > (free := _free_memory()):
+    if memory > (free := usable_ram().available):
         raise UnavailableError(
             f"This export needs about {memory / GIB:.1f} GiB of memory, and the worker has {free / GIB:.1f} GiB free. "
             f"{'Lower shard_gib, or use' if merged else 'Use'} a worker with more memory.",
@@ -57,9 +55,3 @@ def needed_bytes(request: Request, dtype: torch.dtype) -> tuple[int, int]:
         return memory + 2 * adapters, _SPARE_DISK + 2 * adapters
     whole = sum(sizes.values()) * exported
     return memory + layer * exported + min(whole, int(request.shard_gib * GIB)), _SPARE_DISK + whole
-
-
-def _free_memory() -> int:
-    limits = (path.read_text().strip() for path in _MEMORY_LIMITS if path.is_file())
-    own = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(max(0, int(text) - own) for text in limits if text.isdecimal())])
