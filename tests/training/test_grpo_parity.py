@@ -106,4 +106,4 @@ def test_two_ranks_match_one_with_a_kl_weight_uneven_passes_and_a_group_split_be
     assert one.metric("kl")[-1] > 1e-3
     for name in ("kl", "grad_norm", "reward/regex"):
         assert two.metric(name) == pytest.approx(one.metric(name), rel=1e-3, abs=1e-6)
-    assert relative_error(two.adapter(), one.adapter()) < 1e-3
+    assert relative_error(two.weights(), one.weights()) < 1e-3

@@ -47,6 +47,14 @@ def test_the_verdict_follows_the_interval_and_the_metrics_direction(metric, chan
     assert compare(np.zeros(len(changes)), changes).verdict(metric) == verdict
 
 
+def test_rows_that_all_change_alike_still_leave_some_doubt():
+    low, high = compare([0.5] * 18, [1] * 18).interval
+
+    exact = stats.binomtest(18, 18, alternative="greater").proportion_ci().low
+    assert low == pytest.approx(exact - 0.5, abs=0.02)
+    assert high > 0.5
+
+
 def test_repeating_the_rows_adds_no_confidence():
     base, tuned = np.random.default_rng(0).normal(size=(2, 12))
 

@@ -5,7 +5,7 @@ import mmap
 import platform
 from functools import cache
 
-import psutil
+from tuneyard.spec.ram import usable_ram
 
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -22,7 +22,7 @@ def prepare_heap() -> None:
     libc.mallopt(_TRIM_THRESHOLD, -1)
     libc.mallopt(_MMAP_THRESHOLD, 32 * 2**20)
     # Grows the heap by address space alone: a page costs memory only once it is written to.
-    size = psutil.virtual_memory().total // 2
+    size = usable_ram().total // 2
     libc.mallopt(_MMAP_MAX, 0)
     if start := libc.malloc(ctypes.c_size_t(size)):
         libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

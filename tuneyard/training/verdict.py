@@ -41,6 +41,9 @@ class Comparison:
         # The change is a ratio of sums, so its error comes from how far each group is from that ratio.
         error = np.std(changes - change * sizes, ddof=1) / sizes.mean() / np.sqrt(len(sizes))
         margin = float(stdtrit(len(sizes) - 1, (1 + CONFIDENCE) / 2) * error)
+        if np.ptp(changes / sizes) == 0:
+            # All alike is not certainty. By the rule of three, up to 3 in n rows could still go wholly otherwise.
+            margin = 3 / len(sizes) * float(np.abs([base / counts, tuned / counts]).max())
         return cls(*means, (change - margin, change + margin))
 
     def verdict(self, metric: Metric) -> Verdict:
