@@ -4,7 +4,7 @@ import pytest
 
 from tests.training.jobs import CHATS, Job, same_weights
 from tuneyard.spec.events import CheckpointSaved, Ended, Evaluated, Phase, Plan, Step
-from tuneyard.training import sizing, milestones
+from tuneyard.training import milestones, sizing
 from tuneyard.training.eventlog import EventLog
 
 CHECKPOINT_FILES = {

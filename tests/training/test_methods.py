@@ -46,6 +46,7 @@ def test_the_metric_moves_the_right_way_and_the_verdict_says_so(trained):
     assert (values[-1] - values[0]) * direction > 0.2
     [evaluated] = trained.events(Evaluated)
     assert (evaluated.verdict, evaluated.rows, evaluated.step) == ("better", 12, 6)
+    assert evaluated.metric != "accuracy" or evaluated.base + evaluated.interval[1] <= 1
     assert trained.warnings() == []
     if distance := {"dpo": "margin", "grpo": "kl"}.get(trained.task.spec.method):
         # The reference is the model that the job started with, and stays so.

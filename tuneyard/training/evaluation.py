@@ -37,6 +37,9 @@ def _compare(session: Session, base: Measured, tuned: Measured, step: int) -> Ev
     base_totals, counts = np.array([base.scores[index] for index in scored]).T
     tuned_totals = np.array([tuned.scores[index].total for index in scored])
     comparison = Comparison.of(base_totals, tuned_totals, counts, rows.column("prompt_hash")[scored])
+    interval = comparison.interval
+    if interval and session.metric == "accuracy":
+        interval = max(interval[0], -comparison.base), min(interval[1], 1 - comparison.base)
     return Evaluated(
         metric=session.metric,
         verdict=comparison.verdict(session.metric),
@@ -44,7 +47,7 @@ def _compare(session: Session, base: Measured, tuned: Measured, step: int) -> Ev
         rows=len(scored),
         base=comparison.base,
         tuned=comparison.tuned,
-        interval=comparison.interval,
+        interval=interval,
         replies=len(tuned.answers),
         base_stopped=sum(answer.stopped for answer in base.answers.values()),
         tuned_stopped=sum(answer.stopped for answer in tuned.answers.values()),
