@@ -20,7 +20,7 @@ from benchmarks.options import make_parser, positive
 from benchmarks.report import Report
 from benchmarks.runner import TrialError, in_fresh_process, make_spec, run_trial, write_data
 from benchmarks.trial import Trial
-from benchmarks.workloads import GPU_STOCK, STOCK_SETTINGS, WORKLOADS
+from benchmarks.workloads import CPU_STOCK, GPU_STOCK, STOCK_SETTINGS, WORKLOADS
 from tuneyard.data.render import Renderer
 
 TOKENIZER_PROBLEMS = 2000
@@ -75,7 +75,7 @@ def choose_trainers(name: str, arguments: argparse.Namespace) -> list[tuple[str,
         else:
             # Only TRL's SFT has a padding-free mode.
             sft = WORKLOADS[name].method == "sft"
-            keys = arguments.stock or (WORKLOADS[name].cpu_stock if arguments.cpu else GPU_STOCK)
+            keys = arguments.stock or (CPU_STOCK[WORKLOADS[name].method] if arguments.cpu else GPU_STOCK)
             chosen += [("stock", key) for key in keys if sft or not STOCK_SETTINGS[key].padding_free]
     if name == MEMORY_WORKLOAD and "memory" in arguments.workloads:
         chosen += [("ours", "automatic"), ("stock", "micro-1"), ("ours", "small-budget"), ("stock", "padded")]

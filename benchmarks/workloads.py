@@ -21,8 +21,6 @@ class Workload:
     rank: int = 16
     target_modules: tuple[str, ...] | None = None
     """Default: all linear layers."""
-    cpu_stock: tuple[str, ...] = ("micro-1",)
-    """The fastest stock setting that has been found on a CPU."""
 
 
 WORKLOADS = {
@@ -66,6 +64,8 @@ STOCK_SETTINGS = {
     "padded-checkpointed": StockSetting(checkpoint_activations=True),
     "defaults": StockSetting(rounds_up=True, checkpoint_activations=True, always_bf16=True, renders_text=True),
 }
+# The fastest that have been found on a CPU, and the likeliest on a GPU.
+CPU_STOCK = {"sft": ("padding-free-2",), "grpo": ("micro-4",), "dpo": ("micro-4",)}
 GPU_STOCK = ("padded-rounded", "padding-free")
 
 

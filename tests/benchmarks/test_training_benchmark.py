@@ -9,7 +9,7 @@ from tests.support.processes import ROOT, clean_environment
 
 @pytest.mark.slow
 def test_both_sides_do_the_same_work_and_the_verdict_follows_the_figures(tmp_path):
-    options = ["--random", "tiny", "--cpu", "--workloads", "sft-system-prompt", "--repeats", "1"]
+    options = ["--random", "tiny", "--cpu", "--workloads", "sft-system-prompt", "--repeats", "1", "--stock", "micro-1"]
     finished = subprocess.run(
         [sys.executable, "-m", "benchmarks.training", *options, "--json", tmp_path / "results.json"],
         cwd=ROOT,

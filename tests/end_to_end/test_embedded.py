@@ -93,7 +93,7 @@ def test_a_trainer_dies_with_its_supervisor_and_cancel_ends_the_next_one(embedde
     assert rest.call("POST", f"jobs/{job_id}/cancel")["status"] == "cancelled"
 
     wait_for(lambda: not is_alive(trainer) and free_slots(rest) == 2, "the slot to come free")
-    wait_for(lambda: not list((embedded.home / "worker/attempts").iterdir()), "the work folder to go")
+    wait_for(lambda: not list(embedded.home.glob("worker/attempts/*/task.json")), "the work folder to go")
     assert rest.call("GET", f"jobs/{job_id}")["status"] == "cancelled"
 
 

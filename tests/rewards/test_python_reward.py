@@ -2,14 +2,17 @@
 
 import os
 import shutil
+import site
 import socket
 import subprocess
 import sys
+import sysconfig
 from contextlib import suppress
 
 import psutil
 import pytest
 
+import tuneyard
 from tests.rewards.scoring import RUNS_THE_REPLY, python, results, rewards, scores
 from tests.support.processes import wait_for
 from tuneyard.rewards.reply import Reply
@@ -54,7 +57,9 @@ def test_the_hosts_files_are_out_of_sight_and_libraries_are_read_only(tmp_path):
 
     assert "FileNotFoundError" in error_of(f"open({str(tmp_path / 'secret')!r})")
     assert "FileNotFoundError" in error_of(f"open({__file__!r})")
-    assert scores(RUNS_THE_REPLY, "assert not any(os.access(p, os.W_OK) for p in ['/', '/dev', *sys.path])") == [1]
+    folders = ["/", "/dev", *site.getsitepackages(), sysconfig.get_path("stdlib"), *tuneyard.__path__]
+    writable = f"any(os.access(folder, os.W_OK) for folder in {folders})"
+    assert scores(RUNS_THE_REPLY, f"assert all(map(os.path.isdir, {folders})) and not {writable}") == [1]
 
 
 @pytest.mark.parametrize("opted_in", ["", "1"])

@@ -48,6 +48,7 @@ def test_dpo_after_sft_holds_to_the_sft_adapter_also_after_a_resume(tmp_path, ti
     )
     job.run()
     first, second = job.metric("margin")
+    assert job.metric("accuracy")[0] == 0.5
 
     job.resume_from(1).run()
 

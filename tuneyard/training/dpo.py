@@ -13,6 +13,7 @@ from tuneyard.data.tokens import TokenRow
 from tuneyard.training.packing import SHORTEST_SEQUENCE, input_length, scored_positions, share_out
 from tuneyard.training.session import Session
 from tuneyard.training.stepwise import Stepwise, StepWork, make_config
+from tuneyard.training.verdict import preference_score
 
 
 class DpoTrainer(Stepwise, DPOTrainer):
@@ -53,7 +54,8 @@ class DpoTrainer(Stepwise, DPOTrainer):
         loss = super().training_step(model, inputs)
         by_rank = self.session.hardware.gather(list(self._rewards.values()))
         chosen, rejected = np.array([pair for pairs in by_rank for pair in pairs]).T
-        metrics = {"accuracy": chosen > rejected, "margin": chosen - rejected}
+        margins = chosen - rejected
+        metrics = {"accuracy": np.array([preference_score(gain) for gain in margins / self.beta]), "margin": margins}
         metrics |= {"chosen_reward": chosen, "rejected_reward": rejected}
         self._work.metrics.update({name: float(values.mean()) for name, values in metrics.items()})
         return loss

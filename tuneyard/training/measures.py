@@ -15,12 +15,11 @@ from tuneyard.training.process import StopRequestedError
 from tuneyard.training.rollout_scoring import score_replies
 from tuneyard.training.samples import Question
 from tuneyard.training.session import Session
+from tuneyard.training.verdict import preference_score
 from tuneyard.training.weights import evaluating
 
 # An evaluation dataset can be of any size, so it is read a part at a time.
 ROWS_AT_A_TIME = 256
-# In nats. A margin that has moved by less has moved by rounding.
-_TIE = 1e-4
 
 
 class Score(NamedTuple):
@@ -47,9 +46,9 @@ class Measured:
         return sum(score.total for score in self.scores.values()) / sum(score.size for score in self.scores.values())
 
     def against(self, base: "Measured") -> "Measured":
-        """DPO's accuracy: 1 where the chosen reply has gained on the rejected one since `base`, and half for a tie."""
+        """DPO's accuracy: whether each chosen reply has gained on the rejected one since `base`."""
         gains = {index: score.total - base.scores[index].total for index, score in self.scores.items()}
-        scores = {index: Score(0.5 if abs(gain) < _TIE else float(gain > 0)) for index, gain in gains.items()}
+        scores = {index: Score(preference_score(gain)) for index, gain in gains.items()}
         return replace(self, scores=scores)
 
 

@@ -13,6 +13,11 @@ CONFIDENCE = 0.95
 _ROUNDING = 1e-4
 
 
+def preference_score(gain: float) -> float:
+    """For a pair whose chosen reply has gained this many nats on the rejected one. A tie counts half."""
+    return 0.5 if abs(gain) < _ROUNDING else float(gain > 0)
+
+
 def is_gain(metric: Metric, change: float) -> bool:
     return change < 0 if metric == "loss" else change > 0
 
