@@ -19,11 +19,11 @@ def worker_queue(worker_id: str) -> str:
 
 def celery_settings(broker_url: str) -> dict[str, Any]:
     transport_options: dict[str, Any] = {}
-    if broker_url.startswith("sqla+"):
-        from kombu.transport.sqlalchemy import Transport
+    if broker_url.startswith("sqla+sqlite"):
+        # The bare package has no kombu.
+        from tuneyard.spec import sqlite_broker
 
-        # As a transport option, this would be passed on to SQLAlchemy's create_engine, which refuses it.
-        Transport.polling_interval = 0.1
+        sqlite_broker.install()
     else:
         transport_options = {"socket_timeout": 10, "socket_connect_timeout": 2, "socket_keepalive": True}
     return {

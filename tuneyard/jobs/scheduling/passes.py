@@ -2,7 +2,10 @@
 
 from collections import defaultdict
 from datetime import datetime
+from functools import cache
+from typing import Any
 
+from django.db import connection
 from django.db.models import Exists, OuterRef, Q
 
 from tuneyard.jobs import attempts, events, fleet, states
@@ -13,9 +16,9 @@ from tuneyard.spec import tasks
 
 
 def schedule(now: datetime) -> None:
-    waiting = {work.id: work for work in sorted(_queued(), key=lambda work: work.created_at)}
-    if not waiting:
+    if not _anything_is_queued():
         return
+    waiting = {work.id: work for work in sorted(_queued(), key=lambda work: work.created_at)}
     failed_on: dict[str, frozenset[str]] = defaultdict(frozenset)
     of_queued = Q(job__status=Work.Status.QUEUED) | Q(export__status=Work.Status.QUEUED)
     for attempt in Attempt.objects.filter(of_queued, outcome=Attempt.Outcome.FAILED).only("job", "export", "worker"):
@@ -27,6 +30,19 @@ def schedule(now: datetime) -> None:
             with states.locked(decision.work_id) as work:
                 if work.status == Work.Status.QUEUED:
                     _explain(decision)
+
+
+def _anything_is_queued() -> bool:
+    with connection.cursor() as cursor:
+        cursor.execute(*_any_queued_sql())
+        return cursor.fetchone() is not None
+
+
+@cache
+def _any_queued_sql() -> tuple[str, Any]:
+    """Built once. Most passes find nothing, and building their queries took 3% of a core from a CPU trainer."""
+    jobs, exports = (kind.objects.filter(status=Work.Status.QUEUED).values("pk") for kind in (Job, Export))
+    return jobs.union(exports, all=True)[:1].query.sql_with_params()
 
 
 def _queued() -> list[AnyWork]:
