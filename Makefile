@@ -36,7 +36,8 @@ GPU_PACKAGES := accelerate annotated-types antlr4-python3-runtime datasets dill 
 	truststore typing-extensions typing-inspection
 GPU_PYTHON_VERSION ?= 3.12
 GPU_TESTS ?= -m "not slow" tests/training
-ON_GPU := PYTHONPATH=$(CURDIR)/.whl/site $(PYTHON)
+# dill, which datasets hashes with, tells libraries from scripts by that folder name.
+ON_GPU := PYTHONPATH=$(CURDIR)/.whl/site-packages $(PYTHON)
 
 # Run this where there is a network, and take .whl along to a GPU machine that has none. ALSO=bitsandbytes
 # adds 42 MB for the QLoRA tests, which are otherwise skipped there.
@@ -48,7 +49,7 @@ gpu-wheels:
 
 # For a GPU machine: uses the Python at hand, with any wheels in .whl, and needs no Django and no downloads.
 test-gpu:
-	$(if $(wildcard .whl/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .whl/site .whl/*.whl)
+	$(if $(wildcard .whl/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .whl/site-packages .whl/*.whl)
 	$(ON_GPU) -c 'import sys, torch; sys.exit(None if torch.accelerator.is_available() else "PyTorch sees no GPU.")'
 	$(ON_GPU) -m pytest -p no:django $(GPU_TESTS)
 

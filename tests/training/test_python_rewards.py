@@ -1,4 +1,5 @@
 from tests.rewards.scoring import python
+from tests.support.processes import find_program
 from tests.training.jobs import DENSE_GRPO, Job
 from tuneyard.spec.events import Ended, Step
 from tuneyard.spec.rewards import UNSANDBOXED_VARIABLE
@@ -7,6 +8,7 @@ LETTER = python("def reward(reply, row):\n    return reply[:1].isascii() and rep
 
 
 def test_a_python_reward_trains_as_the_built_in_one_that_it_copies(tmp_path, tiny_model):
+    find_program("bwrap")
     grpo = DENSE_GRPO | {"rewards": [LETTER, DENSE_GRPO["rewards"][0] | {"weight": 0}]}
     job = Job.of("grpo", tmp_path, tiny_model, grpo=grpo, training={"max_steps": 2, "batch_size": 2})
 
