@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,9 @@ from tuneyard.training.rollout_scoring import score_replies
 
 def scored(tmp_path, tiny_model, replies, prompt_end=""):
     """With a tokenizer that counts the reasoning tags among its special tokens."""
-    session = Job.create(tmp_path, tiny_model, SEVENS, method="grpo", grpo={"rewards": [{"type": "format"}]}).session()
+    # A copy, since a process loads each folder's tokenizer once and this test adds tokens to it.
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    session = Job.create(tmp_path, model, SEVENS, method="grpo", grpo={"rewards": [{"type": "format"}]}).session()
     tokenizer, row = session.renderer.tokenizer, session.split.train[0]
     tokenizer.add_special_tokens({"extra_special_tokens": ["<|im_start|>", "<think>", "</think>"]})
     prompt = row.sequences[0]

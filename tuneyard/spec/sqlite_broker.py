@@ -16,8 +16,8 @@ class Channel(sqlalchemy.Channel):
 
     _empty_at: tuple[str, int, int] | None = None
 
-    def _get(self, queue: str) -> Any:
-        path = Path(self.session.bind.url.database)
+    def _get(self, queue: str, timeout: float | None = None) -> Any:
+        path = Path(self.session.get_bind().engine.url.database or "")
         state = queue, path.stat().st_mtime_ns, int(time.monotonic() / LONGEST_TRUST_SECONDS)
         if state == self._empty_at:
             raise Empty
