@@ -8,7 +8,7 @@ from django.conf import settings
 from django.utils import timezone
 
 from tuneyard.jobs import events, reports, states
-from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Job, Work, Worker
+from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, GpuWork, Work, Worker
 from tuneyard.platform.celery import send_to_server
 from tuneyard.spec import events as reported
 from tuneyard.spec import tasks
@@ -43,18 +43,28 @@ def accept(attempt: Attempt) -> Attempt:
     with live(attempt) as attempt:
         if attempt.accepted_at is None:
             attempt.accepted_at, attempt.lease_expires_at = timezone.now(), new_lease()
+            if attempt.worker.launcher == "local":
+                _start(attempt)
             attempt.save()
-            if not attempt.only_prepares:
-                work = attempt.work
-                states.move(work.id, Status.RUNNING, started_at=work.started_at or attempt.accepted_at)
-                devices = f" with {work.gpus} × {work.gpu_type_id}" if isinstance(work, Job) else ""
-                events.log(work.id, f"Running on {attempt.worker.name}{devices}.")
         return attempt
+
+
+def _start(attempt: Attempt) -> None:
+    attempt.started_at = timezone.now()
+    if not attempt.only_prepares:
+        work = attempt.work
+        states.move(work.id, Status.RUNNING, started_at=work.started_at or attempt.started_at)
+        devices = f" with {work.gpus} × {work.gpu_type_id}" if isinstance(work, GpuWork) else ""
+        events.log(work.id, f"Running on {attempt.worker.name}{devices}.")
 
 
 def report(attempt: Attempt, report: Report) -> ReportReply:
     with live(attempt) as attempt:
         attempt.reported_at, attempt.lease_expires_at = timezone.now(), new_lease()
+        if report.waiting_reason:
+            states.explain_wait(attempt.work, report.waiting_reason)
+        elif attempt.started_at is None:
+            _start(attempt)
         if report.devices_released:
             attempt.devices_released_at = attempt.devices_released_at or attempt.reported_at
         # A report whose answer was lost is sent again.

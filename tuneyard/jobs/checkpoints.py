@@ -40,8 +40,9 @@ def commit(attempt: Attempt, manifest: Manifest) -> None:
             raise ConflictError(f"The storage holds {size or 0} bytes of {file.name}, which has {file.size}.")
     with attempts.live(attempt) as attempt:
         work = attempt.work
+        stored = {"stored_manifest": manifest.model_dump(), "size": sum(file.size for file in manifest.files)}
         checkpoint, created = work.checkpoints.get_or_create(
-            attempt=attempt, kind=manifest.kind, step=manifest.step, defaults={"stored_manifest": manifest.model_dump()}
+            attempt=attempt, kind=manifest.kind, step=manifest.step, defaults=stored
         )
         if not created or work.has_ended:
             return

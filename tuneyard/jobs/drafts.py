@@ -61,6 +61,7 @@ def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False) ->
         given["evaluation"]["dataset"] = inputs[-1].dataset.id
     job = Job(team=actor.team, created_by=actor.user, name=given["name"], stored_spec=given, model=model)
     job.storage, job.region_id, job.gpu_type_id, job.gpus = storage, storage.region_id, gpu_type, gpus
+    job.priority, job.preemptible = Job.Priority[spec.resources.priority.upper()], spec.resources.preemptible
     if start:
         pin_start(job, start)
     draft = Draft(job, inputs)

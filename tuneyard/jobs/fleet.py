@@ -51,6 +51,7 @@ def register(token: WorkerToken, registration: Registration) -> WorkerReply:
             raise ConflictError(f"The name {worker.name} belongs to a worker with another token. Give another --name.")
         worker = worker or Worker(name=registration.name)
         worker.token, worker.region, worker.instance = token, region, registration.instance
+        worker.launcher = registration.launcher
         worker.devices = [device.model_dump() | {"gpu_type": gpu_type_of(device)} for device in registration.devices]
         # It counts as online from its first heartbeat, which it sends once it has described its models.
         worker.last_seen_at = None

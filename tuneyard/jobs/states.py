@@ -53,6 +53,14 @@ def move(work_id: str, target: Status, *, only_from: Status | None = None, **fie
     return True
 
 
+def explain_wait(work: AnyWork, reason: str) -> None:
+    """Under the work's lock."""
+    reason = events.storable(reason)
+    if work.status == Status.QUEUED and work.waiting_reason != reason:
+        work.row.update(waiting_reason=reason)
+        events.record(work.id, [Event(type="waiting", data={"reason": reason})])
+
+
 def fail(work_id: str, failure: Failure, **fields: Any) -> None:
     with locked(work_id) as work:
         if not work.has_ended:

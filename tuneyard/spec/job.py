@@ -10,6 +10,7 @@ from tuneyard.spec.rewards import Reward, default_rewards
 
 TrainingMethod = Literal["sft", "grpo", "dpo"]
 Strategy = Literal["ddp", "zero0", "zero1", "zero2", "fsdp2"]
+Priority = Literal["low", "normal", "high"]
 
 ADAPTER_LEARNING_RATES: dict[TrainingMethod, float] = {"sft": 2e-4, "grpo": 1e-5, "dpo": 1e-5}
 FULL_LEARNING_RATES: dict[TrainingMethod, float] = {"sft": 2e-5, "grpo": 1e-6, "dpo": 1e-6}
@@ -45,6 +46,10 @@ class Resources(Settings):
     """How several GPUs share the work: DDP, a DeepSpeed ZeRO stage, or FSDP2. Default: the quickest that fits."""
     offload: bool = Field(False, title="Offload the optimizer")
     """Keep the optimizer's state in the machine's memory. For `zero1` and `zero2`."""
+    priority: Annotated[Priority, lower_case] = "normal"
+    """A higher one starts first. Within one, the team that has used the fewest GPU-hours lately does."""
+    preemptible: bool = False
+    """Let a job of a higher priority take these GPUs. This one saves a checkpoint, and goes on from it later."""
 
 
 class Tuning(Settings):

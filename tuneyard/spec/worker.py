@@ -8,14 +8,16 @@ from tuneyard.spec.base import Message
 from tuneyard.spec.events import Event, Failure
 from tuneyard.spec.export import ExportTask
 from tuneyard.spec.fields import Name
+from tuneyard.spec.interactive import HostTask
 from tuneyard.spec.manifest import Manifest, RelativePath, StoredFile
 from tuneyard.spec.workfolder import TrainerTask
 
 WORKER_API = "/api/worker/v1"
 CPU = "CPU"
 
-AttemptKind = Literal["fetch", "train", "export"]
-Order = Literal["cancel", "pause"]
+AttemptKind = Literal["fetch", "train", "export", "host"]
+Order = Literal["cancel", "pause", "yield"]
+Launcher = Literal["local", "slurm"]
 SecretVariable = Literal["WANDB_API_KEY", "SWANLAB_API_KEY", "HF_TOKEN"]
 
 
@@ -28,6 +30,8 @@ class Device(Message):
     memory_gib: float = Field(gt=0, allow_inf_nan=False)
     occupied: bool = False
     """In use by a process that is not ours."""
+    per_node: int | None = Field(None, ge=1)
+    """On a cluster, where a device is a right to ask for one: the most of this product that one attempt can have."""
 
 
 class ModelRef(Message):
@@ -57,6 +61,7 @@ class WorkerState(Message):
 class Registration(WorkerState):
     name: Name
     region: Name | None = None
+    launcher: Launcher = "local"
 
 
 class WorkerReply(Message):
@@ -90,13 +95,13 @@ class Grant(Message):
     heartbeat_seconds: float
     devices: list[int]
     work_id: str
-    """The job's or the export's."""
+    """The job's, the export's or the host's."""
     model: ModelRef
     model_is_restricted: bool
     """Gated or private, so that being in the cache gives no right to use it."""
     hub_token: str | None = None
     """For getting that model."""
-    task: Annotated[TrainerTask | ExportTask, Field(discriminator="kind")] | None = None
+    task: Annotated[TrainerTask | ExportTask | HostTask, Field(discriminator="kind")] | None = None
     """None for a fetch. The worker fills in what only it knows: the model's path, and the checkpoint to resume from."""
     files: list[SignedDownload] = []
     """What the task names, by their paths in the work folder."""
@@ -110,6 +115,8 @@ class Report(Message):
     """Renews the attempt's lease."""
 
     events: list[Event] = []
+    waiting_reason: str | None = Field(None, max_length=1000)
+    """While a cluster has not given the attempt its devices. Its job is queued until a report comes without one."""
     devices_released: bool = False
 
 

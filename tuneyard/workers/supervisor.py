@@ -58,7 +58,7 @@ class Supervisor:
         self._send(finish)
 
     def _should_stop(self) -> bool:
-        return self._reporter.order == "pause" or self._deadline < float("inf")
+        return self._reporter.order in ("pause", "yield") or self._deadline < float("inf")
 
     def _must_stop_now(self) -> bool:
         unwanted = self._reporter.order == "cancel" or self._reporter.stale.is_set()

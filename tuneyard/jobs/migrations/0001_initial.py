@@ -51,6 +51,7 @@ class Migration(migrations.Migration):
                 ("failure", models.JSONField(null=True)),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
                 ("accepted_at", models.DateTimeField(null=True)),
+                ("started_at", models.DateTimeField(null=True)),
                 ("reported_at", models.DateTimeField(null=True)),
                 ("devices_released_at", models.DateTimeField(null=True)),
                 ("ended_at", models.DateTimeField(null=True)),
@@ -220,6 +221,7 @@ class Migration(migrations.Migration):
                 ),
                 ("name", models.CharField(max_length=200, unique=True)),
                 ("instance", models.CharField(max_length=200)),
+                ("launcher", models.CharField(default="local", max_length=16)),
                 ("devices", models.JSONField(default=list)),
                 ("model_keys", models.JSONField(default=list)),
                 ("ram_gib", models.FloatField(default=0, verbose_name="RAM (GiB)")),
@@ -312,6 +314,7 @@ class Migration(migrations.Migration):
                 ("kind", models.CharField(max_length=16)),
                 ("step", models.PositiveIntegerField()),
                 ("stored_manifest", models.JSONField()),
+                ("size", models.BigIntegerField()),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
                 (
                     "attempt",
@@ -462,6 +465,96 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.CreateModel(
+            name="Host",
+            fields=[
+                ("name", models.CharField(max_length=200)),
+                ("idempotency_key", models.CharField(blank=True, max_length=255)),
+                ("request_sha256", models.CharField(max_length=64)),
+                ("spec_version", models.PositiveSmallIntegerField(default=1)),
+                ("stored_spec", models.JSONField()),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("validating", "Validating"),
+                            ("queued", "Queued"),
+                            ("running", "Running"),
+                            ("paused", "Paused"),
+                            ("succeeded", "Succeeded"),
+                            ("failed", "Failed"),
+                            ("cancelled", "Cancelled"),
+                        ],
+                        default="validating",
+                        max_length=16,
+                    ),
+                ),
+                ("phase", models.CharField(blank=True, max_length=32)),
+                ("waiting_reason", models.TextField(blank=True)),
+                ("not_before", models.DateTimeField(null=True)),
+                ("failure_count", models.PositiveSmallIntegerField(default=0)),
+                ("error", models.JSONField(null=True)),
+                ("last_event", models.BigIntegerField(default=0)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("started_at", models.DateTimeField(null=True)),
+                ("ended_at", models.DateTimeField(null=True)),
+                ("gpus", models.PositiveSmallIntegerField()),
+                (
+                    "priority",
+                    models.SmallIntegerField(
+                        choices=[(-2, "Chat"), (-1, "Low"), (0, "Normal"), (1, "High")], default=0
+                    ),
+                ),
+                ("preemptible", models.BooleanField(default=False)),
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("host",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                (
+                    "base_weights",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="%(class)ss_based_on",
+                        to="jobs.checkpoint",
+                    ),
+                ),
+                (
+                    "created_by",
+                    models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to=settings.AUTH_USER_MODEL),
+                ),
+                ("gpu_type", models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.gputype")),
+                (
+                    "team",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="%(class)ss", to="platform.team"
+                    ),
+                ),
+            ],
+            options={
+                "abstract": False,
+            },
+        ),
+        migrations.AddField(
+            model_name="checkpoint",
+            name="host",
+            field=models.ForeignKey(
+                null=True, on_delete=django.db.models.deletion.CASCADE, related_name="%(class)ss", to="jobs.host"
+            ),
+        ),
+        migrations.AddField(
+            model_name="attempt",
+            name="host",
+            field=models.ForeignKey(
+                null=True, on_delete=django.db.models.deletion.CASCADE, related_name="%(class)ss", to="jobs.host"
+            ),
+        ),
+        migrations.CreateModel(
             name="Job",
             fields=[
                 ("claim", models.CharField(blank=True, max_length=32)),
@@ -498,6 +591,14 @@ class Migration(migrations.Migration):
                 ("created_at", models.DateTimeField(auto_now_add=True)),
                 ("started_at", models.DateTimeField(null=True)),
                 ("ended_at", models.DateTimeField(null=True)),
+                ("gpus", models.PositiveSmallIntegerField()),
+                (
+                    "priority",
+                    models.SmallIntegerField(
+                        choices=[(-2, "Chat"), (-1, "Low"), (0, "Normal"), (1, "High")], default=0
+                    ),
+                ),
+                ("preemptible", models.BooleanField(default=False)),
                 (
                     "id",
                     models.CharField(
@@ -509,7 +610,6 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("method", models.CharField(blank=True, max_length=16)),
-                ("gpus", models.PositiveSmallIntegerField()),
                 ("encrypted_tracker_keys", models.JSONField(default=dict)),
                 ("tracker_urls", models.JSONField(default=dict)),
                 ("step", models.PositiveIntegerField(default=0)),
@@ -604,6 +704,15 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 (
+                    "host",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="%(class)ss",
+                        to="jobs.host",
+                    ),
+                ),
+                (
                     "job",
                     models.ForeignKey(
                         null=True, on_delete=django.db.models.deletion.CASCADE, related_name="%(class)ss", to="jobs.job"
@@ -693,6 +802,11 @@ class Migration(migrations.Migration):
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.modelversion"),
         ),
         migrations.AddField(
+            model_name="host",
+            name="model",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.modelversion"),
+        ),
+        migrations.AddField(
             model_name="export",
             name="model",
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.modelversion"),
@@ -734,6 +848,11 @@ class Migration(migrations.Migration):
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.region"),
         ),
         migrations.AddField(
+            model_name="host",
+            name="region",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.region"),
+        ),
+        migrations.AddField(
             model_name="export",
             name="region",
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.region"),
@@ -764,6 +883,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="job",
+            name="storage",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.storage"),
+        ),
+        migrations.AddField(
+            model_name="host",
             name="storage",
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.storage"),
         ),
@@ -833,8 +957,9 @@ class Migration(migrations.Migration):
             model_name="event",
             constraint=models.CheckConstraint(
                 condition=models.Q(
-                    models.Q(("export__isnull", False), ("job", None)),
-                    models.Q(("export", None), ("job__isnull", False)),
+                    models.Q(("export", None), ("host", None), ("job__isnull", False)),
+                    models.Q(("export__isnull", False), ("host", None), ("job", None)),
+                    models.Q(("export", None), ("host__isnull", False), ("job", None)),
                     _connector="OR",
                 ),
                 name="one_owner_a_event",
@@ -849,11 +974,16 @@ class Migration(migrations.Migration):
             constraint=models.UniqueConstraint(fields=("export", "number"), name="one_export_event_a_number"),
         ),
         migrations.AddConstraint(
+            model_name="event",
+            constraint=models.UniqueConstraint(fields=("host", "number"), name="one_host_event_a_number"),
+        ),
+        migrations.AddConstraint(
             model_name="checkpoint",
             constraint=models.CheckConstraint(
                 condition=models.Q(
-                    models.Q(("export__isnull", False), ("job", None)),
-                    models.Q(("export", None), ("job__isnull", False)),
+                    models.Q(("export", None), ("host", None), ("job__isnull", False)),
+                    models.Q(("export__isnull", False), ("host", None), ("job", None)),
+                    models.Q(("export", None), ("host__isnull", False), ("job", None)),
                     _connector="OR",
                 ),
                 name="one_owner_a_checkpoint",
@@ -892,6 +1022,22 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.AddIndex(
+            model_name="host",
+            index=models.Index(fields=["team", "-created_at"], name="jobs_host_team_id_46d5b9_idx"),
+        ),
+        migrations.AddIndex(
+            model_name="host",
+            index=models.Index(fields=["status", "created_at"], name="jobs_host_status_f08236_idx"),
+        ),
+        migrations.AddConstraint(
+            model_name="host",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("idempotency_key", ""), _negated=True),
+                fields=("team", "idempotency_key"),
+                name="one_host_an_idempotency_key",
+            ),
+        ),
+        migrations.AddIndex(
             model_name="export",
             index=models.Index(fields=["team", "-created_at"], name="jobs_export_team_id_6d771b_idx"),
         ),
@@ -923,8 +1069,9 @@ class Migration(migrations.Migration):
             model_name="attempt",
             constraint=models.CheckConstraint(
                 condition=models.Q(
-                    models.Q(("export__isnull", False), ("job", None)),
-                    models.Q(("export", None), ("job__isnull", False)),
+                    models.Q(("export", None), ("host", None), ("job__isnull", False)),
+                    models.Q(("export__isnull", False), ("host", None), ("job", None)),
+                    models.Q(("export", None), ("host__isnull", False), ("job", None)),
                     _connector="OR",
                 ),
                 name="one_owner_a_attempt",
@@ -940,6 +1087,12 @@ class Migration(migrations.Migration):
             model_name="attempt",
             constraint=models.UniqueConstraint(
                 condition=models.Q(("ended_at", None)), fields=("export",), name="one_live_attempt_an_export"
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="attempt",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("ended_at", None)), fields=("host",), name="one_live_attempt_a_host"
             ),
         ),
     ]

@@ -1,4 +1,4 @@
-"""What jobs and exports alike leave behind: attempts, committed files and events."""
+"""What every kind of work leaves behind: attempts, committed files and events."""
 
 from django.db import models
 from django.db.models import Q
@@ -6,45 +6,49 @@ from django.utils import timezone
 
 from tuneyard.jobs.models.exports import Export
 from tuneyard.jobs.models.fleet import Worker
+from tuneyard.jobs.models.hosts import Host
 from tuneyard.jobs.models.jobs import Job
 from tuneyard.platform.models import id_field
 from tuneyard.spec.manifest import Manifest, manifest_folder
 
-AnyWork = Job | Export
+AnyWork = Job | Export | Host
 
 
-def kind_of(work_id: str) -> type[Job] | type[Export]:
-    return Export if work_id.startswith(Export.NOUN) else Job
+def kind_of(work_id: str) -> type[Job] | type[Export] | type[Host]:
+    return Export if work_id.startswith(Export.NOUN) else Host if work_id.startswith(Host.NOUN) else Job
 
 
 class OfWork(models.Model):
-    """A row that belongs to one job or to one export."""
+    """A row that belongs to one job, one export or one host."""
 
     job = models.ForeignKey(Job, models.CASCADE, null=True, related_name="%(class)ss")
     export = models.ForeignKey(Export, models.CASCADE, null=True, related_name="%(class)ss")
+    host = models.ForeignKey(Host, models.CASCADE, null=True, related_name="%(class)ss")
 
     class Meta:
         abstract = True
         constraints = [
             models.CheckConstraint(
-                condition=Q(job=None, export__isnull=False) | Q(job__isnull=False, export=None),
+                condition=Q(job__isnull=False, export=None, host=None)
+                | Q(job=None, export__isnull=False, host=None)
+                | Q(job=None, export=None, host__isnull=False),
                 name="one_owner_a_%(class)s",
             )
         ]
 
     @property
     def work(self) -> AnyWork:
-        work = self.job or self.export
+        work = self.job or self.export or self.host
         assert work is not None
         return work
 
     @property
     def work_id(self) -> str:
-        return self.job_id or self.export_id or ""
+        return self.job_id or self.export_id or self.host_id or ""
 
 
 class Attempt(OfWork):
-    """One worker's try at a job or an export, under a lease. It is live until `ended_at` is set."""
+    """One worker's try at some work, under a lease. It is live until `ended_at` is set."""
 
     class Outcome(models.TextChoices):
         SUCCEEDED = "succeeded"
@@ -64,6 +68,8 @@ class Attempt(OfWork):
 
     created_at = models.DateTimeField(auto_now_add=True)
     accepted_at = models.DateTimeField(null=True)
+    # When it got its devices, which on a cluster may be days after it was accepted.
+    started_at = models.DateTimeField(null=True)
     reported_at = models.DateTimeField(null=True)
     devices_released_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
@@ -73,6 +79,7 @@ class Attempt(OfWork):
             *OfWork.Meta.constraints,
             models.UniqueConstraint(fields=["job"], condition=Q(ended_at=None), name="one_live_attempt_a_job"),
             models.UniqueConstraint(fields=["export"], condition=Q(ended_at=None), name="one_live_attempt_an_export"),
+            models.UniqueConstraint(fields=["host"], condition=Q(ended_at=None), name="one_live_attempt_a_host"),
         ]
 
     def __str__(self) -> str:
@@ -85,7 +92,7 @@ class Attempt(OfWork):
 
     @property
     def prefix(self) -> str:
-        return f"{self.work.storage.prefix}/{self.work.NOUN}s/{self.work_id}/{self.id}"
+        return f"{self.work.prefix}/{self.id}"
 
 
 class Checkpoint(OfWork):
@@ -99,6 +106,7 @@ class Checkpoint(OfWork):
     kind = models.CharField(max_length=16)
     step = models.PositiveIntegerField()
     stored_manifest = models.JSONField()
+    size = models.BigIntegerField()
     created_at = models.DateTimeField(auto_now_add=True)
 
     class Meta:
@@ -115,12 +123,8 @@ class Checkpoint(OfWork):
         return Manifest.model_validate(self.stored_manifest)
 
     @property
-    def size(self) -> int:
-        return sum(file.size for file in self.manifest.files)
-
-    @property
     def prefix(self) -> str:
-        return f"{self.attempt.prefix}/{manifest_folder(self.kind, self.step)}"
+        return f"{self.work.prefix}/{self.attempt_id}/{manifest_folder(self.kind, self.step)}"
 
 
 class Event(OfWork):
@@ -136,6 +140,7 @@ class Event(OfWork):
             *OfWork.Meta.constraints,
             models.UniqueConstraint(fields=["job", "number"], name="one_event_a_number"),
             models.UniqueConstraint(fields=["export", "number"], name="one_export_event_a_number"),
+            models.UniqueConstraint(fields=["host", "number"], name="one_host_event_a_number"),
         ]
         indexes = [models.Index(fields=["job", "type", "number"])]
 

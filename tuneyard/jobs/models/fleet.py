@@ -64,6 +64,7 @@ class Worker(models.Model):
     token = models.ForeignKey(WorkerToken, models.PROTECT)
     instance = models.CharField(max_length=200)
     region = models.ForeignKey(Region, models.PROTECT)
+    launcher = models.CharField(max_length=16, default="local")
     # Each is a `spec.worker.Device` with its `gpu_type` added.
     devices = models.JSONField(default=list)
     model_keys = models.JSONField(default=list)

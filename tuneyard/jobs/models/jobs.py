@@ -4,8 +4,7 @@ from django.db import models
 
 from tuneyard.jobs.models.claims import Validated
 from tuneyard.jobs.models.datasets import Dataset, Reading, Tokenization
-from tuneyard.jobs.models.fleet import GpuType
-from tuneyard.jobs.models.work import Work
+from tuneyard.jobs.models.work import GpuWork, Work
 from tuneyard.platform.models import id_field
 from tuneyard.spec.job import JobSpec
 
@@ -13,15 +12,15 @@ if TYPE_CHECKING:
     from tuneyard.jobs.models.attempts import Checkpoint
 
 
-class Job(Work, Validated):
+class Job(GpuWork, Validated):
     NOUN = "job"
+    INTERACTIVE = "interactive"
+    """The method of a run of the training API. It has no attempts of its own, and lives in a host's."""
 
     id = id_field(NOUN)
     # Empty while the method waits on a dataset that is still being read; the spec is resolved when it is set.
     method = models.CharField(max_length=16, blank=True)
     start_adapter = models.ForeignKey("Checkpoint", models.PROTECT, null=True, related_name="jobs_continuing")
-    gpu_type = models.ForeignKey(GpuType, models.PROTECT)
-    gpus = models.PositiveSmallIntegerField()
     # Both by the tracker's name.
     encrypted_tracker_keys = models.JSONField(default=dict)
     tracker_urls = models.JSONField(default=dict)

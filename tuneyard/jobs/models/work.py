@@ -3,13 +3,13 @@ from typing import Any, Self
 from django.db import models
 from django.db.models import Q
 
-from tuneyard.jobs.models.fleet import ModelVersion, Region
+from tuneyard.jobs.models.fleet import GpuType, ModelVersion, Region
 from tuneyard.jobs.models.storage import Storage
 from tuneyard.platform.models import Team, User
 
 
 class Work(models.Model):
-    """What a team queues and workers attempt: a job or an export. `status` changes only in `jobs.states`."""
+    """What a team queues and workers attempt: a job, an export or a host. `status` changes only in `jobs.states`."""
 
     class Status(models.TextChoices):
         VALIDATING = "validating"
@@ -70,6 +70,10 @@ class Work(models.Model):
         return self.status in self.ENDED
 
     @property
+    def prefix(self) -> str:
+        return f"{self.storage.prefix}/{self.NOUN}s/{self.pk}"
+
+    @property
     def row(self) -> models.QuerySet[Self]:
         """For updating some columns without writing back the others."""
         return type(self)._default_manager.filter(pk=self.pk)
@@ -77,3 +81,22 @@ class Work(models.Model):
     @classmethod
     def fields_on_entering(cls, status: Status) -> dict[str, Any]:
         return {"phase": "", "waiting_reason": ""}
+
+
+class GpuWork(Work):
+    """Work that waits for devices, and counts against its team's quota while it holds them."""
+
+    class Priority(models.IntegerChoices):
+        CHAT = -2
+        """Of a host that only answers chats. It gives way to any job."""
+        LOW = -1
+        NORMAL = 0
+        HIGH = 1
+
+    gpu_type = models.ForeignKey(GpuType, models.PROTECT)
+    gpus = models.PositiveSmallIntegerField()
+    priority = models.SmallIntegerField(choices=Priority, default=Priority.NORMAL)
+    preemptible = models.BooleanField(default=False)
+
+    class Meta(Work.Meta):
+        abstract = True

@@ -1,0 +1,191 @@
+"""What a host does for interactive runs: the operations that the server queues, and their outcomes.
+
+A host's process keeps one base model loaded. Its supervisor sends it `Request`s over a Unix socket and reads `Reply`s,
+each as one line of JSON. Folders are relative to the work folder; the supervisor fills and uploads them.
+"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, FiniteFloat
+
+from tuneyard.spec.base import Message
+
+LossName = Literal["cross_entropy", "importance_sampling", "ppo", "cispo", "dro"]
+
+
+class HostTask(Message):
+    version: Literal[1] = 1
+    kind: Literal["host"] = "host"
+    model_name: str
+    model_path: Path
+    model_revision: str | None = None
+    base_weights: str | None = None
+    """As in `TrainerTask`."""
+    socket: Path = Path()
+    """Where the supervisor listens. The process connects once the model is loaded, and exits when that closes."""
+    cpu: bool = False
+
+
+class Adapter(Message):
+    rank: int = Field(32, ge=1, le=1024)
+    alpha: float = Field(32, gt=0)
+    seed: int = Field(0, ge=0, lt=2**63)
+    train_attention: bool = True
+    train_mlp: bool = True
+    train_head: bool = False
+
+
+class Open(Message):
+    """Give the run a new adapter and optimizer, in place of any that it has."""
+
+    type: Literal["open"] = "open"
+    adapter: Adapter
+
+
+class Load(Message):
+    """Give the run a saved adapter, whose own rank and layers then count, in place of any that it has."""
+
+    type: Literal["load"] = "load"
+    folder: str
+    with_optimizer: bool
+
+
+class Tensor(Message):
+    data: list[int] | list[FiniteFloat]
+    shape: list[int] | None = None
+
+
+class Datum(Message):
+    tokens: list[int]
+    inputs: dict[str, Tensor]
+    """`target_tokens`, already shifted, and what the loss reads: `weights`, or `logprobs` and `advantages`."""
+
+
+class Forward(Message):
+    type: Literal["forward"] = "forward"
+    data: list[Datum]
+    loss: LossName
+    loss_settings: dict[str, FiniteFloat] = {}
+    backward: bool
+    """Add the gradient of the summed loss to the run's."""
+
+
+class OptimStep(Message):
+    type: Literal["optim_step"] = "optim_step"
+    learning_rate: FiniteFloat = Field(ge=0)
+    beta1: float = Field(ge=0, lt=1)
+    beta2: float = Field(ge=0, lt=1)
+    eps: FiniteFloat = Field(gt=0)
+    weight_decay: FiniteFloat = Field(0, ge=0)
+    max_grad_norm: FiniteFloat = Field(0, ge=0)
+    """0 clips nothing."""
+
+
+class Save(Message):
+    """Write the adapter as PEFT does, so that it can be exported, or trained on by a job."""
+
+    type: Literal["save"] = "save"
+    folder: str
+    with_optimizer: bool
+    """Also the optimizer's state and any gradient that awaits a step, in files named `optimizer*`."""
+
+
+class Sample(Message):
+    """Needs no run: it reads saved weights, or with no `folder` the base model."""
+
+    type: Literal["sample"] = "sample"
+    folder: str | None = None
+    prompt: list[int]
+    count: int = Field(1, ge=1, le=1024)
+    max_tokens: int | None = Field(None, ge=1)
+    """Default: until the context is full."""
+    temperature: FiniteFloat = Field(1, ge=0)
+    top_k: int | None = Field(None, ge=1)
+    top_p: float = Field(1, gt=0, le=1)
+    seed: int | None = None
+    stop_tokens: list[int] | None = None
+    """Default: the model's own."""
+    stop_texts: list[str] = []
+    prompt_logprobs: bool = False
+    streamed: bool = False
+    """Send `Drawn` replies on the way."""
+
+
+class Close(Message):
+    """Forget the run's adapter and optimizer."""
+
+    type: Literal["close"] = "close"
+
+
+class Abandon(Message):
+    """Nobody waits for that sample any more. It gets its `Sampled` with what was drawn so far; this gets no reply."""
+
+    type: Literal["abandon"] = "abandon"
+
+
+Operation = Annotated[Open | Load | Forward | OptimStep | Save | Sample | Close | Abandon, Field(discriminator="type")]
+
+
+class Request(Message):
+    id: str
+    run: str | None = None
+    """A run's requests are done in the order in which they came."""
+    operation: Operation
+
+
+class Done(Message):
+    type: Literal["done"] = "done"
+    adapter: Adapter | None = None
+    """After `Open` and `Load`: what the run now has."""
+
+
+class Forwarded(Message):
+    type: Literal["forwarded"] = "forwarded"
+    logprobs: list[Tensor]
+    """For each datum, of every target."""
+    loss_sum: FiniteFloat
+    weight_sum: FiniteFloat
+    """What a mean divides by: of `weights`, or the count of targets whose advantage is not 0."""
+
+
+class Stepped(Message):
+    type: Literal["stepped"] = "stepped"
+    metrics: dict[str, FiniteFloat]
+    """For the run's chart: `loss` (the mean since the last step), `learning_rate`, `grad_norm`, `tokens`, `seconds`."""
+
+
+class Sequence(Message):
+    tokens: list[int]
+    """With the stop token or the stop text's tokens."""
+    logprobs: list[FiniteFloat]
+    stop_reason: Literal["stop", "length"] | None = None
+
+
+class Drawn(Message):
+    """What each sequence has gained since the last one of these. Not the request's last reply."""
+
+    type: Literal["drawn"] = "drawn"
+    sequences: list[Sequence]
+
+
+class Sampled(Message):
+    type: Literal["sampled"] = "sampled"
+    sequences: list[Sequence]
+    prompt_logprobs: list[FiniteFloat | None] | None = None
+
+
+class Refused(Message):
+    """The operation changed nothing, and the run can go on."""
+
+    type: Literal["refused"] = "refused"
+    message: str
+    blame: Literal["user", "server"] = "user"
+
+
+Outcome = Annotated[Done | Forwarded | Stepped | Drawn | Sampled | Refused, Field(discriminator="type")]
+
+
+class Reply(Message):
+    id: str
+    outcome: Outcome
