@@ -1,5 +1,7 @@
-"""Keeping credentials out of the environment of processes that have no use for them."""
+"""The environment of a worker's processes: no credentials that they have no use for, and a temporary folder."""
 
+import os
+import tempfile
 from collections.abc import Mapping
 from typing import get_args
 
@@ -8,6 +10,8 @@ from tuneyard.spec.worker import SecretVariable
 
 _WITHHELD_PREFIXES = ("TUNEYARD_", "AWS_ACCESS", "AWS_SECRET", "AWS_SESSION", "CELERY_", "DJANGO_", "PG", "POSTGRES_")
 _WITHHELD = {"DATABASE_URL", "REDIS_URL", "HUGGING_FACE_HUB_TOKEN", *get_args(SecretVariable)}
+# Libraries put Unix sockets in the temporary folder, and a socket's whole path has about 100 bytes.
+_LONGEST_TEMPORARY_ROOT = 24
 
 
 def without_credentials(environment: Mapping[str, str]) -> dict[str, str]:
@@ -16,3 +20,10 @@ def without_credentials(environment: Mapping[str, str]) -> dict[str, str]:
         for name, value in environment.items()
         if name == UNSANDBOXED_VARIABLE or not (name in _WITHHELD or name.startswith(_WITHHELD_PREFIXES))
     }
+
+
+def make_temporary_folder() -> str:
+    root = tempfile.gettempdir()
+    return tempfile.mkdtemp(
+        prefix="tuneyard-", dir=root if len(os.fsencode(root)) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
+    )

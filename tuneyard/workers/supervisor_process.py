@@ -6,16 +6,14 @@ import secrets
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from tuneyard.spec.base import Message
-from tuneyard.workers.attempt import Placement
-from tuneyard.workers.environment import without_credentials
+from tuneyard.workers.environment import make_temporary_folder, without_credentials
+from tuneyard.workers.placement import Placement
+from tuneyard.workers.slurm.batch import Batch
 
 _QUIET_HUB = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-# Libraries put Unix sockets in the temporary folder, and a socket's whole path has about 100 bytes.
-_LONGEST_TEMPORARY_ROOT = 24
 _LINK_SUFFIX = ".temporary"
 
 
@@ -27,10 +25,7 @@ def clear_leftovers(parent_folder: Path) -> None:
 
 
 def _make_temporary_folder(link: Path) -> str:
-    root = tempfile.gettempdir()
-    folder = tempfile.mkdtemp(
-        prefix="tuneyard-", dir=root if len(os.fsencode(root)) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
-    )
+    folder = make_temporary_folder()
     link.symlink_to(folder)
     return folder
 
@@ -42,12 +37,19 @@ def _remove_temporary_folder(link: Path) -> None:
 
 
 class SupervisorProcess:
-    def __init__(self, parent_folder: Path, devices: list[int], environment: dict[str, str], home_lock: int) -> None:
+    def __init__(
+        self,
+        parent_folder: Path,
+        devices: list[int],
+        environment: dict[str, str],
+        home_lock: int,
+        batch: Batch | None = None,
+    ) -> None:
         self.devices = devices
-        self._work_folder = parent_folder / secrets.token_hex(8)
-        parent_folder.mkdir(exist_ok=True)
+        self.work_folder = parent_folder / secrets.token_hex(8)
+        parent_folder.mkdir(parents=True, exist_ok=True)
         # A trainer that is killed cannot remove its own temporary files.
-        self._temporary_link = self._work_folder.with_suffix(_LINK_SUFFIX)
+        self._temporary_link = self.work_folder.with_suffix(_LINK_SUFFIX)
         temporary = {"TMPDIR": _make_temporary_folder(self._temporary_link)}
         # Compiled kernels would follow TMPDIR, and are worth keeping for the next job.
         kernels = {"TORCHINDUCTOR_CACHE_DIR": str(parent_folder.with_name("kernels").absolute())}
@@ -62,7 +64,9 @@ class SupervisorProcess:
         except OSError:
             _remove_temporary_folder(self._temporary_link)
             raise
-        self.send(Placement(work_folder=self._work_folder, device_environment=environment, ranks=len(devices)))
+        self.send(
+            Placement(work_folder=self.work_folder, device_environment=environment, ranks=len(devices), batch=batch)
+        )
 
     def send(self, message: Message) -> None:
         assert self._process.stdin is not None
@@ -85,5 +89,5 @@ class SupervisorProcess:
         """For one that has exited, or a spare, which exits at once."""
         self.hand_back()
         self._process.wait()
-        shutil.rmtree(self._work_folder, ignore_errors=True)
+        shutil.rmtree(self.work_folder, ignore_errors=True)
         _remove_temporary_folder(self._temporary_link)

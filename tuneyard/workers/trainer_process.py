@@ -1,4 +1,4 @@
-"""The trainer as its supervisor sees it: a process group, an event file and some output."""
+"""A trainer on this machine: a process group, an event file and some output."""
 
 import contextlib
 import io
@@ -15,9 +15,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import cast
 
-from tuneyard.spec.events import Event, Failure
+from tuneyard.spec.events import Event, Failure, Machine
 from tuneyard.spec.worker import SecretVariable
 from tuneyard.spec.workfolder import SUPERVISED_VARIABLE, WorkFolder
+from tuneyard.workers.machine import sampling
+from tuneyard.workers.trainer import GrowingFile, Trainer
 
 _POLL_SECONDS = 0.05
 _LINE_BYTES = 16_384
@@ -33,7 +35,7 @@ def _command(folder: WorkFolder, ranks: int) -> list[str]:
     return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *rendezvous, *program]
 
 
-class TrainerProcess:
+class TrainerProcess(Trainer):
     def __init__(self, folder: WorkFolder, ranks: int, environment: dict[str, str]) -> None:
         """A one-device trainer is started at once, and imports its libraries while it waits for `start`."""
         self.folder = folder
@@ -62,6 +64,9 @@ class TrainerProcess:
         self._reader = threading.Thread(target=self._read_output, args=[on_output], name="output", daemon=True)
         self._reader.start()
 
+    def charting(self, emit: Callable[[Machine], None]) -> contextlib.AbstractContextManager[None]:
+        return sampling(emit, self.device_environment)
+
     def die_first_when_memory_runs_out(self) -> None:
         """Linux otherwise kills the largest process, which may be another team's training."""
         assert self._process is not None
@@ -88,17 +93,14 @@ class TrainerProcess:
                 on_output(line)
 
     def events(self) -> Iterator[Event]:
-        """Each event as it is written, until the trainer has exited."""
         assert self._process is not None
-        with self.folder.events.open("rb") as file:
-            while True:
-                exited = self._process.poll() is not None
-                while (line := file.readline()).endswith(b"\n"):
-                    yield Event.model_validate_json(line)
-                file.seek(-len(line), os.SEEK_CUR)
-                if exited:
-                    break
-                time.sleep(_POLL_SECONDS)
+        written = GrowingFile(self.folder.events)
+        while True:
+            exited = self._process.poll() is not None
+            yield from map(Event.model_validate_json, written.new_lines())
+            if exited:
+                break
+            time.sleep(_POLL_SECONDS)
         self.kill()
         self._reader.join(timeout=2)
 
@@ -118,7 +120,6 @@ class TrainerProcess:
         self._process.wait()
 
     def death(self) -> Failure:
-        """For a trainer that exited without saying why."""
         assert self._process is not None
         code = self._process.returncode
         program = "trainer" if self._ranks else "export"

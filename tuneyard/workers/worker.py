@@ -19,6 +19,8 @@ from tuneyard.workers.celery import start_consuming
 from tuneyard.workers.devices import CpuSlots, Devices, beside_training
 from tuneyard.workers.model_cache import ModelCache
 from tuneyard.workers.model_folders import ModelFolders
+from tuneyard.workers.slurm.batch import Batch
+from tuneyard.workers.slurm.cluster import Cluster
 from tuneyard.workers.supervisor_process import SupervisorProcess, clear_leftovers
 
 logger = logging.getLogger(__name__)
@@ -39,14 +41,17 @@ class WorkerConfig:
 
 
 class Worker:
-    def __init__(self, config: WorkerConfig, devices: Devices) -> None:
+    def __init__(self, config: WorkerConfig, devices: Devices | Cluster) -> None:
         self.stop_requests = 0
         """The first hands the attempts back in order; the second kills them."""
         self._config = config
         self._devices = devices
+        self._cluster = devices if isinstance(devices, Cluster) else None
+        # Holds the work folders and the caches. On a cluster, compute nodes must see it.
+        self._workspace = self._cluster.folder if self._cluster else config.home
         self._server = WorkerClient(config.server_url, config.token)
         self._folders = ModelFolders(config.models)
-        self._cache = ModelCache(config.home)
+        self._cache = ModelCache(self._workspace)
         self._instance = secrets.token_hex(8)
         self._worker_id = ""
         self._heartbeat_seconds = 1.0
@@ -91,15 +96,23 @@ class Worker:
                 self._complain(f"Waiting for another worker to leave {self._config.home}. To run two, give --home.")
                 self._pause(0.5)
             else:
-                clear_leftovers(self._config.home / "attempts")
+                clear_leftovers(self._workspace / "attempts")
+                if self._cluster:
+                    self._cluster.watch_for_leftovers(self._folders_in_use)
                 return True
         return False
+
+    def _folders_in_use(self) -> set[Path]:
+        return {running.work_folder for running in self._running.copy().values()}
 
     def _register(self) -> bool:
         while not self.stop_requests:
             try:
                 state = dict(self._state())
-                reply = self._server.register(Registration(name=self._config.name, region=self._config.region, **state))
+                names = {"name": self._config.name, "region": self._config.region}
+                reply = self._server.register(
+                    Registration(**names, **state, launcher="slurm" if self._cluster else "local")
+                )
                 self._describe_models(reply)
             except UnavailableError as error:
                 self._complain(f"{error.message} Trying again.")
@@ -115,7 +128,7 @@ class Worker:
         self._reap()
         ours = {index for running in self._running.values() for index in running.devices}
         folder_models = [model.ref for model in self._folders.scan() if model.ref.key not in self._refused_models]
-        ram = usable_ram()
+        ram = self._cluster.ram if self._cluster else usable_ram()
         return WorkerState(
             instance=self._instance,
             devices=self._devices.survey(ours),
@@ -160,12 +173,17 @@ class Worker:
                 # If the attempt is still wanted, the next heartbeat lists it again.
                 logger.info("Did not start %s: %s", attempt_id, error)
 
-    def _new_supervisor(self, devices: list[int]) -> SupervisorProcess:
-        environment = self._devices.environment(devices) if devices else beside_training()
-        return SupervisorProcess(self._config.home / "attempts", devices, environment, self._home_lock.fileno())
+    def _new_supervisor(self, devices: list[int], batch: Batch | None = None) -> SupervisorProcess:
+        if isinstance(self._devices, Cluster):
+            environment = {}  # Slurm chooses the devices.
+        else:
+            environment = self._devices.environment(devices) if devices else beside_training()
+        return SupervisorProcess(self._workspace / "attempts", devices, environment, self._home_lock.fileno(), batch)
 
     def _keep_spare(self, state: WorkerState) -> None:
         """Importing torch and TRL takes most of a start, so a trainer waits ready for the next free device."""
+        if self._cluster:
+            return
         with self._lock:
             ours = {index for running in self._running.values() for index in running.devices}
             free = [device.index for device in state.devices if not device.occupied and device.index not in ours]
@@ -183,13 +201,13 @@ class Worker:
         if self._spare and self._spare.alive and self._spare.devices == grant.devices:
             supervisor, self._spare = self._spare, None
         else:
-            supervisor = self._new_supervisor(grant.devices)
+            supervisor = self._new_supervisor(grant.devices, self._cluster.batch_for(grant) if self._cluster else None)
         self._started.add(grant.attempt_id)
         self._running[grant.attempt_id] = supervisor
         launch = Launch(
             server_url=self._server.url,
             grant=grant,
-            home=self._config.home,
+            home=self._workspace,
             model_folder=next((model.path for model in self._folders.scan() if model.ref == grant.model), None),
             stop_seconds=self._config.stop_seconds,
         )
@@ -199,6 +217,8 @@ class Worker:
     def _reap(self) -> None:
         for attempt_id in [key for key, supervisor in self._running.items() if not supervisor.alive]:
             self._running.pop(attempt_id).clear_away()
+            if self._cluster:
+                self._cluster.expect_leftovers()
 
     def _hand_back(self) -> None:
         self.stop_requests = max(1, self.stop_requests)
@@ -217,6 +237,8 @@ class Worker:
                 time.sleep(_TICK_SECONDS)
                 self._reap()
             self._say_stopping()
+            if self._cluster:
+                self._cluster.cancel_leftovers(self._folders_in_use)
 
     def _say_stopping(self) -> None:
         """So that the server sends no more work here, and need not wait for a lease to learn what has ended."""

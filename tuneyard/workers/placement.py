@@ -1,0 +1,22 @@
+"""Where an attempt's trainer runs: the first line of a supervisor's standard input."""
+
+from pathlib import Path
+
+from tuneyard.spec.base import Message
+from tuneyard.spec.workfolder import WorkFolder
+from tuneyard.workers.slurm.batch import Batch
+from tuneyard.workers.trainer import Trainer
+from tuneyard.workers.trainer_process import TrainerProcess
+
+
+class Placement(Message):
+    work_folder: Path
+    device_environment: dict[str, str]
+    ranks: int
+    """0 for an attempt that holds no device."""
+    batch: Batch | None = None
+    """To run under Slurm, and not on this machine."""
+
+    def trainer(self) -> Trainer:
+        folder = WorkFolder(self.work_folder)
+        return TrainerProcess(folder, self.ranks, self.device_environment)

@@ -1,0 +1,1 @@
+"""Running trainers as Slurm batch jobs, from a worker on a login node."""
