@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo up test test-slow test-all gpu-wheels test-gpu bench bench-gpu lint
+.PHONY: install clients demo up test test-slow test-all chaos gpu-wheels test-gpu bench bench-gpu lint
 
 install: $(INSTALLED)
 
@@ -14,6 +14,16 @@ $(INSTALLED): requirements.txt pyproject.toml
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	@touch $@
 
+# hpcai and tinker, for the tests and the benchmark of the training API. They borrow PyTorch and the rest from .venv.
+clients: .venv-clients/.installed
+
+SITE_PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
+.venv-clients/.installed: tests/clients/requirements.txt $(INSTALLED)
+	$(BIN)/python -m venv --clear --without-pip .venv-clients
+	$(BIN)/python $(SITE_PACKAGES) > "$$(.venv-clients/bin/python $(SITE_PACKAGES))/borrowed.pth"
+	.venv-clients/bin/python -m pip install --quiet --no-deps --requirement tests/clients/requirements.txt
+	@touch $@
+
 demo: install
 	@$(BIN)/tuneyard demo
 
@@ -23,11 +33,14 @@ up: install
 test: install
 	$(BIN)/pytest -m "not slow"
 
-test-slow: install
+test-slow: clients
 	$(BIN)/pytest -m slow
 
-test-all: install
+test-all: clients
 	$(BIN)/pytest
+
+chaos: install
+	$(BIN)/python -m tests.chaos
 
 # What the trainer and its tests need beyond a usual PyTorch image, at the pinned versions.
 GPU_PACKAGES := accelerate annotated-types antlr4-python3-runtime datasets dill et-xmlfile httpcore2 httpx2 \

@@ -41,13 +41,11 @@ def production(tmp_path_factory, tiny_model):
         }
         addresses = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
         slow_store = SlowStore(store_port)
+        allowed = {"TUNEYARD_ALLOWED_ADDRESSES": f"127.0.0.1:{store_port}"}
         settings = {
             "migrate": {"TUNEYARD_S3_WORKER_ENDPOINT": f"http://localhost:{stack.enter_context(serving(slow_store))}"},
-            "web": {
-                "TUNEYARD_SIGNED_URL_SECONDS": 4,
-                "TUNEYARD_PART_MIB": 5,
-                "TUNEYARD_ALLOWED_BUCKET_HOSTS": f"127.0.0.1:{store_port}",
-            },
+            "web": {"TUNEYARD_SIGNED_URL_SECONDS": 4, "TUNEYARD_PART_MIB": 5} | allowed,
+            "tasks": allowed,
             "worker-cpu": {"TUNEYARD_MODELS": tiny_model.parent},
         }
         platform = Production(folder, compose, addresses | {"localhost:8333": f"localhost:{store_port}"}, settings)

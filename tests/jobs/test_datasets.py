@@ -1,13 +1,11 @@
 import hashlib
 import json
-from datetime import timedelta
 
 import pytest
-from django.utils import timezone
 
 from tests.support.rest import chat_rows, jsonl
 from tuneyard.jobs.datasets import catalog
-from tuneyard.jobs.models import Dataset, Upload
+from tuneyard.jobs.models import Dataset
 from tuneyard.jobs.validation import validate_job
 
 TABLE = b"land,city\nPeru,Lima\nChad,N'Djamena\n"
@@ -75,18 +73,6 @@ def test_parts_arrive_in_any_order_and_any_number_of_times(ada, settings):
 
 def test_a_file_past_the_limit_is_refused_before_a_byte_is_sent(ada):
     assert ada.refusal("POST", "uploads", {"name": "huge", "size": 2**34})["code"] == "too_large"
-
-
-def test_abandoned_uploads_go_and_finished_ones_keep_their_file(ada, home):
-    abandoned, finished = (ada.call("POST", "uploads", {"name": name, "size": 3})["id"] for name in "ab")
-    for upload in (abandoned, finished):
-        ada.call("PUT", f"uploads/{upload}/parts/1", b"{}\n")
-    ada.call("POST", f"uploads/{finished}/complete")
-    Upload.objects.update(created_at=timezone.now() - timedelta(days=4))
-
-    ada.call("POST", "uploads", {"name": "next", "size": 3})
-
-    assert [path.name for path in home.rglob("*") if path.is_file()] == ["original"]
 
 
 @pytest.fixture

@@ -213,16 +213,17 @@ def test_a_dead_tasks_claim_is_taken_over_and_its_owner_can_no_longer_write(ada)
     assert ada.read(dataset)["status"] == "ready"
 
 
-def test_a_store_that_stays_away_fails_the_dataset_with_its_reason(ada, monkeypatch):
+def test_a_store_that_stays_away_for_an_hour_fails_the_dataset_with_its_reason(ada, monkeypatch):
     def away(*arguments):
         raise StoreError("The store is away.")
 
     dataset = ada.post_file(jsonl(ALPACA))
     monkeypatch.setattr("tuneyard.jobs.stores.folder.FolderStore.get_file", away)
     statuses = []
-    for _ in range(claims.MAX_CLAIMS):
+    for minutes in range(0, 70, 5):
+        Dataset.objects.update(validating_since=timezone.now() - timedelta(minutes=minutes + 1))
         claims.resend_overdue(timezone.now() + timedelta(hours=len(statuses) + 1))
         statuses.append(ada.read(dataset)["status"])
 
-    assert statuses == ["validating"] * (claims.MAX_CLAIMS - 1) + ["invalid"]
+    assert statuses == ["validating"] * 12 + ["invalid"] * 2
     assert messages(ada.read(dataset)) == "The store is away."

@@ -1,9 +1,9 @@
 from django.http import HttpRequest, JsonResponse
 from django.urls import include, path, re_path
 from django.views.decorators.csrf import csrf_exempt
-from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
+from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerSplitView
 
-from tuneyard.api import health, storage
+from tuneyard.api import health, metrics, storage
 from tuneyard.api.errors import error_response
 
 
@@ -15,10 +15,15 @@ def no_such_route(request: HttpRequest) -> JsonResponse:
 
 urlpatterns = [
     path("healthz", health.healthz),
+    path("metrics", metrics.metrics),
     path("storage/<signed>", storage.signed_file),
     path("api/v1/", include("tuneyard.api.native.urls")),
     path("api/worker/v1/", include("tuneyard.api.worker")),
     path("api/schema", SpectacularJSONAPIView.as_view(), name="schema"),
-    path("api/docs", SpectacularSwaggerView.as_view(url_name="schema"), name="api-docs"),
+    path(
+        "api/docs",
+        SpectacularSwaggerSplitView.as_view(url_name="schema", template_name="api/docs.html"),
+        name="api-docs",
+    ),
     re_path(r"^api/", no_such_route),
 ]

@@ -115,7 +115,8 @@ def _prepare_database(home: Path, url: str) -> dict[str, str]:
 def _worker(home: Path, url: str, models: Path | None, devices: str) -> Child:
     from tuneyard.workers.environment import without_credentials
 
-    passed_on = ["TUNEYARD_WORKER_TOKEN", "TUNEYARD_FLEET_BROKER_URL", "TUNEYARD_LOG_LEVEL", "TUNEYARD_STOP_SECONDS"]
+    passed_on = ["TUNEYARD_WORKER_TOKEN", "TUNEYARD_FLEET_BROKER_URL", "TUNEYARD_STOP_SECONDS"]
+    passed_on += ["TUNEYARD_LOG_LEVEL", "TUNEYARD_LOG_FORMAT"]
     environment = without_credentials(os.environ) | {name: os.environ[name] for name in passed_on if name in os.environ}
     arguments = ["worker", "--server", url, "--name", "this-machine", "--home", str(home / "worker")]
     arguments += ["--region", os.environ.get("TUNEYARD_REGION") or "local", "--devices", devices]

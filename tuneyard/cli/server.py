@@ -100,7 +100,9 @@ def server_children(host: str, port: int) -> list[Child]:
 
 def _serve_web(host: str, port: int) -> None:
     import uvicorn
+    from django.conf import settings
 
+    from tuneyard.jobs import leases
     from tuneyard.platform.streaming import shutting_down
 
     class Server(uvicorn.Server):
@@ -118,6 +120,9 @@ def _serve_web(host: str, port: int) -> None:
         access_log=False,
         timeout_graceful_shutdown=2,
         timeout_keep_alive=30,
+        forwarded_allow_ips=settings.TRUSTED_PROXIES,
+        callback_notify=leases.tick,
+        timeout_notify=int(settings.HEARTBEAT_SECONDS),
     )
     Server(config).run()
 

@@ -1,14 +1,13 @@
-from django.contrib.auth import views as auth
 from django.urls import path
 from django.views.generic import RedirectView
 
-from tuneyard.frontend.views import account, datasets, exports, job_form, jobs, reward_trial, team
+from tuneyard.frontend.views import account, audit, datasets, exports, job_form, jobs, reward_trial, sign_in, team
 
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="jobs")),
     path("favicon.ico", RedirectView.as_view(url="/static/tuneyard/icon.svg")),
-    path("sign-in", auth.LoginView.as_view(template_name="accounts/sign_in.html"), name="sign-in"),
-    path("sign-out", auth.LogoutView.as_view(), name="sign-out"),
+    path("sign-in", sign_in.SignIn.as_view(), name="sign-in"),
+    path("sign-out", sign_in.SignOut.as_view(), name="sign-out"),
     path("invitations/<token>", team.invitation, name="invitation"),
     path("account", account.account, name="account"),
     path("account/keys", account.create_key, name="create-key"),
@@ -20,6 +19,8 @@ urlpatterns = [
     path("team/new", team.create, name="create-team"),
     path("team/invitations", team.invite, name="invite"),
     path("team/invitations/<id>/withdraw", team.withdraw, name="withdraw-invitation"),
+    path("team/audit", audit.audit_log, name="audit"),
+    path("team/members/<int:id>/role", team.change_role, name="change-role"),
     path("team/members/<int:id>/remove", team.remove_member, name="remove-member"),
     path("jobs", jobs.job_list, name="jobs"),
     path("jobs/new", job_form.new_job, name="new-job"),

@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 CLAIM_LIFETIME = timedelta(seconds=30)
 RENEW_SECONDS = 0.5
 MAX_CLAIMS = 5
+# How long a store or the Hub may be away before what waits for it fails.
+PATIENCE = timedelta(hours=1)
 
 Validating = type[Dataset] | type[Job]
 Progress = Callable[[float], None]
@@ -42,8 +44,10 @@ def _validating(model: Validating) -> QuerySet[Any]:
 
 def request_validation(model: Validating, id: str) -> None:
     """Start afresh, dropping the claim of any task that is working from older settings."""
-    due = timezone.now() + CLAIM_LIFETIME
-    _validating(model).filter(pk=id).update(claim="", claim_due_at=due, claim_count=0, validation_progress=0)
+    now = timezone.now()
+    _validating(model).filter(pk=id).update(
+        claim="", claim_due_at=now + CLAIM_LIFETIME, claim_count=0, validating_since=now, validation_progress=0
+    )
     send_to_server(_TASKS[model], id)
 
 
@@ -66,6 +70,10 @@ class Claim:
     def take(self) -> bool:
         due = timezone.now() + CLAIM_LIFETIME
         return bool(self._unclaimed.update(claim=self._token, claim_due_at=due, claim_count=F("claim_count") + 1))
+
+    def uncount(self) -> None:
+        """The task did not die: something that it needs was away. The sweep sends the row again."""
+        self.row.update(claim_count=F("claim_count") - 1)
 
     def progress(self, share: float) -> None:
         """Also where a long task learns that it should stop."""
@@ -119,10 +127,15 @@ def run_claimed(
     except UserError as error:
         fail(claim, error.code, error.message)
     except UnavailableError as error:
-        logger.warning("Validating %s, try %s: %s", id, tries, error.message)
-        if tries == MAX_CLAIMS:
+        logger.warning("Validating %s: %s", id, error.message)
+        if claim.row.filter(validating_since__lt=timezone.now() - PATIENCE).exists():
             fail(claim, error.code, error.message)
+        else:
+            claim.uncount()
     except DatabaseError:
+        # The count stands if the database is still away. It then also gives out no further claim.
+        connections.close_all()
+        claim.uncount()
         raise
     except Exception as error:
         logger.exception("Validating %s failed", id)

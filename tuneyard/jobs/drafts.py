@@ -5,7 +5,7 @@ from typing import get_args
 
 from tuneyard.data.layers import adapted_layers, read_layers
 from tuneyard.data.model_config import ModelConfig
-from tuneyard.jobs import fleet
+from tuneyard.jobs import fleet, quotas
 from tuneyard.jobs.base_models import description_folder, resolve_model
 from tuneyard.jobs.datasets import catalog
 from tuneyard.jobs.datasets.create import ReadSettings, find_dataset, hub_dataset
@@ -62,6 +62,8 @@ def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False) ->
     job = Job(team=actor.team, created_by=actor.user, name=given["name"], stored_spec=given, model=model)
     job.storage, job.region_id, job.gpu_type_id, job.gpus = storage, storage.region_id, gpu_type, gpus
     job.priority, job.preemptible = Job.Priority[spec.resources.priority.upper()], spec.resources.preemptible
+    quotas.require_allowed(job)
+    quotas.require_room(storage)
     if start:
         pin_start(job, start)
     draft = Draft(job, inputs)

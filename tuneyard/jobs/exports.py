@@ -4,10 +4,11 @@ from django.db import transaction
 from django.db.models import Max
 
 from tuneyard.data.layers import read_layers
-from tuneyard.jobs import events, idempotency
+from tuneyard.jobs import events, fleet, idempotency, quotas
 from tuneyard.jobs.base_models import description_folder
-from tuneyard.jobs.models import Event, Export, ExportSource, ModelVersion, Worker
+from tuneyard.jobs.models import Event, Export, ExportSource, ModelVersion
 from tuneyard.jobs.sources import Source, find_source, hold, require_model
+from tuneyard.platform import audit
 from tuneyard.platform.models import Membership, Secret, User
 from tuneyard.spec.errors import FieldError
 from tuneyard.spec.export import ExportSpec
@@ -25,6 +26,7 @@ def submit_export(actor: Membership, spec: ExportSpec, idempotency_key: str = ""
         export = _draft(actor, spec, sources)
         export.idempotency_key, export.request_sha256 = idempotency_key, request_sha256
         _save(export, sources)
+        audit.record(actor, "export.submit", export)
         return export
 
     return idempotency.once(actor.team.exports.all(), idempotency_key, spec, start)
@@ -44,6 +46,7 @@ def _draft(actor: Membership, spec: ExportSpec, sources: list[Source]) -> Export
         hub_push_token(actor.user)
     job = first.job
     require_model(first, actor.user, "sources")
+    quotas.require_room(job.storage)
     names = [item.job.name if item.is_result else f"{item.job.name} at step {item.step}" for item in sources]
     return Export(
         team=actor.team,
@@ -109,7 +112,7 @@ def _ram_gib(spec: ExportSpec, model: ModelVersion, region: str, user: User) -> 
         working += model.parameters * (_FP32_BYTES if is_widened else _BF16_BYTES) / 2**30
     file = min(model.parameters * _FP32_BYTES / 2**30, spec.shard_gib) if spec.format == "merged" else 0
     needed = _PROGRAM_GIB + working + file
-    most = Worker.objects.filter(region=region, token__revoked=False).aggregate(most=Max("ram_gib"))["most"]
+    most = fleet.known_workers().filter(region=region).aggregate(most=Max("ram_gib"))["most"]
     if most and most < needed:
         cause = f"This takes about {needed:.0f} GiB of RAM, and the largest worker in {region} has {most:.0f}."
         if needed - file < most:

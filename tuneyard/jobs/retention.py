@@ -1,9 +1,10 @@
 """Deleting the checkpoints, and the unfinished uploads, that nothing needs any more."""
 
+from django.core.exceptions import ObjectDoesNotExist
 from django.db.models import Q
 
 from tuneyard.jobs import checkpoints, events, states
-from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Export, Job, Work
+from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Export, Job, Work, kind_of
 from tuneyard.jobs.sources import Source
 from tuneyard.jobs.stores import open_store
 from tuneyard.platform.celery import send_to_server
@@ -20,27 +21,38 @@ _IN_USE = (
 )
 
 
+def request_tidying(work_id: str) -> None:
+    kind_of(work_id).objects.filter(pk=work_id).update(is_tidy=False)
+    send_to_server(tasks.TIDY, work_id)
+
+
 def tidy(work_id: str) -> None:
     """Forget what is surplus, then delete every folder that no checkpoint names."""
-    with states.locked(work_id) as work:
-        if isinstance(work, Job):
-            Checkpoint.objects.filter(pk__in=_surplus(work)).delete()
-            _release_start(work)
-        elif work.status == Work.Status.CANCELLED:
-            work.checkpoints.all().delete()
-    for attempt in work.attempts.all():
+    try:
+        with states.locked(work_id) as work:
+            if isinstance(work, Job):
+                Checkpoint.objects.filter(pk__in=_surplus(work)).delete()
+                _release_start(work)
+            elif work.status == Work.Status.CANCELLED:
+                work.checkpoints.all().delete()
+            attempts = list(work.attempts.all())
+    except ObjectDoesNotExist:
+        return  # Deleted since, with its whole folder.
+    for attempt in attempts:
         if not attempt.only_prepares:
             _delete_unnamed_folders(work, attempt)
     if isinstance(work, Export) and work.has_ended:
         for job_id in set(work.sources.values_list("job_id", flat=True)):
             tidy(job_id)
+    if work.has_ended and all(attempt.ended_at for attempt in attempts):
+        work.row.filter(ended_at=work.ended_at).update(is_tidy=True)
 
 
 def _release_start(job: Job) -> None:
     """Once the job can leave nothing that needs it. A result is never deleted, so a start from one stays."""
     if not job.has_ended or (start := job.start) is None or start.kind == "result":
         return
-    if job.checkpoints.exists() or job.attempts.filter(ended_at=None).exists():
+    if job.is_resumable or job.checkpoints.exists() or job.attempts.filter(ended_at=None).exists():
         return
     assert start.job is not None
     origin = f"{Source(start.job, start)} ({start.job_id})"
@@ -48,7 +60,7 @@ def _release_start(job: Job) -> None:
         job.id, f"This job was set to start from {origin}. It saved nothing, so it no longer keeps that checkpoint."
     )
     job.row.update(start_adapter=None, base_weights=None)
-    send_to_server(tasks.TIDY, start.job.id)
+    request_tidying(start.job.id)
 
 
 def _surplus(job: Job) -> set[str]:

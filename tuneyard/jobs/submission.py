@@ -4,9 +4,10 @@ from django.db import transaction
 
 from tuneyard.jobs import events, idempotency, sources, trackers
 from tuneyard.jobs.claims import request_validation
-from tuneyard.jobs.datasets.create import begin_validation
+from tuneyard.jobs.datasets.create import begin_validation, hold
 from tuneyard.jobs.drafts import Draft, draft_job
 from tuneyard.jobs.models import Event, Job
+from tuneyard.platform import audit
 from tuneyard.platform.models import Membership
 from tuneyard.spec.job import JobSpec
 
@@ -18,6 +19,7 @@ def submit(actor: Membership, spec: JobSpec, idempotency_key: str = "") -> Job:
         job = draft.job
         job.idempotency_key, job.request_sha256, job.encrypted_tracker_keys = idempotency_key, request_sha256, keys
         _save(draft)
+        audit.record(actor, "job.submit", job)
         return job
 
     return idempotency.once(actor.team.jobs.all(), idempotency_key, spec, start)
@@ -28,6 +30,7 @@ def _save(draft: Draft) -> None:
     job = draft.job
     if job.start:
         sources.hold([job.start], "start_from")
+    hold([item.dataset for item in draft.inputs if not item.dataset._state.adding], "datasets")
     job.save()
     for item in draft.inputs:
         if item.dataset._state.adding:

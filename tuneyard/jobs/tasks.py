@@ -1,8 +1,11 @@
 """The server's Celery tasks. Only the task process imports this; others send by name."""
 
-from tuneyard.jobs import retention, validation
+from django.utils import timezone
+
+from tuneyard.jobs import discards, retention, validation
 from tuneyard.jobs.datasets import readings
 from tuneyard.jobs.stores.base import StoreError
+from tuneyard.jobs.sweep import sweep
 from tuneyard.platform.celery import app
 from tuneyard.spec import tasks
 
@@ -20,3 +23,13 @@ def validate_job(job_id: str) -> None:
 @app.task(name=tasks.TIDY, autoretry_for=(StoreError,), retry_backoff=10, max_retries=8)
 def tidy(work_id: str) -> None:
     retention.tidy(work_id)
+
+
+@app.task(name=tasks.PURGE)
+def purge(discard_id: str) -> None:
+    discards.purge(discard_id, timezone.now())
+
+
+@app.task(name=tasks.SWEEP)
+def sweep_now(_: str) -> None:
+    sweep(timezone.now())

@@ -13,9 +13,10 @@ from tuneyard.jobs import events, fleet, states
 from tuneyard.jobs.base_models import description_folder
 from tuneyard.jobs.claims import Claim, Progress, run_claimed, within
 from tuneyard.jobs.datasets import readings, rows
+from tuneyard.jobs.datasets.create import hold
 from tuneyard.jobs.drafts import Draft, freeze, require_usable
 from tuneyard.jobs.estimates import estimate_seconds
-from tuneyard.jobs.models import Dataset, Job, JobInput, Reading, Tokenization, Worker
+from tuneyard.jobs.models import Dataset, Job, JobInput, Reading, Tokenization
 from tuneyard.jobs.starts import check_held_out
 from tuneyard.jobs.stores import open_store
 from tuneyard.spec.dataset import by_level
@@ -77,7 +78,9 @@ def _prepare(job: Job, item: JobInput, model_folder: Path, scratch: Path, progre
     require_usable(item, item.reading.report)
     target = scratch / f"{item.pk}.arrow"
     item.tokenization = _tokenize(job, item.reading, model_folder, target, progress)
-    item.save()
+    with transaction.atomic():
+        hold([item.dataset], "datasets")
+        item.save()
     return TokenFile(target)
 
 
@@ -98,7 +101,9 @@ def _tokenize(job: Job, reading: Reading, model_folder: Path, target: Path, prog
     row_file.unlink()
     made = Tokenization(reading=reading, cache_key=cache_key, size=target.stat().st_size, sha256=file_sha256(target))
     store.put_file(made.key, target)
-    made.save()
+    with transaction.atomic():
+        hold([reading.dataset], "datasets")
+        made.save()
     return made
 
 
@@ -123,7 +128,7 @@ def check(draft: Draft, files: list[TokenFile], model_folder: Path, total_rows: 
 def _hardware(job: Job, model_folder: Path) -> Hardware:
     offers = {offer.gpu_type: offer for offer in fleet.availability(job.region_id)}
     chosen = offers.pop(job.gpu_type_id)
-    workers = Worker.objects.filter(region=job.region_id, token__revoked=False)
+    workers = fleet.known_workers().filter(region=job.region_id)
     machines = [worker for worker in workers if any(one["gpu_type"] == job.gpu_type_id for one in worker.devices)]
     return Hardware(
         parameters=job.model.parameters,

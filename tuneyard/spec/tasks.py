@@ -9,6 +9,8 @@ ACCEPT_ATTEMPT = "tuneyard.accept_attempt"
 VALIDATE_DATASET = "tuneyard.validate_dataset"
 VALIDATE_JOB = "tuneyard.validate_job"
 TIDY = "tuneyard.tidy"
+PURGE = "tuneyard.purge"
+SWEEP = "tuneyard.sweep"
 
 SERVER_QUEUE = "tuneyard.server"
 

@@ -16,7 +16,7 @@ from tuneyard.api.base import reply
 from tuneyard.api.native import schemas
 from tuneyard.api.native.base import TeamView, whole_list
 from tuneyard.api.native.openapi import PAGING, query_parameters
-from tuneyard.jobs import previews
+from tuneyard.jobs import deletion, previews
 from tuneyard.jobs.datasets import catalog, create, rows
 from tuneyard.jobs.models import Dataset, Storage
 from tuneyard.jobs.storages import default_storage, find_storage
@@ -114,6 +114,12 @@ class DatasetDetail(DatasetView):
         current = {"options": dataset.options, "skip_bad_rows": dataset.skip_bad_rows}
         merged = parse(create.ReadSettings, current | given.model_dump(exclude_unset=True))
         return reply(schemas.Dataset.of(create.read_again(dataset, merged)))
+
+    @extend_schema(operation_id="delete_dataset", responses={204: None})
+    def delete(self, request: Request, id: str) -> HttpResponse:
+        """Delete the file and all that was made from it. Jobs that have ended keep its name and its hash."""
+        deletion.delete_dataset(self.actor, self.dataset.id)
+        return reply()
 
 
 class Preview(DatasetView):

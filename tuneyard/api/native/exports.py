@@ -12,9 +12,10 @@ from tuneyard.api.native import schemas
 from tuneyard.api.native.base import whole_list
 from tuneyard.api.native.openapi import PAGING, query_parameters
 from tuneyard.api.native.work import IDEMPOTENCY_KEY, After, WorkView
-from tuneyard.jobs import states
+from tuneyard.jobs import deletion, states
 from tuneyard.jobs.exports import submit_export
 from tuneyard.jobs.models import Export
+from tuneyard.platform import audit
 from tuneyard.spec.base import Message
 from tuneyard.spec.export import ExportSpec
 from tuneyard.spec.fields import Name
@@ -63,12 +64,20 @@ class ExportDetail(ExportView):
         """The export's status and progress, and its files once it has succeeded."""
         return reply(self.present(self.export))
 
+    @extend_schema(operation_id="delete_export", responses={204: None})
+    def delete(self, request: Request, id: str) -> HttpResponse:
+        """Delete an export that has ended, with its files. What it pushed to the Hub stays there."""
+        deletion.delete_export(self.actor, self.export.id)
+        return reply()
+
 
 class Cancel(ExportView):
     @extend_schema(operation_id="cancel_export", request=None, responses=schemas.Export)
     def post(self, request: Request, id: str) -> HttpResponse:
         """End the export now. What it has already pushed to the Hub stays there."""
-        states.cancel(self.export.id)
+        export = self.export
+        states.cancel(export.id)
+        audit.record(self.actor, "export.cancel", export)
         return reply(self.present(self.export))
 
 

@@ -17,9 +17,10 @@ from tuneyard.api.native import schemas
 from tuneyard.api.native.base import TeamView, whole_list
 from tuneyard.api.native.openapi import PAGING, query_parameters
 from tuneyard.api.native.work import IDEMPOTENCY_KEY, After, WorkView
-from tuneyard.jobs import checkpoints, events, machine_samples, previews, states
+from tuneyard.jobs import checkpoints, deletion, events, machine_samples, previews, states
 from tuneyard.jobs.models import Job
 from tuneyard.jobs.submission import submit
+from tuneyard.platform import audit
 from tuneyard.spec.base import Message
 from tuneyard.spec.events import Scored
 from tuneyard.spec.job import JobSpec
@@ -70,7 +71,10 @@ class QuickPreflight(TeamView):
     @extend_schema(operation_id="preflight_job", request=JobSpec, responses=Preflight)
     def post(self, request: Request) -> HttpResponse:
         """What the job would train on, and what would go wrong, from a sample of its data. Nothing is submitted."""
-        return reply(previews.quick_preflight(self.actor, self.body(JobSpec)))
+        spec = self.body(JobSpec)
+        if spec.grpo and any(reward.type == "python" for reward in spec.grpo.rewards):
+            self.caller.require_change()  # Checking it runs its code.
+        return reply(previews.quick_preflight(self.actor, spec))
 
 
 class JobDetail(JobView):
@@ -79,10 +83,18 @@ class JobDetail(JobView):
         """The job's status, progress and settings."""
         return reply(schemas.Job.of(self.job))
 
+    @extend_schema(operation_id="delete_job", responses={204: None})
+    def delete(self, request: Request, id: str) -> HttpResponse:
+        """Delete a job that has ended, with its result, checkpoints, history and exports."""
+        deletion.delete_job(self.actor, self.job.id)
+        return reply()
+
 
 class ActionView(JobView):
     def act(self, action: Callable[[str], None]) -> HttpResponse:
-        action(self.job.id)
+        job = self.job
+        action(job.id)
+        audit.record(self.actor, f"job.{action.__name__}", job)
         return reply(schemas.Job.of(self.job))
 
 
@@ -103,7 +115,7 @@ class Pause(ActionView):
 class Resume(ActionView):
     @extend_schema(operation_id="resume_job", request=None, responses=schemas.Job)
     def post(self, request: Request, id: str) -> HttpResponse:
-        """Queue a paused job again. It continues from its last checkpoint."""
+        """Queue a paused job again, or one that failed with `error.resumable`. It goes on from its last checkpoint."""
         return self.act(states.resume)
 
 
@@ -179,6 +191,14 @@ class Checkpoints(JobView):
             lambda row: schemas.Checkpoint.copying(row, is_best=row == best, files=self.artifacts(row)),
             "created_at",
         )
+
+
+class CheckpointDetail(JobView):
+    @extend_schema(operation_id="delete_checkpoint", responses={204: None})
+    def delete(self, request: Request, id: str, checkpoint_id: str) -> HttpResponse:
+        """Delete one checkpoint of a job that has ended."""
+        deletion.delete_checkpoint(self.actor, get_object_or_404(self.job.checkpoints, pk=checkpoint_id))
+        return reply()
 
 
 class Artifacts(JobView):

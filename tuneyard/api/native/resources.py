@@ -14,6 +14,7 @@ from tuneyard.jobs.base_models import folder_models
 from tuneyard.jobs.model_templates import TEMPLATES
 from tuneyard.jobs.models import Region
 from tuneyard.jobs.storages import NewStorage, create_storage
+from tuneyard.platform import audit
 
 
 class Regions(TeamView):
@@ -52,7 +53,11 @@ class Storages(TeamView):
     @extend_schema(operation_id="create_storage", request=NewStorage, responses={201: schemas.Storage})
     def post(self, request: Request) -> HttpResponse:
         """Create a storage. It is checked by a write, a read and a delete."""
-        return reply(schemas.Storage.of(create_storage(self.actor.team, self.body(NewStorage))), 201)
+        storage = create_storage(self.actor.team, self.body(NewStorage))
+        audit.record(
+            self.actor, "storage.create", storage, bucket=str(storage.bucket), endpoint=storage.bucket.endpoint
+        )
+        return reply(schemas.Storage.of(storage), 201)
 
 
 class StorageDetail(TeamView):

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 
 from tuneyard.jobs import models
 from tuneyard.jobs.datasets import uploads
+from tuneyard.jobs.scheduling.places import queue_place
 from tuneyard.spec.base import Message
 from tuneyard.spec.dataset import DataReport, ReadOptions
 from tuneyard.spec.events import Evaluated, Machine, RolloutGroup
@@ -135,6 +136,8 @@ class WorkError(Message):
     code: str
     message: str
     traceback: str | None = None
+    resumable: bool = False
+    """Whether resuming the job tries again, from its last checkpoint."""
 
 
 class JobData(Message):
@@ -151,6 +154,8 @@ class Job(FromRow):
     phase: str | None
     """What a running job is doing."""
     waiting_reason: str | None
+    queue_place: int | None
+    """From 1, among what waits for the same GPU type in the same region."""
     validation_progress: float
     method: str | None
     model: str
@@ -190,9 +195,8 @@ class Job(FromRow):
             name: getattr(row, name) or None for name in ("phase", "waiting_reason", "method", "early_stop_reason")
         }
         model = {"model": row.model.name, "model_revision": row.model.revision}
-        return cls.copying(
-            row, data=data, start_checkpoint=row.start_adapter_id or row.base_weights_id, **model, **texts
-        )
+        start = row.start_adapter_id or row.base_weights_id
+        return cls.copying(row, data=data, start_checkpoint=start, queue_place=queue_place(row), **model, **texts)
 
 
 class StepMetrics(Message):

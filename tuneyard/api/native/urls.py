@@ -1,6 +1,6 @@
 from django.urls import path
 
-from tuneyard.api.native import datasets, exports, jobs, resources, rewards, uploads
+from tuneyard.api.native import attempts, audit, datasets, exports, jobs, resources, rewards, uploads
 
 urlpatterns = [
     path("regions", resources.Regions.as_view()),
@@ -24,6 +24,7 @@ urlpatterns = [
     path("jobs/<str:id>/cancel", jobs.Cancel.as_view()),
     path("jobs/<str:id>/pause", jobs.Pause.as_view()),
     path("jobs/<str:id>/resume", jobs.Resume.as_view()),
+    path("jobs/<str:id>/attempts", attempts.Attempts.as_view()),
     path("jobs/<str:id>/metrics", jobs.Metrics.as_view()),
     path("jobs/<str:id>/scores", jobs.Scores.as_view()),
     path("jobs/<str:id>/rollouts", jobs.Rollouts.as_view()),
@@ -31,6 +32,7 @@ urlpatterns = [
     path("jobs/<str:id>/events", jobs.Events.as_view()),
     path("jobs/<str:id>/stream", jobs.Stream.as_view()),
     path("jobs/<str:id>/checkpoints", jobs.Checkpoints.as_view()),
+    path("jobs/<str:id>/checkpoints/<str:checkpoint_id>", jobs.CheckpointDetail.as_view()),
     path("jobs/<str:id>/artifacts", jobs.Artifacts.as_view()),
     path("jobs/<str:id>/download", jobs.Download.as_view()),
     path("rewards/test", rewards.RewardTest.as_view()),
@@ -41,4 +43,6 @@ urlpatterns = [
     path("exports/<str:id>/stream", exports.Stream.as_view()),
     path("exports/<str:id>/artifacts", exports.Artifacts.as_view()),
     path("exports/<str:id>/download", exports.Download.as_view()),
+    path("audit", audit.Audit.as_view()),
+    path("audit/csv", audit.AuditCsv.as_view()),
 ]

@@ -8,7 +8,7 @@ from django_htmx.http import HttpResponseClientRefresh
 
 from tuneyard.data.examples import EXAMPLES
 from tuneyard.frontend.settings_form import controls, nested
-from tuneyard.frontend.views.base import member_page, page_of, show
+from tuneyard.frontend.views.base import member_page, page_of, show, viewer_page
 from tuneyard.jobs import previews
 from tuneyard.jobs.base_models import folder_models
 from tuneyard.jobs.datasets import catalog, create, rows
@@ -68,7 +68,7 @@ def _options(posted: QueryDict) -> ReadOptions:
 
 
 @require_POST
-@member_page
+@viewer_page
 def preview(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
     try:
         found = rows.preview_with(_dataset(actor, id), _options(request.POST))

@@ -11,7 +11,7 @@ from django_htmx.http import HttpResponseClientRedirect
 from tuneyard.frontend import job_settings
 from tuneyard.frontend.job_settings import reward_card, spec_from
 from tuneyard.frontend.settings_form import controls
-from tuneyard.frontend.views.base import member_page, show
+from tuneyard.frontend.views.base import member_page, require_change, show
 from tuneyard.frontend.weights import weights_of
 from tuneyard.jobs import fleet
 from tuneyard.jobs.base_models import folder_models
@@ -46,6 +46,7 @@ def _start(actor: Membership, chosen: QueryDict) -> Source | None:
 
 @member_page
 def new_job(request: HttpRequest, actor: Membership) -> HttpResponse:
+    require_change(actor)
     if request.method == "POST":
         try:
             job = submit(actor, spec_from(request.POST), request.POST.get("idempotency_key", ""))

@@ -7,6 +7,7 @@ from typing import Any
 from django.db import transaction
 
 from tuneyard.data.limits import MAX_FILE_BYTES
+from tuneyard.jobs import discards, quotas
 from tuneyard.jobs.claims import request_validation
 from tuneyard.jobs.datasets import catalog
 from tuneyard.jobs.events import storable
@@ -51,12 +52,23 @@ def begin_validation(dataset: Dataset) -> Dataset:
     return dataset
 
 
+def hold(datasets: list[Dataset], field: str) -> None:
+    """Inside the transaction that saves their use. Deleting takes the same locks, so it cannot come between."""
+    ids = {dataset.pk for dataset in datasets}
+    if len(Dataset.objects.select_for_update().filter(pk__in=ids).order_by("pk").only("pk")) < len(ids):
+        raise FieldError(field, "The dataset has just been deleted. Upload it again, or choose another.")
+
+
 def create_from_file(actor: Membership, storage: Storage, name: str, file: Path, read: ReadSettings) -> Dataset:
     size = file.stat().st_size
     check_size(size, "file")
+    quotas.require_room(storage, size)
     dataset = Dataset(team=actor.team, created_by=actor.user, storage=storage, name=name, size=size, **read.as_fields())
-    open_store(storage.bucket).put_file(dataset.key("original"), file)
-    return begin_validation(dataset)
+    with discards.unless_kept(storage, dataset.prefix) as keep:
+        open_store(storage.bucket).put_file(dataset.key("original"), file)
+        with transaction.atomic():
+            keep()
+            return begin_validation(dataset)
 
 
 def hub_dataset(actor: Membership, storage: Storage, source: HubDataset, read: ReadSettings, field: str) -> Dataset:
@@ -72,15 +84,19 @@ def hub_dataset(actor: Membership, storage: Storage, source: HubDataset, read: R
     in_region = actor.team.datasets.filter(storage__region=storage.region, failure="")
     if known_copy := in_region.filter(hub=source.model_dump(), **fields).order_by("created_at").last():
         return known_copy
+    quotas.require_room(storage)
     name = f"{built_in.name if built_in else source.hub} ({', '.join(filter(None, [source.config, source.split]))})"
     return Dataset(
         team=actor.team, created_by=actor.user, storage=storage, name=name, hub=source.model_dump(), **fields
     )
 
 
+@transaction.atomic
 def copy_to(actor: Membership, dataset: Dataset, storage: Storage) -> Dataset:
     if dataset.size is None:
         raise ConflictError(f"{dataset.name} has not been fetched yet. Copy it once it is ready.")
+    quotas.require_room(storage, dataset.size)
+    hold([dataset], "id")
     copy = Dataset(team=actor.team, created_by=actor.user, storage=storage, name=dataset.name, copied_from=dataset)
     copy.options, copy.skip_bad_rows, copy.hub = dataset.options, dataset.skip_bad_rows, dataset.hub
     return begin_validation(copy)

@@ -8,8 +8,10 @@ from django.conf import settings
 from django.db import transaction
 
 from tuneyard.data.validate import validate, write_sample
+from tuneyard.jobs import discards
 from tuneyard.jobs.claims import Claim, Progress, run_claimed, within
 from tuneyard.jobs.datasets import rows
+from tuneyard.jobs.datasets.create import hold
 from tuneyard.jobs.datasets.hub import fetch_hub_dataset
 from tuneyard.jobs.events import storable
 from tuneyard.jobs.models import Dataset, Job, Reading
@@ -19,6 +21,7 @@ from tuneyard.platform.celery import send_to_server
 from tuneyard.platform.models import Secret
 from tuneyard.spec import tasks
 from tuneyard.spec.dataset import DataReport, ReadOptions
+from tuneyard.spec.errors import UserError
 from tuneyard.spec.job import HubDataset
 from tuneyard.spec.manifest import file_sha256
 
@@ -63,7 +66,6 @@ def find_reading(dataset: Dataset, options: dict[str, Any]) -> Reading | None:
 
 def read(dataset: Dataset, options: dict[str, Any], progress: Progress) -> Reading:
     reading = Reading(dataset=dataset, options=options)
-    store = open_store(dataset.storage.bucket)
     read_options = ReadOptions.model_validate(options)
     with scratch_folder() as scratch:
         original, folder = Path(scratch, "original"), Path(scratch, "reading")
@@ -85,10 +87,20 @@ def read(dataset: Dataset, options: dict[str, Any], progress: Progress) -> Readi
         write_sample(original, folder / rows.FILE_START, read_options)
         rows.write_index_and_sample(folder)
         reading.sha256, reading.stored_report = file_sha256(folder / rows.ROWS), storable(report.model_dump())
-        for file in folder.iterdir():
-            store.put_file(reading.key(file.name), file)
-    reading.save()
+        _store(reading, list(folder.iterdir()))
     return reading
+
+
+def _store(reading: Reading, files: list[Path]) -> None:
+    dataset = reading.dataset
+    reading.size = sum(file.stat().st_size for file in files)
+    with discards.unless_kept(dataset.storage, dataset.key(reading.id)) as keep:
+        for file in files:
+            open_store(dataset.storage.bucket).put_file(reading.key(file.name), file)
+        with transaction.atomic():
+            hold([dataset], "datasets")
+            reading.save()
+            keep()
 
 
 def _obtain_original(dataset: Dataset, target: Path, progress: Progress) -> None:
@@ -96,6 +108,8 @@ def _obtain_original(dataset: Dataset, target: Path, progress: Progress) -> None
     source = dataset if dataset.size is not None else dataset.copied_from
     if source is not None:
         open_store(source.storage.bucket).get_file(source.key("original"), target)
+    elif dataset.hub is None:
+        raise UserError("The dataset that this was to be a copy of has been deleted. Upload the file again.")
     else:
         token = dataset.created_by.secret(Secret.Kind.HUB)
         fetch_hub_dataset(HubDataset.model_validate(dataset.hub), token, target, progress)

@@ -2,9 +2,9 @@
 
 from datetime import datetime, timedelta
 
-from django.db import IntegrityError
-from django.utils import timezone
+from django.db import transaction
 
+from tuneyard.jobs import discards, quotas
 from tuneyard.jobs.datasets.create import ReadSettings, begin_validation, check_size
 from tuneyard.jobs.models import Dataset, Storage, Upload, UploadPart
 from tuneyard.jobs.stores import open_store
@@ -18,11 +18,14 @@ UPLOAD_LIFETIME = timedelta(days=3)
 
 def start(actor: Membership, storage: Storage, name: str, size: int) -> Upload:
     check_size(size, "size")
-    delete_abandoned(storage, timezone.now())
+    quotas.require_room(storage, size)
     upload = Upload(team=actor.team, storage=storage, dataset_id=new_id("data"), name=name, size=size)
     upload.part_size = part_size_for(size)
-    upload.store_upload_id = open_store(storage.bucket).start_upload(upload.key)
-    upload.save()
+    with discards.unless_kept(storage, upload.prefix) as keep:
+        upload.store_upload_id = open_store(storage.bucket).start_upload(upload.key)
+        with transaction.atomic():
+            upload.save()
+            keep()
     return upload
 
 
@@ -59,18 +62,25 @@ def complete(actor: Membership, upload: Upload, read: ReadSettings) -> Dataset:
     finish_upload_once(open_store(upload.storage.bucket), upload.key, upload.store_upload_id, etags, upload.size)
     dataset = Dataset(id=upload.dataset_id, team=actor.team, created_by=actor.user, **read.as_fields())
     dataset.storage, dataset.name, dataset.size = upload.storage, upload.name, upload.size
-    try:
-        return begin_validation(dataset)
-    except IntegrityError:
-        return Dataset.objects.get(pk=upload.dataset_id)
+    with transaction.atomic():
+        if not _lock(upload):
+            raise ConflictError("The upload was deleted meanwhile. Start it again.")
+        return dataset_of(upload) or begin_validation(dataset)
 
 
+@transaction.atomic
 def delete(upload: Upload) -> None:
-    if dataset_of(upload) is None:
-        open_store(upload.storage.bucket).delete_folder(upload.key.rpartition("/")[0])
-    upload.delete()
+    if _lock(upload):
+        if dataset_of(upload) is None:
+            discards.discard(upload.storage, upload.prefix)
+        upload.delete()
 
 
-def delete_abandoned(storage: Storage, now: datetime) -> None:
-    for upload in Upload.objects.filter(storage=storage, created_at__lt=now - UPLOAD_LIFETIME)[:10]:
+def delete_abandoned(now: datetime) -> None:
+    for upload in Upload.objects.filter(created_at__lt=now - UPLOAD_LIFETIME)[:100]:
         delete(upload)
+
+
+def _lock(upload: Upload) -> bool:
+    """So that a folder cannot become a dataset's and be discarded at once. False when the upload is gone."""
+    return Upload.objects.select_for_update().filter(pk=upload.pk).first() is not None

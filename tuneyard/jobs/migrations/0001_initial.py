@@ -48,6 +48,7 @@ class Migration(migrations.Migration):
                         max_length=16,
                     ),
                 ),
+                ("end_reason", models.CharField(blank=True, max_length=32)),
                 ("failure", models.JSONField(null=True)),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
                 ("accepted_at", models.DateTimeField(null=True)),
@@ -55,6 +56,24 @@ class Migration(migrations.Migration):
                 ("reported_at", models.DateTimeField(null=True)),
                 ("devices_released_at", models.DateTimeField(null=True)),
                 ("ended_at", models.DateTimeField(null=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Discard",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("discard",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("prefix", models.CharField(max_length=1000)),
+                ("due_at", models.DateTimeField(db_index=True)),
+                ("watch_until", models.DateTimeField()),
             ],
         ),
         migrations.CreateModel(
@@ -82,6 +101,86 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Job",
+            fields=[
+                ("claim", models.CharField(blank=True, max_length=32)),
+                ("claim_due_at", models.DateTimeField(default=django.utils.timezone.now)),
+                ("claim_count", models.PositiveIntegerField(default=0)),
+                ("validating_since", models.DateTimeField(default=django.utils.timezone.now)),
+                ("validation_progress", models.FloatField(default=0)),
+                ("name", models.CharField(max_length=200)),
+                ("idempotency_key", models.CharField(blank=True, max_length=255)),
+                ("request_sha256", models.CharField(max_length=64)),
+                ("spec_version", models.PositiveSmallIntegerField(default=1)),
+                ("stored_spec", models.JSONField()),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("validating", "Validating"),
+                            ("queued", "Queued"),
+                            ("running", "Running"),
+                            ("paused", "Paused"),
+                            ("succeeded", "Succeeded"),
+                            ("failed", "Failed"),
+                            ("cancelled", "Cancelled"),
+                        ],
+                        default="validating",
+                        max_length=16,
+                    ),
+                ),
+                ("phase", models.CharField(blank=True, max_length=32)),
+                ("waiting_reason", models.TextField(blank=True)),
+                ("not_before", models.DateTimeField(null=True)),
+                ("failure_count", models.PositiveSmallIntegerField(default=0)),
+                ("error", models.JSONField(null=True)),
+                ("last_event", models.BigIntegerField(default=0)),
+                ("is_tidy", models.BooleanField(default=False)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("started_at", models.DateTimeField(null=True)),
+                ("ended_at", models.DateTimeField(null=True)),
+                ("gpus", models.PositiveSmallIntegerField()),
+                (
+                    "priority",
+                    models.SmallIntegerField(
+                        choices=[(-2, "Chat"), (-1, "Low"), (0, "Normal"), (1, "High")], default=0
+                    ),
+                ),
+                ("preemptible", models.BooleanField(default=False)),
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("job",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("method", models.CharField(blank=True, max_length=16)),
+                ("encrypted_tracker_keys", models.JSONField(default=dict)),
+                ("tracker_urls", models.JSONField(default=dict)),
+                ("step", models.PositiveIntegerField(default=0)),
+                ("total_steps", models.PositiveIntegerField(null=True)),
+                ("seconds_per_step", models.FloatField(null=True)),
+                ("latest_metrics", models.JSONField(default=dict)),
+                ("preflight", models.JSONField(null=True)),
+                ("evaluation", models.JSONField(null=True)),
+                ("early_stop_reason", models.TextField(blank=True)),
+            ],
+            options={
+                "abstract": False,
+            },
+        ),
+        migrations.CreateModel(
+            name="LeaseClock",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("reading", models.DateTimeField()),
+                ("advanced_at", models.DateTimeField()),
+            ],
+        ),
+        migrations.CreateModel(
             name="ModelVersion",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
@@ -91,6 +190,88 @@ class Migration(migrations.Migration):
                 ("restricted", models.BooleanField(default=False)),
                 ("parameters", models.BigIntegerField()),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Operation",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("op",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("key", models.CharField(blank=True, max_length=64)),
+                (
+                    "kind",
+                    models.CharField(
+                        choices=[
+                            ("open", "Open"),
+                            ("load", "Load"),
+                            ("forward", "Forward"),
+                            ("optim_step", "Optim Step"),
+                            ("save", "Save"),
+                            ("close", "Close"),
+                            ("sample", "Sample"),
+                            ("park", "Park"),
+                            ("restore", "Restore"),
+                        ],
+                        max_length=16,
+                    ),
+                ),
+                ("weights_id", models.CharField(blank=True, db_index=True, max_length=32)),
+                ("details", models.JSONField(default=dict)),
+                ("note", models.JSONField(default=dict)),
+                ("request", models.TextField(blank=True)),
+                ("outcome", models.TextField(blank=True)),
+                ("request_bytes", models.BigIntegerField(default=0)),
+                ("outcome_bytes", models.BigIntegerField(default=0)),
+                ("place", models.BigIntegerField(default=0)),
+                ("delivery", models.BigIntegerField(null=True)),
+                ("version", models.PositiveIntegerField(default=0)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("ended_at", models.DateTimeField(db_index=True, null=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Piece",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("number", models.PositiveIntegerField()),
+                ("drawn", models.TextField()),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Queue",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("version", models.BigIntegerField(default=0)),
+                ("turns", models.JSONField(default=dict)),
+                ("places", models.JSONField(default=dict)),
+                ("placed_at", models.DateTimeField(null=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Quota",
+            fields=[
+                (
+                    "team",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        related_name="+",
+                        serialize=False,
+                        to="platform.team",
+                    ),
+                ),
+                ("gpus", models.PositiveIntegerField(blank=True, null=True, verbose_name="GPUs at once")),
+                ("gpu_hours", models.FloatField(blank=True, null=True, verbose_name="GPU-hours a month")),
+                ("storage_gib", models.FloatField(blank=True, null=True, verbose_name="storage (GiB)")),
+                ("high_priority", models.BooleanField(default=True, verbose_name="may use the high priority")),
             ],
         ),
         migrations.CreateModel(
@@ -109,6 +290,7 @@ class Migration(migrations.Migration):
                 ("format_version", models.PositiveSmallIntegerField(default=1)),
                 ("options", models.JSONField()),
                 ("stored_report", models.JSONField()),
+                ("size", models.BigIntegerField(default=0)),
                 ("sha256", models.CharField(max_length=64)),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
             ],
@@ -227,6 +409,8 @@ class Migration(migrations.Migration):
                 ("ram_gib", models.FloatField(default=0, verbose_name="RAM (GiB)")),
                 ("free_ram_gib", models.FloatField(default=0, verbose_name="free RAM (GiB)")),
                 ("last_seen_at", models.DateTimeField(null=True)),
+                ("draining", models.BooleanField(default=False)),
+                ("forgotten", models.BooleanField(default=False)),
             ],
         ),
         migrations.CreateModel(
@@ -316,10 +500,25 @@ class Migration(migrations.Migration):
                 ("stored_manifest", models.JSONField()),
                 ("size", models.BigIntegerField()),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("name", models.CharField(blank=True, max_length=200)),
+                (
+                    "purpose",
+                    models.CharField(
+                        blank=True,
+                        choices=[("state", "State"), ("sampler", "Sampler"), ("external", "External")],
+                        max_length=16,
+                    ),
+                ),
+                ("is_automatic", models.BooleanField(default=False)),
+                ("expires_at", models.DateTimeField(db_index=True, null=True)),
+                ("metadata", models.JSONField(default=dict)),
                 (
                     "attempt",
                     models.ForeignKey(
-                        on_delete=django.db.models.deletion.CASCADE, related_name="checkpoints", to="jobs.attempt"
+                        null=True,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="checkpoints",
+                        to="jobs.attempt",
                     ),
                 ),
             ],
@@ -330,6 +529,7 @@ class Migration(migrations.Migration):
                 ("claim", models.CharField(blank=True, max_length=32)),
                 ("claim_due_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("claim_count", models.PositiveIntegerField(default=0)),
+                ("validating_since", models.DateTimeField(default=django.utils.timezone.now)),
                 ("validation_progress", models.FloatField(default=0)),
                 (
                     "id",
@@ -345,7 +545,12 @@ class Migration(migrations.Migration):
                 (
                     "status",
                     models.CharField(
-                        choices=[("validating", "Validating"), ("ready", "Ready"), ("invalid", "Invalid")],
+                        choices=[
+                            ("validating", "Validating"),
+                            ("ready", "Ready"),
+                            ("invalid", "Invalid"),
+                            ("deleted", "Deleted"),
+                        ],
                         default="validating",
                         max_length=16,
                     ),
@@ -408,6 +613,7 @@ class Migration(migrations.Migration):
                 ("failure_count", models.PositiveSmallIntegerField(default=0)),
                 ("error", models.JSONField(null=True)),
                 ("last_event", models.BigIntegerField(default=0)),
+                ("is_tidy", models.BooleanField(default=False)),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
                 ("started_at", models.DateTimeField(null=True)),
                 ("ended_at", models.DateTimeField(null=True)),
@@ -465,6 +671,36 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.CreateModel(
+            name="Charge",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("attempt_id", models.CharField(max_length=32)),
+                ("day", models.DateField(db_index=True)),
+                ("gpu_hours", models.FloatField()),
+                (
+                    "team",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="+", to="platform.team"
+                    ),
+                ),
+                (
+                    "user",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.SET_NULL,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
+                (
+                    "gpu_type",
+                    models.ForeignKey(
+                        db_index=False, on_delete=django.db.models.deletion.PROTECT, related_name="+", to="jobs.gputype"
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
             name="Host",
             fields=[
                 ("name", models.CharField(max_length=200)),
@@ -494,6 +730,7 @@ class Migration(migrations.Migration):
                 ("failure_count", models.PositiveSmallIntegerField(default=0)),
                 ("error", models.JSONField(null=True)),
                 ("last_event", models.BigIntegerField(default=0)),
+                ("is_tidy", models.BooleanField(default=False)),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
                 ("started_at", models.DateTimeField(null=True)),
                 ("ended_at", models.DateTimeField(null=True)),
@@ -515,6 +752,10 @@ class Migration(migrations.Migration):
                         serialize=False,
                     ),
                 ),
+                ("is_loaded", models.BooleanField(default=False)),
+                ("used_at", models.DateTimeField(default=django.utils.timezone.now)),
+                ("version", models.BigIntegerField(default=0)),
+                ("last_delivery", models.BigIntegerField(default=0)),
                 (
                     "base_weights",
                     models.ForeignKey(
@@ -555,103 +796,65 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.CreateModel(
-            name="Job",
+            name="Run",
             fields=[
-                ("claim", models.CharField(blank=True, max_length=32)),
-                ("claim_due_at", models.DateTimeField(default=django.utils.timezone.now)),
-                ("claim_count", models.PositiveIntegerField(default=0)),
-                ("validation_progress", models.FloatField(default=0)),
-                ("name", models.CharField(max_length=200)),
-                ("idempotency_key", models.CharField(blank=True, max_length=255)),
-                ("request_sha256", models.CharField(max_length=64)),
-                ("spec_version", models.PositiveSmallIntegerField(default=1)),
-                ("stored_spec", models.JSONField()),
                 (
-                    "status",
-                    models.CharField(
-                        choices=[
-                            ("validating", "Validating"),
-                            ("queued", "Queued"),
-                            ("running", "Running"),
-                            ("paused", "Paused"),
-                            ("succeeded", "Succeeded"),
-                            ("failed", "Failed"),
-                            ("cancelled", "Cancelled"),
-                        ],
-                        default="validating",
-                        max_length=16,
-                    ),
-                ),
-                ("phase", models.CharField(blank=True, max_length=32)),
-                ("waiting_reason", models.TextField(blank=True)),
-                ("not_before", models.DateTimeField(null=True)),
-                ("failure_count", models.PositiveSmallIntegerField(default=0)),
-                ("error", models.JSONField(null=True)),
-                ("last_event", models.BigIntegerField(default=0)),
-                ("created_at", models.DateTimeField(auto_now_add=True)),
-                ("started_at", models.DateTimeField(null=True)),
-                ("ended_at", models.DateTimeField(null=True)),
-                ("gpus", models.PositiveSmallIntegerField()),
-                (
-                    "priority",
-                    models.SmallIntegerField(
-                        choices=[(-2, "Chat"), (-1, "Low"), (0, "Normal"), (1, "High")], default=0
-                    ),
-                ),
-                ("preemptible", models.BooleanField(default=False)),
-                (
-                    "id",
-                    models.CharField(
-                        default=functools.partial(tuneyard.platform.tokens.new_id, *("job",), **{}),
-                        editable=False,
-                        max_length=32,
+                    "job",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
                         primary_key=True,
+                        related_name="run",
                         serialize=False,
+                        to="jobs.job",
                     ),
                 ),
-                ("method", models.CharField(blank=True, max_length=16)),
-                ("encrypted_tracker_keys", models.JSONField(default=dict)),
-                ("tracker_urls", models.JSONField(default=dict)),
-                ("step", models.PositiveIntegerField(default=0)),
-                ("total_steps", models.PositiveIntegerField(null=True)),
-                ("seconds_per_step", models.FloatField(null=True)),
-                ("latest_metrics", models.JSONField(default=dict)),
-                ("preflight", models.JSONField(null=True)),
-                ("evaluation", models.JSONField(null=True)),
-                ("early_stop_reason", models.TextField(blank=True)),
-                (
-                    "base_weights",
-                    models.ForeignKey(
-                        null=True,
-                        on_delete=django.db.models.deletion.PROTECT,
-                        related_name="%(class)ss_based_on",
-                        to="jobs.checkpoint",
-                    ),
-                ),
-                (
-                    "created_by",
-                    models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to=settings.AUTH_USER_MODEL),
-                ),
-                ("gpu_type", models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.gputype")),
-                (
-                    "start_adapter",
-                    models.ForeignKey(
-                        null=True,
-                        on_delete=django.db.models.deletion.PROTECT,
-                        related_name="jobs_continuing",
-                        to="jobs.checkpoint",
-                    ),
-                ),
-                (
-                    "team",
-                    models.ForeignKey(
-                        on_delete=django.db.models.deletion.PROTECT, related_name="%(class)ss", to="platform.team"
-                    ),
-                ),
+                ("alias", models.CharField(db_index=True, max_length=255)),
+                ("state_address", models.CharField(blank=True, max_length=255)),
+                ("metadata", models.JSONField(default=dict)),
+                ("stored_adapter", models.JSONField()),
+                ("state_has_optimizer", models.BooleanField(default=False)),
+                ("is_unsaved", models.BooleanField(default=False)),
+                ("is_held", models.BooleanField(default=False)),
+                ("loss", models.TextField(blank=True)),
+                ("last_used_at", models.DateTimeField(default=django.utils.timezone.now)),
             ],
-            options={
-                "abstract": False,
-            },
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="base_weights",
+            field=models.ForeignKey(
+                null=True,
+                on_delete=django.db.models.deletion.PROTECT,
+                related_name="%(class)ss_based_on",
+                to="jobs.checkpoint",
+            ),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="created_by",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to=settings.AUTH_USER_MODEL),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="gpu_type",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.gputype"),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="start_adapter",
+            field=models.ForeignKey(
+                null=True,
+                on_delete=django.db.models.deletion.PROTECT,
+                related_name="jobs_continuing",
+                to="jobs.checkpoint",
+            ),
+        ),
+        migrations.AddField(
+            model_name="job",
+            name="team",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.PROTECT, related_name="%(class)ss", to="platform.team"
+            ),
         ),
         migrations.CreateModel(
             name="ExportSource",
@@ -678,7 +881,10 @@ class Migration(migrations.Migration):
                 (
                     "job",
                     models.ForeignKey(
-                        on_delete=django.db.models.deletion.PROTECT, related_name="export_sources", to="jobs.job"
+                        db_constraint=False,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="export_sources",
+                        to="jobs.job",
                     ),
                 ),
             ],
@@ -812,6 +1018,34 @@ class Migration(migrations.Migration):
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.modelversion"),
         ),
         migrations.AddField(
+            model_name="operation",
+            name="host",
+            field=models.ForeignKey(
+                db_index=False,
+                null=True,
+                on_delete=django.db.models.deletion.PROTECT,
+                related_name="operations",
+                to="jobs.host",
+            ),
+        ),
+        migrations.AddField(
+            model_name="operation",
+            name="team",
+            field=models.ForeignKey(
+                db_index=False,
+                on_delete=django.db.models.deletion.CASCADE,
+                related_name="operations",
+                to="platform.team",
+            ),
+        ),
+        migrations.AddField(
+            model_name="piece",
+            name="operation",
+            field=models.ForeignKey(
+                db_index=False, on_delete=django.db.models.deletion.CASCADE, related_name="pieces", to="jobs.operation"
+            ),
+        ),
+        migrations.AddField(
             model_name="reading",
             name="dataset",
             field=models.ForeignKey(
@@ -882,6 +1116,11 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.AddField(
+            model_name="operation",
+            name="storage",
+            field=models.ForeignKey(db_index=False, on_delete=django.db.models.deletion.PROTECT, to="jobs.storage"),
+        ),
+        migrations.AddField(
             model_name="job",
             name="storage",
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.storage"),
@@ -893,6 +1132,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="export",
+            name="storage",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.storage"),
+        ),
+        migrations.AddField(
+            model_name="discard",
             name="storage",
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.storage"),
         ),
@@ -949,6 +1193,34 @@ class Migration(migrations.Migration):
             name="token",
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.workertoken"),
         ),
+        migrations.AddConstraint(
+            model_name="charge",
+            constraint=models.UniqueConstraint(fields=("attempt_id", "day"), name="one_charge_an_attempt_a_day"),
+        ),
+        migrations.AddField(
+            model_name="run",
+            name="attempt",
+            field=models.ForeignKey(
+                null=True, on_delete=django.db.models.deletion.PROTECT, related_name="runs", to="jobs.attempt"
+            ),
+        ),
+        migrations.AddField(
+            model_name="run",
+            name="state",
+            field=models.ForeignKey(
+                null=True,
+                on_delete=django.db.models.deletion.RESTRICT,
+                related_name="runs_resting_on",
+                to="jobs.checkpoint",
+            ),
+        ),
+        migrations.AddField(
+            model_name="operation",
+            name="run",
+            field=models.ForeignKey(
+                null=True, on_delete=django.db.models.deletion.SET_NULL, related_name="operations", to="jobs.run"
+            ),
+        ),
         migrations.AddIndex(
             model_name="event",
             index=models.Index(fields=["job", "type", "number"], name="jobs_event_job_id_57f9cb_idx"),
@@ -994,8 +1266,20 @@ class Migration(migrations.Migration):
             constraint=models.UniqueConstraint(fields=("attempt", "kind", "step"), name="one_commit_a_checkpoint"),
         ),
         migrations.AddConstraint(
+            model_name="checkpoint",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("name", ""), _negated=True),
+                fields=("job", "purpose", "name"),
+                name="one_save_a_name",
+            ),
+        ),
+        migrations.AddConstraint(
             model_name="machinesample",
             constraint=models.UniqueConstraint(fields=("job", "number"), name="one_machine_sample_a_number"),
+        ),
+        migrations.AddConstraint(
+            model_name="piece",
+            constraint=models.UniqueConstraint(fields=("operation", "number"), name="one_piece_a_number"),
         ),
         migrations.AddConstraint(
             model_name="rollout",
@@ -1013,6 +1297,10 @@ class Migration(migrations.Migration):
             model_name="job",
             index=models.Index(fields=["status", "created_at"], name="jobs_job_status_277b31_idx"),
         ),
+        migrations.AddIndex(
+            model_name="job",
+            index=models.Index(condition=models.Q(("is_tidy", False)), fields=["status"], name="untidy_jobs"),
+        ),
         migrations.AddConstraint(
             model_name="job",
             constraint=models.UniqueConstraint(
@@ -1029,6 +1317,10 @@ class Migration(migrations.Migration):
             model_name="host",
             index=models.Index(fields=["status", "created_at"], name="jobs_host_status_f08236_idx"),
         ),
+        migrations.AddIndex(
+            model_name="host",
+            index=models.Index(condition=models.Q(("is_tidy", False)), fields=["status"], name="untidy_hosts"),
+        ),
         migrations.AddConstraint(
             model_name="host",
             constraint=models.UniqueConstraint(
@@ -1044,6 +1336,10 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="export",
             index=models.Index(fields=["status", "created_at"], name="jobs_export_status_7dc71b_idx"),
+        ),
+        migrations.AddIndex(
+            model_name="export",
+            index=models.Index(condition=models.Q(("is_tidy", False)), fields=["status"], name="untidy_exports"),
         ),
         migrations.AddConstraint(
             model_name="export",
@@ -1093,6 +1389,22 @@ class Migration(migrations.Migration):
             model_name="attempt",
             constraint=models.UniqueConstraint(
                 condition=models.Q(("ended_at", None)), fields=("host",), name="one_live_attempt_a_host"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="operation",
+            index=models.Index(
+                condition=models.Q(("ended_at", None)), fields=["host", "place"], name="pending_on_a_host"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="operation",
+            index=models.Index(condition=models.Q(("ended_at", None)), fields=["team"], name="pending_of_a_team"),
+        ),
+        migrations.AddConstraint(
+            model_name="operation",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("key", ""), _negated=True), fields=("team", "key"), name="one_call_a_key"
             ),
         ),
     ]

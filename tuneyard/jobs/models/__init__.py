@@ -4,15 +4,20 @@ from tuneyard.jobs.models.exports import Export, ExportSource
 from tuneyard.jobs.models.fleet import GpuType, ModelDescription, ModelVersion, Region, Worker, WorkerToken
 from tuneyard.jobs.models.hosts import Host
 from tuneyard.jobs.models.jobs import Job, JobInput, MachineSample, Rollout
-from tuneyard.jobs.models.storage import Bucket, Storage
+from tuneyard.jobs.models.leases import LeaseClock
+from tuneyard.jobs.models.runs import Operation, Piece, Run
+from tuneyard.jobs.models.sharing import Charge, Queue, Quota
+from tuneyard.jobs.models.storage import Bucket, Discard, Storage
 from tuneyard.jobs.models.work import GpuWork, Work
 
 __all__ = [
     "AnyWork",
     "Attempt",
     "Bucket",
+    "Charge",
     "Checkpoint",
     "Dataset",
+    "Discard",
     "Event",
     "Export",
     "ExportSource",
@@ -21,12 +26,18 @@ __all__ = [
     "Host",
     "Job",
     "JobInput",
+    "LeaseClock",
     "MachineSample",
     "ModelDescription",
     "ModelVersion",
+    "Operation",
+    "Piece",
+    "Queue",
+    "Quota",
     "Reading",
     "Region",
     "Rollout",
+    "Run",
     "Storage",
     "Tokenization",
     "Upload",

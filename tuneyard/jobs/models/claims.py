@@ -8,6 +8,7 @@ class Validated(models.Model):
     claim = models.CharField(max_length=32, blank=True)
     claim_due_at = models.DateTimeField(default=timezone.now)
     claim_count = models.PositiveIntegerField(default=0)
+    validating_since = models.DateTimeField(default=timezone.now)
     validation_progress = models.FloatField(default=0)
 
     class Meta:

@@ -8,6 +8,11 @@ from tuneyard.platform.models import Team, User, id_field
 from tuneyard.spec.dataset import DataReport, Problem
 
 
+class _Undeleted(models.Manager["Dataset"]):
+    def get_queryset(self) -> models.QuerySet["Dataset"]:
+        return super().get_queryset().exclude(status=Dataset.Status.DELETED)
+
+
 class Dataset(Validated):
     """A user's file, kept exactly as it came."""
 
@@ -15,6 +20,8 @@ class Dataset(Validated):
         VALIDATING = "validating"
         READY = "ready"
         INVALID = "invalid"
+        # Only its name, hashes and counts are left, and only the jobs that used it still reach the row.
+        DELETED = "deleted"
 
     id = id_field("data")
     team = models.ForeignKey(Team, models.PROTECT, related_name="datasets")
@@ -34,14 +41,21 @@ class Dataset(Validated):
     failure = models.TextField(blank=True)
     created_at = models.DateTimeField(auto_now_add=True)
 
+    objects = _Undeleted()
+    with_deleted = models.Manager["Dataset"]()
+
     class Meta:
         indexes = [models.Index(fields=["team", "-created_at"]), models.Index(fields=["status", "claim_due_at"])]
 
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def prefix(self) -> str:
+        return f"{self.storage.prefix}/datasets/{self.id}"
+
     def key(self, name: str) -> str:
-        return f"{self.storage.prefix}/datasets/{self.id}/{name}"
+        return f"{self.prefix}/{name}"
 
     @property
     def report(self) -> DataReport:
@@ -60,6 +74,7 @@ class Reading(models.Model):
     format_version = models.PositiveSmallIntegerField(default=FORMAT_VERSION)
     options = models.JSONField()
     stored_report = models.JSONField()
+    size = models.BigIntegerField(default=0)
     sha256 = models.CharField(max_length=64)
     created_at = models.DateTimeField(auto_now_add=True)
 
@@ -109,8 +124,12 @@ class Upload(models.Model):
         return self.name
 
     @property
+    def prefix(self) -> str:
+        return Dataset(id=self.dataset_id, storage=self.storage).prefix
+
+    @property
     def key(self) -> str:
-        return Dataset(id=self.dataset_id, storage=self.storage).key("original")
+        return f"{self.prefix}/original"
 
     @property
     def part_count(self) -> int:

@@ -32,7 +32,8 @@ class ExportSource(models.Model):
     """One of an export's `sources`. Its checkpoint is kept until the export has ended."""
 
     export = models.ForeignKey(Export, models.CASCADE, related_name="sources")
-    job = models.ForeignKey(Job, models.PROTECT, related_name="export_sources")
+    # An export of several jobs outlives one of them, and goes on naming its id.
+    job = models.ForeignKey(Job, models.DO_NOTHING, db_constraint=False, related_name="export_sources")
     checkpoint = models.ForeignKey("Checkpoint", models.SET_NULL, null=True, related_name="export_sources")
     step = models.PositiveIntegerField()
     is_result = models.BooleanField()

@@ -43,3 +43,17 @@ class Storage(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class Discard(models.Model):
+    """A folder that is to be deleted from its storage. See `jobs.discards`."""
+
+    id = id_field("discard")
+    storage = models.ForeignKey(Storage, models.PROTECT)
+    prefix = models.CharField(max_length=1000)
+    due_at = models.DateTimeField(db_index=True)
+    # Until then a signed URL, or a task that has not heard yet, could write there again.
+    watch_until = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return self.prefix

@@ -46,6 +46,8 @@ class Work(models.Model):
     failure_count = models.PositiveSmallIntegerField(default=0)
     error = models.JSONField(null=True)
     last_event = models.BigIntegerField(default=0)
+    # Once it has ended: whether its storage holds only what is kept. The sweep goes by this when a message is lost.
+    is_tidy = models.BooleanField(default=False)
 
     created_at = models.DateTimeField(auto_now_add=True)
     started_at = models.DateTimeField(null=True)
@@ -53,7 +55,11 @@ class Work(models.Model):
 
     class Meta:
         abstract = True
-        indexes = [models.Index(fields=["team", "-created_at"]), models.Index(fields=["status", "created_at"])]
+        indexes = [
+            models.Index(fields=["team", "-created_at"]),
+            models.Index(fields=["status", "created_at"]),
+            models.Index(fields=["status"], condition=Q(is_tidy=False), name="untidy_%(class)ss"),
+        ]
         constraints = [
             models.UniqueConstraint(
                 fields=["team", "idempotency_key"],
@@ -70,6 +76,11 @@ class Work(models.Model):
         return self.status in self.ENDED
 
     @property
+    def is_resumable(self) -> bool:
+        """It has failed in a way that its user may have it try again."""
+        return self.status == self.Status.FAILED and bool(self.error and self.error.get("resumable"))
+
+    @property
     def prefix(self) -> str:
         return f"{self.storage.prefix}/{self.NOUN}s/{self.pk}"
 
@@ -80,7 +91,7 @@ class Work(models.Model):
 
     @classmethod
     def fields_on_entering(cls, status: Status) -> dict[str, Any]:
-        return {"phase": "", "waiting_reason": ""}
+        return {"phase": "", "waiting_reason": "", "is_tidy": False}
 
 
 class GpuWork(Work):

@@ -119,7 +119,9 @@ class Migration(migrations.Migration):
                 (
                     "role",
                     models.CharField(
-                        choices=[("owner", "Owner"), ("member", "Member")], default="member", max_length=16
+                        choices=[("owner", "Owner"), ("member", "Member"), ("viewer", "Viewer")],
+                        default="member",
+                        max_length=16,
                     ),
                 ),
                 (
@@ -180,13 +182,42 @@ class Migration(migrations.Migration):
                         serialize=False,
                     ),
                 ),
-                ("role", models.CharField(choices=[("owner", "Owner"), ("member", "Member")], max_length=16)),
+                (
+                    "role",
+                    models.CharField(
+                        choices=[("owner", "Owner"), ("member", "Member"), ("viewer", "Viewer")], max_length=16
+                    ),
+                ),
                 ("token_hash", models.CharField(max_length=64, unique=True)),
                 ("expires_at", models.DateTimeField()),
                 (
                     "team",
                     models.ForeignKey(
                         on_delete=django.db.models.deletion.CASCADE, related_name="invitations", to="platform.team"
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="AuditEntry",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("time", models.DateTimeField(auto_now_add=True)),
+                ("username", models.CharField(blank=True, max_length=150)),
+                ("action", models.CharField(max_length=64)),
+                ("subject_id", models.CharField(blank=True, max_length=200)),
+                ("subject_name", models.CharField(blank=True, max_length=200)),
+                ("details", models.JSONField(default=dict)),
+                ("address", models.CharField(blank=True, max_length=200)),
+                ("key_id", models.CharField(blank=True, max_length=32)),
+                (
+                    "team",
+                    models.ForeignKey(
+                        db_index=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.SET_NULL,
+                        related_name="audit_entries",
+                        to="platform.team",
                     ),
                 ),
             ],
@@ -222,5 +253,9 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name="membership",
             constraint=models.UniqueConstraint(fields=("user", "team"), name="one_membership_a_team"),
+        ),
+        migrations.AddIndex(
+            model_name="auditentry",
+            index=models.Index(fields=["team", "-id"], name="platform_au_team_id_9ea22d_idx"),
         ),
     ]

@@ -17,6 +17,11 @@ document.addEventListener("submit", (event) => {
 });
 
 onClick("button[data-post]", (button) => api("POST", button.dataset.post));
+onClick("button[data-delete]", async (button) => {
+  await api("DELETE", button.dataset.delete);
+  if (button.dataset.then) location.assign(button.dataset.then);
+  else location.reload();
+});
 onClick("[data-close]", (button) => button.closest("dialog").close());
 onClick("[data-copy]", async (button) => {
   const source = $(button.dataset.copy);
