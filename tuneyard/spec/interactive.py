@@ -5,11 +5,13 @@ each as one line of JSON. Folders are relative to the work folder; the superviso
 """
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, FiniteFloat
 
 from tuneyard.spec.base import Message
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.job import Tuning
 
 LossName = Literal["cross_entropy", "importance_sampling", "ppo", "cispo", "dro"]
 
@@ -23,17 +25,47 @@ class HostTask(Message):
     base_weights: str | None = None
     """As in `TrainerTask`."""
     socket: Path = Path()
-    """Where the supervisor listens. The process connects once the model is loaded, and exits when that closes."""
+    """Where the supervisor listens. The process connects once the model is loaded, and from then on ends only when
+    the connection does, so that runs can still be saved after a request to stop."""
     cpu: bool = False
 
 
 class Adapter(Message):
     rank: int = Field(32, ge=1, le=1024)
-    alpha: float = Field(32, gt=0)
+    alpha: float = Field(32, gt=0, le=100_000)
     seed: int = Field(0, ge=0, lt=2**63)
+    """The first weights are those that PEFT draws on the CPU after `torch.manual_seed(seed)`."""
     train_attention: bool = True
     train_mlp: bool = True
     train_head: bool = False
+    target_modules: Literal["all", "auto"] | list[str] | None = None
+    """For a job's adapter whose layers the three flags do not describe exactly. It then counts in their place."""
+
+    @classmethod
+    def of(cls, tuning: Tuning) -> Self:
+        targets = tuning.target_modules
+        named = isinstance(targets, str) or not set(targets) <= {"attention", "mlp", "head"}
+        groups = [] if isinstance(targets, str) else targets
+        return cls(
+            rank=tuning.rank,
+            alpha=tuning.alpha or 2 * tuning.rank,
+            train_attention=named or "attention" in groups,
+            train_mlp=named or "mlp" in groups,
+            train_head="head" in groups,
+            target_modules=targets if named else None,
+        )
+
+    @property
+    def groups(self) -> list[str]:
+        wanted = {"attention": self.train_attention, "mlp": self.train_mlp, "head": self.train_head}
+        return [group for group in wanted if wanted[group]]
+
+    @property
+    def tuning(self) -> Tuning:
+        """The settings with which a job goes on training it. Raises `UserError` if it trains nothing."""
+        if not (targets := self.target_modules or self.groups):
+            raise UserError("The adapter would train nothing. Train the attention layers, the MLP or the output head.")
+        return Tuning(rank=self.rank, alpha=self.alpha, target_modules=targets)
 
 
 class Open(Message):
@@ -49,10 +81,12 @@ class Load(Message):
     type: Literal["load"] = "load"
     folder: str
     with_optimizer: bool
+    """Only for what `Save` wrote with one."""
 
 
 class Tensor(Message):
-    data: list[int] | list[FiniteFloat]
+    # Without fail_fast, an error would be built for every fraction before the second type is tried.
+    data: Annotated[list[int], Field(fail_fast=True)] | list[FiniteFloat]
     shape: list[int] | None = None
 
 
@@ -72,6 +106,8 @@ class Forward(Message):
 
 
 class OptimStep(Message):
+    """A step of AdamW. With no gradient pending it changes nothing."""
+
     type: Literal["optim_step"] = "optim_step"
     learning_rate: FiniteFloat = Field(ge=0)
     beta1: float = Field(ge=0, lt=1)
@@ -103,11 +139,17 @@ class Sample(Message):
     temperature: FiniteFloat = Field(1, ge=0)
     top_k: int | None = Field(None, ge=1)
     top_p: float = Field(1, gt=0, le=1)
+    presence_penalty: FiniteFloat = Field(0, ge=-2, le=2)
+    frequency_penalty: FiniteFloat = Field(0, ge=-2, le=2)
+    """Taken off a token's logit for each time that it was drawn, and `presence_penalty` once."""
+    logit_bias: dict[int, Annotated[FiniteFloat, Field(ge=-100, le=100)]] = {}
     seed: int | None = None
     stop_tokens: list[int] | None = None
     """Default: the model's own."""
     stop_texts: list[str] = []
     prompt_logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=100)
+    """How many of the likeliest tokens to name beside each one that is drawn."""
     streamed: bool = False
     """Send `Drawn` replies on the way."""
 
@@ -119,7 +161,7 @@ class Close(Message):
 
 
 class Abandon(Message):
-    """Nobody waits for that sample any more. It gets its `Sampled` with what was drawn so far; this gets no reply."""
+    """Sent with the id of a sample that nobody waits for any more, which gets its `Sampled` with what was drawn."""
 
     type: Literal["abandon"] = "abandon"
 
@@ -152,13 +194,17 @@ class Forwarded(Message):
 class Stepped(Message):
     type: Literal["stepped"] = "stepped"
     metrics: dict[str, FiniteFloat]
-    """For the run's chart: `loss` (the mean since the last step), `learning_rate`, `grad_norm`, `tokens`, `seconds`."""
+    """For the run's chart: `loss` (the mean since the last step), `learning_rate`, `grad_norm`, `tokens`, `seconds`.
+    There is no `loss` when no gradient was pending."""
 
 
 class Sequence(Message):
     tokens: list[int]
     """With the stop token or the stop text's tokens."""
     logprobs: list[FiniteFloat]
+    """The model's own, as `Forward` gives them: before temperature, penalties and truncation."""
+    top_logprobs: list[list[tuple[int, FiniteFloat]]] = []
+    """If asked for, at each position: tokens with their log-probabilities, the likeliest first."""
     stop_reason: Literal["stop", "length"] | None = None
 
 
