@@ -32,10 +32,13 @@ _GIB = 2**30
 _OCCUPIED_BYTES = 1.5 * _GIB
 
 
+def share_of_cores(cores: int, parts: int) -> dict[str, str]:
+    return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // parts))}
+
+
 def _on_the_cpu(parts: int) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // parts))
-    return dict.fromkeys(VISIBLE_DEVICES.values(), "") | {"OMP_NUM_THREADS": threads}
+    return dict.fromkeys(VISIBLE_DEVICES.values(), "") | share_of_cores(cores, parts)
 
 
 def beside_training() -> dict[str, str]:

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Mapping
 from typing import get_args
 
+from tuneyard.spec.logs import LOG_VARIABLES
 from tuneyard.spec.rewards import UNSANDBOXED_VARIABLE
 from tuneyard.spec.worker import SecretVariable
 
@@ -18,7 +19,8 @@ def without_credentials(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environment.items()
-        if name == UNSANDBOXED_VARIABLE or not (name in _WITHHELD or name.startswith(_WITHHELD_PREFIXES))
+        if name in (UNSANDBOXED_VARIABLE, *LOG_VARIABLES)
+        or not (name in _WITHHELD or name.startswith(_WITHHELD_PREFIXES))
     }
 
 

@@ -79,6 +79,9 @@ def _means(polls: Iterable[Readings]) -> Readings:
 def _handle(uuid: str) -> Any:
     try:
         pynvml.nvmlInit()
+        # Slurm names its GPUs by the driver's numbers.
+        if uuid.isdecimal():
+            return pynvml.nvmlDeviceGetHandleByIndex(int(uuid))
         return pynvml.nvmlDeviceGetHandleByUUID(uuid)
     except pynvml.NVMLError as error:
         logger.warning("%s will have no charts: %s", uuid, error)

@@ -5,6 +5,7 @@ from pathlib import Path
 from tuneyard.spec.base import Message
 from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.workers.slurm.batch import Batch
+from tuneyard.workers.slurm.trainer import SlurmTrainer
 from tuneyard.workers.trainer import Trainer
 from tuneyard.workers.trainer_process import TrainerProcess
 
@@ -19,4 +20,6 @@ class Placement(Message):
 
     def trainer(self) -> Trainer:
         folder = WorkFolder(self.work_folder)
+        if self.batch:
+            return SlurmTrainer(folder, self.batch)
         return TrainerProcess(folder, self.ranks, self.device_environment)

@@ -16,6 +16,7 @@ from tuneyard.workers.slurm import commands
 from tuneyard.workers.slurm.batch import Batch
 from tuneyard.workers.slurm.queue import Queue
 from tuneyard.workers.slurm.settings import SlurmSettings
+from tuneyard.workers.slurm.time_limit import forget_old_timings
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ class Cluster:
         self.settings = settings
         self._state_folder = home / "slurm"
         self._state_folder.mkdir(parents=True, exist_ok=True)
+        forget_old_timings(self._state_folder)
         self.job_name = _job_name(self._state_folder / "job-name")
         self.folder = settings.scratch / self.job_name
         """For all that compute nodes read or write."""

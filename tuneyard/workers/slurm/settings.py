@@ -59,6 +59,12 @@ def _word(text: str) -> str:
     return text
 
 
+def _gres(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+(:[\w.-]*[A-Za-z][\w.-]*)?", text):
+        raise ValueError("Give it without a count, such as gpu or gpu:h100")
+    return text
+
+
 def _expanded(text: Any) -> Any:
     if not isinstance(text, str):
         return text
@@ -105,8 +111,7 @@ class Partition(Settings):
 
 
 class GpuPartition(Partition):
-    gres: Annotated[str, Field(pattern=r"^[\w.-]+(:[\w.-]*[A-Za-z][\w.-]*)?$")] = "gpu"
-    """Without a count, such as `gpu:h100`."""
+    gres: Annotated[str, AfterValidator(_gres)] = "gpu"
     memory_gib: float = Field(gt=0)
     """Of one GPU."""
     per_node: int = Field(ge=1, le=64)
