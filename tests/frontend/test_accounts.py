@@ -95,3 +95,54 @@ def test_secrets_outlive_a_new_secret_key_only_with_the_old_one_at_hand(ada, set
     settings.SECRET_KEY_FALLBACKS = [old]
 
     assert ada.user.secret(Secret.Kind.WANDB) == "value"
+
+
+def set_role(browser, member, role):
+    return browser.post(f"/team/members/{member.pk}/role", {"role": role}, follow=True).text
+
+
+def test_a_new_role_applies_at_once_to_keys_too(ada):
+    browser, _ = sign_up(invitation_link(ada.browser(), "viewer"), "grace")
+    key = Caller(
+        re.search(r"ty_\w{48}", browser.post("/account/keys", {"name": "k", "access": "full"}).text)[0], "/api/v1"
+    )
+    storage, grace = {"name": "hers", "region": "local"}, Membership.objects.get(user__username="grace")
+    assert "Ask one of its owners" in key.refusal("POST", "storages", storage, status=403)["message"]
+    assert "Choose one of the roles" in set_role(ada.browser(), grace, "king")
+
+    set_role(ada.browser(), grace, "member")
+
+    assert key.call("POST", "storages", storage)["name"] == "hers"
+
+
+def test_a_team_keeps_its_last_owner(ada):
+    browser = ada.browser()
+    sign_up(invitation_link(browser), "grace")
+    assert "needs an owner" in set_role(browser, ada.membership, "member")
+    assert "needs an owner" in browser.post(f"/team/members/{ada.membership.pk}/remove", follow=True).text
+
+    set_role(browser, Membership.objects.get(user__username="grace"), "owner")
+    set_role(browser, ada.membership, "viewer")
+
+    assert dict(Membership.objects.values_list("user__username", "role")) == {"ada": "viewer", "grace": "owner"}
+
+
+def test_the_admin_site_keeps_the_last_owner_too(ada):
+    browser = Client()
+    browser.force_login(User.objects.create_superuser("root"))
+    row = {"id": ada.membership.pk, "user": ada.user.pk, "role": "member"}
+    form = {"name": "Ours", "memberships-TOTAL_FORMS": 1, "memberships-INITIAL_FORMS": 1}
+    form |= {f"memberships-0-{name}": value for name, value in row.items()}
+
+    assert "needs an owner" in browser.post(f"/admin/platform/team/{ada.team.id}/change/", form).text
+    assert "needs an owner" in browser.post(f"/admin/platform/user/{ada.user.pk}/delete/", {"post": "yes"}).text
+    assert Membership.objects.get().role == "owner"
+
+
+def test_an_owner_who_was_demoted_cannot_come_back_by_their_own_link(ada):
+    grace, _ = sign_up(invitation_link(ada.browser(), "owner"), "grace")
+    link = invitation_link(grace, "owner")
+
+    set_role(ada.browser(), Membership.objects.get(user__username="grace"), "viewer")
+
+    assert sign_up(link, "grace-again")[1].status_code == 404

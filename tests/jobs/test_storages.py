@@ -3,8 +3,11 @@ from asgiref.sync import async_to_sync
 from django.test import Client
 
 from tests.support.http_server import serving
+from tests.support.names import FIRST, NAME, SECOND, never_reached, point_name, use_proxy
 from tuneyard.jobs.models import Region
-from tuneyard.jobs.stores import open_store
+from tuneyard.jobs.stores import open_store, worker_policy
+from tuneyard.jobs.stores.base import StoreError
+from tuneyard.spec.addresses import AddressPolicy
 from tuneyard.spec.manifest import content_md5
 
 
@@ -28,7 +31,7 @@ def test_a_private_endpoint_is_contacted_only_once_the_operator_allows_it(ada, s
         assert "private address" in ada.refusal("POST", "storages", bucket)["fields"]["s3.endpoint"]
         assert not requests
 
-        settings.ALLOWED_BUCKET_HOSTS = [f"127.0.0.1:{port}"]
+        settings.ADDRESS_POLICY = AddressPolicy(allowed=(f"127.0.0.1:{port}",))
 
         assert "AccessDenied. Check the keys" in ada.refusal("POST", "storages", bucket)["fields"]["s3"]
     assert len(ada.call("GET", "storages")["results"]) == 1
@@ -65,6 +68,14 @@ def test_a_folders_signed_url_allows_one_thing_for_a_while(store, settings):
     assert Client().get(url).status_code == 403
 
 
+def test_a_folder_has_no_key_that_leads_out_of_it(store, tmp_path):
+    store.path("link").symlink_to(tmp_path)
+
+    for key in ("../../digits", str(tmp_path / "digits"), "link/digits"):
+        with pytest.raises(StoreError, match="outside the storage"):
+            store.read(key, 0, 1)
+
+
 def test_a_folder_refuses_a_damaged_part(store):
     url = store.sign_part("new", store.start_upload("new"), 1, content_md5(b"sent"))
 
@@ -87,7 +98,7 @@ class OneObject:
 
 def test_urls_are_signed_for_the_buckets_true_region_and_a_malformed_endpoint_is_refused(ada, settings):
     with serving(OneObject()) as port:
-        settings.ALLOWED_BUCKET_HOSTS = [f"127.0.0.1:{port}"]
+        settings.ADDRESS_POLICY = AddressPolicy(allowed=(f"127.0.0.1:{port}",))
         request = own_bucket(f"http://127.0.0.1:{port}")
         malformed = request | {"s3": request["s3"] | {"browser_endpoint": "http://my_store:9000"}}
         assert "not an address that S3 allows" in ada.refusal("POST", "storages", malformed)["message"]
@@ -95,3 +106,48 @@ def test_urls_are_signed_for_the_buckets_true_region_and_a_malformed_endpoint_is
         storage = ada.team.storages.get(pk=ada.call("POST", "storages", request)["id"])
 
     assert "eu-west-1" in open_store(storage.bucket).sign_download("key", "worker")
+
+
+@pytest.fixture
+def only_first(settings):
+    settings.ADDRESS_POLICY = AddressPolicy(allowed=(f"{FIRST}/32",))
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_name_that_turns_private_after_its_check_is_not_connected_to(ada, only_first, monkeypatch, scheme):
+    point_name(monkeypatch, FIRST, SECOND)
+    with serving(OneObject()) as port, never_reached(port):
+        error = ada.refusal("POST", "storages", own_bucket(f"{scheme}://{NAME}:{port}"))
+
+    assert "private address" in error["fields"]["s3"]
+
+
+def test_a_store_that_redirects_is_refused_at_once(ada, only_first):
+    paths = []
+    with serving(lambda method, path, *rest: paths.append(path) or (307, {"Location": "/moved"}, b"")) as port:
+        assert "redirect" in ada.refusal("POST", "storages", own_bucket(f"http://{FIRST}:{port}"))["message"]
+
+    assert len(paths) == 1
+
+
+def test_only_a_bucket_that_the_operator_names_goes_through_a_proxy(ada, only_first, settings, monkeypatch):
+    point_name(monkeypatch, FIRST)
+    denied = 403, {}, b"<Error><Code>ByTheProxy</Code></Error>"
+    with serving(lambda *request: denied) as proxy, serving(OneObject()) as port:
+        use_proxy(monkeypatch, proxy)
+        ada.call("POST", "storages", own_bucket(f"http://{NAME}:{port}"))
+
+        settings.ADDRESS_POLICY = AddressPolicy(allowed=(NAME,))
+
+        assert "ByTheProxy" in ada.refusal("POST", "storages", own_bucket(f"http://{NAME}:{port}"))["message"]
+
+
+def test_workers_are_held_to_the_policy_for_a_teams_bucket_and_not_for_the_operators(ada, only_first, settings):
+    with serving(OneObject()) as port:
+        bucket = ada.team.storages.get(
+            pk=ada.call("POST", "storages", own_bucket(f"http://{FIRST}:{port}"))["id"]
+        ).bucket
+
+    assert worker_policy(bucket) == settings.ADDRESS_POLICY
+    bucket.team = None
+    assert worker_policy(bucket) is None

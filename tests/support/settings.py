@@ -9,3 +9,4 @@ DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memor
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 # The `home` fixture replaces this, so that no test can write to a real home folder.
 HOME = Path("/nonexistent")
+RATE_LIMIT_REDIS_URL = None

@@ -32,3 +32,17 @@ def test_a_description_holds_no_weights_and_no_code(tiny_model, tmp_path):
 
     assert {"config.json", "tokenizer.json"} <= set(names)
     assert not {"custom.py", "model.safetensors"} & set(names)
+
+
+def test_a_link_may_lead_into_the_hubs_cache_and_nowhere_else_outside(tiny_model, tmp_path, caplog):
+    folder = shutil.copytree(tiny_model, tmp_path / "models" / "tiny")
+    (tmp_path / "blobs").mkdir()
+    blob = (folder / "config.json").rename(tmp_path / "blobs" / "0a1b")
+    (folder / "config.json").symlink_to(blob)
+    assert len(ModelFolders(folder.parent).scan()) == 1
+
+    (tmp_path / "private").write_text("not for users")
+    (folder / "notes.jinja").symlink_to(tmp_path / "private")
+
+    assert ModelFolders(folder.parent).scan() == []
+    assert "notes.jinja is a link" in caplog.text

@@ -3,15 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
+from django.http import HttpRequest
 from rest_framework import authentication
-from rest_framework.exceptions import AuthenticationFailed
+from rest_framework.exceptions import AuthenticationFailed, PermissionDenied
 from rest_framework.request import Request
 
 from tuneyard.jobs.grants import attempt_of_token
 from tuneyard.jobs.models import Attempt, WorkerToken
-from tuneyard.platform.models import ApiKey, Membership, User
+from tuneyard.platform import audit, rate_limits
+from tuneyard.platform.models import VIEWERS_ONLY_LOOK, ApiKey, Membership, User
 from tuneyard.platform.sessions import current_membership
 from tuneyard.platform.tokens import hash_token
+
+# The `tinker` client refuses a key that does not start with this.
+_TINKER_PREFIX = "tml-"
 
 
 @dataclass(frozen=True)
@@ -19,12 +24,31 @@ class Caller:
     membership: Membership
     read_only: bool = False
 
+    @property
+    def can_change(self) -> bool:
+        return self.membership.can_change and not self.read_only
+
+    def require_change(self) -> None:
+        if not self.membership.can_change:
+            raise PermissionDenied(VIEWERS_ONLY_LOOK, "viewer")
+        if self.read_only:
+            raise PermissionDenied("This API key is read-only. Make a full one on your account page.", "read_only_key")
+
+    def admit(self, *, changes: bool, rate_limited: bool) -> None:
+        if rate_limited:
+            rate_limits.count_request(self.membership)
+        if changes:
+            self.require_change()
+
+
+def bearer_token(request: HttpRequest) -> str:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return (token if scheme.lower() == "bearer" else request.headers.get("X-API-Key", "")).strip()
+
 
 class BearerAuthentication(authentication.BaseAuthentication):
-    def authenticate(self, request: Request) -> tuple[Any, Any] | None:
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        token = token if scheme.lower() == "bearer" else request.headers.get("X-API-Key", "")
-        return self.identify(token.strip()) if token.strip() else None
+    def authenticate(self, request: HttpRequest) -> tuple[Any, Any] | None:
+        return self.identify(token) if (token := bearer_token(request)) else None
 
     def authenticate_header(self, request: Request) -> str:
         return "Bearer"
@@ -36,11 +60,14 @@ class BearerAuthentication(authentication.BaseAuthentication):
 class KeyAuthentication(BearerAuthentication):
     def identify(self, token: str) -> tuple[User, Caller]:
         keys = ApiKey.objects.select_related("membership__user", "membership__team")
-        key = keys.filter(token_hash=hash_token(token), membership__user__is_active=True).first()
+        token_hash = hash_token(token.removeprefix(_TINKER_PREFIX))
+        key = keys.filter(token_hash=token_hash, membership__user__is_active=True).first()
         if key is None or key.revoked_at or key.expired:
             state = "is not known" if key is None else "was revoked" if key.revoked_at else "has expired"
             raise AuthenticationFailed(f"This API key {state}. Make a new one on your account page.", "invalid_key")
         key.note_use()
+        if origin := audit.origin.get():
+            origin.key_id = key.id
         return key.membership.user, Caller(key.membership, key.read_only)
 
 

@@ -1,13 +1,19 @@
 """What the views of every dialect share."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from django.http import Http404, HttpResponse
 from pydantic import BaseModel
+from rest_framework.authentication import BaseAuthentication
 from rest_framework.exceptions import NotAuthenticated
+from rest_framework.permissions import SAFE_METHODS
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
+from tuneyard.api.authentication import Caller, KeyAuthentication
+from tuneyard.api.errors import ApiError, explain
+from tuneyard.platform.models import Membership
 from tuneyard.spec.base import Model, parse
 from tuneyard.spec.errors import UserError
 
@@ -24,6 +30,15 @@ class AuthenticatedView(APIView):
         """Each route has one media type, whatever the client says that it accepts."""
         return super().perform_content_negotiation(request, force=True)
 
+    def handle_exception(self, exc: Exception) -> Any:
+        return self.error_reply(explain(exc))
+
+    def error_reply(self, error: ApiError) -> HttpResponse:
+        return error.response(self.error_body(error))
+
+    def error_body(self, error: ApiError) -> dict[str, Any]:
+        return error.body
+
     def body(self, model: type[Model]) -> Model:
         data = self.request.data
         if not isinstance(data, dict):
@@ -32,6 +47,30 @@ class AuthenticatedView(APIView):
 
     def query(self, model: type[Model]) -> Model:
         return parse(model, self.request.query_params.dict())
+
+
+class KeyView(AuthenticatedView):
+    """For a member of a team. Whatever is not a read is refused to viewers and read-only keys."""
+
+    authentication_classes: Sequence[type[BaseAuthentication]] = [KeyAuthentication]
+    schema: Any = None
+    changes_nothing = False
+    """For a POST that only asks a question, with no GPU and none of the user's code."""
+    rate_limited = True
+    """False for a poll that the server paces by holding it open."""
+
+    def check_permissions(self, request: Request) -> None:
+        super().check_permissions(request)
+        changes = request.method not in SAFE_METHODS and not self.changes_nothing
+        self.caller.admit(changes=changes, rate_limited=self.rate_limited)
+
+    @property
+    def caller(self) -> Caller:
+        return cast(Caller, self.request.auth)
+
+    @property
+    def actor(self) -> Membership:
+        return self.caller.membership
 
 
 def reply(model: BaseModel | None = None, status: int = 200) -> HttpResponse:

@@ -1,6 +1,7 @@
-"""Every error leaves as {"error": {"code", "message", "fields"?}}."""
+"""What an exception means to a caller. Native routes say it as {"error": {"code", "message", "fields"?}}."""
 
 import logging
+from dataclasses import dataclass, field
 from typing import Any
 
 from django.core.exceptions import RequestDataTooBig
@@ -8,40 +9,63 @@ from django.db import OperationalError
 from django.http import Http404, JsonResponse
 from rest_framework import exceptions
 
-from tuneyard.spec.errors import ConflictError, StaleAttemptError, TuneyardError, UnavailableError
+from tuneyard.platform.rate_limits import RateLimitedError
+from tuneyard.spec.errors import ConflictError, NotFoundError, StaleAttemptError, TuneyardError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
-_STATUSES = {ConflictError: 409, StaleAttemptError: 409, UnavailableError: 503}
+_STATUSES = {
+    NotFoundError: 404,
+    ConflictError: 409,
+    StaleAttemptError: 409,
+    RateLimitedError: 429,
+    UnavailableError: 503,
+}
 
 
-def error_response(status: int, code: str, message: str, fields: dict[str, str] | None = None) -> JsonResponse:
-    error: dict[str, Any] = {"code": code, "message": message}
-    response = JsonResponse({"error": error | ({"fields": fields} if fields else {})}, status=status)
-    if status == 401:
-        response["WWW-Authenticate"] = "Bearer"
-    return response
+@dataclass(frozen=True)
+class ApiError:
+    status: int
+    code: str
+    message: str
+    fields: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def body(self) -> dict[str, Any]:
+        fields = {"fields": self.fields} if self.fields else {}
+        return {"error": {"code": self.code, "message": self.message, **fields}}
+
+    def response(self, body: dict[str, Any] | None = None) -> JsonResponse:
+        challenge = {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
+        return JsonResponse(body or self.body, status=self.status, headers=challenge | self.headers)
 
 
-def handle_exception(error: Exception, context: dict[str, Any]) -> JsonResponse:
+def error_response(status: int, code: str, message: str) -> JsonResponse:
+    return ApiError(status, code, message).response()
+
+
+def explain(error: Exception) -> ApiError:
+    """Logs what was not expected."""
     match error:
         case TuneyardError():
             status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)
-            return error_response(status, error.code, error.message, error.fields)
+            headers = {"Retry-After": str(error.retry_after_seconds)} if error.retry_after_seconds else {}
+            return ApiError(status, error.code, error.message, error.fields, headers)
         case Http404():
-            return error_response(404, "not_found", "Your team has nothing with this id. Check the id and the key.")
+            return ApiError(404, "not_found", "Your team has nothing with this id. Check the id and the key.")
         case exceptions.NotAuthenticated():
             message = "Send an API key as `Authorization: Bearer KEY`. You can make one on your account page."
-            return error_response(401, "not_authenticated", message)
+            return ApiError(401, "not_authenticated", message)
         case exceptions.APIException():
             code = getattr(error.detail, "code", None) or error.default_code
-            return error_response(error.status_code, code, str(error.detail))
+            return ApiError(error.status_code, code, str(error.detail))
         case RequestDataTooBig():
-            return error_response(413, "too_large", "The request's body is too large for this route.")
+            return ApiError(413, "too_large", "The request's body is too large for this route.")
         case RecursionError():
-            return error_response(400, "parse_error", "The request's JSON is nested too deeply.")
+            return ApiError(400, "parse_error", "The request's JSON is nested too deeply.")
         case OperationalError():
             logger.warning("The database did not answer: %s", error)
-            return error_response(503, "unavailable", "The server's database did not answer. Try again shortly.")
+            return ApiError(503, "unavailable", "The server's database did not answer. Try again shortly.")
     logger.error("A request failed", exc_info=error)
-    return error_response(500, "internal", "The server failed on this request. Its log has the trace.")
+    return ApiError(500, "internal", "The server failed on this request. Its log has the trace.")

@@ -29,8 +29,8 @@ class SecretForm(forms.Form):
     value = forms.RegexField(r"^[!-~]+$", max_length=500, strip=True)
 
 
-class InviteForm(forms.Form):
-    role = forms.ChoiceField(choices=list(reversed(Role.choices)))
+class RoleForm(forms.Form):
+    role = forms.ChoiceField(choices=Role, initial=Role.MEMBER)
 
 
 class TeamForm(forms.ModelForm):

@@ -24,7 +24,13 @@ from tuneyard.spec.hub import (
     explained_hub_errors,
     hub_credential,
 )
-from tuneyard.spec.model import SHAPES_FILE, is_description_file, is_weight_file, weight_file_names
+from tuneyard.spec.model import (
+    SHAPES_FILE,
+    is_description_file,
+    is_weight_file,
+    require_self_contained,
+    weight_file_names,
+)
 from tuneyard.spec.worker import ModelRef
 
 MAX_DESCRIPTION_BYTES = 512 * 2**20
@@ -75,7 +81,8 @@ def _resolve_hub_model(hub_id: str, token: str | None) -> ModelVersion:
     if "config.json" not in files or not any(is_weight_file(file) for file in files):
         why = "Other formats can run code when loaded. Choose a model that has both."
         raise FieldError("model", f"{hub_id} has no config.json or no safetensors weights. {why}")
-    assert info.sha is not None
+    if not (info.sha and info.sha.isalnum()):
+        raise UnavailableError(f"Hugging Face gave no revision for {hub_id}. Try again.")
     restricted = bool(info.gated or info.private)
     if restricted:
         check_access(hub_id, info.sha, token)
@@ -96,6 +103,7 @@ def description_folder(version: ModelVersion, user: User) -> Path:
                 _describe_hub_model(version, version.hub_token(user), partial)
             else:
                 zipfile.ZipFile(io.BytesIO(version.description.archive)).extractall(partial)
+            require_self_contained(partial)
             try:
                 partial.rename(folder)
             except OSError:

@@ -1,12 +1,9 @@
 """Creating and choosing a team's storage."""
 
-import ipaddress
 import secrets
-import socket
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Annotated
-from urllib.parse import urlsplit
 
 from django.conf import settings
 from django.db import IntegrityError, transaction
@@ -18,6 +15,7 @@ from tuneyard.jobs.stores.base import StoreError
 from tuneyard.jobs.stores.s3 import S3Store
 from tuneyard.platform.encryption import encrypt
 from tuneyard.platform.models import Team
+from tuneyard.spec.addresses import AddressRefusedError, host_and_port
 from tuneyard.spec.base import Settings, suggest
 from tuneyard.spec.errors import FieldError
 from tuneyard.spec.fields import Name
@@ -26,7 +24,7 @@ Endpoint = Annotated[str, Field(max_length=500, pattern=r"^https?://[\w.\[\]:-]+
 
 
 class OwnBucket(Settings):
-    bucket: str = Field(max_length=255, pattern=r"^[A-Za-z0-9._-]+$")
+    bucket: str = Field(max_length=255, pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")
     prefix: str = Field("", max_length=200, pattern=r"^/?([\w-][\w.-]*/?)*$")
     """A folder in the bucket to keep everything under."""
     endpoint: Endpoint | None = None
@@ -119,7 +117,7 @@ def check_bucket(bucket: Bucket, prefix: str) -> None:
 def _own_bucket(team: Team, request: OwnBucket) -> Bucket:
     for field in ("endpoint", "worker_endpoint"):
         if endpoint := getattr(request, field):
-            _require_public(endpoint, f"s3.{field}")
+            _require_permitted(endpoint, f"s3.{field}")
     return Bucket(
         team=team,
         name=request.bucket,
@@ -132,15 +130,11 @@ def _own_bucket(team: Team, request: OwnBucket) -> Bucket:
     )
 
 
-def _require_public(endpoint: str, field: str) -> None:
-    """Otherwise any user could aim the server at its own private network."""
+def _require_permitted(endpoint: str, field: str) -> None:
+    """To name the field now. Each connection is checked again."""
     try:
-        address = urlsplit(endpoint)
-        if {address.hostname, address.netloc} & set(settings.ALLOWED_BUCKET_HOSTS):
-            return
-        found = socket.getaddrinfo(address.hostname, address.port)
+        settings.ADDRESS_POLICY.resolve(*host_and_port(endpoint))
+    except AddressRefusedError as error:
+        raise FieldError(field, error.message, code=error.code) from None
     except (OSError, ValueError):
         raise FieldError(field, f"The host of {endpoint} was not found. Check the address.") from None
-    if not all(ipaddress.ip_address(entry[4][0]).is_global for entry in found):
-        fix = "Ask the operator to add it to TUNEYARD_ALLOWED_BUCKET_HOSTS."
-        raise FieldError(field, f"{address.hostname} is a private address. {fix}")

@@ -58,6 +58,12 @@ class Team(models.Model):
 class Role(models.TextChoices):
     OWNER = "owner"
     MEMBER = "member"
+    VIEWER = "viewer"
+
+
+VIEWERS_ONLY_LOOK = "You are a viewer in this team, and can only look. Ask one of its owners to make you a member."
+OWNERS_ONLY = "Only the team's owners can do this. Ask one of them."
+SITE_ADMINS_ONLY = "Only a site admin can do this. Ask one."
 
 
 class Membership(models.Model):
@@ -77,12 +83,18 @@ class Membership(models.Model):
     def manages_team(self) -> bool:
         return self.role == Role.OWNER or self.user.is_superuser
 
+    @property
+    def can_change(self) -> bool:
+        """Which includes using a GPU and running code."""
+        return self.role == Role.MEMBER or self.manages_team
+
 
 class Invitation(models.Model):
     LIFETIME = timedelta(days=7)
 
     id = id_field("invite")
     team = models.ForeignKey(Team, models.CASCADE, related_name="invitations")
+    made_by = models.ForeignKey(Membership, models.CASCADE, related_name="invitations")
     role = models.CharField(max_length=16, choices=Role)
     token_hash = models.CharField(max_length=64, unique=True)
     expires_at = models.DateTimeField()
@@ -91,14 +103,22 @@ class Invitation(models.Model):
         return f"Invitation to {self.team}"
 
     @classmethod
-    def issue(cls, team: Team, role: str) -> str:
+    def issue(cls, maker: Membership, role: str) -> tuple[Self, str]:
         token = new_token("tyi")
-        cls.objects.create(team=team, role=role, token_hash=hash_token(token), expires_at=timezone.now() + cls.LIFETIME)
-        return token
+        invitation = cls(team=maker.team, made_by=maker, role=role, token_hash=hash_token(token))
+        invitation.expires_at = timezone.now() + cls.LIFETIME
+        invitation.save()
+        return invitation, token
 
     @classmethod
     def find(cls, token: str) -> "Invitation | None":
-        return cls.objects.filter(token_hash=hash_token(token), expires_at__gt=timezone.now()).first()
+        return cls.usable().filter(token_hash=hash_token(token)).first()
+
+    @classmethod
+    def usable(cls) -> "models.QuerySet[Invitation]":
+        """Each works only while its maker manages the team, or an owner who lost that could come back by their own."""
+        manages = Q(made_by__role=Role.OWNER) | Q(made_by__user__is_superuser=True)
+        return cls.objects.filter(manages, made_by__user__is_active=True, expires_at__gt=timezone.now())
 
     def accept(self, user: User) -> Membership | None:
         """Deleting the row is the claim, so two people cannot both use one link."""
@@ -146,3 +166,23 @@ class ApiKey(models.Model):
         if self.last_used_at is None or self.last_used_at < before:
             stale = Q(last_used_at=None) | Q(last_used_at__lt=before)
             ApiKey.objects.filter(stale, pk=self.pk).update(last_used_at=now)
+
+
+class AuditEntry(models.Model):
+    """Names are copied in, so that an entry outlives what it is about."""
+
+    time = models.DateTimeField(auto_now_add=True)
+    team = models.ForeignKey(Team, models.SET_NULL, null=True, related_name="audit_entries", db_index=False)
+    username = models.CharField(max_length=150, blank=True)
+    action = models.CharField(max_length=64)
+    subject_id = models.CharField(max_length=200, blank=True)
+    subject_name = models.CharField(max_length=200, blank=True)
+    details = models.JSONField(default=dict)
+    address = models.CharField(max_length=200, blank=True)
+    key_id = models.CharField(max_length=32, blank=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["team", "-id"])]
+
+    def __str__(self) -> str:
+        return f"{self.action} by {self.username}"

@@ -9,6 +9,10 @@ from urllib.parse import urlsplit
 import dj_database_url
 
 from tuneyard import __version__
+from tuneyard.spec.addresses import AddressPolicy
+from tuneyard.spec.base import parse
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.logs import logging_config
 
 
 def _list(name: str) -> list[str]:
@@ -16,7 +20,17 @@ def _list(name: str) -> list[str]:
 
 
 def _number(name: str, default: float) -> float:
-    return float(os.environ.get(name) or default)
+    try:
+        return float(os.environ.get(name) or default)
+    except ValueError:
+        raise UserError(f"{name} is '{os.environ[name]}'. Set it to a number, such as {default:g}.") from None
+
+
+def _address_policy(name: str) -> AddressPolicy:
+    try:
+        return parse(AddressPolicy, {"allowed": _list(name)})
+    except UserError as error:
+        raise UserError(f"{name}: {error.fields['allowed']}") from None
 
 
 HOME = Path(os.environ.get("TUNEYARD_HOME") or "~/.tuneyard").expanduser().resolve()
@@ -32,8 +46,14 @@ CHAT_WAIT_SECONDS = _number("TUNEYARD_CHAT_WAIT_SECONDS", 120)
 SIGNED_URL_SECONDS = int(_number("TUNEYARD_SIGNED_URL_SECONDS", 3600))
 PART_BYTES = int(_number("TUNEYARD_PART_MIB", 16) * 2**20)
 REWARD_TRIALS = int(_number("TUNEYARD_REWARD_TRIALS", 2))
-ALLOWED_BUCKET_HOSTS = _list("TUNEYARD_ALLOWED_BUCKET_HOSTS")
 DATASETS_FOLDER = Path(folder) if (folder := os.environ.get("TUNEYARD_DATASETS")) else None
+
+ADDRESS_POLICY = _address_policy("TUNEYARD_ALLOWED_ADDRESSES")
+TRUSTED_PROXIES = _list("TUNEYARD_TRUSTED_PROXIES") or ["127.0.0.1", "::1"]
+API_REQUESTS_PER_MINUTE = int(_number("TUNEYARD_API_REQUESTS_PER_MINUTE", 60_000))
+SIGN_IN_TRIES = int(_number("TUNEYARD_SIGN_IN_TRIES", 10))
+RATE_LIMIT_REDIS_URL = os.environ.get("REDIS_URL")
+METRICS_TOKEN = os.environ.get("TUNEYARD_METRICS_TOKEN", "")
 
 BROKER_URL = os.environ.get("REDIS_URL") or f"sqla+sqlite:///{HOME / 'broker.sqlite3'}"
 # Workers can reach this one, so it is never the server's own by default. Without it they learn of work by heartbeat.
@@ -52,6 +72,26 @@ CSRF_COOKIE_NAME = "tuneyard_csrf"
 if PUBLIC_URL.startswith("https://"):
     SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
     SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+    SECURE_SSL_REDIRECT, SECURE_SSL_HOST = True, urlsplit(PUBLIC_URL).netloc
+    # Workers and probes may come from inside, past the proxy. A program has sent its key before any redirect.
+    SECURE_REDIRECT_EXEMPT = [r"^(api|finetunesdk|storage|v1)/", r"^(healthz|metrics)$"]
+    SECURE_HSTS_SECONDS = int(_number("TUNEYARD_HSTS_SECONDS", 30 * 86400))
+    SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True
+
+# Plotly adds an empty style element, and fills it through the CSS object model.
+_EMPTY_TEXT = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
+CONTENT_SECURITY_POLICY = {
+    "DIRECTIVES": {
+        "default-src": ["'none'"],
+        "script-src": ["'self'"],
+        "style-src": ["'self'", _EMPTY_TEXT],
+        "img-src": ["'self'", "data:"],
+        "connect-src": ["'self'"],
+        "form-action": ["'self'"],
+        "base-uri": ["'none'"],
+        "frame-ancestors": ["'none'"],
+    }
+}
 
 _database: dict[str, Any] = dict(
     dj_database_url.parse(url)
@@ -62,7 +102,15 @@ if _database["ENGINE"].endswith("sqlite3"):
     # A deferred transaction that reads and then writes fails at once under contention; an immediate one waits.
     _options = {"transaction_mode": "IMMEDIATE", "timeout": 30, "init_command": "PRAGMA journal_mode=WAL"}
 else:
-    _options = {"pool": {"min_size": 1, "max_size": int(_number("TUNEYARD_DATABASE_CONNECTIONS", 20)), "timeout": 10}}
+    _options = {
+        "pool": {"min_size": 1, "max_size": int(_number("TUNEYARD_DATABASE_CONNECTIONS", 20)), "timeout": 10},
+        # A process that froze or vanished inside a transaction must not keep a job's row locked.
+        "options": "-c idle_in_transaction_session_timeout=60000",
+        "connect_timeout": 10,
+        "keepalives_idle": 30,
+        "keepalives_interval": 10,
+        "keepalives_count": 3,
+    }
     _database["CONN_HEALTH_CHECKS"] = True
 DATABASES = {"default": _database | {"OPTIONS": _options | _database.get("OPTIONS", {})}}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
@@ -85,7 +133,9 @@ INSTALLED_APPS = [
     "drf_spectacular_sidecar",
 ]
 MIDDLEWARE = [
+    "tuneyard.platform.middleware.observe",
     "django.middleware.security.SecurityMiddleware",
+    "csp.middleware.CSPMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
@@ -128,7 +178,6 @@ REST_FRAMEWORK = {
     "DEFAULT_PARSER_CLASSES": ["rest_framework.parsers.JSONParser"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
-    "EXCEPTION_HANDLER": "tuneyard.api.errors.handle_exception",
     "URL_FORMAT_OVERRIDE": None,
 }
 SPECTACULAR_SETTINGS = {
@@ -145,21 +194,9 @@ SPECTACULAR_SETTINGS = {
     "SWAGGER_UI_SETTINGS": {"deepLinking": True, "validatorUrl": None},
 }
 
-LOGGING = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "filters": {
-        "not_health": {
-            "()": "django.utils.log.CallbackFilter",
-            "callback": lambda record: "/healthz" not in (record.args or ()),
-        }
-    },
-    "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "plain"}},
-    "root": {"handlers": ["console"], "level": "WARNING"},
-    "loggers": {
-        "tuneyard": {"level": os.environ.get("TUNEYARD_LOG_LEVEL", "INFO")},
-        # A 4xx is the client's business, and the path of a storage URL is a credential.
-        "django.request": {"level": "ERROR", "filters": ["not_health"]},
-    },
-}
+LOGGING_CONFIG = "tuneyard.spec.logs.configure_logging"
+LOGGING = logging_config()
+LOGGING["filters"] = {"requests": {"()": "tuneyard.platform.log_filters.RequestFilter"}}
+LOGGING["handlers"]["console"]["filters"] = ["requests"]
+# A 4xx is the client's business.
+LOGGING["loggers"]["django.request"] = {"level": "ERROR"}

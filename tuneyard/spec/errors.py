@@ -3,6 +3,7 @@
 
 class TuneyardError(Exception):
     code = "error"
+    retry_after_seconds: int | None = None
 
     def __init__(self, message: str, *, code: str | None = None, fields: dict[str, str] | None = None) -> None:
         super().__init__(message)
@@ -22,6 +23,12 @@ class FieldError(UserError):
 
     def __init__(self, field: str, message: str, *, code: str | None = None) -> None:
         super().__init__(message, code=code, fields={field: message})
+
+
+class NotFoundError(UserError):
+    """The team has no such thing. Another team's is answered alike."""
+
+    code = "not_found"
 
 
 class ConflictError(UserError):

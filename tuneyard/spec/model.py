@@ -3,8 +3,11 @@
 import json
 import math
 import struct
+from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
+
+from tuneyard.spec.errors import FieldError
 
 # Enough to render and count tokens. Pickles and Python files are in neither list, so they are never fetched.
 DESCRIPTION_PATTERNS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
@@ -15,20 +18,54 @@ Shapes = dict[str, list[int]]
 SHAPES_FILE = "tuneyard-shapes.json"
 """Stands in for the weights in the server's copy of a model's description."""
 
+_PATH_SETTINGS = (
+    *("weight_map", "transformers_weights", "configuration_files"),
+    *("fast_tokenizer_files", "vocab", "merges", "init_inputs", "gguf_file"),
+)
+
+
+def _is_in_folder(name: str) -> bool:
+    return name.isprintable() and not {"/", "\\"} & set(name)
+
 
 def is_description_file(name: str) -> bool:
-    return "/" not in name and any(fnmatch(name, pattern) for pattern in DESCRIPTION_PATTERNS)
+    return _is_in_folder(name) and any(fnmatch(name, pattern) for pattern in DESCRIPTION_PATTERNS)
 
 
 def is_weight_file(name: str) -> bool:
-    return "/" not in name and any(fnmatch(name, pattern) for pattern in WEIGHT_PATTERNS)
+    return _is_in_folder(name) and any(fnmatch(name, pattern) for pattern in WEIGHT_PATTERNS)
 
 
 def weight_file_names(folder: Path) -> list[str]:
     """The safetensors files that the model consists of, whether or not they are in the folder."""
     index = folder / "model.safetensors.index.json"
     names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    _require_in_folder(index, names)
     return sorted(names)
+
+
+def require_self_contained(folder: Path) -> None:
+    """Anyone can publish a model, and transformers opens the paths in its settings, wherever they lead."""
+    for file in folder.glob("*.json"):
+        if file.name.endswith(("config.json", ".index.json")):
+            try:
+                settings = json.loads(file.read_bytes())
+            except (ValueError, RecursionError):
+                continue  # Whatever needs the file will say that it is damaged.
+            if isinstance(settings, dict):
+                _require_in_folder(file, _texts([settings.get(key) for key in _PATH_SETTINGS]))
+
+
+def _texts(value: object) -> list[str]:
+    if isinstance(value, dict | list):
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts(item)]
+    return [value] if isinstance(value, str) else []
+
+
+def _require_in_folder(file: Path, names: Iterable[str]) -> None:
+    if stray := next((name for name in names if not _is_in_folder(name)), None):
+        fix = "Choose a model whose files all lie in one folder."
+        raise FieldError("model", f"The model's {file.name} names {stray[:200]!r}, which is not beside it. {fix}")
 
 
 def weight_files(folder: Path) -> list[Path]:

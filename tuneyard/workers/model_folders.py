@@ -9,7 +9,15 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuneyard.spec.model import SHAPES_FILE, count_parameters, is_description_file, read_shapes, weight_files
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.model import (
+    SHAPES_FILE,
+    count_parameters,
+    is_description_file,
+    read_shapes,
+    require_self_contained,
+    weight_files,
+)
 from tuneyard.spec.worker import ModelRef
 
 logger = logging.getLogger(__name__)
@@ -57,15 +65,22 @@ def _read(folder: Path) -> FolderModel | None:
     try:
         if not (folder / "config.json").is_file() or not weight_files(folder):
             raise ValueError("it needs config.json and all of its weights as safetensors")
+        require_self_contained(folder)
         ref = ModelRef(source="folder", name=folder.name, revision=_fingerprint(folder))
         return FolderModel(ref, folder, count_parameters(folder))
-    except (OSError, ValueError, KeyError, struct.error) as error:
+    except (OSError, ValueError, KeyError, struct.error, UserError) as error:
         logger.warning("%s is not offered as a model: %s", folder, error)
         return None
 
 
 def _description_files(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.iterdir() if file.is_file() and is_description_file(file.name))
+    files = sorted(file for file in folder.iterdir() if file.is_file() and is_description_file(file.name))
+    for file in files:
+        # A cloned repository can hold links, and users see these files. Hugging Face's cache links to its `blobs`.
+        target = file.resolve()
+        if not target.is_relative_to(folder.resolve().parent) and "blobs" not in target.parts[-3:-1]:
+            raise ValueError(f"{file.name} is a link that leads out of the folder of models. Put a copy in its place")
+    return files
 
 
 def _fingerprint(folder: Path) -> str:

@@ -11,7 +11,8 @@ from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from tuneyard.frontend.forms import KeyForm, SecretForm
-from tuneyard.frontend.views.base import member_page, show
+from tuneyard.frontend.views.base import show, viewer_page
+from tuneyard.platform import audit
 from tuneyard.platform.models import ApiKey, Membership, Secret
 
 _SECRET_USES = {
@@ -36,43 +37,47 @@ def _page(request: HttpRequest, actor: Membership, **context: Any) -> HttpRespon
     )
 
 
-@member_page
+@viewer_page
 def account(request: HttpRequest, actor: Membership) -> HttpResponse:
     return _page(request, actor)
 
 
 @require_POST
-@member_page
+@viewer_page
 def create_key(request: HttpRequest, actor: Membership) -> HttpResponse:
     form = KeyForm(request.POST)
     if not form.is_valid():
         return _page(request, actor, key_form=form)
     read_only = form.cleaned_data["access"] == "read"
-    _, token = ApiKey.issue(actor, form.cleaned_data["name"], read_only=read_only, expires_at=form.expires_at)
+    key, token = ApiKey.issue(actor, form.cleaned_data["name"], read_only=read_only, expires_at=form.expires_at)
+    audit.record(actor, "key.create", key, read_only=read_only, expires_at=key.expires_at)
     # No redirect, since the token would have to be stored to survive one.
     return _page(request, actor, new_token=token)
 
 
 @require_POST
-@member_page
+@viewer_page
 def revoke_key(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
     key = get_object_or_404(actor.api_keys, pk=id)
-    actor.api_keys.filter(pk=id, revoked_at=None).update(revoked_at=timezone.now())
+    if actor.api_keys.filter(pk=id, revoked_at=None).update(revoked_at=timezone.now()):
+        audit.record(actor, "key.revoke", key)
     messages.success(request, f"The key “{key.name}” no longer works.")
     return redirect("account")
 
 
 @require_POST
-@member_page
+@viewer_page
 def save_secret(request: HttpRequest, actor: Membership, kind: str) -> HttpResponse:
     if kind not in Secret.Kind.values:
         raise Http404
     label, form = Secret.Kind(kind).label, SecretForm(request.POST)
     if "remove" in request.POST:
         actor.user.secrets.filter(kind=kind).delete()
+        audit.record(actor.user, "secret.remove", kind=kind)
         messages.success(request, f"Your {label} is removed.")
     elif form.is_valid():
         actor.user.save_secret(Secret.Kind(kind), form.cleaned_data["value"])
+        audit.record(actor.user, "secret.save", kind=kind)
         messages.success(request, f"Your {label} is saved.")
     else:
         messages.error(request, f"That is not a {label}. Paste it alone, with no spaces.")
@@ -80,11 +85,12 @@ def save_secret(request: HttpRequest, actor: Membership, kind: str) -> HttpRespo
 
 
 @require_POST
-@member_page
+@viewer_page
 def change_password(request: HttpRequest, actor: Membership) -> HttpResponse:
     form = PasswordChangeForm(actor.user, request.POST)
     if not form.is_valid():
         return _page(request, actor, password_form=form)
     update_session_auth_hash(request, form.save())
+    audit.record(actor.user, "user.change_password")
     messages.success(request, "Your password is changed.")
     return redirect("account")

@@ -1,10 +1,11 @@
-"""What every page shares: a signed-in member of a team."""
+"""What every page shares: a signed-in member of a team, whose role allows the request."""
 
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from django.contrib.auth.views import redirect_to_login
+from django.core.exceptions import PermissionDenied
 from django.core.paginator import Page, Paginator
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
@@ -12,26 +13,57 @@ from django.shortcuts import render
 from django.utils.cache import add_never_cache_headers
 from django_htmx.http import HttpResponseClientRefresh
 
-from tuneyard.platform.models import Membership
+from tuneyard.platform.models import OWNERS_ONLY, SITE_ADMINS_ONLY, VIEWERS_ONLY_LOOK, Membership
 from tuneyard.platform.sessions import current_membership
+
+View = Callable[..., HttpResponseBase]
 
 PAGE_SIZE = 50
 
 
-def member_page(view: Callable[..., HttpResponseBase]) -> Callable[..., HttpResponseBase]:
-    """The view gets the acting membership after the request."""
+def member_page(view: View) -> View:
+    """The view gets the acting membership after the request. A viewer may only read."""
+    return _guarded(view, lambda request, actor: None if request.method in ("GET", "HEAD") else require_change(actor))
 
+
+def viewer_page(view: View) -> View:
+    """For a POST that viewers may make too: it changes nothing of the team's, and uses no GPU and no user's code."""
+    return _guarded(view, lambda request, actor: None)
+
+
+def owner_page(view: View) -> View:
+    return _guarded(view, lambda request, actor: _require(actor.manages_team, OWNERS_ONLY))
+
+
+def site_admin_page(view: View) -> View:
+    return _guarded(view, lambda request, actor: _require(actor.user.is_superuser, SITE_ADMINS_ONLY))
+
+
+def require_change(actor: Membership) -> None:
+    _require(actor.can_change, VIEWERS_ONLY_LOOK)
+
+
+def _require(allowed: bool, reason: str) -> None:
+    if not allowed:
+        raise PermissionDenied(reason)
+
+
+def _guarded(view: View, check: Callable[[HttpRequest, Membership], None]) -> View:
     @wraps(view)
     def guarded(request: HttpRequest, **arguments: Any) -> HttpResponseBase:
         if "\0" in request.path:
             raise Http404
+        is_fragment = "HX-Request" in request.headers
         if not request.user.is_authenticated:
             # A fragment's redirect would put the sign-in page inside the page.
-            is_fragment = "HX-Request" in request.headers
             return HttpResponseClientRefresh() if is_fragment else redirect_to_login(request.get_full_path())
         if (actor := current_membership(request)) is None:
             return render(request, "accounts/no_team.html", status=403)
-        response = view(request, actor, **arguments)
+        try:
+            check(request, actor)
+            response = view(request, actor, **arguments)
+        except PermissionDenied as refusal:
+            response = render(request, "403.html", {"actor": actor, "exception": refusal}, status=403)
         add_never_cache_headers(response)
         return response
 

@@ -4,18 +4,18 @@ from typing import Any
 
 from django.contrib import messages
 from django.contrib.auth import login
-from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
-from django.utils import timezone
 from django.views.decorators.http import require_POST
 
-from tuneyard.frontend.forms import InviteForm, SignUpForm, TeamForm
-from tuneyard.frontend.views.base import member_page, show
+from tuneyard.frontend.forms import RoleForm, SignUpForm, TeamForm
+from tuneyard.frontend.views.base import member_page, owner_page, show, site_admin_page, viewer_page
+from tuneyard.platform import audit, members
 from tuneyard.platform.models import Invitation, Membership, Role
 from tuneyard.platform.sessions import switch_team
+from tuneyard.spec.errors import ConflictError
 
 
 def _page(request: HttpRequest, actor: Membership, **context: Any) -> HttpResponse:
@@ -24,16 +24,12 @@ def _page(request: HttpRequest, actor: Membership, **context: Any) -> HttpRespon
         actor,
         "accounts/team.html",
         members=actor.team.memberships.select_related("user").order_by("pk"),
-        invitations=actor.team.invitations.filter(expires_at__gt=timezone.now()).order_by("expires_at"),
+        invitations=Invitation.usable().filter(team=actor.team).order_by("expires_at"),
         other_teams=actor.user.memberships.exclude(pk=actor.pk).select_related("team"),
+        roles=Role,
         storages=actor.team.storages.select_related("bucket").order_by("created_at"),
-        **{"invite_form": InviteForm(), "team_form": TeamForm(), **context},
+        **{"invite_form": RoleForm(), "team_form": TeamForm(), **context},
     )
-
-
-def _require(allowed: bool) -> None:
-    if not allowed:
-        raise PermissionDenied
 
 
 @member_page
@@ -42,52 +38,70 @@ def team(request: HttpRequest, actor: Membership) -> HttpResponse:
 
 
 @require_POST
-@member_page
+@viewer_page
 def switch(request: HttpRequest, actor: Membership) -> HttpResponse:
-    switch_team(request, get_object_or_404(actor.user.memberships, team_id=request.POST.get("team")).team_id)
+    team_id = request.POST.get("team", "").replace("\0", "")
+    switch_team(request, get_object_or_404(actor.user.memberships, team_id=team_id).team_id)
     return redirect("jobs")
 
 
 @require_POST
-@member_page
+@site_admin_page
 def create(request: HttpRequest, actor: Membership) -> HttpResponse:
-    _require(actor.user.is_superuser)
     form = TeamForm(request.POST)
     if not form.is_valid():
         return _page(request, actor, team_form=form)
     with transaction.atomic():
         membership = Membership.objects.create(user=actor.user, team=form.save(), role=Role.OWNER)
+        audit.record(membership, "team.create", membership.team)
     switch_team(request, membership.team_id)
     return redirect("team")
 
 
 @require_POST
-@member_page
+@owner_page
 def invite(request: HttpRequest, actor: Membership) -> HttpResponse:
-    _require(actor.manages_team)
-    form = InviteForm(request.POST)
+    form = RoleForm(request.POST)
     if not form.is_valid():
         return _page(request, actor, invite_form=form)
-    token = Invitation.issue(actor.team, form.cleaned_data["role"])
+    issued, token = Invitation.issue(actor, form.cleaned_data["role"])
+    audit.record(actor, "invitation.create", issued, role=issued.role)
     return _page(request, actor, new_link=request.build_absolute_uri(reverse("invitation", args=[token])))
 
 
 @require_POST
-@member_page
+@owner_page
 def withdraw(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
-    _require(actor.manages_team)
-    get_object_or_404(actor.team.invitations, pk=id).delete()
+    found = get_object_or_404(actor.team.invitations, pk=id)
+    audit.record(actor, "invitation.withdraw", found, role=found.role)
+    found.delete()
     return redirect("team")
 
 
 @require_POST
-@member_page
+@owner_page
+def change_role(request: HttpRequest, actor: Membership, id: int) -> HttpResponse:
+    member, form = get_object_or_404(actor.team.memberships, pk=id), RoleForm(request.POST)
+    if not form.is_valid():
+        messages.error(request, f"Choose one of the roles: {', '.join(Role.values)}.")
+        return redirect("team")
+    try:
+        members.change_role(actor, member, role := Role(form.cleaned_data["role"]))
+        messages.success(request, f"{member.user} now has the role {role}, and so do their API keys.")
+    except ConflictError as error:
+        messages.error(request, error.message)
+    return redirect("team")
+
+
+@require_POST
+@owner_page
 def remove_member(request: HttpRequest, actor: Membership, id: int) -> HttpResponse:
-    _require(actor.manages_team)
-    # Nobody removes themselves, so a team always keeps someone who can manage it.
-    member = get_object_or_404(actor.team.memberships.exclude(pk=actor.pk), pk=id)
-    member.delete()
-    messages.success(request, f"{member.user} has left the team, and their API keys for it no longer work.")
+    member = get_object_or_404(actor.team.memberships, pk=id)
+    try:
+        members.remove(actor, member)
+        messages.success(request, f"{member.user} has left the team, and their API keys for it no longer work.")
+    except ConflictError as error:
+        messages.error(request, error.message)
     return redirect("team")
 
 
@@ -98,6 +112,7 @@ def invitation(request: HttpRequest, token: str) -> HttpResponse:
         with transaction.atomic():
             user = form.save() if form else request.user
             if membership := found.accept(user):  # type: ignore[arg-type]
+                audit.record(membership, "member.join", membership.user, role=membership.role, invitation=found.pk)
                 login(request, membership.user)
                 switch_team(request, membership.team_id)
                 return redirect("jobs")

@@ -5,10 +5,16 @@ from django.conf import settings
 from tuneyard.jobs.models import Bucket
 from tuneyard.jobs.stores.base import Store
 from tuneyard.jobs.stores.folder import FolderStore
-from tuneyard.jobs.stores.s3 import S3Store
+from tuneyard.jobs.stores.s3 import S3Store, policy_for
+from tuneyard.spec.addresses import AddressPolicy
 
 
 def open_store(bucket: Bucket) -> Store:
     if bucket.kind == Bucket.Kind.FOLDER:
         return FolderStore(bucket.id, settings.HOME / bucket.name)
     return S3Store(bucket)
+
+
+def worker_policy(bucket: Bucket) -> AddressPolicy | None:
+    """What a worker must hold this bucket's signed URLs to."""
+    return policy_for(bucket, bucket.worker_endpoint or bucket.endpoint)

@@ -15,7 +15,9 @@ from django.utils.http import content_disposition_header
 
 from tuneyard.jobs.models import Bucket
 from tuneyard.jobs.stores.base import UPLOAD_GONE, Audience, StoreError
+from tuneyard.jobs.stores.guard import guard
 from tuneyard.platform.encryption import decrypt
+from tuneyard.spec.addresses import AddressPolicy, AddressRefusedError, host_and_port
 from tuneyard.spec.errors import UploadGoneError
 from tuneyard.spec.manifest import content_md5
 
@@ -30,9 +32,19 @@ _FIXES = {
 }
 
 
+def policy_for(bucket: Bucket, endpoint: str) -> AddressPolicy | None:
+    """None where no user chose the address: for the operator's buckets, and for AWS's own endpoints."""
+    policy: AddressPolicy = settings.ADDRESS_POLICY
+    return policy if bucket.team_id and endpoint else None
+
+
 @lru_cache(maxsize=64)
-def _client(endpoint: str, region: str, access_key_id: str, encrypted_secret_key: str) -> "S3Client":
+def _client(
+    endpoint: str, region: str, access_key_id: str, encrypted_secret_key: str, policy: AddressPolicy | None
+) -> "S3Client":
     config = Config(
+        # A proxy looks the name up by itself, unchecked, so only a host that the operator names may go through one.
+        proxies={} if policy and not policy.names(*host_and_port(endpoint)) else None,
         signature_version="s3v4",
         s3={"addressing_style": "path" if endpoint else "virtual"},
         # Some stores reject the checksums that boto3 sends by default. We check MD5 and SHA-256 ourselves.
@@ -43,7 +55,10 @@ def _client(endpoint: str, region: str, access_key_id: str, encrypted_secret_key
     )
     secret_key = decrypt(encrypted_secret_key) if encrypted_secret_key else None
     session = Session(access_key_id or None, secret_key, region_name=region)
-    return session.client("s3", endpoint_url=endpoint or None, config=config)
+    client = session.client("s3", endpoint_url=endpoint or None, config=config)
+    if policy:
+        guard(client, policy)
+    return client
 
 
 class S3Store:
@@ -54,12 +69,15 @@ class S3Store:
     def _client_at(self, endpoint: str) -> "S3Client":
         bucket = self._bucket
         endpoint = endpoint or bucket.endpoint
-        return _client(endpoint, bucket.s3_region, bucket.access_key_id, bucket.encrypted_secret_key)
+        policy = policy_for(bucket, endpoint)
+        return _client(endpoint, bucket.s3_region, bucket.access_key_id, bucket.encrypted_secret_key, policy)
 
     @contextmanager
     def _calling(self, action: str, endpoint: str = "") -> Iterator["S3Client"]:
         try:
             yield self._client_at(endpoint)
+        except AddressRefusedError as error:
+            raise StoreError(f"Could not {action} {self._bucket}: {error.message}", code=error.code) from error
         except (ValueError, EndpointResolutionError) as error:
             raise StoreError(f"{endpoint or self._bucket.endpoint} is not an address that S3 allows.") from error
         except (ClientError, Boto3Error, BotoCoreError) as error:

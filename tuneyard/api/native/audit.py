@@ -1,0 +1,76 @@
+"""The audit log, for owners and site admins."""
+
+import json
+from datetime import datetime
+from itertools import chain
+from typing import Any, Self
+
+from django.db.models import QuerySet
+from django.http import HttpResponse, StreamingHttpResponse
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
+from rest_framework.request import Request
+
+from tuneyard.api.native import schemas
+from tuneyard.api.native.base import OwnerView
+from tuneyard.api.native.openapi import PAGING, query_parameters
+from tuneyard.api.native.spreadsheets import csv_download
+from tuneyard.platform import audit, models
+from tuneyard.spec.base import Message
+
+
+class AuditQuery(Message):
+    action: str = ""
+    """Such as `job.cancel`, or `job` for all of that kind."""
+    user: str = ""
+    """Only what this username did."""
+
+
+class AuditEntry(Message):
+    time: datetime
+    team: str | None
+    user: str
+    action: str
+    subject_id: str
+    subject_name: str
+    details: dict[str, Any]
+    address: str
+    key_id: str
+    """The API key that was used. Empty for a browser."""
+
+    @classmethod
+    def of(cls, row: models.AuditEntry) -> Self:
+        return cls.model_validate(vars(row) | {"team": row.team and row.team.name, "user": row.username})
+
+    def cells(self) -> list[Any]:
+        return list((self.model_dump(mode="json") | {"details": json.dumps(self.details, ensure_ascii=False)}).values())
+
+
+class AuditView(OwnerView):
+    @property
+    def entries(self) -> QuerySet[models.AuditEntry]:
+        asked = self.query(AuditQuery)
+        return audit.visible_to(self.actor, asked.action, asked.user)
+
+
+class Audit(AuditView):
+    @extend_schema(
+        operation_id="list_audit_entries",
+        parameters=[*PAGING, *query_parameters(AuditQuery)],
+        responses=schemas.Page[AuditEntry],
+    )
+    def get(self, request: Request) -> HttpResponse:
+        """Who changed what, newest first. Owners see their team's entries, and site admins all."""
+        return self.page(self.entries, AuditEntry.of, "-id")
+
+
+class AuditCsv(AuditView):
+    @extend_schema(
+        operation_id="download_audit_entries",
+        parameters=query_parameters(AuditQuery),
+        responses={(200, "text/csv"): OpenApiTypes.STR},
+    )
+    def get(self, request: Request) -> StreamingHttpResponse:
+        """The same entries as one CSV file."""
+        rows = (AuditEntry.of(row).cells() for row in self.entries.iterator())
+        return csv_download("audit.csv", chain([list(AuditEntry.model_fields)], rows))
