@@ -84,7 +84,7 @@ def test_the_worst_case_is_tried_until_it_fits_and_leaves_no_gradient(tmp_path, 
     ("free_mib", "budget", "checkpointing"), [(1000, 8192, False), (40, 2048, False), (5, 2048, True)]
 )
 def test_the_layout_follows_the_free_memory(tmp_path, tiny_model, monkeypatch, free_mib, budget, checkpointing):
-    monkeypatch.setattr(sizing, "_free_bytes", lambda hardware: free_mib * 2**20)
+    monkeypatch.setattr(sizing, "free_bytes", lambda hardware: free_mib * 2**20)
 
     session = Job.create(tmp_path, tiny_model, CHATS, training={"token_budget": 8192}, cpu=True).session()
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from tuneyard.data.layer_names import EXPERT, GROUPS, HEAD, ROUTER, ends_in, group_of
 from tuneyard.spec.base import suggest
 from tuneyard.spec.errors import FieldError
 from tuneyard.spec.job import Tuning
@@ -62,8 +63,6 @@ RENAMED_ON_LOAD = {
 }
 
 _EMBEDDING_OR_HEAD = re.compile(r"(.*\.)?(\w*embed\w*|wte|wpe|w|lm_head(\.decoder)?)|head|output|output_projection")
-_ROUTER = re.compile(r".*\.(gate|router(\.layer)?)")
-_EXPERT = re.compile(r"\.experts\.\d+\.")
 _BEFORE_THE_BLOCK = re.compile(r"^\D*\.(?=\w+\.\d+\.)")
 
 
@@ -75,11 +74,13 @@ class Layer(NamedTuple):
     @property
     def is_expert(self) -> bool:
         """transformers loads a mixture's experts as one tensor, which has no name of a layer and is not quantised."""
-        return bool(_EXPERT.search(self.path))
+        return bool(EXPERT.search(self.path))
 
     def is_named(self, name: str) -> bool:
-        """As PEFT matches. Files and loaded models differ in what comes before `layers.0`, so that is not compared."""
-        return not self.is_expert and f".{self.path}".endswith(f".{_BEFORE_THE_BLOCK.sub('', name)}")
+        if name in GROUPS:
+            return group_of(self.path) == name
+        # Files and loaded models differ in what comes before `layers.0`, so that is not compared.
+        return not self.is_expert and ends_in(self.path, _BEFORE_THE_BLOCK.sub("", name))
 
 
 def read_layers(description_folder: Path) -> list[Layer]:
@@ -92,7 +93,7 @@ def linear_layers(shapes: Shapes) -> list[Layer]:
     for name, shape in shapes.items():
         path, _, kind = name.rpartition(".")
         is_matrix = kind in ("weight", "qweight", "weight_packed") and len(shape) == 2
-        if is_matrix and not _EMBEDDING_OR_HEAD.fullmatch(path) and not _ROUTER.fullmatch(path):
+        if is_matrix and not _EMBEDDING_OR_HEAD.fullmatch(path) and not ROUTER.fullmatch(path):
             # bitsandbytes stores a matrix as one column, with two weights in each byte.
             sides = [math.isqrt(2 * shape[0])] * 2 if f"{name}.absmax" in shapes else shape
             layers.append(Layer(path, *sides))
@@ -100,7 +101,7 @@ def linear_layers(shapes: Shapes) -> list[Layer]:
 
 
 def adapted_layers(tuning: Tuning, model_type: str, layers: list[Layer]) -> list[Layer]:
-    """PEFT objects only when no name matches, so one misspelt name among several would silently go untrained."""
+    """Without the head. PEFT objects only when no name matches, so a misspelt one would silently go untrained."""
     layers = [layer for layer in layers if not layer.is_expert]
     if tuning.target_modules == "all":
         return layers
@@ -111,7 +112,7 @@ def adapted_layers(tuning: Tuning, model_type: str, layers: list[Layer]) -> list
         if not usual:
             raise _refusal(f"PEFT has no usual layers for {model_type} models. Give 'all', or name them. {choices}")
         return usual
-    for name in tuning.target_modules:
+    for name in [name for name in tuning.target_modules if name not in GROUPS]:
         last = name.rpartition(".")[2]
         # Where the files have other paths than the loaded model, only the last part can be checked.
         if last not in known or not (model_type in RENAMED_ON_LOAD or any(layer.is_named(name) for layer in layers)):
@@ -119,7 +120,11 @@ def adapted_layers(tuning: Tuning, model_type: str, layers: list[Layer]) -> list
             raise _refusal(f"'{name}' is not a layer of this model that can take an adapter. {' '.join(hints)}")
     if model_type in RENAMED_ON_LOAD:
         return layers  # The most that it could be.
-    return [layer for layer in layers if any(map(layer.is_named, tuning.target_modules))]
+    named = [layer for layer in layers if any(map(layer.is_named, tuning.target_modules))]
+    if not named and HEAD not in tuning.target_modules:
+        groups = " or ".join(tuning.target_modules)
+        raise _refusal(f"This model has no {groups} layer that can take an adapter. {choices}")
+    return named
 
 
 def layer_names(model_type: str, layers: list[Layer]) -> list[str]:

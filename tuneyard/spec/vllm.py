@@ -9,6 +9,8 @@ def obstacle_to_vllm(spec: JobSpec, strategy: Strategy) -> str | None:
     """A clause that starts with "it"."""
     if spec.tuning.type == "qlora":
         return "it would hold the whole model in 16 bits, which qlora is there to avoid"
+    if spec.tuning.is_adapter and "head" in spec.tuning.target_modules:
+        return "it cannot take an adapter on the output head, which many models tie to their embeddings"
     if strategy != "ddp":
         return f"it runs only beside ddp, and the strategy is {strategy}"
     if spec.training.precision == "fp32":

@@ -3,15 +3,23 @@
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 from trl.kernels import ChunkedLogProbFunction
+
+from tuneyard.training.lora import has_adapter
 
 VOCABULARY_CHUNK = 16_384
 _LOGITS_AT_A_TIME = 2**23
+# With fewer, a GPU would spend its time reading the head's weight.
+_LOGITS_AT_A_TIME_ON_GPU = 2**27
 
 
 def target_log_probs(causal_lm: Any, hidden: torch.Tensor, targets: torch.Tensor, temperature: float) -> torch.Tensor:
+    """`targets` has a token, or a row of tokens, for each row of `hidden`. The result has its shape."""
     config, head = causal_lm.config.get_text_config(), causal_lm.get_output_embeddings()
     soft_cap, scale = getattr(config, "final_logit_softcapping", None), _logit_scale(config)
+    if has_adapter(head) or targets.ndim > 1:
+        return _through_the_layer(head, hidden, targets, scale, soft_cap, temperature)
     is_plain = soft_cap is None and head.bias is None and not head.weight.requires_grad
     if is_plain and hidden.device.type == "cpu" and head.weight.dtype == torch.float32:
         return _FrozenHead.apply(hidden * (scale / temperature), head.weight, targets)
@@ -19,6 +27,28 @@ def target_log_probs(causal_lm: Any, hidden: torch.Tensor, targets: torch.Tensor
         hidden, head.weight, head.bias, targets, temperature, VOCABULARY_CHUNK, soft_cap, scale, (), None, None
     )
     return log_probs
+
+
+def chosen_log_probs(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return logits.log_softmax(dim=1).gather(1, targets.view(len(targets), -1)).view_as(targets)
+
+
+def _through_the_layer(
+    head: Any, hidden: torch.Tensor, targets: torch.Tensor, scale: float, soft_cap: float | None, temperature: float
+) -> torch.Tensor:
+    """The kernels read the head's weight, and so miss an adapter. This makes each chunk's logits again to go back."""
+
+    def score(chunk: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+        logits = head(chunk).float()
+        if soft_cap:
+            return chosen_log_probs((logits * (scale / soft_cap)).tanh() * (soft_cap / temperature), wanted)
+        return chosen_log_probs(logits if scale == temperature else logits * (scale / temperature), wanted)
+
+    rows = max(64, (_LOGITS_AT_A_TIME if hidden.is_cpu else _LOGITS_AT_A_TIME_ON_GPU) // head.out_features)
+    if len(hidden) <= rows:
+        return score(hidden, targets)
+    chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+    return torch.cat([checkpoint(score, chunk, wanted, use_reentrant=False) for chunk, wanted in chunks])
 
 
 def _logit_scale(config: Any) -> float:

@@ -1,17 +1,18 @@
 """The training primitive: sequences in, log-probabilities of their scored tokens out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 
 from tuneyard.data.render import TokenSequence
 from tuneyard.training import attention
 from tuneyard.training.hardware import Hardware
-from tuneyard.training.head import target_log_probs
+from tuneyard.training.head import chosen_log_probs, target_log_probs
 from tuneyard.training.packing import (
     Pack,
     fill_passes,
@@ -54,6 +55,18 @@ class LogProbs:
     def shares_prefixes(self) -> bool:
         return self.packing in _TREE_KERNELS and not self.has_dropout
 
+    @property
+    def description(self) -> str:
+        if self.pad_tokens:
+            return f"Every row is padded to {self.pad_tokens:,} tokens."
+        if self.packing is Packing.ROW_EACH:
+            return "This model cannot keep packed sequences apart, so each has its own row. That is slower."
+        if not self.shares_prefixes:
+            cause = "dropout" if self.has_dropout else "this model's attention window, dropout or own attention code"
+            return f"Prefixes are not shared: that would not be exact with {cause}. That is slower."
+        kernel = ", with block-sparse attention" if self.packing is Packing.TREE_BY_BLOCK else ""
+        return f"Shared prefixes are computed once{kernel}."
+
     def passes(self, sequences: Sequence[TokenSequence], together: int = 1) -> list[list[int]]:
         """The indices of the sequences to score together. Those with nothing to score are in no pass.
 
@@ -81,7 +94,22 @@ class LogProbs:
         self, model: torch.nn.Module, sequences: Sequence[TokenSequence], temperature: float = 1.0
     ) -> torch.Tensor:
         """One pass: a flat fp32 tensor with an entry for each scored token, sequence by sequence."""
-        pack, device = Pack.of(sequences, share=self.shares_prefixes), self.hardware.device
+        return self._score(model, Pack.of(sequences, share=self.shares_prefixes), temperature)
+
+    def of_targets(
+        self, model: torch.nn.Module, sequences: Sequence[TokenSequence], targets: np.ndarray
+    ) -> torch.Tensor:
+        """One pass that scores, in the place of each scored token, a token or a row of tokens from `targets`."""
+        pack = Pack.of(sequences, share=self.shares_prefixes)
+        if targets.ndim > 1:
+            return self._score(model, replace(pack, targets=targets), 1.0)
+        # Where every position is scored, a shared prefix would otherwise go through the head once for each sequence.
+        _, first, places = np.unique(pack.sources << 32 | targets, return_index=True, return_inverse=True)
+        distinct = self._score(model, replace(pack, sources=pack.sources[first], targets=targets[first]), 1.0)
+        return distinct.index_select(0, torch.from_numpy(places).to(distinct.device))
+
+    def _score(self, model: torch.nn.Module, pack: Pack, temperature: float) -> torch.Tensor:
+        device = self.hardware.device
         columns = pack.tokens[None], pack.positions[None], pack.sources
         if self.packing is Packing.ROW_EACH:
             columns = pack.as_rows(self.pad_tokens)
@@ -125,7 +153,7 @@ class _Scoring:
         with self._way.hardware.autocast():
             if not self._way.chunked_head:
                 logits = self._scored(plain_forward(**self._row).logits).float() / self._temperature
-                return -torch.nn.functional.cross_entropy(logits, self._targets, reduction="none")
+                return chosen_log_probs(logits, self._targets)
             hidden = self._scored(causal_lm.base_model(**self._row).last_hidden_state)
             return target_log_probs(causal_lm, hidden, self._targets, self._temperature)
 

@@ -1,10 +1,11 @@
-"""A leaner forward pass for PEFT's LoRA layers, with the same weights and the same result."""
+"""A leaner forward pass for LoRA than PEFT's, with the same weights and the same result."""
 
 from types import MethodType
 from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import LoraLayer
 from torch.nn.functional import linear
 
 
@@ -18,6 +19,10 @@ def is_fused(layer: Any) -> bool:
     return type(layer) is LoraLinear and type(layer.base_layer) is torch.nn.Linear
 
 
+def has_adapter(layer: Any) -> bool:
+    return isinstance(layer, LoraLayer) or isinstance(layer.forward, AdaptedForward)
+
+
 def merged_weight(layer: Any) -> torch.Tensor:
     weight = layer.base_layer.weight.detach()
     if layer.disable_adapters:
@@ -26,14 +31,35 @@ def merged_weight(layer: Any) -> torch.Tensor:
     return torch.addmm(weight, layer.lora_B[name].weight, layer.lora_A[name].weight, alpha=layer.scaling[name])
 
 
+class AdaptedForward:
+    """For a layer that PEFT has not wrapped, so that one loaded model can change adapters between two tokens."""
+
+    def __init__(self, layer: Any, down: torch.Tensor, up: torch.Tensor, scaling: float) -> None:
+        self._plain_forward, self._owns_output = layer.forward, type(layer) is torch.nn.Linear
+        self._down, self._up, self._scaling = down, up, scaling
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        output = self._plain_forward(rows)
+        # A quantised layer may return a view that autograd forbids writing to.
+        output = output if self._owns_output else output.clone()
+        _add_product(output, rows, self._down, self._up, self._scaling)
+        return output.view(*inputs.shape[:-1], output.shape[-1])
+
+
 def _forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    """Adds the adapter's product into the output, where PEFT makes, scales and adds a second tensor of that size."""
     rows = inputs.reshape(-1, inputs.shape[-1])
     output = linear(rows, layer.base_layer.weight, layer.base_layer.bias)
     if not layer.disable_adapters:
         [name] = layer.active_adapters
-        # Autocast leaves in-place operations alone.
-        up = layer.lora_B[name].weight.to(output.dtype)
-        down = linear(layer.lora_dropout[name](rows), layer.lora_A[name].weight)
-        output.addmm_(down, up.T, alpha=layer.scaling[name])
+        kept = layer.lora_dropout[name](rows)
+        _add_product(output, kept, layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
     return output.view(*inputs.shape[:-1], output.shape[-1])
+
+
+def _add_product(
+    output: torch.Tensor, rows: torch.Tensor, down: torch.Tensor, up: torch.Tensor, scaling: float
+) -> None:
+    """In place, where PEFT makes, scales and adds a second tensor of the output's size."""
+    # Autocast leaves in-place operations alone.
+    output.addmm_(linear(rows, down).to(output.dtype), up.to(output.dtype).T, alpha=scaling)

@@ -1,20 +1,21 @@
 """Loading a base model, and making it trainable: whole, or through a LoRA adapter."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import BitsAndBytesConfig, GenerationConfig
-from transformers.pytorch_utils import Conv1D
 from trl.trainer.utils import disable_dropout_in_model
 
-from tuneyard.spec.base import suggest
+from tuneyard.data.layer_names import GROUPS
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.job import Tuning
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 from tuneyard.training.engines.base import Engine, has_experts
 from tuneyard.training.logprobs import add_scoring
-from tuneyard.training.lora import fuse_lora
+from tuneyard.training.lora import fuse_lora, has_adapter
+from tuneyard.training.targets import Targets, is_transposed
 from tuneyard.training.weights import load_weights, read_model
 
 
@@ -51,13 +52,23 @@ def load_start(task: TrainerTask, folder: WorkFolder, engine: Engine, dtype: tor
             code="model_unusable",
         )
     if task.start_adapter:
-        model = PeftModel.from_pretrained(model, folder.root / task.start_adapter).merge_and_unload()
+        model = _merged(model, folder.root / task.start_adapter)
     try:
         model.generation_config.validate(strict=True)
     except ValueError:
         # transformers loads contradictory settings, and then refuses to save the first checkpoint with them.
         model.generation_config = GenerationConfig.from_model_config(model.config)
     return model
+
+
+def _merged(model: Any, adapter: Path) -> Any:
+    tuned = PeftModel.from_pretrained(model, adapter)
+    head = model.get_output_embeddings()
+    if has_adapter(head) and head.weight is model.get_input_embeddings().weight:
+        # The adapter changed only the head, and merging would change the embeddings with it.
+        head.base_layer.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return tuned.merge_and_unload()
 
 
 def _load_base(task: TrainerTask, folder: WorkFolder, engine: Engine, dtype: torch.dtype | str) -> Any:
@@ -83,34 +94,16 @@ def _four_bit(dtype: torch.dtype) -> BitsAndBytesConfig:
 
 
 def _lora_config(base: Any, tuning: Tuning) -> LoraConfig:
-    head = base.get_output_embeddings()
-    layers = {
-        path: module
-        for path, module in base.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
-    }
-    targets = tuning.target_modules
-    # PEFT objects only when no name matches, so one misspelt name among several would silently go untrained.
-    for name in [] if isinstance(targets, str) else targets:
-        if not any(_is_named(path, name) for path in layers):
-            known = sorted({path.rpartition(".")[2] for path in layers})
-            raise UserError(
-                f"tuning.target_modules names '{name}', which is not a layer of this model that can take an adapter. "
-                + suggest(name, known),
-                code="unknown_target_module",
-            )
-    if targets != "auto" and has_experts(base):
-        # PEFT would adapt the routed experts too, and then keeps a whole copy of them for the backward pass.
-        targets = [path for path in layers if targets == "all" or any(_is_named(path, name) for name in targets)]
+    names = tuning.target_modules
+    layers = Targets(base).select(names)
+    # PEFT knows no groups. It would adapt routed experts too, and keep a whole copy of them for the backward pass.
+    if names != "auto" and (has_experts(base) or any(name in GROUPS for name in names)):
+        names = list(layers)
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=tuning.rank,
         lora_alpha=tuning.alpha,  # type: ignore[arg-type]
         lora_dropout=tuning.dropout,
-        target_modules={"all": "all-linear", "auto": None}[targets] if isinstance(targets, str) else targets,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
+        target_modules={"all": "all-linear", "auto": None}[names] if isinstance(names, str) else names,
+        fan_in_fan_out=is_transposed(layers),
     )
-
-
-def _is_named(path: str, name: str) -> bool:
-    return f".{path}".endswith(f".{name}")

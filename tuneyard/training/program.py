@@ -10,14 +10,15 @@ from pydantic import Discriminator, Tag, TypeAdapter
 
 from tuneyard.spec.events import CheckpointSaved, Ended, EventBody, Step
 from tuneyard.spec.export import ExportTask
+from tuneyard.spec.interactive import HostTask
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 from tuneyard.training.eventlog import EventLog
 from tuneyard.training.failures import explain
 from tuneyard.training.process import StopRequestedError, StopSwitch, rank_count, rank_index
 
-_TASK: TypeAdapter[TrainerTask | ExportTask] = TypeAdapter(
+_TASK: TypeAdapter[TrainerTask | ExportTask | HostTask] = TypeAdapter(
     Annotated[
-        Annotated[TrainerTask, Tag("train")] | Annotated[ExportTask, Tag("export")],
+        Annotated[TrainerTask, Tag("train")] | Annotated[ExportTask, Tag("export")] | Annotated[HostTask, Tag("host")],
         Discriminator(lambda task: task.get("kind", "train") if isinstance(task, dict) else None),
     ]
 )
@@ -40,6 +41,10 @@ def run(folder: WorkFolder, stop: StopSwitch) -> Ended:
             from tuneyard.training.exports.task import export
 
             export(task, folder, events, stop)
+        elif isinstance(task, HostTask):
+            from tuneyard.training.host.task import serve
+
+            serve(task, folder, events, stop)
         else:
             reached.step = task.resume_step or 0
             from tuneyard.training.recipe import train

@@ -5,33 +5,37 @@ takes as long as the arithmetic, so here it is made once for all of a batch's to
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 
 from tuneyard.data.memory import MOST_REPACKED_BYTES
+from tuneyard.training.forwards import Forwards, replaced
 from tuneyard.training.lora import is_fused, merged_weight
 
 FEWEST_TOKENS = 8
 _USUAL_ROWS = 16
 
 
-@contextmanager
-def repacked(model: Any, tokens: int) -> Iterator[None]:
+def repacked(model: Any, tokens: int) -> AbstractContextManager[None]:
     """For sampling `tokens` tokens with no gradient. It does nothing where it would not pay."""
+    return replaced(repacked_forwards(model) if tokens >= FEWEST_TOKENS else {})
+
+
+def repacked_forwards(model: Any) -> Forwards:
+    """They hold a copy of the weights as they are now. There are none for a large model, or on another device."""
     weights = list(model.parameters())
     suited = (
         all(_is_plain(weight) for weight in weights) and sum(weight.nbytes for weight in weights) <= MOST_REPACKED_BYTES
     )
-    with ExitStack() as stack:
-        if suited and tokens >= FEWEST_TOKENS and torch.backends.mkldnn.is_available():
-            for layer, weight in _linear_layers(model):
-                packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
-                stack.callback(setattr, layer, "forward", layer.forward)
-                layer.forward = partial(_product, packed, layer.bias)
-        yield
+    if not (suited and torch.backends.mkldnn.is_available()):
+        return {}
+    return {
+        layer: partial(_product, torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS), layer.bias)
+        for layer, weight in _linear_layers(model)
+    }
 
 
 def _is_plain(weight: torch.Tensor) -> bool:

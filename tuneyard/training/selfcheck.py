@@ -40,7 +40,7 @@ def checked(
 ) -> LogProbs:
     """`log_probs` with every shortcut that leaves this model's results as they are, on rows up to `longest`."""
     probes = _probes(tokenizer)
-    suits_a_tree = not log_probs.pad_tokens and longest <= _attention_window(model)
+    suits_a_tree = not log_probs.pad_tokens and longest <= attention_window(model)
     model.eval()
     with torch.no_grad():
         plain = replace(log_probs, chunked_head=False, pad_tokens=0)(model, probes[-1:])
@@ -71,7 +71,7 @@ def _probes(tokenizer: Any) -> list[TokenSequence]:
     return [TokenSequence(row, np.ones(PROBE_TOKENS, dtype=bool)) for row in tokens]
 
 
-def _attention_window(model: Any) -> float:
+def attention_window(model: Any) -> float:
     """A tree's mask has no window, which is exact only while every sequence fits in the model's."""
     config = model.config.get_text_config()
     if set(getattr(config, "layer_types", None) or [None]) == {"full_attention"}:

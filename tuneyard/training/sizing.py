@@ -20,7 +20,7 @@ from tuneyard.training.weights import gradients_dropped, trained_weights
 
 _PROBE_TOKENS = 16
 # The rest is for the backward pass's own tensors, the head's logits and fragmentation.
-_SHARE_FOR_ACTIVATIONS = 0.65
+SHARE_FOR_ACTIVATIONS = 0.65
 # Checkpointing runs every layer twice, so smaller passes are the better trade until they get this small.
 _SMALLEST_WORTHWHILE = 2048
 
@@ -34,18 +34,24 @@ def choose_layout(
     """
     hardware = log_probs.hardware
     layout = PassLayout(token_budget=wanted or token_budget(longest, hardware.cpu))
-    room = min(hardware.gather(_SHARE_FOR_ACTIVATIONS * (spare_bytes(model, engine))))
+    room = min(hardware.gather(SHARE_FOR_ACTIVATIONS * (spare_bytes(model, engine))))
     # Measuring takes two passes, which a job with room to spare need not wait for.
     if room < max(layout.token_budget, longest) * _most_bytes_per_token(model):
-        fitting = min(hardware.gather(room / _saved_bytes_per_token(log_probs, model)))
-        while not layout.checkpoint_activations and max(layout.token_budget, longest) > fitting:
-            if (following := smaller(layout, model, longest)) is None:
-                break
-            layout = following
+        fitting = min(hardware.gather(room / saved_bytes_per_token(log_probs, model)))
+        layout = shrunk(layout, model, longest, fitting)
     # The CPU has no error to catch: the kernel kills the process.
     if not hardware.cpu:
         layout = fit_worst_case(layout, log_probs, model, engine, longest, together)
     return min(hardware.gather(layout), key=lambda item: (not item.checkpoint_activations, item.token_budget))
+
+
+def shrunk(layout: PassLayout, model: Any, longest: int, fitting: float) -> PassLayout:
+    """`fitting` is how many tokens a pass can hold without checkpointing."""
+    while not layout.checkpoint_activations and max(layout.token_budget, longest) > fitting:
+        if (following := smaller(layout, model, longest)) is None:
+            break
+        layout = following
+    return layout
 
 
 def smaller(layout: PassLayout, model: Any, longest: int) -> PassLayout | None:
@@ -106,7 +112,7 @@ def _filled(first_token: int, length: int) -> TokenSequence:
 
 def spare_bytes(model: Any, engine: Engine) -> int:
     """What this device has left once gradients and optimizer state are in place."""
-    return _free_bytes(engine.hardware) - _state_bytes(model, engine)
+    return free_bytes(engine.hardware) - _state_bytes(model, engine)
 
 
 def _state_bytes(model: Any, engine: Engine) -> int:
@@ -120,14 +126,23 @@ def _most_bytes_per_token(model: Any) -> int:
     return 16 * sum(math.prod(experts) * (rows + columns) for *experts, rows, columns in shapes)
 
 
-def _free_bytes(hardware: Hardware) -> int:
+def cached_numbers_per_token(model: Any) -> int:
+    """The keys and values that sampling keeps."""
+    config = model.config.get_text_config()
+    # Some architectures name none of these. The hidden size is then an upper bound for a token's keys.
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_size * config.num_hidden_layers
+
+
+def free_bytes(hardware: Hardware) -> int:
     if hardware.cpu:
         return usable_ram().available // hardware.ranks
     torch.accelerator.empty_cache()
     return torch.accelerator.get_memory_info()[0]
 
 
-def _saved_bytes_per_token(log_probs: LogProbs, model: Any) -> float:
+def saved_bytes_per_token(log_probs: LogProbs, model: Any) -> float:
     """What autograd keeps for the backward pass. Two lengths tell it from what does not grow, such as weights."""
 
     def saved(tokens: int) -> int:

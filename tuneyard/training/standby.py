@@ -19,6 +19,7 @@ def stand_by() -> None:
     # A broken installation fails again when the job starts, where it can be reported.
     with contextlib.suppress(Exception):
         importlib.import_module("tuneyard.training.recipe")
+        importlib.import_module("tuneyard.training.host.task")
         from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: F401
 
         for module in _USUAL_MODULES:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from trl.import_utils import is_vllm_available
 
 from tuneyard.data.render import Renderer, TokenSequence
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.job import JobSpec
+from tuneyard.spec.ram import usable_ram
 from tuneyard.spec.vllm import obstacle_to_vllm
 from tuneyard.spec.workfolder import TrainerTask
 from tuneyard.training.engines.base import Engine
@@ -19,7 +19,7 @@ from tuneyard.training.eventlog import EventLog
 from tuneyard.training.hardware import Hardware
 from tuneyard.training.logprobs import LogProbs
 from tuneyard.training.selfcheck import PROBE_TEXT
-from tuneyard.training.sizing import release_memory, spare_bytes
+from tuneyard.training.sizing import cached_numbers_per_token, release_memory, spare_bytes
 from tuneyard.training.vllm_sampler import LARGEST_GAP, VllmSampler
 
 GIB = 2**30
@@ -108,7 +108,7 @@ def _started(
     task: TrainerTask, model: Any, renderer: Renderer, log_probs: LogProbs, longest: int, replies: int, reserved: int
 ) -> VllmSampler:
     hardware = log_probs.hardware
-    total = psutil.virtual_memory().total if hardware.cpu else torch.accelerator.get_memory_info()[1]
+    total = usable_ram().total if hardware.cpu else torch.accelerator.get_memory_info()[1]
     sampler = None
     try:
         sampler = VllmSampler(
@@ -136,13 +136,8 @@ def _started(
 
 
 def _needs(model: Any, longest: int, replies: int) -> Needs:
-    config = model.config.get_text_config()
-    # Some architectures name none of these. The hidden size is then an upper bound for a token's keys.
-    heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    keys = (getattr(config, "num_key_value_heads", None) or heads) * head_size
     weights = sum(weight.numel() for weight in model.parameters())
-    return Needs(weights=2 * weights, reply=2 * 2 * keys * config.num_hidden_layers * longest, replies=replies)
+    return Needs(weights=2 * weights, reply=2 * cached_numbers_per_token(model) * longest, replies=replies)
 
 
 @torch.no_grad()

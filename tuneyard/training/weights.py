@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftConfig, PeftModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch.distributed.fsdp import FSDPModule
@@ -18,7 +18,19 @@ from transformers import AutoModelForCausalLM
 from tuneyard.spec.errors import TuneyardError, UserError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 SHARD_SIZE = "5GB"
+ON_TUNED_MODEL = "a fully tuned model: export this adapter merged"
+"""In place of an adapter's base model, on which it would load without complaint and answer wrongly."""
+
+# With any of these, an adapter's change is more than the product of its two matrices.
+_BEYOND_LORA = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication")
+# The other initialisations, such as PiSSA, rewrite the base model's weights.
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "orthogonal", "eva")
+
+
+class UnusableAdapterError(Exception):
+    """Its text is a clause that says why."""
 
 
 def read_model(path: Path, **settings: Any) -> Any:
@@ -119,6 +131,25 @@ def save_adapter_config(config: Any, folder: Path, base: str, revision: str | No
     if isinstance(config.target_modules, set):
         config.target_modules = sorted(config.target_modules)
     config.save_pretrained(str(folder))
+
+
+def read_adapter_config(folder: Path) -> LoraConfig:
+    # Without these files, PEFT would look for a pickle, or on the hub.
+    for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG):
+        if not (folder / name).is_file():
+            raise UnusableAdapterError(f"it has no {name}")
+    try:
+        config = PeftConfig.from_pretrained(str(folder))
+    except (ValueError, TypeError, KeyError) as error:
+        raise UnusableAdapterError(f"its {ADAPTER_CONFIG} is not one that PEFT reads ({error})") from error
+    if not isinstance(config, LoraConfig):
+        raise UnusableAdapterError("it is not a LoRA adapter")
+    beyond = [name for name in _BEYOND_LORA if getattr(config, name)]
+    beyond += ["bias"] * (config.bias != "none")
+    beyond += ["init_lora_weights"] * (config.init_lora_weights not in _PLAIN_INITIALISATIONS)
+    if beyond:
+        raise UnusableAdapterError(f"it sets {beyond[0]}, and only plain LoRA is supported")
+    return config
 
 
 def save_model(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:

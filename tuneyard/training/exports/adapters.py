@@ -4,19 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel
+from peft import LoraConfig, PeftModel
 from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from tuneyard.spec.errors import UserError
-from tuneyard.training.exports.request import ADAPTER_CONFIG, Request, Source, unusable
-from tuneyard.training.weights import ADAPTER_WEIGHTS, save_adapter_config
-
-# With any of these, an adapter's change is more than the product of its two matrices.
-_BEYOND_LORA = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication")
-# The other initialisations, such as PiSSA, rewrite the base model's weights.
-_PLAIN_INITIALISATIONS = (True, False, "gaussian", "orthogonal", "eva")
+from tuneyard.training.exports.request import Request, Source, unusable
+from tuneyard.training.weights import ADAPTER_WEIGHTS, UnusableAdapterError, read_adapter_config, save_adapter_config
 
 Layers = dict[str, list[Any]]
 """PEFT's layers, by the name of the base model's weight that they change."""
@@ -58,21 +53,10 @@ def _lora_layers(model: Any) -> list[Any]:
 
 
 def _read_config(source: Source) -> LoraConfig:
-    # Without this file, PEFT would look for a pickle.
-    if not (source.folder / ADAPTER_WEIGHTS).is_file():
-        raise unusable(source.name, f"it has no {ADAPTER_WEIGHTS}")
     try:
-        config = PeftConfig.from_pretrained(str(source.folder))
-    except (ValueError, TypeError, KeyError) as error:
-        raise unusable(source.name, f"its {ADAPTER_CONFIG} is not one that PEFT reads ({error})") from error
-    if not isinstance(config, LoraConfig):
-        raise unusable(source.name, "it is not a LoRA adapter")
-    beyond = [name for name in _BEYOND_LORA if getattr(config, name)]
-    beyond += ["bias"] * (config.bias != "none")
-    beyond += ["init_lora_weights"] * (config.init_lora_weights not in _PLAIN_INITIALISATIONS)
-    if beyond:
-        raise unusable(source.name, f"it sets {beyond[0]}, and only plain LoRA is supported")
-    return config
+        return read_adapter_config(source.folder)
+    except UnusableAdapterError as reason:
+        raise unusable(source.name, reason) from reason
 
 
 def write_adapter(folder: Path, request: Request, layers: Layers) -> None:

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from tuneyard.spec.errors import UserError
-
-ADAPTER_CONFIG = "adapter_config.json"
+from tuneyard.training.weights import ADAPTER_CONFIG
 
 OnProgress = Callable[[float, str], None]
 """Takes the share that is done, and what is being done. It may raise, to stop the work."""

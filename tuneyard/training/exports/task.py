@@ -2,8 +2,6 @@
 
 import os
 
-import transformers
-
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.events import Exported, Progress
 from tuneyard.spec.export import ExportTask
@@ -15,12 +13,12 @@ from tuneyard.training.exports.hub import Repository
 from tuneyard.training.exports.request import Request, Source, within
 from tuneyard.training.outputs import whole_folder
 from tuneyard.training.process import StopSwitch
+from tuneyard.training.quiet import quieten_libraries
 
 
 def export(task: ExportTask, folder: WorkFolder, events: EventLog, stop: StopSwitch) -> None:
     """The result's folder appears only when all has gone well."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    quieten_libraries()
 
     def progress(share: float, doing: str) -> None:
         stop.raise_if_requested()

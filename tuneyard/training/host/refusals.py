@@ -1,0 +1,30 @@
+"""What an operation's failure is answered with."""
+
+from tuneyard.spec.errors import TuneyardError, UserError
+from tuneyard.spec.interactive import Refused
+from tuneyard.training.eventlog import EventLog
+from tuneyard.training.failures import explain
+
+_OUT_OF_MEMORY = "The device ran out of memory. Close the runs that you no longer need, or use a lower LoRA rank."
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return not isinstance(error, TuneyardError) and explain(error).code == "out_of_memory"
+
+
+def refusal(error: Exception, events: EventLog) -> Refused:
+    """Raises a device's failure again: no weights on it can be trusted any more, so the host must end."""
+    if isinstance(error, TuneyardError):
+        return Refused(message=error.message, blame="user" if isinstance(error, UserError) else "server")
+    failure = explain(error)
+    if failure.code == "device_failed":
+        raise error
+    if failure.code == "out_of_memory":
+        return Refused(message=_OUT_OF_MEMORY)
+    events.warning(f"An operation failed.\n{failure.traceback}")
+    if failure.code == "disk_full":
+        return Refused(message=failure.message, blame="server")
+    summary = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(". ")[:300]
+    return Refused(
+        message=f"The operation met an unexpected error ({summary}), and changed nothing. Report it.", blame="server"
+    )

@@ -1,0 +1,97 @@
+"""The loaded model that a host's runs and samples share. Nothing ever changes its weights."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tuneyard.data.render import Renderer
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.interactive import Adapter, HostTask
+from tuneyard.spec.workfolder import WorkFolder
+from tuneyard.training.eventlog import EventLog
+from tuneyard.training.forwards import Forwards, replaced
+from tuneyard.training.hardware import Hardware
+from tuneyard.training.host.lora_weights import LoraWeights
+from tuneyard.training.host.room import Room
+from tuneyard.training.logprobs import LogProbs, add_scoring
+from tuneyard.training.repacking import repacked_forwards
+from tuneyard.training.selfcheck import attention_window, checked
+from tuneyard.training.targets import Targets
+from tuneyard.training.weights import ON_TUNED_MODEL, read_model
+
+
+class SharedModel:
+    """It stays in evaluation mode. With no dropout, runs draw no random numbers that another run could disturb."""
+
+    def __init__(self, task: HostTask, folder: WorkFolder, events: EventLog, hardware: Hardware) -> None:
+        self.hardware = hardware
+        # An operator's folder has no name on the hub, so only its path lets PEFT find the base model.
+        name = task.model_name if task.model_revision else str(task.model_path)
+        self.name, self.revision = (ON_TUNED_MODEL, None) if task.base_weights else (name, task.model_revision)
+        self.renderer = Renderer.load(task.model_path)
+        # Models without position embeddings name no limit.
+        self.context_tokens = self.renderer.context_tokens or sys.maxsize
+        weights = folder.root / task.base_weights if task.base_weights else task.model_path
+        self.model = read_model(weights, dtype=hardware.dtype, device_map={"": hardware.device})
+        add_scoring(self.model.eval().requires_grad_(False))
+        self.vocabulary = self.model.config.get_text_config().vocab_size
+        self.targets = Targets(self.model)
+
+        self._window = min(attention_window(self.model), self.context_tokens)
+        with self._trial_adapter():
+            check = partial(checked, LogProbs(hardware, 1), self.model, self.renderer.tokenizer, warn=events.warning)
+            self._scorings = {
+                longest: check(int(longest), try_blocks=not hardware.cpu)
+                for longest in dict.fromkeys([self._window, self.context_tokens])
+            }
+            self.room = Room(self.model, self.scoring(longest=1))
+
+    def scoring(self, longest: int) -> LogProbs:
+        """With every shortcut that is exact for sequences of that length."""
+        return self._scorings[self._window if longest <= self._window else self.context_tokens]
+
+    def checkpointing(self, enabled: bool) -> AbstractContextManager[None]:
+        """transformers' own switch works only in training mode."""
+        modules = self.model.modules() if enabled else []
+        blocks = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+        return replaced({block: partial(checkpoint, block.forward, use_reentrant=False) for block in blocks})
+
+    @cached_property
+    def sampling_forwards(self) -> Forwards:
+        return repacked_forwards(self.model)
+
+    def token_ids(self, values: Sequence[float], where: str) -> np.ndarray:
+        """Checked here, since on a GPU an id that is out of range would break the device for every run."""
+        # Whole numbers too large for numpy stay Python's, which compare all the same.
+        tokens = np.array(values)
+        if len(wrong := np.flatnonzero((tokens < 0) | (tokens >= self.vocabulary) | (tokens % 1 != 0))):
+            raise UserError(
+                f"{where} has the token id {values[wrong[0]]} at position {wrong[0]}, and this model's ids are the "
+                f"whole numbers from 0 to {self.vocabulary - 1}. Encode the text with this model's tokenizer."
+            )
+        return tokens.astype(np.int64)
+
+    def input_ids(self, values: Sequence[int], where: str) -> np.ndarray:
+        if not values:
+            raise UserError(f"{where} has no tokens. Give it at least one.")
+        if len(values) > self.context_tokens:
+            raise UserError(
+                f"{where} has {len(values):,} tokens, and this model's context holds {self.context_tokens:,}. "
+                "Shorten it."
+            )
+        return self.token_ids(values, where)
+
+    @contextmanager
+    def _trial_adapter(self) -> Iterator[None]:
+        """The self-check compares gradients, and the sizing counts what they need. Both look among the parameters."""
+        trial = LoraWeights.new(Adapter(rank=8), self.targets, self.hardware.device)
+        self.model.trial_adapter = torch.nn.ParameterList(trial.matrices.values())
+        with trial.applied():
+            yield
+        del self.model.trial_adapter
