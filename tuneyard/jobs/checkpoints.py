@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from tuneyard.jobs import attempts, events
-from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Event, Job
+from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Event, Job, Operation, Work
+from tuneyard.jobs.models.attempts import SAVES
 from tuneyard.jobs.stores import open_store
 from tuneyard.jobs.stores.base import Store, finish_upload_once, part_size_for
 from tuneyard.platform.celery import send_to_server
@@ -14,30 +15,59 @@ from tuneyard.spec.errors import ConflictError
 from tuneyard.spec.manifest import Manifest, StoredFile, manifest_folder
 from tuneyard.spec.worker import PartRequest, UploadEnd, UploadStart, UploadStarted
 
+# A job that saved anything holds its start for good: an adapter is of no use without the weights under it.
+IN_USE = (
+    Q(jobs_based_on__isnull=False)
+    | Q(jobs_continuing__isnull=False)
+    | Q(exports_based_on__isnull=False)
+    | Q(export_sources__export__status__in=[status for status in Work.Status if status not in Work.ENDED])
+    | Q(hosts_based_on__isnull=False)
+    | Q(runs_resting_on__isnull=False)
+    | Q(pk__in=Operation.objects.filter(ended_at=None).values("weights_id"))
+)
+
 
 def _store(work: AnyWork) -> Store:
     return open_store(work.storage.bucket)
 
 
+def _target(attempt: Attempt, path: str) -> tuple[Store, str]:
+    """A host writes nothing but the saves that it has been asked for, each under its own run's prefix."""
+    if attempt.host_id is None:
+        return _store(attempt.work), f"{attempt.prefix}/{path}"
+    top, checkpoint_id, name = [*path.split("/", 2), "", ""][:3]
+    asked = Operation.objects.filter(
+        host=attempt.host_id, ended_at=None, delivery__isnull=False, kind__in=Operation.SAVES
+    )
+    save = asked.select_related("run__job__storage__bucket").filter(weights_id=checkpoint_id).first()
+    if top != SAVES or not name or save is None or save.run is None:
+        raise ConflictError(f"No save of this host's is waiting for {path}. Its run may have been cancelled.")
+    return _store(save.run.job), f"{save.run.job.prefix}/{path}"
+
+
 def start_upload(attempt: Attempt, request: UploadStart) -> UploadStarted:
-    upload_id = _store(attempt.work).start_upload(f"{attempt.prefix}/{request.path}")
-    return UploadStarted(upload_id=upload_id, part_size=part_size_for(request.size))
+    store, key = _target(attempt, request.path)
+    return UploadStarted(upload_id=store.start_upload(key), part_size=part_size_for(request.size))
 
 
 def sign_part(attempt: Attempt, part: PartRequest) -> str:
-    return _store(attempt.work).sign_part(f"{attempt.prefix}/{part.path}", part.upload_id, part.number, part.md5)
+    store, key = _target(attempt, part.path)
+    return store.sign_part(key, part.upload_id, part.number, part.md5)
 
 
 def finish_upload(attempt: Attempt, end: UploadEnd) -> None:
-    finish_upload_once(_store(attempt.work), f"{attempt.prefix}/{end.path}", end.upload_id, end.etags, end.size)
+    finish_upload_once(*_target(attempt, end.path), end.upload_id, end.etags, end.size)
+
+
+def require_stored(attempt: Attempt, folder: str, files: list[StoredFile]) -> None:
+    for file in files:
+        store, key = _target(attempt, f"{folder}/{file.name}")
+        if (size := store.size(key)) != file.size:
+            raise ConflictError(f"The storage holds {size or 0} bytes of {file.name}, which has {file.size}.")
 
 
 def commit(attempt: Attempt, manifest: Manifest) -> None:
-    store = _store(attempt.work)
-    folder = f"{attempt.prefix}/{manifest_folder(manifest.kind, manifest.step)}"
-    for file in manifest.files:
-        if (size := store.size(f"{folder}/{file.name}")) != file.size:
-            raise ConflictError(f"The storage holds {size or 0} bytes of {file.name}, which has {file.size}.")
+    require_stored(attempt, manifest_folder(manifest.kind, manifest.step), manifest.files)
     with attempts.live(attempt) as attempt:
         work = attempt.work
         stored = {"stored_manifest": manifest.model_dump(), "size": sum(file.size for file in manifest.files)}

@@ -1,16 +1,21 @@
-"""The web process: static files, a limit on request bodies, then Django."""
+"""The web process: static files, a limit on request bodies, then Django, then what a view left to wait for."""
 
+import asyncio
 import json
 import os
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from typing import Any
 
 from asgiref.wsgi import WsgiToAsgi
 from django.core.asgi import get_asgi_application
+from django.http import HttpResponse, StreamingHttpResponse
 
 from tuneyard.data.limits import MAX_FILE_BYTES
 from tuneyard.platform.static import static_files
+from tuneyard.platform.streaming import DETACHED, Respond
+from tuneyard.spec.relay import MAX_ANSWERS_BYTES
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tuneyard.platform.settings")
 
@@ -25,6 +30,8 @@ _SMALL_BODY_BYTES = 8 * 2**20
 _LARGE_BODIES = [
     (re.compile(r"/api/v1/datasets"), MAX_FILE_BYTES + 2**20),
     (re.compile(r"/api/v1/uploads/[^/]+/parts/\d+|/api/worker/v1/models|/storage/.+"), 2**30),
+    (re.compile(r"/finetunesdk/api/v1/forward(_backward)?"), 32 * 2**20),
+    (re.compile(r"/api/worker/v1/attempt/answers"), MAX_ANSWERS_BYTES),
 ]
 
 
@@ -47,7 +54,48 @@ async def application(scope: Message, receive: Receive, send: Send) -> None:
             return {"type": "http.disconnect"}
         return message
 
-    return await _django(scope, receive_up_to_limit, send)
+    return await _serve(scope, receive_up_to_limit, send)
+
+
+async def _serve(scope: Message, receive: Receive, send: Send) -> None:
+    left: list[Respond] = []
+    headers: list[tuple[bytes, bytes]] = []
+
+    async def send_unless_detached(message: Message) -> None:
+        if left:
+            headers.extend(message.get("headers", []))
+        else:
+            await send(message)
+
+    await _django(scope | {DETACHED: left}, receive, send_unless_detached)
+    # With no headers, the client left before the view was done.
+    if not left or not headers:
+        return
+    async with asyncio.TaskGroup() as group:
+        responding, leaving = group.create_task(_respond(left[0], headers, send)), group.create_task(_leave(receive))
+        responding.add_done_callback(lambda _: leaving.cancel())
+        leaving.add_done_callback(lambda _: responding.cancel())
+
+
+async def _leave(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _respond(respond: Respond, from_middleware: list[tuple[bytes, bytes]], send: Send) -> None:
+    response = await respond()
+    if isinstance(response, HttpResponse):
+        response["Content-Length"] = len(response.content)
+    own = [(name.encode(), value.encode("latin-1")) for name, value in response.items()]
+    replaced = {b"content-length", b"content-type", *(name.lower() for name, _ in own)}
+    headers = [*own, *(header for header in from_middleware if header[0].lower() not in replaced)]
+    await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+    if isinstance(response, StreamingHttpResponse):
+        # The view's own iterator: Django's wrapper would not close it when the client leaves.
+        async with aclosing(response._iterator) as chunks:  # type: ignore[attr-defined]
+            async for chunk in chunks:
+                await send({"type": "http.response.body", "body": response.make_bytes(chunk), "more_body": True})
+    await send({"type": "http.response.body", "body": response.content if isinstance(response, HttpResponse) else b""})
 
 
 async def _refuse(send: Send, limit: int) -> None:

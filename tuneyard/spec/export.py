@@ -9,6 +9,7 @@ from tuneyard.spec.base import Message, Settings
 from tuneyard.spec.events import Evaluated
 from tuneyard.spec.fields import Name
 from tuneyard.spec.job import JobSpec
+from tuneyard.spec.run import RunSpec
 
 
 class ExportSource(Settings):
@@ -52,7 +53,7 @@ class ExportInput(Message):
     """The checkpoint's or result's weights, relative to the work folder. Optimizer state need not be there."""
     job_id: str
     step: int
-    spec: JobSpec
+    spec: JobSpec | RunSpec
     data: list[DataFacts]
     evaluation: Evaluated | None = None
     """Only where the verdict is about these very weights."""

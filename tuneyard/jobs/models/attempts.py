@@ -12,10 +12,16 @@ from tuneyard.platform.models import id_field
 from tuneyard.spec.manifest import Manifest, manifest_folder
 
 AnyWork = Job | Export | Host
+SAVES = "saves"
 
 
 def kind_of(work_id: str) -> type[Job] | type[Export] | type[Host]:
     return Export if work_id.startswith(Export.NOUN) else Host if work_id.startswith(Host.NOUN) else Job
+
+
+def save_folder(checkpoint_id: str) -> str:
+    """Under an interactive job's prefix."""
+    return f"{SAVES}/{checkpoint_id}"
 
 
 class OfWork(models.Model):
@@ -61,9 +67,14 @@ class Attempt(OfWork):
     worker = models.ForeignKey(Worker, models.PROTECT, related_name="attempts")
     devices = models.JSONField(default=list)
     order = models.CharField(max_length=16, blank=True)
+    # Why the scheduler ordered a yield, as a sentence.
+    order_reason = models.TextField(blank=True)
+    # A reading of the clock in `jobs.leases`, and not a time of day.
     lease_expires_at = models.DateTimeField()
     last_event = models.BigIntegerField(default=0)
     outcome = models.CharField(max_length=16, choices=Outcome, blank=True)
+    # One of `jobs.end_reasons.EndReason`.
+    end_reason = models.CharField(max_length=32, blank=True)
     failure = models.JSONField(null=True)
 
     created_at = models.DateTimeField(auto_now_add=True)
@@ -96,23 +107,41 @@ class Attempt(OfWork):
 
 
 class Checkpoint(OfWork):
-    """A committed manifest. A job's result, and an export's files, are one of kind `result`."""
+    """A committed manifest. A job's result, and an export's files, are one of kind `result`.
+
+    What an interactive run saves has no attempt. Of those, one of kind `temporary` is in no list.
+    """
+
+    class Purpose(models.TextChoices):
+        """Of an interactive run's. Each has its own names."""
+
+        STATE = "state"
+        SAMPLER = "sampler"
+        EXTERNAL = "external"
 
     # By attempt first, since a job that fell back past a damaged checkpoint saves lower steps again.
-    NEWEST_FIRST = ("-attempt__created_at", "-step")
+    NEWEST_FIRST = ("-attempt__created_at", "-step", "-created_at")
 
     id = id_field("ckpt")
-    attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="checkpoints")
+    attempt = models.ForeignKey(Attempt, models.CASCADE, null=True, related_name="checkpoints")
     kind = models.CharField(max_length=16)
     step = models.PositiveIntegerField()
     stored_manifest = models.JSONField()
     size = models.BigIntegerField()
     created_at = models.DateTimeField(auto_now_add=True)
 
+    name = models.CharField(max_length=200, blank=True)
+    purpose = models.CharField(max_length=16, choices=Purpose, blank=True)
+    # Saved when its run left a host, and kept until the run has a newer state.
+    is_automatic = models.BooleanField(default=False)
+    expires_at = models.DateTimeField(null=True, db_index=True)
+    metadata = models.JSONField(default=dict)
+
     class Meta:
         constraints = [
             *OfWork.Meta.constraints,
             models.UniqueConstraint(fields=["attempt", "kind", "step"], name="one_commit_a_checkpoint"),
+            models.UniqueConstraint(fields=["job", "purpose", "name"], condition=~Q(name=""), name="one_save_a_name"),
         ]
 
     def __str__(self) -> str:
@@ -124,6 +153,8 @@ class Checkpoint(OfWork):
 
     @property
     def prefix(self) -> str:
+        if self.attempt_id is None:
+            return f"{self.work.prefix}/{save_folder(self.id)}"
         return f"{self.work.prefix}/{self.attempt_id}/{manifest_folder(self.kind, self.step)}"
 
 

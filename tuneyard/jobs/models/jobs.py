@@ -7,6 +7,7 @@ from tuneyard.jobs.models.datasets import Dataset, Reading, Tokenization
 from tuneyard.jobs.models.work import GpuWork, Work
 from tuneyard.platform.models import id_field
 from tuneyard.spec.job import JobSpec
+from tuneyard.spec.run import RunSpec
 
 if TYPE_CHECKING:
     from tuneyard.jobs.models.attempts import Checkpoint
@@ -34,8 +35,12 @@ class Job(GpuWork, Validated):
     early_stop_reason = models.TextField(blank=True)
 
     @property
+    def is_interactive(self) -> bool:
+        return self.method == self.INTERACTIVE
+
+    @property
     def spec(self) -> JobSpec:
-        return JobSpec.model_validate(self.stored_spec)
+        return (RunSpec if self.is_interactive else JobSpec).model_validate(self.stored_spec)
 
     @property
     def start(self) -> "Checkpoint | None":

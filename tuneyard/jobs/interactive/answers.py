@@ -1,0 +1,138 @@
+"""Recording the outcomes that a host's supervisor sends, and what each means for its run."""
+
+from contextlib import ExitStack
+from functools import partial
+
+from django.utils import timezone
+
+from tuneyard.jobs import attempts, checkpoints, events, reports
+from tuneyard.jobs.interactive import operations, payloads, run_states, saves
+from tuneyard.jobs.models import Attempt, Checkpoint, Operation, Piece, Run, Storage
+from tuneyard.jobs.models.attempts import save_folder
+from tuneyard.spec import events as reported
+from tuneyard.spec.errors import ConflictError
+from tuneyard.spec.interactive import Adapter, Drawn, Refused, Stepped
+from tuneyard.spec.relay import Answer, Answers
+
+Kind = Operation.Kind
+
+_COMPUTING = (Kind.FORWARD, Kind.OPTIM_STEP, Kind.SAMPLE)
+
+
+def record(attempt: Attempt, received: Answers) -> None:
+    """Safe to repeat: an answer counts only while its operation is waiting for one."""
+    assert attempt.host is not None
+    awaited = operations.pending(host=attempt.host, delivery__isnull=False)
+    with ExitStack() as stack:
+        # The store is dealt with before the lock is taken.
+        answers = [_verified(attempt, answer) if answer.files else answer for answer in received.answers]
+        outcomes = {
+            answer.id: stack.enter_context(
+                payloads.written(partial(_storage_of, attempt, answer), answer.outcome.model_dump_json())
+            )
+            for answer in answers
+            if not isinstance(answer.outcome, Drawn)
+        }
+        attempt = stack.enter_context(attempts.live(attempt))
+        assert (host := attempt.host) is not None
+        if received.stopping:
+            attempt.order = attempt.order or "yield"  # Not saved: the attempt's end has its own reason.
+        found = awaited.defer("outcome", "note").in_bulk([answer.id for answer in answers])
+        for answer in answers:
+            if (operation := found.get(answer.id)) is None or operation.ended_at:
+                continue
+            if isinstance(answer.outcome, Drawn):
+                _add_piece(operation, answer)
+            elif operation.run_id is None:
+                outcomes[answer.id].keep()
+                operations.end(operation, outcomes[answer.id].column)
+            elif (run := run_states.lock(operation.run_id)) and not run.job.has_ended:
+                _apply(attempt, run, operation, answer, outcomes[answer.id])
+        ended = [operation for operation in found.values() if operation.ended_at]
+        used = {"used_at": timezone.now()} if any(operation.kind != Kind.PARK for operation in ended) else {}
+        unblocks = any(operation.kind not in _COMPUTING for operation in ended)
+        if received.stopping or unblocks or (ended and operations.pending(host=host, delivery=None).exists()):
+            operations.tell_supervisor(host, **used)
+        elif used:
+            host.row.update(**used)
+
+
+def _storage_of(attempt: Attempt, answer: Answer) -> Storage:
+    operation = Operation.objects.filter(pk=answer.id, host=attempt.host_id).select_related("storage__bucket").first()
+    return operation.storage if operation else attempt.work.storage
+
+
+def _verified(attempt: Attempt, answer: Answer) -> Answer:
+    checkpoint_id = Operation.objects.filter(pk=answer.id).values_list("weights_id", flat=True).first()
+    try:
+        checkpoints.require_stored(attempt, save_folder(checkpoint_id or ""), answer.files)
+    except ConflictError as error:
+        return Answer(id=answer.id, outcome=Refused(message=f"{error.message} Save again.", blame="server"))
+    return answer
+
+
+def _add_piece(operation: Operation, answer: Answer) -> None:
+    if answer.piece > operation.version:
+        Piece.objects.create(operation=operation, number=answer.piece, drawn=answer.outcome.model_dump_json())
+        operation.version = answer.piece
+        operation.save(update_fields=["version"])
+        operations.progress.announce(operation.id, operation.version)
+
+
+def _apply(attempt: Attempt, run: Run, operation: Operation, answer: Answer, payload: payloads.Payload) -> None:
+    operation.run, outcome = run, answer.outcome
+    if isinstance(outcome, Refused):
+        _apply_refusal(attempt, run, operation, outcome)
+        return
+    if operation.kind in Operation.SAVES:
+        checkpoint = saves.commit(run, operation, answer.files)
+        if checkpoint.purpose == Checkpoint.Purpose.STATE:
+            run_states.change(run, state=checkpoint, state_has_optimizer=True, is_unsaved=False)
+    if operation.kind == Kind.CLOSE:
+        run_states.close(run, operation)
+        return
+    payload.keep()
+    operations.end(operation, payload.column)
+    if operation.kind == Kind.PARK:
+        run_states.leave(run)
+        return
+    if operation.kind in (Kind.OPEN, Kind.LOAD):
+        _adopt(run, operation)
+    if operation.kind in Operation.LOADS:
+        run_states.arrive(run, attempt)
+    stepped = isinstance(outcome, Stepped) and "loss" in outcome.metrics
+    is_unsaved = run.is_unsaved or stepped or operation.details.get("backward", False)
+    run_states.change(run, is_unsaved=is_unsaved, last_used_at=timezone.now())
+    if stepped and isinstance(outcome, Stepped):
+        step = reported.Step(step=run.job.step + 1, metrics=outcome.metrics)
+        reports.apply(run.job, [reported.Event(number=0, body=step)])
+
+
+def _adopt(run: Run, load: Operation) -> None:
+    adapter, job = Adapter.model_validate(load.details["adapter"]), run.job
+    state = Checkpoint.objects.filter(pk=load.weights_id).first()
+    # If what it loaded has just been deleted, the host has the only copy.
+    run_states.change(run, is_unsaved=bool(load.weights_id) and state is None)
+    with_optimizer = load.details["with_optimizer"]
+    run_states.change(run, state=state, state_has_optimizer=with_optimizer, stored_adapter=adapter.model_dump())
+    job.row.update(stored_spec=job.stored_spec | {"tuning": adapter.tuning.model_dump(mode="json")})
+    if state:
+        what = "weights and optimizer" if with_optimizer else "weights"
+        events.log(job.id, f"Loaded the {what} of {state.name or state.id}, from step {state.step} of {state.job_id}.")
+
+
+def _apply_refusal(attempt: Attempt, run: Run, operation: Operation, refused: Refused) -> None:
+    if operation.kind in Operation.LOADS:
+        run_states.refuse_load(run, operation, refused.message, refused.blame)
+        return
+    operations.refuse([operation], refused.message, refused.blame)
+    if operation.kind != Kind.PARK:
+        events.log(run.job_id, f"A call ({operation.kind}) was refused. {refused.message}", "warning")
+    elif attempt.order:
+        run_states.fail_calls(run, f"The run had to leave its GPU, and could not be saved. {refused.message}")
+    else:
+        # It stays where it is safe, and is tried again when it has been idle once more.
+        events.log(run.job_id, f"The run could not be saved, so it keeps its GPU. {refused.message}", "warning")
+        run_states.change(run, is_held=False, last_used_at=timezone.now())
+        operations.pending(run=run, host=None).update(host=attempt.host_id)
+        run_states.show_status(run)

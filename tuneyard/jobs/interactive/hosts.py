@@ -1,0 +1,78 @@
+"""What a host's attempts, and its end, do to the runs and operations on it. All under the host's lock."""
+
+from tuneyard.jobs import events, states
+from tuneyard.jobs.interactive import operations, run_states
+from tuneyard.jobs.models import Attempt, Event, Host, Operation, Run
+from tuneyard.spec import events as reported
+
+Status = Host.Status
+
+_CUT_SHORT = (
+    "The reply was cut short: the GPU was needed for training, or its worker is stopping. Send the request again."
+)
+
+
+def runs_on(host: Host) -> list[Run]:
+    """Those that it holds or that wait for it, locked."""
+    held = Run.objects.filter(attempt__host=host).values_list("pk", flat=True)
+    waiting = operations.pending(host=host, run__isnull=False).values_list("run", flat=True)
+    return [run for job_id in sorted({*held, *waiting}) if (run := run_states.lock(job_id))]
+
+
+def rank(host: Host, *, trains: bool) -> None:
+    priority = Host.Priority.NORMAL if trains else Host.Priority.CHAT
+    if host.priority != priority:
+        host.priority, host.preemptible = priority, not trains
+        host.save(update_fields=["priority", "preemptible"])
+
+
+def note_events(host: Host, received: list[reported.Event]) -> None:
+    logs = [event.body for event in received if isinstance(event.body, reported.Log)]
+    if phases := [event.body.phase for event in received if isinstance(event.body, reported.Phase)]:
+        host.row.update(phase=phases[-1])
+    # No page shows a host's own history, so each of its runs gets the lines.
+    for work_id in [host.id, *(run.job_id for run in runs_on(host))] if logs else []:
+        events.record(work_id, [Event(type="log", data=log.model_dump(exclude={"type"})) for log in logs])
+
+
+def attempt_ended(host: Host, attempt: Attempt) -> None:
+    """A host that this leaves unended is queued again, like any work."""
+    failure = reported.Failure.model_validate(attempt.failure) if attempt.failure else None
+    if failure and host.is_loaded:
+        cause = f"The model's host on {attempt.worker.name} was lost. {failure.message}"
+        states.fail(host.id, failure.model_copy(update={"message": cause}))
+    elif failure and not failure.retry:
+        cause = f"{host.model.name} could not be loaded. {failure.message}"
+        states.fail(host.id, failure.model_copy(update={"message": cause}))
+    elif not host.has_ended and not attempt.only_prepares:
+        _take_back(host, attempt)
+        if not operations.pending(host=host).exists():
+            states.move(host.id, Status.SUCCEEDED)
+    host.refresh_from_db()
+    if host.has_ended:
+        vacate(host)
+
+
+def _take_back(host: Host, attempt: Attempt) -> None:
+    """After an orderly stop. What a lost process did to saved weights, the next one can do again."""
+    delivered = operations.pending(host=host, delivery__isnull=False)
+    operations.refuse(delivered.filter(kind=Operation.Kind.SAMPLE, version__gt=0), _CUT_SHORT)
+    operations.refuse(delivered.filter(kind__in=[Operation.Kind.PARK, Operation.Kind.RESTORE]), "Its host stopped.")
+    delivered.update(delivery=None)
+    runs = runs_on(host)
+    for run in runs:
+        if run.is_held:
+            operations.pending(run=run).update(host=None)
+        if run.attempt_id and run.is_unsaved:
+            run_states.fail_calls(run, f"{attempt.worker.name} had to stop before the run was saved.")
+        elif run.attempt_id:
+            run_states.leave(run)
+    rank(host, trains=operations.pending(host=host, run__isnull=False).exists())
+
+
+def vacate(host: Host) -> None:
+    """For one that has ended."""
+    cause = host.error["message"] if host.error else "The model's host was stopped."
+    for run in runs_on(host):
+        run_states.fail_calls(run, cause)
+    operations.refuse(operations.pending(host=host), cause)

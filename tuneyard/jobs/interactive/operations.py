@@ -1,0 +1,51 @@
+"""Ending operations, and waking whoever waits for one or for a host's next."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from tuneyard.jobs import discards, events
+from tuneyard.jobs.interactive import payloads
+from tuneyard.jobs.models import Host, Operation
+from tuneyard.jobs.models.attempts import save_folder
+from tuneyard.platform.watch import Watch
+from tuneyard.spec.errors import UnavailableError
+from tuneyard.spec.interactive import Refused
+
+progress = Watch(Operation.objects.all)
+host_news = Watch(Host.objects.all)
+
+
+class QueueFullError(UnavailableError):
+    code = "queue_full"
+    retry_after_seconds = 1
+
+
+def pending(**filters: Any) -> QuerySet[Operation]:
+    return Operation.objects.filter(ended_at=None, **filters).order_by("place")
+
+
+def tell_supervisor(host: Host, **fields: Any) -> None:
+    host.version += 1
+    host.row.update(version=host.version, **fields)
+    host_news.announce(host.id, host.version)
+
+
+def end(operation: Operation, outcome: str) -> None:
+    """`outcome` is a `payloads.Payload`'s column."""
+    operation.outcome, operation.ended_at = outcome, timezone.now()
+    operation.version += 1
+    changes = {name: getattr(operation, name) for name in ("outcome", "ended_at", "version")}
+    if pending(pk=operation.pk).update(request="", **changes):
+        payloads.discard(lambda: operation.storage, operation.request)
+        progress.announce(operation.id, operation.version)
+
+
+def refuse(doomed: Iterable[Operation], message: str, blame: Literal["user", "server"] = "server") -> None:
+    outcome = Refused(message=events.storable(message)[:4000], blame=blame).model_dump_json()
+    for operation in doomed:
+        if operation.details.get("may_have_files") and (run := operation.run):
+            discards.discard(run.job.storage, f"{run.job.prefix}/{save_folder(operation.weights_id)}")
+        end(operation, outcome)

@@ -1,0 +1,52 @@
+"""An operation's request or outcome as a column holds it: small JSON itself, and for large JSON its folder."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from tuneyard.jobs import discards
+from tuneyard.jobs.models import Storage
+from tuneyard.jobs.stores import open_store
+from tuneyard.platform.tokens import new_id
+
+INLINE_BYTES = 32 * 2**10
+
+
+@dataclass(frozen=True)
+class Payload:
+    column: str
+    keep: Callable[[], object] = lambda: None
+    """Call it in the transaction that saves the column. Otherwise what was stored is deleted."""
+
+
+@contextmanager
+def written(storage: Callable[[], Storage], text: str) -> Iterator[Payload]:
+    if len(text) <= INLINE_BYTES:
+        yield Payload(text)
+        return
+    home, data = storage(), text.encode()
+    # The size saves a question to the store when it is read.
+    folder = f"{home.prefix}/operations/{new_id('payload')}-{len(data)}"
+    with discards.unless_kept(home, folder) as keep:
+        with NamedTemporaryFile() as file:
+            file.write(data)
+            file.flush()
+            open_store(home.bucket).put_file(f"{folder}/payload.json", Path(file.name))
+        yield Payload(folder, keep)
+
+
+def is_stored(column: str) -> bool:
+    return bool(column) and not column.startswith("{")
+
+
+def read(storage: Callable[[], Storage], column: str) -> str | bytes:
+    if not is_stored(column):
+        return column
+    return open_store(storage().bucket).read(f"{column}/payload.json", 0, int(column.rpartition("-")[2]))
+
+
+def discard(storage: Callable[[], Storage], column: str) -> None:
+    if is_stored(column):
+        discards.discard(storage(), column)

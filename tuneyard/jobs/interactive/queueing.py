@@ -1,0 +1,125 @@
+"""Putting an operation in a host's queue, once however often it is asked for, and making the host if need be."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from django.db import IntegrityError, transaction
+from django.db.models import Count, Sum
+from django.utils import timezone
+
+from tuneyard.jobs import events, quotas
+from tuneyard.jobs.interactive import hosts, operations, payloads, placement
+from tuneyard.jobs.models import Checkpoint, Host, Job, ModelVersion, Operation
+from tuneyard.spec import interactive
+from tuneyard.spec.errors import UserError
+
+MOST_PENDING = 4096
+MOST_PENDING_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class Base:
+    """What a host keeps loaded, for whom and where."""
+
+    team_id: str
+    user_id: int
+    model_id: int
+    base_weights_id: str | None
+    region_id: str
+    storage_id: str
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        return cls(job.team_id, job.created_by_id, job.model_id, job.base_weights_id, job.region_id, job.storage_id)
+
+    @property
+    def key(self) -> str:
+        return f"{self.region_id} {self.model_id} {self.base_weights_id or ''}"
+
+
+def lock_host(base: Base) -> Host | None:
+    return Host.objects.select_for_update().filter(team=base.team_id, idempotency_key=base.key).first()
+
+
+def make_host(base: Base) -> Host:
+    """Locked. Raises `UserError` if it could never run."""
+    model = ModelVersion.objects.get(pk=base.model_id)
+    if base.base_weights_id and not Checkpoint.objects.filter(pk=base.base_weights_id).exists():
+        raise UserError("The fully tuned weights that this needs have been deleted. Choose others.")
+    host = Host(
+        team_id=base.team_id,
+        created_by_id=base.user_id,
+        name=model.name,
+        idempotency_key=base.key,
+        stored_spec={},
+        model=model,
+        base_weights_id=base.base_weights_id,
+        region_id=base.region_id,
+        storage_id=base.storage_id,
+        status=Host.Status.QUEUED,
+        gpu_type_id=placement.choose_gpu_type(model, base.region_id),
+        gpus=1,
+        priority=Host.Priority.CHAT,
+        preemptible=True,
+    )
+    quotas.require_allowed(host)
+    quotas.require_hours(base.team_id)
+    try:
+        with transaction.atomic():
+            host.save(force_insert=True)
+    except IntegrityError:
+        # Another request has just made it.
+        if theirs := lock_host(base):
+            return theirs
+        raise
+    return host
+
+
+def earlier(team_id: str, key: str) -> Operation | None:
+    return Operation.objects.filter(team=team_id, key=_digest(key)).first() if key else None
+
+
+def submit(
+    operation: Operation, request: interactive.Operation, key: str, place: Callable[[Operation], None]
+) -> Operation:
+    """`place` runs in the transaction: it takes the locks, checks what it must, and calls `enqueue`."""
+    if first := earlier(operation.team_id, key):
+        return first
+    text = request.model_dump_json()
+    _require_room(operation.team_id, len(text))
+    operation.key, operation.request_bytes = _digest(key) if key else "", len(text)
+    operation.note, operation.details = events.storable(operation.note), events.storable(operation.details)
+    try:
+        with payloads.written(lambda: operation.storage, text) as payload, transaction.atomic():
+            operation.request = payload.column
+            payload.keep()
+            place(operation)
+    except (IntegrityError, UserError):
+        # The same call came twice at once. The other one won, and may be what this one ran into.
+        if first := earlier(operation.team_id, key):
+            return first
+        raise
+    return operation
+
+
+def enqueue(operation: Operation, host: Host | None) -> None:
+    """With no host, it waits for none: its run is paused, or it is about to be ended."""
+    operation.host = host
+    operation.save(force_insert=True)
+    if host:
+        if operation.run_id:
+            hosts.rank(host, trains=True)
+        operations.tell_supervisor(host, used_at=timezone.now())
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()
+
+
+def _require_room(team_id: str, size: int) -> None:
+    queued = operations.pending(team=team_id).aggregate(count=Count("pk"), size=Sum("request_bytes", default=0))
+    if queued["count"] >= MOST_PENDING or queued["size"] + size > MOST_PENDING_BYTES:
+        what = f"Your team has {queued['count']:,} calls waiting, with {queued['size'] / 2**20:,.0f} MiB of data"
+        raise operations.QueueFullError(f"{what}, which is the most. Wait for some results before you send more.")

@@ -1,0 +1,94 @@
+"""Waiting for an operation's outcome, with no thread or connection held."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from tuneyard.jobs import events
+from tuneyard.jobs.interactive import operations, payloads, run_states, samples
+from tuneyard.jobs.models import Operation, Piece
+from tuneyard.platform.models import Team
+from tuneyard.platform.streaming import off_loop, shutting_down
+from tuneyard.spec.interactive import Drawn, Outcome, Refused
+
+_OUTCOME: TypeAdapter[Outcome] = TypeAdapter(Outcome)
+_WAITING_SECONDS, _WORKING_SECONDS = 1, 10
+_SWEPT = Refused(message="The call's result is no longer kept. Send the call again.")
+
+
+@dataclass(frozen=True)
+class Waiting:
+    state: Literal["queued", "loading", "working"]
+    reason: str = ""
+
+
+def find(team: Team, id: str) -> Operation | None:
+    return team.operations.select_related("run").defer("request").filter(pk=events.storable(id)).first()
+
+
+async def wait(operation: Operation, seconds: float) -> Outcome | Waiting:
+    """`Waiting` when the time is up, or the server is stopping."""
+    if operation.ended_at and not payloads.is_stored(operation.outcome):
+        return _OUTCOME.validate_json(operation.outcome)
+    deadline, seen = time.monotonic() + seconds, operation.version
+    while True:
+        changed = not operation.ended_at and await operations.progress.wait(
+            operation.id, seen, deadline - time.monotonic()
+        )
+        seen, _, state = await off_loop(partial(_read, operation.id))
+        if not changed or not isinstance(state, Waiting):
+            return state
+
+
+async def follow(operation: Operation) -> AsyncGenerator[Outcome | Waiting]:
+    """A sample's pieces as they come, and then its outcome. If this is closed before that, the sample is abandoned."""
+    seen = 0
+    state: Outcome | Waiting = Waiting("queued")
+    try:
+        while not shutting_down.is_set():
+            seen, pieces, state = await off_loop(partial(_read, operation.id, pieces_after=seen))
+            for piece in pieces:
+                yield piece
+            if not isinstance(state, Waiting):
+                yield state
+                return
+            if not pieces:
+                yield state
+            seconds = _WORKING_SECONDS if state.state == "working" else _WAITING_SECONDS
+            await operations.progress.wait(operation.id, seen, seconds)
+        yield Refused(message="The server is restarting. Send the request again.", blame="server")
+    finally:
+        if isinstance(state, Waiting):
+            await asyncio.shield(off_loop(partial(samples.abandon, operation.id)))
+
+
+def _read(operation_id: str, pieces_after: int | None = None) -> tuple[int, list[Drawn], Outcome | Waiting]:
+    operation = Operation.objects.defer("request", "note").filter(pk=operation_id).first()
+    if operation is None:
+        return 0, [], _SWEPT
+    pieces = []
+    if pieces_after is not None and operation.version > pieces_after:
+        newer = Piece.objects.filter(operation=operation, number__gt=pieces_after, number__lte=operation.version)
+        pieces = [Drawn.model_validate_json(piece.drawn) for piece in newer.order_by("number")]
+    if operation.ended_at is None:
+        return operation.version, pieces, _waiting(operation)
+    return (
+        operation.version,
+        pieces,
+        _OUTCOME.validate_json(payloads.read(lambda: operation.storage, operation.outcome)),
+    )
+
+
+def _waiting(operation: Operation) -> Waiting:
+    if operation.delivery:
+        return Waiting("working")
+    if (host := operation.host) is None:
+        return Waiting("queued", run_states.HELD)
+    if host.is_loaded:
+        return Waiting("working")
+    return Waiting("queued" if host.status == host.Status.QUEUED else "loading", run_states.wait_reason(host))

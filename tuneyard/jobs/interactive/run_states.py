@@ -1,0 +1,160 @@
+"""A run's comings and goings, and the status of its job, which follows from them. All under the run's locks."""
+
+from typing import Any, Literal
+
+from django.utils import timezone
+
+from tuneyard.jobs import events, states
+from tuneyard.jobs.interactive import operations
+from tuneyard.jobs.models import Attempt, Checkpoint, Host, Job, Operation, Run
+from tuneyard.spec.events import Failure
+from tuneyard.spec.interactive import Done
+
+Status = Job.Status
+
+HELD = "A person has paused the run. Its calls wait until it is resumed, on its job's page."
+_PARKED = "The run has given its GPU back. Its next call brings it back as it was."
+
+
+def lock(job_id: str) -> Run | None:
+    """After its host, if it has one. None if it has been deleted."""
+    return Run.objects.select_for_update().select_related("job").filter(pk=job_id).first()
+
+
+def change(run: Run, **fields: Any) -> None:
+    for name, value in fields.items():
+        setattr(run, name, value)
+    run.save(update_fields=list(fields))
+
+
+def wait_reason(host: Host) -> str:
+    if host.status == Status.QUEUED:
+        return host.waiting_reason or "Waiting for a GPU."
+    if host.phase == "downloading_model":
+        return "Downloading the model."
+    return "Loading the adapter." if host.is_loaded else "Loading the model."
+
+
+def show_status(run: Run) -> None:
+    job = run.job
+    if job.has_ended:
+        return
+    if run.is_held:
+        _enter(job, Status.PAUSED, HELD)
+    elif run.attempt_id:
+        if job.status == Status.PAUSED:
+            _enter(job, Status.QUEUED)
+        _enter(job, Status.RUNNING, phase="training", started_at=job.started_at or timezone.now())
+    elif (first := operations.pending(run=run).select_related("host").first()) and first.host:
+        _enter(job, Status.QUEUED, wait_reason(first.host))
+    else:
+        _enter(job, Status.PAUSED, run.loss or _PARKED)
+
+
+def _enter(job: Job, status: Status, reason: str = "", **fields: Any) -> None:
+    if job.status != status:
+        states.move(job.id, status, **fields)
+        job.status, job.waiting_reason = status, ""
+    if status == Status.QUEUED:
+        states.explain_wait(job, reason)
+    elif job.waiting_reason != reason:
+        job.row.update(waiting_reason=reason)
+    job.waiting_reason = reason
+
+
+def arrive(run: Run, attempt: Attempt) -> None:
+    if run.attempt_id is None:
+        assert attempt.host is not None
+        run.job.row.update(gpu_type=attempt.host.gpu_type_id)
+        events.log(run.job_id, f"Running on {attempt.worker.name} with 1 × {attempt.host.gpu_type_id}.")
+    change(run, attempt=attempt, loss="")
+    show_status(run)
+
+
+def leave(run: Run) -> None:
+    """With nothing unsaved."""
+    change(run, attempt=None)
+    events.log(run.job_id, f"Gave the GPU back at step {run.job.step}, with everything saved.")
+    show_status(run)
+
+
+def fail_calls(run: Run, cause: str) -> None:
+    """The run is on no host after this. It cannot go on by itself if it had anything unsaved."""
+    if run.job.started_at is None:
+        end(run, Status.FAILED, cause)
+        return
+    message = f"{cause} {_what_is_left(run)}"
+    operations.refuse(operations.pending(run=run), message)
+    change(run, attempt=None, is_unsaved=False, loss=message if run.is_unsaved else run.loss)
+    events.log(run.job_id, message, "error" if run.loss else "warning")
+    show_status(run)
+
+
+def _what_is_left(run: Run) -> str:
+    listed = Checkpoint.objects.exclude(kind="temporary")
+    own = listed.filter(job=run.job_id, purpose=Checkpoint.Purpose.STATE).order_by("created_at")
+    state = listed.filter(pk=run.state_id or "").first() or own.last()
+    if not run.is_unsaved and not run.loss:
+        saved = f"Its last saved state is {_address(run, state)}." if state else "It has no saved state."
+        return f"Every call that has finished still counts, and the run can go on. {saved}"
+    if state is None:
+        return (
+            "The run's weights are lost, and it has no saved state. Start a new run, and save its state now and then."
+        )
+    lost = f"What the run learned since its last saved state, {_address(run, state)}, is lost."
+    return f"{lost} Load that state to go on from it."
+
+
+def _address(run: Run, state: Checkpoint) -> str:
+    owner = Run.objects.filter(pk=state.job_id).first()
+    if not (owner and run.state_address and state.purpose == Checkpoint.Purpose.STATE):
+        return f"{state.id} (step {state.step})"
+    return f"{run.state_address.replace('{name}', state.name).replace('{run}', owner.alias)} (step {state.step})"
+
+
+def close(run: Run, closing: Operation) -> None:
+    """Whatever there was to save has been."""
+    status, reason = Status(closing.details["status"]), closing.details["reason"]
+    if run.loss:
+        status, reason = Status.FAILED, run.loss
+    elif status == Status.SUCCEEDED and not run.is_unsaved:
+        # A run that is closed while it is parked has its final weights there.
+        final = run.job.checkpoints.filter(pk=run.state_id or "", is_automatic=True, kind="checkpoint")
+        if not run.job.checkpoints.filter(kind="result").exists():
+            final.update(kind="result", name="", purpose="", is_automatic=False)
+    operations.end(closing, Done().model_dump_json())
+    end(run, status, reason)
+
+
+def end(run: Run, status: Status, reason: str = "") -> None:
+    if status == Status.FAILED:
+        states.fail(run.job_id, Failure(code="run_failed", message=reason or "Its client reported an error."))
+    else:
+        if reason:
+            events.log(run.job_id, reason)
+        states.move(run.job_id, status)
+    run.job.refresh_from_db(fields=["status", "error"])
+    change(run, attempt=None, state=None, is_held=False)
+    operations.refuse(operations.pending(run=run), why_ended(run), "server" if status == Status.FAILED else "user")
+
+
+def why_ended(run: Run) -> str:
+    job = run.job
+    if job.status == Status.FAILED and job.error:
+        return f"The run has failed. {job.error['message']}"
+    how = "was cancelled" if job.status == Status.CANCELLED else "was closed"
+    return f"The run {how}. Start a new one; it can load any state that this one saved."
+
+
+def refuse_load(run: Run, load: Operation, message: str, blame: Literal["user", "server"]) -> None:
+    """The calls behind it were meant for the weights that it would have given the run."""
+    operations.refuse([load], message, blame)
+    if run.job.started_at is None:
+        end(run, Status.FAILED, message)
+        return
+    cause = f"The run's weights could not be loaded, so the calls that were waiting for them were not done. {message}"
+    if load.kind == Operation.Kind.RESTORE:
+        fail_calls(run, cause)
+    else:
+        operations.refuse(operations.pending(run=run, delivery=None, place__gt=load.place), cause, blame)
+        show_status(run)
