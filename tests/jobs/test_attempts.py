@@ -7,8 +7,9 @@ from django.db import IntegrityError, transaction
 from django.test import Client
 from django.utils import timezone
 
-from tuneyard.jobs import attempts
-from tuneyard.jobs.models import Attempt, Job
+from tests.support.server import Machine
+from tuneyard.jobs import attempts, retention
+from tuneyard.jobs.models import Attempt, Checkpoint, Job
 from tuneyard.jobs.scheduling.passes import schedule
 
 
@@ -127,7 +128,8 @@ def test_retries_are_capped_and_a_checkpoint_starts_the_count_again(ada, machine
 def test_a_users_mistake_is_not_retried_and_shows_its_traceback(ada, machine, job_id):
     machine.take(job_id).finish("failed", traceback="Traceback <here>")
 
-    assert ada.job(job_id)["error"] == {"code": "broke", "message": "It broke.", "traceback": "Traceback <here>"}
+    error = {"code": "broke", "message": "It broke.", "traceback": "Traceback <here>", "resumable": False}
+    assert ada.job(job_id)["error"] == error
     assert "Traceback &lt;here&gt;" in ada.browser().get(f"/jobs/{job_id}").text
 
 
@@ -233,3 +235,120 @@ def test_a_committed_result_counts_even_if_its_supervisor_then_dies(ada, machine
     machine.beat(running=[])
 
     assert ada.job(job_id)["status"] == "succeeded"
+
+
+def test_a_yield_frees_the_gpus_before_the_upload_and_then_requeues(ada, machine, job_id):
+    run = machine.take(job_id)
+
+    attempts.ask_to_yield(Attempt.objects.get(), "Another job needs them.")
+
+    assert (run.report()["order"], free_gpus(ada)) == ("yield", 1)
+    run.report(devices_released=True)
+    schedule(timezone.now())
+    assert (Attempt.objects.count(), free_gpus(ada)) == (1, 2)
+    run.commit("checkpoint", 7)
+    run.finish("stopped")
+    assert (ada.job(job_id)["status"], Job.objects.get().not_before) == ("queued", None)
+    assert machine.take(job_id).grant["checkpoints"][0]["step"] == 7
+
+
+@pytest.mark.parametrize("pause_first", [True, False])
+def test_a_pause_outranks_a_yield(ada, machine, job_id, pause_first):
+    run = machine.take(job_id)
+    orders = [
+        lambda: ada.call("POST", f"jobs/{job_id}/pause"),
+        lambda: attempts.ask_to_yield(Attempt.objects.get(), "Another job needs them."),
+    ]
+    for give in orders if pause_first else reversed(orders):
+        give()
+
+    assert run.report()["order"] == "pause"
+    run.finish("stopped")
+    assert ada.job(job_id)["status"] == "paused"
+
+
+def steps_offered(run):
+    return [point["step"] for point in run.grant["checkpoints"]]
+
+
+def test_a_checkpoint_that_cannot_be_loaded_is_passed_over_until_its_step_is_saved_anew(ada, machine, job_id, settings):
+    settings.MAX_FAILURES = 1
+    run = machine.take(job_id)
+    for step in (2, 4):
+        run.commit("checkpoint", step)
+    run.finish("stopped")
+
+    machine.take(job_id).finish("failed", retry=True, code="checkpoint_unusable", unusable_step=4)
+
+    run = machine.take(job_id)
+    assert steps_offered(run) == [2]
+    run.commit("checkpoint", 4)
+    run.finish("stopped")
+    assert steps_offered(machine.take(job_id)) == [4, 2]
+
+
+def run_out_of_retries(machine, job_id, settings, *checkpoint_steps):
+    settings.MAX_FAILURES = 2
+    run = machine.take(job_id)
+    for step in checkpoint_steps:
+        run.commit("checkpoint", step)
+    run.finish("failed", retry=True)
+    machine.take(job_id).finish("failed", retry=True)
+    retention.tidy(job_id)
+
+
+def test_a_job_that_ran_out_of_retries_resumes_with_its_checkpoint_its_key_and_new_retries(ada, machine, settings):
+    job_id = ada.validated_job(tracking={"wandb": {"api_key": "0123456789" * 4}})
+    run_out_of_retries(machine, job_id, settings, 3)
+    assert ada.job(job_id)["error"]["resumable"]
+
+    job = ada.call("POST", f"jobs/{job_id}/resume")
+
+    assert (job["status"], job["error"], job["ended_at"]) == ("queued", None, None)
+    run = machine.take(job_id)
+    assert (steps_offered(run), run.grant["secrets"]) == ([3], {"WANDB_API_KEY": "0123456789" * 4})
+    run.finish("failed", retry=True)
+    machine.complete(job_id)
+    assert (ada.job(job_id)["status"], Job.objects.get().encrypted_tracker_keys) == ("succeeded", {})
+
+
+def test_a_failed_job_that_has_let_go_of_its_start_does_not_resume_from_the_base_model(ada, machine, job_id, settings):
+    machine.complete(job_id, 5)
+    second = ada.validated_job(start_from=ada.checkpoints(job_id)[5])
+    run_out_of_retries(machine, second, settings)
+
+    assert "was to start from" in ada.refusal("POST", f"jobs/{second}/resume", status=409)["message"]
+
+
+def test_a_failed_job_whose_dataset_is_deleted_does_not_resume(ada, machine, job_id, settings):
+    run_out_of_retries(machine, job_id, settings, 3)
+    ada.call("DELETE", f"datasets/{ada.job(job_id)['data'][0]['dataset']}")
+
+    assert "has been deleted" in ada.refusal("POST", f"jobs/{job_id}/resume", status=409)["message"]
+
+
+def test_a_worker_is_told_which_of_its_supervisors_are_stale(machine, ada, job_id, settings):
+    lost = machine.take(job_id).grant["attempt_id"]
+    attempts.expire_leases(after_the_lease(settings))
+    current = machine.take(job_id).grant["attempt_id"]
+
+    assert machine.beat(running=[lost, current, "attempt_unknown"])["stale"] == sorted([lost, "attempt_unknown"])
+
+
+def test_a_worker_keeps_a_checkpoint_only_while_the_job_may_continue_from_it(ada, machine, job_id, tiny_model):
+    def forgotten():
+        return machine.beat(kept=[job_id, "job_deleted"])["forget"]
+
+    run = machine.take(job_id)
+    run.commit("checkpoint", 2)
+    run.finish("stopped")
+    assert forgotten() == ["job_deleted"]
+
+    machine.beat(stopping=True)
+    Machine(tiny_model.parent, name="other").take(job_id).commit("checkpoint", 4)
+    assert job_id in forgotten()
+
+    Checkpoint.objects.filter(step=4).delete()
+    assert job_id not in forgotten()
+    ada.call("POST", f"jobs/{job_id}/cancel")
+    assert job_id in forgotten()

@@ -4,16 +4,23 @@ import json
 import re
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import httpx
 
+from tests.support import services
 from tests.support.processes import Program, clean_environment, free_ports
 from tests.support.rest import Rest
-from tests.support.services import answers
 
 TUNEYARD = Path(sys.executable).with_name("tuneyard")
+# What starts each, and its port in docker-compose.yml.
+_BACKING = {
+    "seaweedfs": (services.seaweedfs, 8333),
+    "postgres": (services.postgres, 5432),
+    "redis": (services.redis, 6379),
+    "fleet-redis": (services.redis, 6379),
+}
 
 
 class Embedded:
@@ -26,7 +33,7 @@ class Embedded:
 
     def start(self):
         self.program = Program(self.command, self._log, self._environment)
-        self.program.wait_until(lambda: answers(f"{self.url}/healthz"), "tuneyard up")
+        self.program.wait_until(lambda: services.answers(f"{self.url}/healthz"), "tuneyard up")
         self.credentials = json.loads((self.home / "credentials.json").read_text())
         self.rest = Rest(self.url, self.credentials["api_key"])
         return self
@@ -38,42 +45,59 @@ class Production:
     Only addresses and paths are replaced, since there are no containers to give each its own.
     """
 
-    def __init__(self, folder, services, addresses, settings):
+    def __init__(self, folder, compose, backing):
         [self.port] = free_ports(1)
         self.url = f"http://127.0.0.1:{self.port}"
         self.programs = {}
-        self._folder, self._services, self._settings = folder, services, settings
-        self._addresses = addresses | {"web:8000": f"127.0.0.1:{self.port}", "localhost:8000": f"localhost:{self.port}"}
+        self.settings = {}
+        """By service, variables to add to its environment."""
+        self.compose, self.backing = compose, backing
+        self.ports = {f"{name}:{_BACKING[name][1]}": service.port for name, service in backing.items()}
+        self._folder = folder
+        self._addresses = {name: f"127.0.0.1:{port}" for name, port in (self.ports | {"web:8000": self.port}).items()}
+        self._addresses["localhost:8000"] = f"localhost:{self.port}"
+        self._addresses["localhost:8333"] = f"localhost:{backing['seaweedfs'].port}"
 
     def environment(self, name):
         paths = {"/var/": f"{self._folder}/{name}-var/", "/tmp/alive": f"{self._folder}/{name}.alive"}
         replacements = self._addresses | paths
         pattern = re.compile("|".join(map(re.escape, sorted(replacements, key=len, reverse=True))))
-        given = self._services[name]["environment"]
+        given = self.compose[name]["environment"]
         local = {key: pattern.sub(lambda found: replacements[found[0]], value) for key, value in given.items()}
-        return clean_environment(**local | self._settings.get(name, {}))
+        return clean_environment(**local | self.settings.get(name, {}))
 
     def command(self, name):
         local = {"tuneyard": str(TUNEYARD), "0.0.0.0": "127.0.0.1", "8000": str(self.port)}
-        return [local.get(word, word) for word in self._services[name]["command"]]
+        return [local.get(word, word) for word in self.compose[name]["command"]]
 
     def start_service(self, name):
         self.programs[name] = Program(self.command(name), self._folder / f"{name}.log", self.environment(name))
 
-    def start(self):
+    def start(self, workers=("worker-cpu",)):
         migrated = subprocess.run(self.command("migrate"), env=self.environment("migrate"), capture_output=True)
         assert migrated.returncode == 0, migrated.stderr.decode()
-        for name in ("web", "tasks", "scheduler", "worker-cpu"):
+        for name in ("web", "tasks", "scheduler", *workers):
             self.start_service(name)
-        self.programs["web"].wait_until(lambda: answers(f"{self.url}/healthz"), "the web process")
-        password = self._services["migrate"]["environment"]["TUNEYARD_ADMIN_PASSWORD"]
+        self.programs["web"].wait_until(lambda: services.answers(f"{self.url}/healthz"), "the web process")
+        password = self.compose["migrate"]["environment"]["TUNEYARD_ADMIN_PASSWORD"]
         with signed_in(self.url, "admin", password) as browser:
             page = browser.post("/account/keys", data={"name": "tests", "access": "full"})
         self.rest = Rest(self.url, re.search(r"ty_[0-9a-f]{48}", page.text)[0])
-        self.programs["worker-cpu"].wait_until(self.alive_file("worker-cpu").exists, "the worker")
+        for name in workers:
+            self.programs[name].wait_until(self.alive_file(name).exists, "the worker")
 
     def alive_file(self, name):
         return self._folder / f"{name}.alive"
+
+
+@contextmanager
+def production_stack(folder, compose):
+    """Starts PostgreSQL, both Redis and SeaweedFS, and yields a `Production` on them that is yet to be started."""
+    with ExitStack() as stack:
+        backing = {name: stack.enter_context(start(compose[name], folder)) for name, (start, _) in _BACKING.items()}
+        platform = Production(folder, compose, backing)
+        stack.callback(lambda: [program.kill() for program in platform.programs.values()])
+        yield platform
 
 
 def signed_in(url, username, password):

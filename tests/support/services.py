@@ -28,9 +28,31 @@ def compose_services(folder):
     return json.loads(resolved.stdout)["services"]
 
 
+class Service:
+    """A program on a port, which can be started again after a kill."""
+
+    def __init__(self, name, port, is_ready, *arguments, **options):
+        self.name, self.port = name, port
+        self._is_ready, self._arguments, self._options = is_ready, arguments, options
+
+    def start(self):
+        self.program = Program(*self._arguments, **self._options)
+        self.program.wait_until(self._is_ready, self.name)
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.program.kill()
+
+
 @contextmanager
 def postgres(service, logs):
-    """Yields its port."""
     initdb, settings, [port] = Path(find_program("initdb")), service["environment"], free_ports(1)
     # PostgreSQL refuses to run as root, and no other user may enter pytest's folders.
     user = "nobody" if os.geteuid() == 0 else None
@@ -46,30 +68,25 @@ def postgres(service, logs):
         create = f"CREATE DATABASE {settings['POSTGRES_DB']}".encode()
         subprocess.run([server, "--single", "-D", data, "postgres"], input=create, **run)
         command = [server, "-D", data, "-h", "127.0.0.1", "-p", port, "-k", folder, "-F"]
-        program = Program(command, logs / "postgres.log", user=user)
-        try:
-            program.wait_until(lambda: "ready to accept" in program.log.read_text(), "PostgreSQL")
-            yield port
-        finally:
-            program.kill()
+        probe = [server.with_name("pg_isready"), "--quiet", "--host", "127.0.0.1", "--port", str(port)]
+        probe += ["--username", settings["POSTGRES_USER"]]
+
+        def is_ready():
+            return subprocess.run(probe).returncode == 0
+
+        with Service("PostgreSQL", port, is_ready, command, logs / "postgres.log", user=user) as running:
+            yield running
 
 
-@contextmanager
 def redis(service, logs):
-    """Yields its port."""
     [port] = free_ports(1)
     command = [find_program("redis-server"), *service["command"][1:], "--bind", "127.0.0.1", "--port", port]
-    program = Program(command, logs / f"redis-{port}.log")
-    try:
-        program.wait_until(lambda: listens(port), "Redis")
-        yield port
-    finally:
-        program.kill()
+    return Service("Redis", port, lambda: listens(port), command, logs / f"redis-{port}.log")
 
 
 @contextmanager
 def seaweedfs(service, logs):
-    """Yields its S3 port."""
+    """Its port is the one for S3."""
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     with tempfile.TemporaryDirectory(prefix="tuneyard-weed-") as folder:
@@ -78,13 +95,12 @@ def seaweedfs(service, logs):
         here += [f"-{part}.localSocket={folder}/{part}.sock" for part in ("s3", "filer")]
         here += ["-master.volumeSizeLimitMB=64", "-volume.max=100"]
         command = [find_program("weed"), *service["command"], *here]
-        program = Program(command, logs / f"seaweedfs-{secrets.token_hex(2)}.log", os.environ | service["environment"])
+        log, environment = logs / f"seaweedfs-{secrets.token_hex(2)}.log", os.environ | service["environment"]
         health = service["healthcheck"]["test"][-1].replace("8333", str(ports["s3.port"]))
         try:
-            program.wait_until(lambda: answers(health), "SeaweedFS")
-            yield ports["s3.port"]
+            with Service("SeaweedFS", ports["s3.port"], lambda: answers(health), command, log, environment) as running:
+                yield running
         finally:
-            program.kill()
             for port in ports.values():
                 for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
                     leftover.unlink()

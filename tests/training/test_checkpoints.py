@@ -1,11 +1,15 @@
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
 from tests.training.jobs import CHATS, Job, same_weights
 from tuneyard.spec.events import CheckpointSaved, Ended, Evaluated, Phase, Plan, Step
+from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.training import milestones, sizing
 from tuneyard.training.eventlog import EventLog
+from tuneyard.training.failures import loading_checkpoint
 
 CHECKPOINT_FILES = {
     "adapter_config.json",
@@ -125,12 +129,17 @@ def test_a_stop_during_evaluation_loses_no_training(tmp_path, tiny_model, unbrok
     assert same_weights(job.weights(), unbroken.weights())
 
 
-def test_a_checkpoint_without_its_optimizer_is_refused(tmp_path, tiny_model):
-    job = create(tmp_path, tiny_model, max_steps=2, save_steps=1)
-    job.run()
-    (job.folder.checkpoint(1) / "optimizer.pt").unlink()
+@pytest.mark.parametrize("name", sorted(CHECKPOINT_FILES - {"adapter_config.json"}))
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 10)], ids=["missing", "cut short"])
+def test_a_checkpoint_that_cannot_be_loaded_is_named_for_the_next_attempt(tmp_path, unbroken, name, damage):
+    job = Job(WorkFolder(shutil.copytree(unbroken.folder.root, tmp_path / "copy")))
+    damage(job.folder.checkpoint(2) / name)
 
-    ended = job.resume_from(1).run()
+    failure = job.resume_from(2).run().failure
 
-    assert (ended.step, ended.failure.code) == (1, "checkpoint_incomplete")
-    assert "optimizer.pt" in ended.failure.message
+    assert (failure.code, failure.retry, failure.unusable_step) == ("checkpoint_unusable", True, 2)
+
+
+def test_running_out_of_memory_while_loading_does_not_blame_the_checkpoint():
+    with pytest.raises(MemoryError), loading_checkpoint(2):
+        raise MemoryError

@@ -44,7 +44,8 @@ def test_the_job_stops_when_its_patience_runs_out_and_its_result_is_the_best_che
 
     assert [scored.step for scored in stopped.events(Scored)] == list(range(0, best + 5, 2))
     assert stopped.events()[-1] == Ended(outcome="succeeded", step=best + 4)
-    assert stopped.events(CheckpointSaved)[-1] == CheckpointSaved(step=best + 4, best_step=best)
+    last = stopped.events(CheckpointSaved)[-1]
+    assert (last.step, last.best_step) == (best + 4, best)
     assert same_weights(stopped.weights(), stopped.weights(best))
     assert not same_weights(stopped.weights(), stopped.weights(best + 4))
     assert f"has not improved since step {best}" in stopped.events(EarlyStop)[0].reason

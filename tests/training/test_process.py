@@ -60,7 +60,8 @@ def test_sigterm_ends_with_a_checkpoint_and_a_silent_log(tmp_path, tiny_model):
         assert process.wait(PATIENCE_SECONDS) == 0
 
     last = job.events(Step)[-1].step
-    assert job.events()[-2:] == [CheckpointSaved(step=last), Ended(outcome="stopped", step=last)]
+    saved, ended = job.events()[-2:]
+    assert (type(saved), saved.step, ended) == (CheckpointSaved, last, Ended(outcome="stopped", step=last))
     assert output_of(job) == ""
 
 
@@ -96,7 +97,8 @@ def test_two_ranks_stop_together_when_one_is_asked_and_one_rank_can_resume(tmp_p
         assert process.wait(PATIENCE_SECONDS) == 0
 
     step = job.events(Step)[-1].step
-    assert job.events()[-2:] == [CheckpointSaved(step=step), Ended(outcome="stopped", step=step)]
+    saved, ended = job.events()[-2:]
+    assert (type(saved), saved.step, ended) == (CheckpointSaved, step, Ended(outcome="stopped", step=step))
     task = job.task
     task.spec.training.max_steps = step + 1
     job.folder.task.write_text(task.model_dump_json())

@@ -106,5 +106,5 @@ def test_the_seed_decides_the_result(run):
 def test_epochs_decide_the_steps_unless_those_are_given(run):
     job = run(max_steps=None, epochs=1.5, batch_size=6)
 
-    assert job.events(CheckpointSaved) == [CheckpointSaved(step=3)]
+    assert [saved.step for saved in job.events(CheckpointSaved)] == [3]
     assert job.metric("epoch") == [0.5, 1, 1.5]

@@ -1,6 +1,7 @@
 """What a supervisor hands to the program, which here is a few lines that only say what they found."""
 
 import hashlib
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -8,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.http_server import serving
+from tests.support.processes import wait_for
 from tuneyard.spec.worker import Grant
 from tuneyard.spec.workfolder import WorkFolder
-from tuneyard.workers import trainer_process
+from tuneyard.workers import disk, stalls, trainer_process
 from tuneyard.workers.attempt import Launch
 from tuneyard.workers.supervisor import Supervisor
 from tuneyard.workers.trainer_process import TrainerProcess
@@ -23,6 +25,31 @@ print("The keys are", os.environ.get("SWANLAB_API_KEY"), os.environ.get("HF_TOKE
 (root / "result/weights").write_text("done")
 ended = {"type": "ended", "outcome": "succeeded", "step": 7}
 (root / "events.jsonl").write_text(json.dumps({"number": 1, "body": ended}) + "\\n")
+"""
+SAVING = """
+import json, pathlib, sys
+root = pathlib.Path(sys.argv[1])
+(root / "checkpoints/checkpoint-4").mkdir(parents=True)
+(root / "checkpoints/checkpoint-4/weights").write_text("bytes")
+bodies = [{"type": "checkpoint_saved", "step": 4}, {"type": "ended", "outcome": "stopped"}]
+(root / "events.jsonl").write_text("".join(json.dumps({"number": 1, "body": body}) + "\\n" for body in bodies))
+"""
+STALLING = """
+import ctypes, os, pathlib, signal, sys, threading, time
+from tuneyard.spec.workfolder import WorkFolder
+from tuneyard.training.pulse import pulsing
+
+def keep_the_interpreter():
+    ctypes.PyDLL(None).sleep(600)
+
+def hang():
+    HANG
+
+with pulsing(WorkFolder(pathlib.Path(sys.argv[1])), 0.25) as pulser:
+    pulser.begin_step(1)
+    pulser.end_step()
+    pulser.begin_step(2)
+    hang()
 """
 SPEC = {"model": "tiny", "datasets": ["rows"]}
 TRAINING = {"kind": "train", "job_id": "job", "spec": SPEC, "model_path": "", "train_files": []}
@@ -52,12 +79,13 @@ def stored(name, *, damaged=False):
 
 @pytest.fixture
 def supervise(tmp_path, monkeypatch):
-    folder = WorkFolder(tmp_path / "work")
-    monkeypatch.setattr(trainer_process, "_command", lambda *_: [sys.executable, "-c", PROGRAM, str(folder.root)])
+    folders = (WorkFolder(tmp_path / f"work-{number}") for number in itertools.count())
 
-    def supervise(task, **fields):
+    def supervise(task, program=PROGRAM, work_id="work", **fields):
+        folder = next(folders)
+        monkeypatch.setattr(trainer_process, "_command", lambda *_: [sys.executable, "-c", program, str(folder.root)])
         model = {"source": "folder", "name": "tiny", "revision": "a"}
-        names = {"attempt_id": "attempt", "kind": task["kind"], "token": "attempt-token", "work_id": "work"}
+        names = {"attempt_id": "attempt", "kind": task["kind"], "token": "attempt-token", "work_id": work_id}
         grant = Grant(
             **names, heartbeat_seconds=1, devices=[], model=model, model_is_restricted=False, task=task, **fields
         )
@@ -106,3 +134,69 @@ def test_an_export_with_a_damaged_source_fails_for_good_and_names_the_file(super
     failure = server.finish["failure"]
     assert (failure["code"], failure["retry"], server.manifests) == ("stored_file_damaged", False, [])
     assert "sources/0/weights" in failure["message"]
+
+
+def test_a_resume_on_the_same_worker_takes_its_files_from_the_disk(supervise):
+    supervise(TRAINING, program=SAVING)
+    only_here = [{"step": 4, "files": [stored("weights", damaged=True)]}]
+
+    server, folder = supervise(TRAINING, checkpoints=only_here)
+
+    assert json.loads(folder.task.read_text())["resume_step"] == 4
+    assert "Took the checkpoint of step 4 from this worker's own disk." in server.lines
+    _, folder = supervise(TRAINING, checkpoints=only_here, work_id="another")
+    assert json.loads(folder.task.read_text())["resume_step"] is None
+
+
+def test_what_a_job_resumed_from_leaves_the_disk_at_its_next_checkpoint(supervise, tmp_path):
+    _, folder = supervise(TRAINING, program=SAVING, checkpoints=[{"step": 2, "files": [stored("weights")]}])
+
+    assert list(folder.checkpoints.iterdir()) == []
+    assert [path.name for path in tmp_path.glob("checkpoints/work/*")] == ["4"]
+
+
+def test_an_attempt_that_the_disk_cannot_hold_fails_before_it_starts(supervise):
+    server, folder = supervise(TRAINING, checkpoints=[{"step": 2, "files": [stored("weights") | {"size": 2**50}]}])
+
+    failure = server.finish["failure"]
+    assert (failure["code"], failure["retry"], folder.root.exists()) == ("disk_full", True, False)
+    assert "needs 3,145,728.0 GiB of disk" in failure["message"]
+
+
+def test_a_trainer_that_dies_without_a_word_on_a_full_disk_is_said_to(supervise, monkeypatch):
+    monkeypatch.setattr(disk, "free_bytes", lambda folder: 0 if folder.exists() else 2**40)
+
+    server, _ = supervise(TRAINING, program="raise SystemExit('The last event could not be written')")
+
+    assert server.finish["failure"]["code"] == "disk_full"
+    assert "could not be written" in server.finish["failure"]["traceback"]
+
+
+@pytest.mark.parametrize(
+    ("hang", "shown"),
+    [
+        ("threading.Event().wait()", "in hang"),
+        ("time.sleep(0.3); os.kill(os.getpid(), signal.SIGSTOP)", "in hang"),
+        ("time.sleep(0.3); keep_the_interpreter()", "in keep_the_interpreter"),
+    ],
+)
+def test_a_stalled_trainer_is_killed_and_its_stack_is_logged(supervise, hang, shown):
+    server, _ = supervise(TRAINING | {"stall_seconds": 0.5}, program=STALLING.replace("HANG", hang))
+
+    failure = server.finish["failure"]
+    assert (failure["code"], failure["retry"]) == ("stalled", True)
+    assert [line for line in server.lines if line.endswith(shown)]
+
+
+def test_a_cluster_queue_is_no_stall(tmp_path, monkeypatch):
+    trainer, looks, found = TrainerProcess(WorkFolder(tmp_path), 0, {}), [], []
+    monkeypatch.setattr(stalls, "_LEAST_START_SECONDS", 0)
+    trainer.waiting_reason = "Waiting for resources."
+    restart = stalls.StallWatch.restart
+    monkeypatch.setattr(stalls.StallWatch, "restart", lambda watch: looks.append(restart(watch)))
+
+    with stalls.watching_for_stalls(trainer, 0.01, found.append):
+        wait_for(lambda: len(looks) > 100 or found, "many times the limit")
+        assert not found
+        trainer.waiting_reason = None
+        wait_for(lambda: found, "the stall")

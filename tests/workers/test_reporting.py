@@ -101,7 +101,10 @@ class Saver:
     def __init__(self, server, root):
         self._folder = WorkFolder(root)
         transfers = Transfers(server.client, server.reporter.warn)
-        self.shipper = Shipper(self._folder, server.client, transfers, server.reporter)
+        self.kept = []
+        self.shipper = Shipper(
+            self._folder, server.client, transfers, server.reporter, lambda step, *_: self.kept.append(step)
+        )
 
     def save(self, step, best_step=None):
         self._folder.checkpoint(step).mkdir(parents=True)
@@ -160,7 +163,7 @@ def test_a_refused_best_checkpoint_is_tried_until_it_is_stored(server, saver):
     saver.save(2, best_step=1)
     saver.shipper.drain()
 
-    assert server.committed == [2, 1]
+    assert (server.committed, saver.kept) == ([2, 1], [2])
 
 
 def test_refused_checkpoints_do_not_fill_the_disk(server, saver):

@@ -13,6 +13,7 @@ from tuneyard.api.base import AuthenticatedView, reply
 from tuneyard.jobs import attempts, checkpoints, fleet, grants
 from tuneyard.jobs.base_models import describe_folder_model
 from tuneyard.jobs.models import Attempt, Worker, WorkerToken
+from tuneyard.jobs.stores import worker_policy
 from tuneyard.spec import worker as protocol
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.events import Failure
@@ -80,7 +81,7 @@ class Report(AttemptView):
 class SignDownload(AttemptView):
     def post(self, request: Request) -> HttpResponse:
         ticket = self.body(protocol.DownloadRequest).ticket
-        return reply(protocol.SignedUrl(url=grants.sign_download(self.attempt, ticket)))
+        return reply(grants.sign_download(self.attempt, ticket))
 
 
 class StartUpload(AttemptView):
@@ -90,7 +91,8 @@ class StartUpload(AttemptView):
 
 class SignPart(AttemptView):
     def post(self, request: Request) -> HttpResponse:
-        return reply(protocol.SignedUrl(url=checkpoints.sign_part(self.attempt, self.body(protocol.PartRequest))))
+        url = checkpoints.sign_part(self.attempt, self.body(protocol.PartRequest))
+        return reply(protocol.SignedUrl(url=url, policy=worker_policy(self.attempt.work.storage.bucket)))
 
 
 class FinishUpload(AttemptView):

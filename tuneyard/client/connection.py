@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from tuneyard import __version__
 from tuneyard.spec.errors import (
     ConflictError,
+    NotFoundError,
     StaleAttemptError,
     TuneyardError,
     UnavailableError,
@@ -18,6 +19,9 @@ from tuneyard.spec.errors import (
 
 class RefusedError(UserError):
     """The server does not accept the key or token."""
+
+
+_REFUSALS: dict[int, type[UserError]] = {401: RefusedError, 404: NotFoundError, 409: ConflictError}
 
 
 def http_client(**options: Any) -> httpx.Client:
@@ -45,7 +49,7 @@ class Connection:
         except httpx.RequestError as error:
             raise UnavailableError(f"The server at {self.url} did not answer ({type(error).__name__}).") from error
         if not response.is_success:
-            raise _error_of(response)
+            raise error_of(response)
         if response.status_code != 204 and "json" not in response.headers.get("Content-Type", ""):
             raise UnavailableError(f"{self.url} answered with a page that is not Tuneyard's, such as a proxy's.")
         return response
@@ -54,7 +58,14 @@ class Connection:
         self.http.close()
 
 
-def _error_of(response: httpx.Response) -> TuneyardError:
+def error_of(response: httpx.Response) -> TuneyardError:
+    error = _error_in_body(response)
+    if (seconds := response.headers.get("Retry-After", "")).isdecimal():
+        error.retry_after_seconds = int(seconds)
+    return error
+
+
+def _error_in_body(response: httpx.Response) -> TuneyardError:
     status = response.status_code
     try:
         error = response.json()["error"]
@@ -63,11 +74,11 @@ def _error_of(response: httpx.Response) -> TuneyardError:
         # A proxy's page, or a host name that the server does not answer to. Neither is a verdict on the request.
         hint = " Is this host name in the server's TUNEYARD_ALLOWED_HOSTS?" if status == 400 else ""
         return UnavailableError(f"{response.url.host} answered HTTP {status}.{hint}")
-    kind: type[TuneyardError] = UserError
+    kind: type[TuneyardError]
     if code in (StaleAttemptError.code, UploadGoneError.code):
         kind = StaleAttemptError if code == StaleAttemptError.code else UploadGoneError
     elif status >= 500 or status == 429:
         kind = UnavailableError
-    elif status in (401, 409):
-        kind = RefusedError if status == 401 else ConflictError
+    else:
+        kind = _REFUSALS.get(status, UserError)
     return kind(message, code=code, fields=fields)

@@ -31,13 +31,13 @@ class AttemptClient(Connection):
     def report(self, report: protocol.Report) -> protocol.ReportReply:
         return protocol.ReportReply.model_validate_json(self.request("POST", "report", report, timeout=20).content)
 
-    def sign_download(self, ticket: str) -> str:
+    def sign_download(self, ticket: str) -> protocol.SignedUrl:
         return self._signed_url("sign-download", protocol.DownloadRequest(ticket=ticket))
 
     def start_upload(self, start: protocol.UploadStart) -> protocol.UploadStarted:
         return protocol.UploadStarted.model_validate_json(self.request("POST", "start-upload", start).content)
 
-    def sign_part(self, part: protocol.PartRequest) -> str:
+    def sign_part(self, part: protocol.PartRequest) -> protocol.SignedUrl:
         return self._signed_url("sign-part", part)
 
     def finish_upload(self, end: protocol.UploadEnd) -> None:
@@ -50,6 +50,6 @@ class AttemptClient(Connection):
     def finish(self, finish: protocol.Finish) -> None:
         self.request("POST", "finish", finish)
 
-    def _signed_url(self, path: str, body: protocol.DownloadRequest | protocol.PartRequest) -> str:
-        url = protocol.SignedUrl.model_validate_json(self.request("POST", path, body).content).url
-        return self.url + url if url.startswith("/") else url
+    def _signed_url(self, path: str, body: protocol.DownloadRequest | protocol.PartRequest) -> protocol.SignedUrl:
+        signed = protocol.SignedUrl.model_validate_json(self.request("POST", path, body).content)
+        return signed.model_copy(update={"url": self.url + signed.url}) if signed.url.startswith("/") else signed

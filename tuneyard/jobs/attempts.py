@@ -5,22 +5,22 @@ from contextlib import contextmanager
 from datetime import datetime, timedelta
 
 from django.conf import settings
+from django.db import transaction
+from django.db.models import OuterRef, Subquery
 from django.utils import timezone
 
-from tuneyard.jobs import events, reports, states
-from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, GpuWork, Work, Worker
+from tuneyard.jobs import end_reasons, events, reports, states, usage
+from tuneyard.jobs.interactive import hosts
+from tuneyard.jobs.leases import new_lease
+from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, GpuWork, Host, Job, Work, Worker
 from tuneyard.platform.celery import send_to_server
 from tuneyard.spec import events as reported
 from tuneyard.spec import tasks
 from tuneyard.spec.errors import ConflictError, StaleAttemptError
-from tuneyard.spec.worker import Finish, Report, ReportReply
+from tuneyard.spec.worker import Finish, Report, ReportReply, StopReason
 
 Status = Work.Status
 Outcome = Attempt.Outcome
-
-
-def new_lease() -> datetime:
-    return timezone.now() + timedelta(seconds=settings.LEASE_SECONDS)
 
 
 @contextmanager
@@ -65,8 +65,9 @@ def report(attempt: Attempt, report: Report) -> ReportReply:
             states.explain_wait(attempt.work, report.waiting_reason)
         elif attempt.started_at is None:
             _start(attempt)
-        if report.devices_released:
-            attempt.devices_released_at = attempt.devices_released_at or attempt.reported_at
+        if report.devices_released and attempt.devices_released_at is None:
+            attempt.devices_released_at = attempt.reported_at
+            usage.charge(attempt)
         # A report whose answer was lost is sent again.
         if fresh := [event for event in report.events if event.number > attempt.last_event]:
             attempt.last_event = fresh[-1].number
@@ -84,7 +85,15 @@ def finish(attempt: Attempt, finish: Finish) -> None:
         failure = finish.failure
         if finish.outcome == "failed" and failure is None:
             failure = reported.Failure(code="unknown", message="The attempt failed and gave no reason.", retry=True)
-        _end(attempt, Outcome(finish.outcome), failure)
+        _end(attempt, Outcome(finish.outcome), failure, finish.reason)
+
+
+def ask_to_yield(attempt: Attempt, why: str) -> None:
+    """Have it save a checkpoint and give its devices up. An earlier order to pause or cancel stands."""
+    with states.locked(attempt.work_id) as work:
+        if work.attempts.filter(pk=attempt.pk, ended_at=None, order="").update(order_reason=why):
+            states.give_order(work.attempts.filter(pk=attempt.pk), "yield")
+            events.log(work.id, f"Giving the GPUs up. {why}")
 
 
 def lose(attempt: Attempt, why: str, *, expired_at: datetime | None = None) -> None:
@@ -98,21 +107,42 @@ def lose(attempt: Attempt, why: str, *, expired_at: datetime | None = None) -> N
 
 
 def expire_leases(now: datetime) -> None:
+    """`now` is a reading of the lease clock."""
     for attempt in Attempt.objects.filter(ended_at=None, lease_expires_at__lt=now).select_related("worker"):
         why = f"{attempt.worker.name} sent nothing for {settings.LEASE_SECONDS:.0f} seconds."
-        lose(attempt, f"{why} Check that it is running and can reach the server.", expired_at=now)
+        with transaction.atomic():
+            # A frozen server process may hold the lock, with the attempt's reports waiting behind it.
+            if states.lock_if_free(attempt.work_id):
+                lose(attempt, f"{why} Check that it is running and can reach the server.", expired_at=now)
 
 
-def _end(attempt: Attempt, outcome: Outcome, failure: reported.Failure | None) -> None:
+def needless_checkpoints(worker: Worker, job_ids: list[str]) -> list[str]:
+    """Of the jobs whose checkpoints a worker keeps: those that have ended, are gone, or have saved elsewhere since."""
+    if not job_ids:
+        return []
+    newest = Checkpoint.objects.filter(job=OuterRef("pk")).order_by(*Checkpoint.NEWEST_FIRST)
+    pending = Job.objects.filter(pk__in=events.storable(job_ids)).exclude(status__in=Work.ENDED)
+    saved_on = pending.annotate(saver=Subquery(newest.values("attempt__worker")[:1])).values_list("pk", "saver")
+    running = worker.attempts.filter(ended_at=None).values_list("job", flat=True)
+    return sorted(set(job_ids) - {job_id for job_id, saver in saved_on if saver == worker.id} - set(running))
+
+
+def _end(
+    attempt: Attempt, outcome: Outcome, failure: reported.Failure | None, stopped_for: StopReason | None = None
+) -> None:
     work = attempt.work
     if attempt.checkpoints.filter(kind="result").exists():
         # The result is whole once it is committed, whatever became of its supervisor afterwards.
         outcome, failure = Outcome.SUCCEEDED, None
     attempt.ended_at, attempt.outcome = timezone.now(), outcome
     attempt.failure = failure and events.storable(failure.model_dump())
+    attempt.end_reason = end_reasons.reason_for(attempt, failure, stopped_for)
     attempt.save()
+    usage.charge(attempt)
     if not attempt.only_prepares:
         send_to_server(tasks.TIDY, work.id)
+    if isinstance(work, Host):
+        hosts.attempt_ended(work, attempt)
     if work.has_ended:
         return
     work.row.update(phase="")
@@ -125,7 +155,7 @@ def _end(attempt: Attempt, outcome: Outcome, failure: reported.Failure | None) -
         states.move(work.id, Status.SUCCEEDED)
     elif failure is None or attempt.accepted_at is None:
         # An orderly stop, or a worker that never started it: neither counts against the work.
-        events.log(work.id, f"Stopped on {attempt.worker.name}. {_next_start(work)}")
+        events.log(work.id, f"Stopped on {attempt.worker.name}. {end_reasons.explanation(attempt)} {_next_start(work)}")
         states.move(work.id, Status.QUEUED, only_from=Status.RUNNING)
     else:
         _retry_or_fail(work, failure)
@@ -135,13 +165,13 @@ def _retry_or_fail(work: AnyWork, failure: reported.Failure) -> None:
     count = work.failure_count + 1
     if not failure.retry:
         states.fail(work.id, failure)
-    elif failure.next_layout:
-        # Not counted: each layout is smaller than the last, and the smallest has no next one.
+    elif failure.next_layout or failure.unusable_step:
+        # Not counted, since both come to an end: there is a smallest layout, and an oldest checkpoint.
         events.log(work.id, f"{failure.message} {_next_start(work)}", "warning")
         states.move(work.id, Status.QUEUED, only_from=Status.RUNNING)
     elif count >= settings.MAX_FAILURES:
         message = f"{count} attempts in a row failed. The last one: {failure.message}"
-        states.fail(work.id, failure.model_copy(update={"message": message}))
+        states.fail(work.id, failure.model_copy(update={"message": message}), resumable=isinstance(work, Job))
     else:
         events.log(work.id, f"An attempt failed. {failure.message} {_next_start(work)}", "warning")
         not_before = timezone.now() + timedelta(seconds=min(600, 10 ** (count - 1)))
@@ -150,6 +180,15 @@ def _retry_or_fail(work: AnyWork, failure: reported.Failure) -> None:
 
 
 def _next_start(work: AnyWork) -> str:
-    if latest := work.checkpoints.filter(kind="checkpoint").order_by(*Checkpoint.NEWEST_FIRST).first():
-        return f"The {work.NOUN} will continue from step {latest.step}."
+    if usable := usable_checkpoints(work):
+        return f"The {work.NOUN} will continue from step {usable[0].step}."
     return f"The {work.NOUN} will start from the beginning."
+
+
+def usable_checkpoints(work: AnyWork) -> list[Checkpoint]:
+    """Newest first, without those that an attempt could not load. They are not deleted: the fault may be a worker's."""
+    stored = work.checkpoints.filter(kind="checkpoint")
+    for attempt in work.attempts.filter(end_reason=end_reasons.EndReason.CHECKPOINT_UNUSABLE):
+        step = reported.Failure.model_validate(attempt.failure).unusable_step
+        stored = stored.exclude(step=step, attempt__created_at__lt=attempt.created_at)
+    return list(stored.order_by(*Checkpoint.NEWEST_FIRST))

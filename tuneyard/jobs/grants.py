@@ -6,16 +6,17 @@ from pathlib import Path
 from django.conf import settings
 from django.core import signing
 
-from tuneyard.jobs import checkpoints, trackers
+from tuneyard.jobs import attempts, checkpoints, trackers
 from tuneyard.jobs.exports import hub_push_token
-from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Export, Job, JobInput, Storage
+from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Export, Host, Job, JobInput, Storage
 from tuneyard.jobs.sources import Source
-from tuneyard.jobs.stores import open_store
+from tuneyard.jobs.stores import open_store, worker_policy
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.events import Failure
 from tuneyard.spec.export import DataFacts, ExportInput, ExportTask
+from tuneyard.spec.interactive import HostTask
 from tuneyard.spec.manifest import StoredFile
-from tuneyard.spec.worker import CPU, Grant, ResumePoint, SignedDownload
+from tuneyard.spec.worker import CPU, Grant, ResumePoint, SignedDownload, SignedUrl
 from tuneyard.spec.workfolder import TrainerTask
 
 _TOKEN_SALT = "tuneyard.attempt"
@@ -28,8 +29,8 @@ def attempt_of_token(token: str) -> Attempt | None:
         attempt_id = signing.Signer(salt=_TOKEN_SALT).unsign(token)
     except signing.BadSignature:
         return None
-    attempts = Attempt.objects.select_related("job__storage__bucket", "export__storage__bucket")
-    return attempts.filter(pk=attempt_id, worker__token__revoked=False).first()
+    found = Attempt.objects.select_related("job__storage__bucket", "export__storage__bucket", "host__storage__bucket")
+    return found.filter(pk=attempt_id, worker__token__revoked=False).first()
 
 
 def grant_for(attempt: Attempt) -> Grant:
@@ -47,9 +48,13 @@ def grant_for(attempt: Attempt) -> Grant:
             "hub_token": work.model.hub_token(work.created_by),
         }
     )
+    if attempt.only_prepares:
+        return grant
     if isinstance(work, Export):
         _add_export(grant, work)
-    elif not attempt.only_prepares:
+    elif isinstance(work, Host):
+        _add_hosting(grant, work)
+    else:
         _add_training(grant, work)
     return grant
 
@@ -68,8 +73,9 @@ def _add_training(grant: Grant, job: Job) -> None:
         evaluation_file=next((_add_tokens(grant, item) for item in inputs if item.for_evaluation), None),
         layout=next(filter(None, (Failure.model_validate(item).next_layout for item in failures)), None),
         cpu=job.gpu_type_id == CPU,
+        stall_seconds=settings.STALL_SECONDS,
     )
-    stored = list(checkpoints.newest_first(job))
+    stored = attempts.usable_checkpoints(job)
     grant.checkpoints = [_resume_point(grant, checkpoint, stored) for checkpoint in stored[:_RESUME_POINTS]]
     grant.secrets = trackers.environment(job)
 
@@ -99,6 +105,16 @@ def _add_export(grant: Grant, export: Export) -> None:
         grant.secrets = {"HF_TOKEN": hub_push_token(export.created_by)}
 
 
+def _add_hosting(grant: Grant, host: Host) -> None:
+    grant.task = HostTask(
+        model_name=host.model.name,
+        model_path=Path(),
+        model_revision=_hub_revision(host),
+        base_weights=host.base_weights and _add_weights(grant, host.base_weights, "base"),
+        cpu=host.gpu_type_id == CPU,
+    )
+
+
 def _hub_revision(work: AnyWork) -> str | None:
     return work.model.revision if work.model.source == "hub" else None
 
@@ -109,9 +125,9 @@ def _data_facts(item: JobInput) -> DataFacts:
     return DataFacts(name=item.dataset.name, rows=rows, sha256=sha256, for_evaluation=item.for_evaluation)
 
 
-def _ticket(grant: Grant, storage: Storage, key: str) -> str:
+def _ticket(attempt_id: str, storage: Storage, key: str) -> str:
     """Salted with the attempt, so that a ticket is of no use to any other."""
-    return signing.dumps([storage.id, key], salt=grant.attempt_id)
+    return signing.dumps([storage.id, key], salt=attempt_id)
 
 
 def _add_tokens(grant: Grant, item: JobInput) -> str:
@@ -119,33 +135,36 @@ def _add_tokens(grant: Grant, item: JobInput) -> str:
     assert tokens is not None, "A job is queued only once its data is tokenised"
     name = f"data/{tokens.id}.arrow"
     if all(file.name != name for file in grant.files):
-        ticket = _ticket(grant, item.dataset.storage, tokens.key)
+        ticket = _ticket(grant.attempt_id, item.dataset.storage, tokens.key)
         grant.files.append(SignedDownload(name=name, size=tokens.size, sha256=tokens.sha256, ticket=ticket))
     return name
 
 
 def _add_weights(grant: Grant, checkpoint: Checkpoint, folder: str) -> str:
-    files = _downloads(grant, checkpoint, checkpoint.manifest.without_optimizer)
+    files = downloads(grant.attempt_id, checkpoint, checkpoint.manifest.without_optimizer)
     grant.files += [file.model_copy(update={"name": f"{folder}/{file.name}"}) for file in files]
     return folder
 
 
-def _downloads(grant: Grant, checkpoint: Checkpoint, files: Iterable[StoredFile]) -> list[SignedDownload]:
+def downloads(attempt_id: str, checkpoint: Checkpoint, files: Iterable[StoredFile]) -> list[SignedDownload]:
     storage, prefix = checkpoint.work.storage, checkpoint.prefix
-    return [SignedDownload(**dict(file), ticket=_ticket(grant, storage, f"{prefix}/{file.name}")) for file in files]
+    return [
+        SignedDownload(**dict(file), ticket=_ticket(attempt_id, storage, f"{prefix}/{file.name}")) for file in files
+    ]
 
 
 def _resume_point(grant: Grant, checkpoint: Checkpoint, stored: list[Checkpoint]) -> ResumePoint:
-    point = ResumePoint(step=checkpoint.step, files=_downloads(grant, checkpoint, checkpoint.manifest.files))
+    point = ResumePoint(step=checkpoint.step, files=downloads(grant.attempt_id, checkpoint, checkpoint.manifest.files))
     point.best_step = checkpoint.manifest.best_step
     if (best := checkpoints.best_known_to(checkpoint, stored)) and best != checkpoint:
-        point.best_files = _downloads(grant, best, best.manifest.without_optimizer)
+        point.best_files = downloads(grant.attempt_id, best, best.manifest.without_optimizer)
     return point
 
 
-def sign_download(attempt: Attempt, ticket: str) -> str:
+def sign_download(attempt: Attempt, ticket: str) -> SignedUrl:
     try:
         storage_id, key = signing.loads(ticket, salt=attempt.id)
     except signing.BadSignature:
         raise UserError("The ticket was not issued to this attempt.") from None
-    return open_store(Storage.objects.get(pk=storage_id).bucket).sign_download(key, "worker")
+    bucket = Storage.objects.get(pk=storage_id).bucket
+    return SignedUrl(url=open_store(bucket).sign_download(key, "worker"), policy=worker_policy(bucket))

@@ -4,7 +4,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from tuneyard.jobs import events, machine_samples
-from tuneyard.jobs.models import AnyWork, Event, Export, Job, MachineSample
+from tuneyard.jobs.interactive import hosts
+from tuneyard.jobs.models import AnyWork, Event, Export, Host, Job, MachineSample
 from tuneyard.spec import events as reported
 
 # The weight of the newest step in the running mean behind "time left".
@@ -21,6 +22,8 @@ _EXPORT_PHASES = {
 def apply(work: AnyWork, received: list[reported.Event]) -> None:
     if isinstance(work, Job):
         _apply_to_job(work, received)
+    elif isinstance(work, Host):
+        hosts.note_events(work, received)
     else:
         _apply_to_export(work, received)
 

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from django.db import transaction
+from django.db.models import QuerySet
 from django.utils import timezone
 
-from tuneyard.jobs import events
-from tuneyard.jobs.models import AnyWork, Attempt, Event, Work, kind_of
+from tuneyard.jobs import end_reasons, events
+from tuneyard.jobs.models import AnyWork, Attempt, Event, Job, Work, kind_of
 from tuneyard.platform.celery import send_to_server
 from tuneyard.spec import tasks
 from tuneyard.spec.errors import ConflictError
@@ -29,6 +30,8 @@ _SOURCES = {
     Status.FAILED: [Status.VALIDATING, Status.QUEUED, Status.RUNNING, Status.PAUSED],
     Status.CANCELLED: [Status.VALIDATING, Status.QUEUED, Status.RUNNING, Status.PAUSED],
 }
+# The one way out of an end, which is open only to a caller who names it.
+_RETRIED_BY_USER = Status.FAILED, Status.QUEUED
 
 
 @contextmanager
@@ -37,11 +40,18 @@ def locked(work_id: str) -> Iterator[AnyWork]:
         yield kind_of(work_id).objects.select_for_update().get(pk=work_id)
 
 
+def lock_if_free(work_id: str) -> bool:
+    """Inside a transaction."""
+    return kind_of(work_id).objects.select_for_update(skip_locked=True).filter(pk=work_id).exists()
+
+
 @transaction.atomic
 def move(work_id: str, target: Status, *, only_from: Status | None = None, **fields: Any) -> bool:
     """False, with nothing changed, when the work is in a state that `target` cannot follow."""
     kind = kind_of(work_id)
     sources = [source for source in _SOURCES[target] if only_from in (None, source)]
+    if (only_from, target) == _RETRIED_BY_USER:
+        sources = [Status.FAILED]
     fields = kind.fields_on_entering(target) | fields
     if target in Work.ENDED:
         fields |= {"ended_at": timezone.now()}
@@ -61,11 +71,14 @@ def explain_wait(work: AnyWork, reason: str) -> None:
         events.record(work.id, [Event(type="waiting", data={"reason": reason})])
 
 
-def fail(work_id: str, failure: Failure, **fields: Any) -> None:
+def fail(work_id: str, failure: Failure, *, resumable: bool = False, **fields: Any) -> None:
     with locked(work_id) as work:
         if not work.has_ended:
             events.log(work_id, failure.message, "error")
-            error = events.storable(failure.model_dump(exclude={"retry", "next_layout"}))
+            error = events.storable(failure.model_dump(include={"code", "message", "traceback"}))
+            if resumable and isinstance(work, Job):
+                # Its trackers' runs go on if it is resumed, so it keeps the keys that an end would drop.
+                error["resumable"], fields["encrypted_tracker_keys"] = True, work.encrypted_tracker_keys
             move(work_id, Status.FAILED, error=error, **fields)
 
 
@@ -79,10 +92,26 @@ def pause(job_id: str) -> None:
 
 def resume(job_id: str) -> None:
     with locked(job_id) as job:
-        already = job.status in (Status.QUEUED, Status.RUNNING)
-        reason = "Waiting for the pause's checkpoint to be stored." if job.attempts.filter(ended_at=None) else ""
-        if not already and not move(job_id, Status.QUEUED, only_from=Status.PAUSED, waiting_reason=reason):
-            raise ConflictError(f"Only a paused job can be resumed, and this job's status is {job.status}.")
+        if job.status == Status.PAUSED:
+            reason = "Waiting for the pause's checkpoint to be stored." if job.attempts.filter(ended_at=None) else ""
+            move(job_id, Status.QUEUED, only_from=Status.PAUSED, waiting_reason=reason)
+        elif isinstance(job, Job) and job.is_resumable:
+            _require_inputs(job)
+            afresh: dict[str, Any] = {"error": None, "ended_at": None, "failure_count": 0, "not_before": None}
+            move(job_id, Status.QUEUED, only_from=Status.FAILED, **afresh)
+        elif job.status not in (Status.QUEUED, Status.RUNNING):
+            raise ConflictError(
+                "Only a job that is paused, or that ran out of retries, can be resumed, and this job's status is "
+                f"{job.status}. Submit a new one; `start_from` can name one of this job's checkpoints."
+            )
+
+
+def _require_inputs(job: Job) -> None:
+    """A job that has ended no longer keeps them from being deleted."""
+    if job.spec.start_from and job.start is None:
+        raise ConflictError("This job no longer keeps the checkpoint that it was to start from. Submit it again.")
+    if job.inputs.filter(tokenization=None).exists():
+        raise ConflictError("A dataset of this job has been deleted, so it cannot go on. Submit a new job.")
 
 
 def _interrupt(work_id: str, target: Status, order: Order) -> None:
@@ -91,7 +120,14 @@ def _interrupt(work_id: str, target: Status, order: Order) -> None:
             return
         if not move(work_id, target):
             raise ConflictError(f"You cannot {order} this {work.NOUN}, whose status is {work.status}.")
-        live = work.attempts.filter(ended_at=None)
-        live.filter(accepted_at=None).update(ended_at=timezone.now(), outcome=Attempt.Outcome.STOPPED)
-        # An accepted attempt keeps its devices until its supervisor answers or its lease ends.
-        live.update(order=order)
+        give_order(work.attempts.all(), order)
+
+
+def give_order(attempts: QuerySet[Attempt], order: Order) -> None:
+    """Under their work's lock."""
+    live = attempts.filter(ended_at=None)
+    live.filter(accepted_at=None).update(
+        order=order, ended_at=timezone.now(), outcome=Attempt.Outcome.STOPPED, end_reason=end_reasons.BY_ORDER[order]
+    )
+    # An accepted attempt keeps its devices until its supervisor answers or its lease ends.
+    live.update(order=order)

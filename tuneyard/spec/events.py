@@ -7,7 +7,9 @@ from pydantic import Field, FiniteFloat
 
 from tuneyard.spec.base import Message
 
-PhaseName = Literal["downloading_model", "downloading_data", "loading", "training", "saving", "evaluating", "uploading"]
+PhaseName = Literal[
+    "downloading_model", "downloading_data", "loading", "training", "serving", "saving", "evaluating", "uploading"
+]
 
 
 class Phase(Message):
@@ -100,6 +102,8 @@ class CheckpointSaved(Message):
     step: int
     best_step: int | None = None
     """With early stopping: the checkpoint that has scored best so far. It must be stored, and kept."""
+    seconds: float = 0
+    """How long saving took."""
 
 
 class Sample(Message):
@@ -173,6 +177,8 @@ class Failure(Message):
     """Whether another attempt with the same settings could succeed."""
     next_layout: PassLayout | None = None
     """For the next attempt, after several ranks ran out of memory."""
+    unusable_step: int | None = None
+    """Of the checkpoint that could not be loaded. The next attempt falls back to the one before."""
 
 
 class Ended(Message):

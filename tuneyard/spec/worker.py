@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from tuneyard.spec.addresses import AddressPolicy
 from tuneyard.spec.base import Message
 from tuneyard.spec.events import Event, Failure
 from tuneyard.spec.export import ExportTask
@@ -18,6 +19,7 @@ CPU = "CPU"
 AttemptKind = Literal["fetch", "train", "export", "host"]
 Order = Literal["cancel", "pause", "yield"]
 Launcher = Literal["local", "slurm"]
+StopReason = Literal["worker_stopped", "time_limit", "preempted", "idle"]
 SecretVariable = Literal["WANDB_API_KEY", "SWANLAB_API_KEY", "HF_TOKEN"]
 
 
@@ -55,6 +57,8 @@ class WorkerState(Message):
     free_ram_gib: float = Field(0, ge=0, allow_inf_nan=False)
     running: list[str] = []
     """Attempts whose supervisor is alive."""
+    kept: list[Name] = []
+    """Jobs of which this machine keeps a checkpoint."""
     stopping: bool = False
 
 
@@ -71,6 +75,10 @@ class WorkerReply(Message):
     """Attempts to accept. The same ids are sent through the broker, which is only quicker."""
     unknown_models: list[ModelRef] = []
     """Folder models whose tokenizer and config the server wants."""
+    stale: list[str] = []
+    """Of `WorkerState.running`, those that have ended. Their processes must go before their devices are used again."""
+    forget: list[str] = []
+    """Of `WorkerState.kept`, those that will not continue from this machine's checkpoint."""
 
 
 class SignedDownload(StoredFile):
@@ -127,6 +135,8 @@ class ReportReply(Message):
 class Finish(Message):
     outcome: Literal["succeeded", "stopped", "failed"]
     failure: Failure | None = None
+    reason: StopReason | None = None
+    """For a stop that the server did not order."""
 
 
 class DownloadRequest(Message):
@@ -136,6 +146,8 @@ class DownloadRequest(Message):
 class SignedUrl(Message):
     url: str
     """Relative to the server's address when the storage is a folder on the server."""
+    policy: AddressPolicy | None = None
+    """Where the worker may connect, when a user supplied the address."""
 
 
 class UploadStart(Message):

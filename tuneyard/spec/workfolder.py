@@ -37,6 +37,21 @@ class TrainerTask(Message):
     """In place of the checkpoint's, or of the one that the trainer would choose."""
     cpu: bool = False
     """Train on the CPU even where there is an accelerator."""
+    stall_seconds: float | None = None
+    """The least time without progress that counts as a stall. With it, each rank writes a `Pulse`."""
+
+
+class Pulse(Message):
+    """A rank's sign of life, which a thread of its own writes anew every few seconds."""
+
+    beat: int
+    step: int | None = None
+    """The step that it is taking. None while it loads, compiles, saves or evaluates."""
+    progress: int = 0
+    """Changes whenever that step gets further."""
+    slowest_step_seconds: float | None = None
+    """Of the recent steps. None during the attempt's first."""
+    stacks: str
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,17 @@ class WorkFolder:
     def rank_failure(self) -> Path:
         """Where a later rank leaves its `Ended`, for the first rank to report."""
         return self.root / "rank-failure.json"
+
+    @property
+    def pulses(self) -> Path:
+        return self.root / "pulses"
+
+    def pulse(self, rank: int) -> Path:
+        return self.pulses / f"{rank}.json"
+
+    def stuck_stacks(self, rank: int) -> Path:
+        """Where Python dumps a rank's stacks when one thread keeps all others, and so the pulse, from running."""
+        return self.pulses / f"{rank}.stuck"
 
     @property
     def checkpoints(self) -> Path:

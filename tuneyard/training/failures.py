@@ -3,6 +3,7 @@
 import errno
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tuneyard.spec.errors import TuneyardError, UnavailableError
 from tuneyard.spec.events import Failure, PassLayout
@@ -15,6 +16,7 @@ LOST_RANK_TEXTS = ("connection closed by peer", "connection reset by peer")
 DEVICE_ERRORS = {"AcceleratorError", "DistError"}
 # What this worker lacks, another may have.
 WORKER_LACKS = {"no_sandbox", "engine_missing"}
+_MACHINE_FAULTS = {"out_of_memory", "disk_full", "device_failed"}
 
 
 class RestartSmallerError(Exception):
@@ -22,7 +24,28 @@ class RestartSmallerError(Exception):
         self.layout = layout
 
 
+class UnusableCheckpointError(Exception):
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+
+@contextmanager
+def loading_checkpoint(step: int) -> Iterator[None]:
+    """A file can match its hash and still be of no use, if it was damaged before it was hashed."""
+    try:
+        yield
+    except Exception as error:
+        if _diagnose(error)[0] in _MACHINE_FAULTS:
+            raise
+        raise UnusableCheckpointError(step) from error
+
+
 def explain(error: BaseException) -> Failure:
+    if isinstance(error, UnusableCheckpointError):
+        cause = error.__cause__ or error
+        message = _printable(f"The checkpoint of step {error.step} could not be loaded ({summary_of(cause)}).")
+        unusable = {"code": "checkpoint_unusable", "message": message, "retry": True, "unusable_step": error.step}
+        return explain(error.__cause__ or ValueError()).model_copy(update=unusable)
     if isinstance(error, RestartSmallerError):
         message = "One of the job's devices ran out of memory. The next attempt takes smaller passes."
         return explain(error.__cause__ or MemoryError()).model_copy(
@@ -38,7 +61,7 @@ def _diagnose(error: BaseException) -> tuple[str, str, bool]:
     kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
     text = " ".join(str(cause) for cause in causes if not isinstance(cause, TuneyardError)).lower()
     numbers = {cause.errno for cause in causes if isinstance(cause, OSError)}
-    summary = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(". ")[:300]
+    summary = summary_of(error)
 
     if kinds & {"MemoryError", "OutOfMemoryError"} or any(sign in text for sign in MEMORY_TEXTS):
         return (
@@ -62,6 +85,10 @@ def _diagnose(error: BaseException) -> tuple[str, str, bool]:
         f"The trainer stopped on an unexpected error ({summary}). Report it with the traceback.",
         False,
     )
+
+
+def summary_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(". ")[:300]
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

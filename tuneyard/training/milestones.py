@@ -41,11 +41,11 @@ class Milestones:
         # The last step is saved too, so that a crash in evaluation or upload costs no training.
         return any_due or stop or (state.best is not None and state.best.step == step), stop
 
-    def saved(self, step: int) -> None:
+    def saved(self, step: int, seconds: float) -> None:
         best = self._session.state.best
         if best and best.step == step:
             hold_best(self._session, step)
-        self._session.events.emit(CheckpointSaved(step=step, best_step=best.step if best else None))
+        self._session.events.emit(CheckpointSaved(step=step, best_step=best.step if best else None, seconds=seconds))
         self._saved_at = time.monotonic()
 
     def _report(self, step: int, metrics: dict[str, float], *, now: bool) -> None:

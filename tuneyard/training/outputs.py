@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from transformers import TrainerState
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 
-from tuneyard.spec.errors import TuneyardError
 from tuneyard.training.engines.base import Engine
 from tuneyard.training.hardware import Hardware
 from tuneyard.training.run_state import RunState
-from tuneyard.training.weights import gather_weights, load_weights, save_adapter, save_model
+from tuneyard.training.weights import ON_TUNED_MODEL, gather_weights, load_weights, save_adapter, save_model
 
 if TYPE_CHECKING:
     from tuneyard.training.session import Session
@@ -64,10 +64,8 @@ def read_checkpoint(folder: Path, model: Any, engine: Engine) -> RunState:
     """Load the weights. The Trainer loads the rest, but would silently start afresh on a file that is missing."""
     for name in (engine.optimizer_file(folder).name, SCHEDULER_NAME, TRAINER_STATE_NAME, RUN_STATE_NAME):
         if not (folder / name).is_file():
-            raise TuneyardError(
-                f"Training cannot continue from {folder.name}, which lacks {name}. Submit the job again.",
-                code="checkpoint_incomplete",
-            )
+            raise FileNotFoundError(f"{folder.name} lacks {name}")
+    TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME))
     load_weights(model, folder)
     return RunState.model_validate_json((folder / RUN_STATE_NAME).read_bytes())
 
@@ -97,7 +95,7 @@ def _save_weights(session: "Session", folder: Path, base_name: str, model_dtype:
     weights = gather_weights(session.model, torch.float32 if is_adapter else model_dtype, keep=writes)
     if writes and is_adapter and session.task.base_weights:
         # On the original model it would load without complaint, and answer wrongly.
-        save_adapter(session.model, weights, folder, "a fully tuned model: export this adapter merged", None)
+        save_adapter(session.model, weights, folder, ON_TUNED_MODEL, None)
     elif writes and is_adapter:
         save_adapter(session.model, weights, folder, base_name, session.task.model_revision)
     elif writes:

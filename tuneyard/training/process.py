@@ -1,11 +1,15 @@
 """The trainer as a process: its rank, requests to stop, and its supervisor's death. Needs no torch."""
 
+import ctypes
 import os
 import signal
+import sys
 import threading
 from types import FrameType
 
 from tuneyard.spec.workfolder import WorkFolder
+
+_PR_SET_PDEATHSIG = 1
 
 
 def rank_index() -> int:
@@ -41,6 +45,9 @@ class StopSwitch:
 
 def die_with_supervisor() -> None:
     """Kill this process group when standard input ends, which it does however the supervisor died."""
+    if sys.platform == "linux":
+        # A frozen or stuck process would never run the thread below, and would keep its GPU.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     # The pipe moves to a descriptor that children do not inherit, so that none of them reads from it or waits on it.
     lifeline = os.dup(0)
     nothing = os.open(os.devnull, os.O_RDONLY)

@@ -1,10 +1,7 @@
 """A job from start to end: load, train, save the result, evaluate."""
 
 import gc
-import logging
-import warnings
-
-import transformers
+from dataclasses import replace
 
 from tuneyard.spec.events import EarlyStop, Plan
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
@@ -14,9 +11,10 @@ from tuneyard.training.evaluation import give_verdict
 from tuneyard.training.eventlog import EventLog
 from tuneyard.training.grpo import GrpoTrainer
 from tuneyard.training.hardware import Hardware
-from tuneyard.training.logprobs import LogProbs, Packing
 from tuneyard.training.outputs import write_result
 from tuneyard.training.process import StopRequestedError, StopSwitch
+from tuneyard.training.pulse import pulsing
+from tuneyard.training.quiet import quieten_libraries
 from tuneyard.training.session import Session
 from tuneyard.training.sft import SftTrainer
 from tuneyard.training.sizing import describe_layout
@@ -28,13 +26,13 @@ _TRAINERS = {"sft": SftTrainer, "grpo": GrpoTrainer, "dpo": DpoTrainer}
 
 def train(task: TrainerTask, folder: WorkFolder, events: EventLog, stop: StopSwitch) -> None:
     """Raises `StopRequestedError` on every rank if it stopped early, with all training saved."""
-    _quieten_libraries()
+    quieten_libraries()
     # Every full collection would otherwise walk the millions of objects that the imports made.
     gc.freeze()
     hardware = Hardware.detect(task.cpu, task.spec.training.precision)
-    with hardware.opened():
+    with pulsing(folder, task.stall_seconds) as pulser, hardware.opened():
         _stop_if_requested(stop, hardware)
-        session = Session.load(task, folder, events, stop, hardware)
+        session = replace(Session.load(task, folder, events, stop, hardware), pulser=pulser)
         _describe(session)
         _stop_if_requested(stop, hardware)
         with session.scorer, tracking(task, events):
@@ -84,27 +82,6 @@ def _describe(session: Session) -> None:
         f"Training {trained:,} of {total:,} parameters on {hardware.ranks} × {hardware.device.type.upper()} in "
         f"{'bf16' if hardware.mixed_precision else 'fp32'}, with {len(session.split.train):,} rows."
     )
-    events.info(f"{_describe_packing(session.log_probs)} {describe_layout(session.layout)}")
+    events.info(f"{session.log_probs.description} {describe_layout(session.layout)}")
     if not session.log_probs.chunked_head:
         events.info("This model's output head is unusual, so it runs whole. That is slower and takes more memory.")
-
-
-def _describe_packing(log_probs: LogProbs) -> str:
-    if log_probs.pad_tokens:
-        return f"Every row is padded to {log_probs.pad_tokens:,} tokens."
-    if log_probs.packing is Packing.ROW_EACH:
-        return "This model cannot keep packed sequences apart, so each has its own row. That is slower."
-    if not log_probs.shares_prefixes:
-        cause = "dropout" if log_probs.has_dropout else "this model's attention window, dropout or own attention code"
-        return f"Prefixes are not shared: that would not be exact with {cause}. That is slower."
-    kernel = ", with block-sparse attention" if log_probs.packing is Packing.TREE_BY_BLOCK else ""
-    return f"Shared prefixes are computed once{kernel}."
-
-
-def _quieten_libraries() -> None:
-    """What this process prints becomes the job's log. Their warnings are advice on settings that are ours."""
-    warnings.simplefilter("ignore", FutureWarning)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    for name in ("trl", "accelerate"):
-        logging.getLogger(name).setLevel(logging.ERROR)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from tuneyard.data.plan import Split, StepPlan
@@ -16,11 +16,13 @@ from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 from tuneyard.training.engines import engine_for
 from tuneyard.training.engines.base import Engine
 from tuneyard.training.eventlog import EventLog
+from tuneyard.training.failures import loading_checkpoint
 from tuneyard.training.hardware import Hardware
 from tuneyard.training.logprobs import LogProbs
 from tuneyard.training.model import load_model
 from tuneyard.training.outputs import read_checkpoint
 from tuneyard.training.process import StopSwitch
+from tuneyard.training.pulse import Pulser
 from tuneyard.training.reference import Reference
 from tuneyard.training.run_state import RunState
 from tuneyard.training.sampler import Sampler
@@ -52,6 +54,7 @@ class Session:
     vllm: VllmSampler | None
     """Samples GRPO's training replies in place of `sampler`, where it can be used."""
     scorer: Scorer
+    pulser: Pulser = field(default_factory=Pulser)
 
     @classmethod
     def load(
@@ -86,7 +89,10 @@ class Session:
 
         together = 2 if spec.dpo else 1
         longest = together * longest_row
-        state = read_checkpoint(folder.checkpoint(task.resume_step), model, engine) if task.resume_step else None
+        state = None
+        if task.resume_step:
+            with loading_checkpoint(task.resume_step):
+                state = read_checkpoint(folder.checkpoint(task.resume_step), model, engine)
         # Before the layout, which takes what memory is left.
         vllm = start_vllm(task, model, renderer, log_probs, engine, longest, split.train.longest_row, events)
         layout = task.layout or (state and state.layout)

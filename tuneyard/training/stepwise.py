@@ -20,7 +20,7 @@ from tuneyard.data.tokens import TokenRow
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.events import PassLayout
 from tuneyard.training.batches import batches
-from tuneyard.training.failures import RestartSmallerError
+from tuneyard.training.failures import RestartSmallerError, loading_checkpoint
 from tuneyard.training.milestones import Milestones
 from tuneyard.training.outputs import write_checkpoint
 from tuneyard.training.session import Session
@@ -122,8 +122,9 @@ class Stepwise(Trainer):
         self.model_wrapped = engine.start(self.model, optimizer)
         schedule = self.create_scheduler(max_steps, optimizer)
         if resume_from_checkpoint:
-            engine.load_optimizer(Path(resume_from_checkpoint))
-            schedule.load_state_dict(torch.load(Path(resume_from_checkpoint, SCHEDULER_NAME), weights_only=True))
+            with loading_checkpoint(self.session.task.resume_step or 0):
+                engine.load_optimizer(Path(resume_from_checkpoint))
+                schedule.load_state_dict(torch.load(Path(resume_from_checkpoint, SCHEDULER_NAME), weights_only=True))
         # The Trainer only calls its `step`.
         self.optimizer = engine  # type: ignore[assignment]
         if engine.hardware.ranks > 1:
@@ -132,6 +133,7 @@ class Stepwise(Trainer):
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         session, step = self.session, inputs["step"]
+        session.pulser.begin_step(step)
         self._waited = inputs["waited"]
         self._step_started = time.perf_counter() - self._waited
         # A few models have dropout that cannot be switched off. This makes it repeat after a resume.
@@ -170,6 +172,7 @@ class Stepwise(Trainer):
                 part: Any = self.compute_loss(model, inputs)
                 engine.backward(part)
             loss += part.detach()
+            self.session.pulser.advance()
         return loss
 
     def _layout_after(self, error: torch.OutOfMemoryError) -> PassLayout:
@@ -220,14 +223,19 @@ class Stepwise(Trainer):
             "saved_share": 1 - self._tokens_read / self._work.tokens,
             "data_wait_share": self._waited / seconds,
         }
+        self.session.pulser.end_step()
         save, stop = self._milestones.after_step(self.session, step, metrics)
         self.control.should_save, self.control.should_training_stop = save, stop
+        if not save:
+            # The wait for a batch is part of its step.
+            self.session.pulser.begin_step(step + 1)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.control.should_training_stop:
             self.session.events.phase("saving")
+        began = time.perf_counter()
         write_checkpoint(self.session, self)
-        self._milestones.saved(self.state.global_step)
+        self._milestones.saved(self.state.global_step, time.perf_counter() - began)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """The session has loaded the weights already."""

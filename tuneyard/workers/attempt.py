@@ -2,35 +2,31 @@
 
 import contextlib
 import shutil
+from functools import partial
 from pathlib import Path
 
+from tuneyard.client.retry import patiently
 from tuneyard.client.worker import AttemptClient
 from tuneyard.spec.base import Message
 from tuneyard.spec.errors import UnavailableError
-from tuneyard.spec.events import CheckpointSaved, Ended, Log, Phase, Plan
+from tuneyard.spec.events import CheckpointSaved, Ended, Failure, Log, Phase, Plan
 from tuneyard.spec.export import ExportTask
+from tuneyard.spec.interactive import HostTask
 from tuneyard.spec.worker import Finish, Grant, ResumePoint, SignedDownload
 from tuneyard.spec.workfolder import TrainerTask
-from tuneyard.workers.machine import sampling
+from tuneyard.workers import disk
+from tuneyard.workers.hosting.relay import Relay
+from tuneyard.workers.kept_checkpoints import KeptCheckpoints
 from tuneyard.workers.model_cache import ModelCache
 from tuneyard.workers.reporter import Reporter
-from tuneyard.workers.retry import patiently
 from tuneyard.workers.shipper import Shipper
-from tuneyard.workers.trainer_process import TrainerProcess
+from tuneyard.workers.stalls import watching_for_stalls
+from tuneyard.workers.trainer import Trainer
 from tuneyard.workers.transfers import DOWNLOAD_PATIENCE_SECONDS, DamagedFileError, Transfers
 
 
-class Placement(Message):
-    """The first line of a supervisor's standard input."""
-
-    work_folder: Path
-    device_environment: dict[str, str]
-    ranks: int
-    """0 for an attempt that holds no device."""
-
-
 class Launch(Message):
-    """The second line, which a spare supervisor may wait long for."""
+    """The second line of a supervisor's standard input, which a spare one may wait long for."""
 
     server_url: str
     grant: Grant
@@ -41,23 +37,30 @@ class Launch(Message):
 
 
 class AttemptRun:
-    def __init__(self, launch: Launch, trainer: TrainerProcess, server: AttemptClient, reporter: Reporter) -> None:
+    def __init__(self, launch: Launch, trainer: Trainer, server: AttemptClient, reporter: Reporter) -> None:
         self._trainer = trainer
         self.has_progress = False
         """Whether stopping at once could lose training."""
         self._launch = launch
         self._grant = launch.grant
         self._folder = trainer.folder
+        self._server = server
         self._reporter = reporter
         self._transfers = Transfers(server, reporter.warn)
-        self._shipper = Shipper(self._folder, server, self._transfers, reporter)
+        self._kept = KeptCheckpoints(launch.home)
+        self._keep = partial(self._kept.keep, self._grant.work_id)
+        self._shipper = Shipper(self._folder, server, self._transfers, reporter, self._keep)
+        self._fetched_steps: list[int] = []
+        self._stall: Failure | None = None
 
     def run(self) -> Finish:
         model_path = self._find_model()
         if (task := self._grant.task) is None:
             return Finish(outcome="succeeded")
-        charted = sampling(self._reporter.emit, self._trainer.device_environment)
-        with charted if isinstance(task, TrainerTask) else contextlib.nullcontext():
+        self._require_room(model_path)
+        if isinstance(task, HostTask):
+            return self._host(task, model_path)
+        with self._trainer.charting(self._reporter.emit) if isinstance(task, TrainerTask) else contextlib.nullcontext():
             self._write_task(task, model_path)
             ended = self._run_program()
         self._reporter.devices_released = True
@@ -66,7 +69,18 @@ class AttemptRun:
         self._shipper.drain()
         if ended.outcome == "succeeded":
             self._shipper.ship(self._folder.result, "result", ended.step)
-        return Finish(outcome=ended.outcome, failure=ended.failure)
+        return Finish(outcome=ended.outcome, failure=ended.failure, reason=self._trainer.stop_reason)
+
+    def _host(self, task: HostTask, model_path: Path) -> Finish:
+        def note_ready() -> None:
+            self.has_progress = True
+
+        with Relay(self._trainer, self._server, self._transfers, note_ready) as relay:
+            task.socket = relay.address
+            self._write_task(task, model_path)
+            ended = self._run_program()
+            self._reporter.devices_released = True
+        return relay.finish(ended)
 
     def _find_model(self) -> Path:
         grant = self._grant
@@ -83,7 +97,12 @@ class AttemptRun:
         self._reporter.emit(Phase(phase="downloading_model"))
         return patiently(lambda: cache.download(*access), DOWNLOAD_PATIENCE_SECONDS, self._reporter.warn)
 
-    def _write_task(self, task: TrainerTask | ExportTask, model_path: Path) -> None:
+    def _require_room(self, model_path: Path) -> None:
+        needed = disk.needed_bytes(self._grant, model_path)
+        self._kept.make_room(needed)
+        disk.require_room(self._folder.root, needed, "This attempt", "its home folder")
+
+    def _write_task(self, task: TrainerTask | ExportTask | HostTask, model_path: Path) -> None:
         self._reporter.emit(Phase(phase="downloading_data"))
         self._folder.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
@@ -94,6 +113,8 @@ class AttemptRun:
         task.model_path = model_path
         if isinstance(task, TrainerTask) and (point := self._download_newest_checkpoint()):
             task.resume_step, task.best_step = point.step, self._download_best(point)
+            # This attempt may die before it has committed one of its own.
+            self._keep(point.step, self._folder.checkpoint(point.step), point.best_step)
         self._folder.task.write_text(task.model_dump_json(indent=2))
 
     def _download_newest_checkpoint(self) -> ResumePoint | None:
@@ -107,11 +128,14 @@ class AttemptRun:
     def _download(self, step: int, files: list[SignedDownload]) -> bool:
         target = self._folder.checkpoint(step)
         try:
-            self._transfers.download(files, target)
+            downloaded = self._transfers.download(files, target, partial(self._kept.take, self._grant.work_id, step))
         except DamagedFileError as error:
             self._reporter.warn(f"The checkpoint of step {step} is damaged, and is passed over. {error}")
             shutil.rmtree(target, ignore_errors=True)
             return False
+        source = "from storage" if downloaded else "from this worker's own disk"
+        self._reporter.emit(Log(message=f"Took the checkpoint of step {step} {source}."))
+        self._fetched_steps.append(step)
         return True
 
     def _run_program(self) -> Ended:
@@ -121,16 +145,47 @@ class AttemptRun:
         )
         if self._grant.kind == "export":
             self._trainer.die_first_when_memory_runs_out()
+        task = self._grant.task
+        if isinstance(task, TrainerTask) and task.stall_seconds:
+            with watching_for_stalls(self._trainer, task.stall_seconds, self._end_stall):
+                ended = self._follow_events()
+        else:
+            ended = self._follow_events()
+        return ended or Ended(outcome="failed", failure=self._stall or self._death())
+
+    def _follow_events(self) -> Ended | None:
         ended = None
         for event in self._trainer.events():
             match event.body:
                 case Ended():
                     ended, self.has_progress = event.body, True
                 case CheckpointSaved():
-                    self._shipper.offer(event.body)
+                    self._note_saved(event.body)
                 case Phase(phase="loading"):
                     pass  # Reported above, since a trainer that is still importing cannot.
                 case body:
                     self.has_progress |= isinstance(body, Plan)
                     self._reporter.emit(body, event.time)
-        return ended or Ended(outcome="failed", failure=self._trainer.death())
+        return ended
+
+    def _note_saved(self, saved: CheckpointSaved) -> None:
+        size = sum(path.stat().st_size for path in self._folder.checkpoint(saved.step).rglob("*"))
+        self._shipper.offer(saved)
+        # The trainer has read by now what it started from.
+        while self._fetched_steps:
+            shutil.rmtree(self._folder.checkpoint(self._fetched_steps.pop()), ignore_errors=True)
+        # For the next two, which a slow store would leave on the disk beside this one.
+        self._kept.make_room(2 * size)
+
+    def _end_stall(self, stall: Failure) -> None:
+        self._stall = stall
+        self._reporter.warn(stall.message)
+        for line in filter(None, (stall.traceback or "").splitlines()):
+            self._reporter.emit(Log(level="output", message=line))
+        self._trainer.kill()
+
+    def _death(self) -> Failure:
+        """On a full disk, the trainer cannot even write why it failed."""
+        death = self._trainer.death()
+        is_full = disk.is_full(self._folder.root)
+        return disk.DISK_FULL.model_copy(update={"traceback": death.traceback}) if is_full else death

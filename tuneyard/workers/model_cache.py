@@ -3,12 +3,14 @@
 import hashlib
 import os
 from pathlib import Path
+from typing import Any
 
 from tuneyard.spec.base import Message
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.hub import check_access, explained_hub_errors, hub_credential
 from tuneyard.spec.model import DESCRIPTION_PATTERNS, WEIGHT_PATTERNS, weight_files
 from tuneyard.spec.worker import ModelRef
+from tuneyard.workers.disk import require_room
 
 
 class _Note(Message):
@@ -35,18 +37,22 @@ class ModelCache:
         return path
 
     def download(self, model: ModelRef, restricted: bool, token: str | None) -> Path:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import constants, snapshot_download
 
         if restricted:
             check_access(model.name, model.revision, token)
+        wanted: dict[str, Any] = {
+            "revision": model.revision,
+            "token": hub_credential(token),
+            "allow_patterns": DESCRIPTION_PATTERNS + WEIGHT_PATTERNS,
+            "ignore_patterns": ["*/*"],
+        }
         with explained_hub_errors(model.name, token):
-            path = snapshot_download(
-                model.name,
-                revision=model.revision,
-                token=hub_credential(token),
-                allow_patterns=DESCRIPTION_PATTERNS + WEIGHT_PATTERNS,
-                ignore_patterns=["*/*"],
-            )
+            files = snapshot_download(model.name, dry_run=True, **wanted)
+        missing = sum(file.file_size for file in files if file.will_download)
+        require_room(Path(constants.HF_HUB_CACHE), missing, f"The model {model.name}", "its Hugging Face cache")
+        with explained_hub_errors(model.name, token):
+            path = snapshot_download(model.name, dry_run=False, **wanted)
         if not weight_files(Path(path)):
             raise UserError(f"{model.name} lacks some of its safetensors weights. Choose another model.")
         self._notes.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from itertools import accumulate, islice
 
 from tuneyard.client.connection import RefusedError
@@ -19,6 +20,7 @@ _BATCH_EVENTS = 400
 # The server takes 8 MiB, and a report that it refuses is lost with every step in it.
 _BATCH_BYTES = 4 * 2**20
 _LONGEST_LINE = 4000
+_LONGEST_REASON = 1000
 # Past this backlog, libraries' output is dropped and counted.
 _MOST_WAITING = 50_000
 # Rollouts and machine samples only illustrate, so they go sooner. No other event is ever dropped.
@@ -26,13 +28,20 @@ _MOST_WAITING_FOR_SAMPLES = 5000
 
 
 class Reporter:
-    def __init__(self, server: AttemptClient, heartbeat_seconds: float, secrets: list[str]) -> None:
+    def __init__(
+        self,
+        server: AttemptClient,
+        heartbeat_seconds: float,
+        secrets: list[str],
+        waiting_reason: Callable[[], str | None] = lambda: None,
+    ) -> None:
         self.order: Order | None = None
         self.stale = threading.Event()
         self.devices_released = False
         self._server = server
         self._heartbeat_seconds = heartbeat_seconds
         self._secrets = secrets
+        self._waiting_reason = waiting_reason
         self._changed = threading.Condition()
         self._waiting: deque[Event] = deque()
         self._count = 0
@@ -89,7 +98,9 @@ class Reporter:
 
     def _send(self, batch: list[Event]) -> bool:
         try:
-            self.order = self._server.report(Report(events=batch, devices_released=self.devices_released)).order
+            reason = self.redact(self._waiting_reason() or "")[:_LONGEST_REASON] or None
+            report = Report(events=batch, waiting_reason=reason, devices_released=self.devices_released)
+            self.order = self._server.report(report).order
         except (StaleAttemptError, RefusedError):
             self.stale.set()
         except UnavailableError as error:

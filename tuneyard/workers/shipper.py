@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -18,11 +19,21 @@ _MOST_UNSENT = 2
 
 
 class Shipper:
-    def __init__(self, folder: WorkFolder, server: AttemptClient, transfers: Transfers, reporter: Reporter) -> None:
+    def __init__(
+        self,
+        folder: WorkFolder,
+        server: AttemptClient,
+        transfers: Transfers,
+        reporter: Reporter,
+        keep: Callable[[int, Path, int | None], None],
+    ) -> None:
+        """`keep` gets the step, folder and best step of each newest commit, before that folder is deleted."""
         self._folder = folder
         self._server = server
         self._transfers = transfers
         self._reporter = reporter
+        self._keep = keep
+        self._newest_stored = 0
         self._changed = threading.Condition()
         self._waiting: dict[int, CheckpointSaved] = {}
         self._best_step: int | None = None
@@ -81,6 +92,9 @@ class Shipper:
             self._unsent[saved.step] = saved
             needless = sorted(step for step in self._unsent if step != self._best_step)[:-_MOST_UNSENT]
         else:
+            if saved.step > self._newest_stored:
+                self._newest_stored = saved.step
+                self._keep(saved.step, self._folder.checkpoint(saved.step), saved.best_step)
             needless = [saved.step, *(step for step in self._unsent if step < saved.step and step != self._best_step)]
         for step in needless:
             self._unsent.pop(step, None)

@@ -17,13 +17,15 @@ from concurrent.futures import Future, wait
 from typing import NoReturn
 
 from tuneyard.client.worker import AttemptClient
-from tuneyard.spec.errors import TuneyardError, UnavailableError
+from tuneyard.spec.errors import ConflictError, TuneyardError, UnavailableError
 from tuneyard.spec.events import Failure
+from tuneyard.spec.logs import configure_logging
 from tuneyard.spec.worker import Finish
-from tuneyard.spec.workfolder import WorkFolder
-from tuneyard.workers.attempt import AttemptRun, Launch, Placement
+from tuneyard.workers.attempt import AttemptRun, Launch
+from tuneyard.workers.disk import DISK_FULL
+from tuneyard.workers.placement import Placement
 from tuneyard.workers.reporter import Reporter
-from tuneyard.workers.trainer_process import TrainerProcess
+from tuneyard.workers.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +34,12 @@ _LAST_WORD_SECONDS = 5
 
 
 class Supervisor:
-    def __init__(self, launch: Launch, trainer: TrainerProcess) -> None:
+    def __init__(self, launch: Launch, trainer: Trainer) -> None:
         self._trainer = trainer
         grant = launch.grant
         secrets = [secret for secret in (grant.token, grant.hub_token, *grant.secrets.values()) if secret]
         self._server = AttemptClient(launch.server_url, grant.token)
-        self._reporter = Reporter(self._server, grant.heartbeat_seconds, secrets)
+        self._reporter = Reporter(self._server, grant.heartbeat_seconds, secrets, lambda: trainer.waiting_reason)
         self._run = AttemptRun(launch, trainer, self._server, self._reporter)
         self._stop_seconds = launch.stop_seconds
         self._deadline = float("inf")
@@ -53,6 +55,8 @@ class Supervisor:
             if self._should_stop():
                 self._trainer.request_stop()
         finish = outcome.result() if outcome.done() else Finish(outcome="stopped")
+        if finish.outcome == "stopped" and self._deadline < float("inf"):
+            finish.reason = finish.reason or "worker_stopped"
         self._trainer.kill()
         self._reporter.devices_released = True
         self._send(finish)
@@ -93,20 +97,18 @@ class Supervisor:
 def _explain(error: Exception) -> Failure:
     trace = "".join(traceback.format_exception(error))
     if isinstance(error, TuneyardError):
-        return Failure(
-            code=error.code, message=error.message, traceback=trace, retry=isinstance(error, UnavailableError)
-        )
+        # A conflict here is a store that has lost part of an upload, which is no mistake of the user's.
+        retry = isinstance(error, UnavailableError | ConflictError)
+        return Failure(code=error.code, message=error.message, traceback=trace, retry=retry)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        message = "The worker's disk is full. Ask the operator to free space in its home folder."
-        return Failure(code="disk_full", message=message, traceback=trace, retry=True)
+        return DISK_FULL.model_copy(update={"traceback": trace})
     message = f"The supervisor failed with {type(error).__name__}: {error}. Show the traceback to the operator."
     return Failure(code="internal", message=message, traceback=trace, retry=True)
 
 
 def main() -> NoReturn:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    placement = Placement.model_validate_json(sys.stdin.buffer.readline())
-    trainer = TrainerProcess(WorkFolder(placement.work_folder), placement.ranks, placement.device_environment)
+    configure_logging()
+    trainer = Placement.model_validate_json(sys.stdin.buffer.readline()).trainer()
     if not (launch := sys.stdin.buffer.readline()):
         # A spare that was not needed.
         trainer.kill()

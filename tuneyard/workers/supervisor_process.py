@@ -6,7 +6,10 @@ import secrets
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+import psutil
 
 from tuneyard.spec.base import Message
 from tuneyard.workers.environment import make_temporary_folder, without_credentials
@@ -15,6 +18,9 @@ from tuneyard.workers.slurm.batch import Batch
 
 _QUIET_HUB = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _LINK_SUFFIX = ".temporary"
+_EXIT_SECONDS = 5
+# A process gives its GPU back only as it exits, and one that held much memory takes a while.
+_DYING_SECONDS = 30
 
 
 def clear_leftovers(parent_folder: Path) -> None:
@@ -34,6 +40,13 @@ def _remove_temporary_folder(link: Path) -> None:
     with contextlib.suppress(OSError):
         shutil.rmtree(link.readlink(), ignore_errors=True)
         link.unlink()
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 class SupervisorProcess:
@@ -83,11 +96,25 @@ class SupervisorProcess:
             self._process.stdin.close()
 
     def kill(self) -> None:
+        """With every process under it, since a frozen one would not notice that it is alone."""
+        if not self.alive:
+            return
+        family = psutil.Process(self._process.pid).children(recursive=True)
         self._process.kill()
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._process.wait()
+        deadline = time.monotonic() + _DYING_SECONDS
+        while any(map(_is_running, family)) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def clear_away(self) -> None:
-        """For one that has exited, or a spare, which exits at once."""
+        """For one that has exited, or a spare, which exits at once unless it is frozen."""
         self.hand_back()
-        self._process.wait()
+        try:
+            self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.kill()
         shutil.rmtree(self.work_folder, ignore_errors=True)
         _remove_temporary_folder(self._temporary_link)

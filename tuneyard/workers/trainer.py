@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from tuneyard.spec.events import Event, Failure, Machine
-from tuneyard.spec.worker import SecretVariable
+from tuneyard.spec.worker import SecretVariable, StopReason
 from tuneyard.spec.workfolder import WorkFolder
 
 
@@ -16,6 +16,8 @@ class Trainer(ABC):
     folder: WorkFolder
     waiting_reason: str | None = None
     """While a cluster keeps the trainer from running. Its silence is then no stall."""
+    stop_reason: StopReason | None = None
+    """For a stop that the launcher itself has asked for."""
 
     @abstractmethod
     def start(self, secrets: Mapping[SecretVariable, str], on_output: Callable[[str], None]) -> None: ...

@@ -105,8 +105,8 @@ class TrainerProcess(Trainer):
         self._reader.join(timeout=2)
 
     def request_stop(self) -> None:
-        # Before the work folder is made, there is no training to save.
-        with contextlib.suppress(FileNotFoundError):
+        # Before the work folder is made there is no training to save, and on a full disk no room to.
+        with contextlib.suppress(OSError):
             self.folder.stop_request.touch()
 
     def kill(self) -> None:

@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import httpx
 
 from tuneyard.client.connection import http_client
+from tuneyard.client.retry import patiently
 from tuneyard.client.worker import AttemptClient
 from tuneyard.spec.errors import TuneyardError, UnavailableError, UploadGoneError
+from tuneyard.spec.guarded_http import guarded_client
 from tuneyard.spec.manifest import StoredFile, content_md5, file_sha256
-from tuneyard.spec.worker import PartRequest, SignedDownload, UploadEnd, UploadStart, UploadStarted
-from tuneyard.workers.retry import patiently
+from tuneyard.spec.worker import PartRequest, SignedDownload, SignedUrl, UploadEnd, UploadStart, UploadStarted
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -44,6 +45,23 @@ def _in_parallel(call: Callable[[Item], Result], items: Iterable[Item], width: i
         pool.shutdown(cancel_futures=True)
 
 
+class _Answer(NamedTuple):
+    status_code: int
+    headers: httpx.Headers
+    content: bytes
+
+
+def _ask(store: httpx.Client, method: str, url: str, most_bytes: int, **options: Any) -> _Answer:
+    """A team's own store may send a body without end."""
+    with store.stream(method, url, **options) as response:
+        body = bytearray()
+        for chunk in response.iter_raw():
+            body += chunk
+            if len(body) > most_bytes:
+                break
+        return _Answer(response.status_code, response.headers, bytes(body[:most_bytes]))
+
+
 class Transfers:
     def __init__(self, server: AttemptClient, warn: Callable[[str], None]) -> None:
         self._server = server
@@ -64,7 +82,9 @@ class Transfers:
                     self._warn(f"The store has forgotten the upload of {name}. Starting it again.")
             raise UnavailableError(f"The store keeps losing the upload of {name}. Check its bucket and its disk.")
 
-        return _in_parallel(upload, sorted(path for path in folder.rglob("*") if path.is_file()), PARALLEL_FILES)
+        # A link could name any file of the machine.
+        paths = sorted(path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+        return _in_parallel(upload, paths, PARALLEL_FILES)
 
     def _upload(self, path: Path, start: UploadStart) -> None:
         started = self.persist(lambda: self._server.start_upload(start))
@@ -81,52 +101,68 @@ class Transfers:
         part = PartRequest(path=start.path, upload_id=started.upload_id, number=number, md5=md5)
 
         def send() -> str:
-            url = self._server.sign_part(part)
-            return self._ask_store("PUT", url, content=data, headers={"Content-MD5": md5}).headers["ETag"]
+            signed = self._server.sign_part(part)
+            return self._ask_store("PUT", signed, 0, content=data, headers={"Content-MD5": md5}).headers["ETag"]
 
         return self.persist(send)
 
     def persist(self, call: Callable[[], Result]) -> Result:
         return patiently(call, UPLOAD_PATIENCE_SECONDS, self._warn)
 
-    def download(self, files: list[SignedDownload], folder: Path) -> None:
-        _in_parallel(lambda file: self._download(file, folder / file.name), files, PARALLEL_FILES)
+    def download(
+        self, files: list[SignedDownload], folder: Path, find_locally: Callable[[StoredFile, Path], bool] | None = None
+    ) -> int:
+        """Returns how many had to be downloaded. `find_locally` may put a file in its place, and says if it did."""
+
+        def get(file: SignedDownload) -> bool:
+            if find_locally and find_locally(file, folder / file.name):
+                return False
+            self._download(file, folder / file.name)
+            return True
+
+        return sum(_in_parallel(get, files, PARALLEL_FILES))
 
     def _download(self, file: SignedDownload, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(b"")
+        # Not emptied, since it may be a link to a kept checkpoint's file.
+        target.unlink(missing_ok=True)
+        target.touch()
 
         def fetch(offset: int) -> None:
             length = min(DOWNLOAD_PART_BYTES, file.size - offset)
-            headers = {"Range": f"bytes={offset}-{offset + length - 1}"}
+            headers = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
             data = patiently(
-                lambda: self._ask_store("GET", self._server.sign_download(file.ticket), headers=headers).content,
+                lambda: (
+                    self._ask_store("GET", self._server.sign_download(file.ticket), length, headers=headers).content
+                ),
                 DOWNLOAD_PATIENCE_SECONDS,
                 self._warn,
             )
             with target.open("r+b") as output:
                 output.seek(offset)
-                output.write(data[:length])
+                output.write(data)
 
         _in_parallel(fetch, range(0, file.size, DOWNLOAD_PART_BYTES), PARALLEL_PARTS)
         if file_sha256(target) != file.sha256:
             raise DamagedFileError(f"{file.name} in the storage does not match its SHA-256.")
 
-    def _ask_store(self, method: str, url: str, **options: Any) -> httpx.Response:
+    def _ask_store(self, method: str, signed: SignedUrl, most_bytes: int, **options: Any) -> _Answer:
         """Messages name only the host, since a signed URL is a credential."""
-        host = httpx.URL(url).netloc.decode()
+        host = httpx.URL(signed.url).netloc.decode()
+        store = guarded_client(signed.policy) if signed.policy else self._store
+        ask = partial(_ask, store, method, signed.url, most_bytes, **options)
         try:
-            response = self._store.request(method, url, **options)
+            response = ask()
             # A store or a proxy that is just starting can answer 404 for a file that it has.
             for pause in _DOUBT_SECONDS:
                 if response.status_code == 404:
                     time.sleep(pause)
-                    response = self._store.request(method, url, **options)
+                    response = ask()
         except httpx.RequestError as error:
             fix = "Check that workers can reach the storage's worker endpoint."
             raise UnavailableError(f"The store at {host} did not answer ({type(error).__name__}). {fix}") from None
         if response.status_code in (404, 416):
             raise DamagedFileError(f"The store at {host} no longer has the whole file.")
-        if not response.is_success or (method == "PUT" and "ETag" not in response.headers):
+        if not httpx.codes.is_success(response.status_code) or (method == "PUT" and "ETag" not in response.headers):
             raise UnavailableError(f"The store at {host} answered HTTP {response.status_code}.")
         return response

@@ -17,6 +17,7 @@ from tuneyard.spec.worker import Grant, Registration, WorkerReply, WorkerState
 from tuneyard.workers.attempt import Launch
 from tuneyard.workers.celery import start_consuming
 from tuneyard.workers.devices import CpuSlots, Devices, beside_training
+from tuneyard.workers.kept_checkpoints import KeptCheckpoints
 from tuneyard.workers.model_cache import ModelCache
 from tuneyard.workers.model_folders import ModelFolders
 from tuneyard.workers.slurm.batch import Batch
@@ -52,6 +53,7 @@ class Worker:
         self._server = WorkerClient(config.server_url, config.token)
         self._folders = ModelFolders(config.models)
         self._cache = ModelCache(self._workspace)
+        self._kept = KeptCheckpoints(self._workspace)
         self._instance = secrets.token_hex(8)
         self._worker_id = ""
         self._heartbeat_seconds = 1.0
@@ -136,6 +138,7 @@ class Worker:
             ram_gib=ram.total / 2**30,
             free_ram_gib=ram.available / 2**30,
             running=list(self._running),
+            kept=self._kept.job_ids(),
             stopping=self.stop_requests > 0,
         )
 
@@ -143,15 +146,23 @@ class Worker:
         try:
             with self._lock:
                 reply = self._server.heartbeat(self._worker_id, state := self._state())
+                self._kill_stale(reply)
                 self._started &= {*reply.assignments, *self._running}
             self._heartbeat_seconds, self._complaint = reply.heartbeat_seconds, ""
             mark_alive()
+            self._kept.sweep(reply.forget)
             self._describe_models(reply)
         except UnavailableError as error:
             return self._complain(f"{error.message} Running jobs go on.")
         for attempt_id in reply.assignments:
             self.accept(attempt_id)
         return self._keep_spare(state)
+
+    def _kill_stale(self, reply: WorkerReply) -> None:
+        """A supervisor stops by itself when it hears that its attempt has ended, but a frozen one hears nothing."""
+        for attempt_id in self._running.keys() & set(reply.stale):
+            self._running[attempt_id].kill()
+        self._reap()
 
     def _describe_models(self, reply: WorkerReply) -> None:
         with self._lock:
@@ -198,6 +209,9 @@ class Worker:
                     self._spare = self._new_supervisor(wanted)
 
     def _start(self, grant: Grant) -> None:
+        if any(set(grant.devices) & set(running.devices) for running in self._running.values()):
+            # That attempt is only uploading, or else it lost its lease and its trainer is still on the devices.
+            self._kill_stale(self._server.heartbeat(self._worker_id, self._state()))
         if self._spare and self._spare.alive and self._spare.devices == grant.devices:
             supervisor, self._spare = self._spare, None
         else:

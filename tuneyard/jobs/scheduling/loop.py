@@ -3,22 +3,25 @@
 import logging
 import time
 
-from django.conf import settings
 from django.db import connections
 from django.utils import timezone
 
-from tuneyard.jobs import attempts, claims
+from tuneyard.jobs import attempts, claims, leases
+from tuneyard.jobs.interactive import upkeep
 from tuneyard.jobs.scheduling.passes import schedule
+from tuneyard.platform.celery import send_to_server
+from tuneyard.spec import tasks
 from tuneyard.spec.liveness import mark_alive
 
 logger = logging.getLogger(__name__)
 
 PASS_SECONDS = 0.2
 SWEEP_SECONDS = 2
+STORAGE_SWEEP_SECONDS = 60
 
 
 def run_forever() -> None:
-    healthy_since, swept_at = time.monotonic(), 0.0
+    swept_at, storage_swept_at = 0.0, time.monotonic()
     while True:
         try:
             schedule(timezone.now())
@@ -26,12 +29,13 @@ def run_forever() -> None:
                 swept_at = time.monotonic()
                 claims.resend_overdue(timezone.now())
                 mark_alive()
-                # Workers could not renew while we or the database were away, so they get a full lease to do it.
-                if swept_at - healthy_since > settings.LEASE_SECONDS:
-                    attempts.expire_leases(timezone.now())
+                attempts.expire_leases(leases.reading())
+                upkeep.reconcile(timezone.now())
+            if time.monotonic() - storage_swept_at > STORAGE_SWEEP_SECONDS:
+                storage_swept_at = time.monotonic()
+                send_to_server(tasks.SWEEP, "")
         except Exception:
             logger.exception("A scheduling pass failed")
             connections.close_all()
             time.sleep(SWEEP_SECONDS)
-            healthy_since = time.monotonic()
         time.sleep(PASS_SECONDS)

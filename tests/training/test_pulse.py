@@ -1,0 +1,68 @@
+import threading
+
+from tests.training.jobs import CHATS, Job
+from tuneyard.spec.events import CheckpointSaved, Plan, Scored
+from tuneyard.training import recipe
+from tuneyard.training.eventlog import EventLog
+from tuneyard.training.pulse import Pulser
+from tuneyard.training.sft import SftTrainer
+
+
+def taken_from_aside(pulser):
+    worker, taken = threading.current_thread(), []
+    thread = threading.Thread(target=lambda: taken.append(pulser.take(0, worker)))
+    thread.start()
+    thread.join()
+    return taken[0]
+
+
+def test_a_real_job_is_in_a_step_only_while_it_takes_one(tmp_path, tiny_model, monkeypatch):
+    training, evaluation = {"max_steps": 3, "save_steps": 2}, {"steps": 1, "sample_tokens": 2}
+    job = Job.create(tmp_path, tiny_model, CHATS, evaluation_rows=CHATS, training=training, evaluation=evaluation)
+    job.change(stall_seconds=600)
+    pulsers, in_passes, elsewhere = [], [], {}
+    describe, emit, compute_loss = recipe._describe, EventLog.emit, SftTrainer.compute_loss
+
+    def note_pulser(session):
+        pulsers.append(session.pulser)
+        describe(session)
+
+    def note_event(self, body):
+        if isinstance(body, Plan | Scored | CheckpointSaved):
+            elsewhere.setdefault(type(body), set()).add(taken_from_aside(*pulsers).step)
+        emit(self, body)
+
+    def note_pass(*arguments, **options):
+        in_passes.append(taken_from_aside(*pulsers))
+        return compute_loss(*arguments, **options)
+
+    monkeypatch.setattr(recipe, "_describe", note_pulser)
+    monkeypatch.setattr(EventLog, "emit", note_event)
+    monkeypatch.setattr(SftTrainer, "compute_loss", note_pass)
+
+    assert job.run().outcome == "succeeded"
+    assert elsewhere == {Plan: {None}, Scored: {None}, CheckpointSaved: {None}}
+    assert {pulse.step: bool(pulse.slowest_step_seconds) for pulse in in_passes} == {1: False, 2: True, 3: True}
+    assert len({pulse.progress for pulse in in_passes}) == len(in_passes)
+    assert "in training_step" in in_passes[0].stacks
+    assert not job.folder.pulse(0).exists()
+
+
+def test_a_step_that_compiles_is_not_timed():
+    import torch
+
+    pulser, seen = Pulser(), []
+    pulser.begin_step(5)
+
+    def backend(graph, inputs):
+        seen.append(taken_from_aside(pulser).step)
+
+        def run(*inputs):
+            seen.append(taken_from_aside(pulser).step)
+            return graph(*inputs)
+
+        return run
+
+    torch.compile(lambda tensor: tensor + 1, backend=backend)(torch.ones(1))
+
+    assert seen == [None, 5]

@@ -1,0 +1,53 @@
+"""A job's attempts, and why each ended."""
+
+from datetime import datetime
+from typing import Literal, Self
+
+from django.http import HttpResponse
+from drf_spectacular.utils import extend_schema
+from rest_framework.request import Request
+
+from tuneyard.api.native import schemas
+from tuneyard.api.native.jobs import JobView
+from tuneyard.api.native.openapi import PAGING
+from tuneyard.jobs import end_reasons, models
+from tuneyard.spec.worker import AttemptKind
+
+
+class Attempt(schemas.FromRow):
+    id: str
+    kind: AttemptKind
+    """`fetch` downloads the model, and holds no device."""
+    worker: str
+    """Its name."""
+    devices: list[int]
+    outcome: Literal["succeeded", "stopped", "failed", "lost"] | None
+    """Null while it is live."""
+    end_reason: end_reasons.EndReason | None
+    explanation: str | None
+    """Why it ended, in words."""
+    error: schemas.WorkError | None
+    created_at: datetime
+    started_at: datetime | None
+    """When it got its devices."""
+    devices_released_at: datetime | None
+    """It may go on uploading after this."""
+    ended_at: datetime | None
+
+    @classmethod
+    def of(cls, row: models.Attempt) -> Self:
+        return cls.copying(
+            row,
+            worker=row.worker.name,
+            outcome=row.outcome or None,
+            end_reason=row.end_reason or None,
+            explanation=end_reasons.explanation(row),
+            error=row.failure,
+        )
+
+
+class Attempts(JobView):
+    @extend_schema(operation_id="list_attempts", parameters=PAGING, responses=schemas.Page[Attempt])
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """Each time that a worker was given the job, and why that ended, oldest first."""
+        return self.page(self.job.attempts.select_related("worker"), Attempt.of, "created_at")

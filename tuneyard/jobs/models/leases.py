@@ -1,0 +1,11 @@
+from django.db import models
+
+
+class LeaseClock(models.Model):
+    """The one row of the clock that leases are measured on. See `jobs.leases`."""
+
+    reading = models.DateTimeField()
+    advanced_at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return self.reading.isoformat()
