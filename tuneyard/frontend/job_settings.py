@@ -42,9 +42,10 @@ TRACKER_CONTROLS = {"wandb": controls(Wandb, "tracking.wandb"), "swanlab": contr
 
 
 def sharing_controls(chosen: QueryDict) -> list[Control]:
-    """How several GPUs share the work."""
+    """How several GPUs share the work, and how the job shares the fleet."""
     when = {"strategy": "resources.gpus!=1,", "offload": "resources.strategy=zero1,zero2"}
-    return controls(Resources, "resources", only=when, values=nested(chosen, ["resources"]).get("resources"), when=when)
+    values = nested(chosen, ["resources"]).get("resources")
+    return controls(Resources, "resources", only=[*when, "priority", "preemptible"], values=values, when=when)
 
 
 def reward_card(place: int | str, reward: BaseReward | str) -> RewardCard:

@@ -1,20 +1,20 @@
-"""What a site admin manages: regions and their stores, GPU types, and worker tokens."""
+"""What a site admin manages: regions and their stores, and GPU types. Workers are on the fleet page."""
 
 from typing import Any
 
 from django import forms
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from tuneyard.jobs.models import Bucket, GpuType, Region, Worker, WorkerToken
+from tuneyard.jobs.models import Bucket, GpuType, Region
 from tuneyard.jobs.storages import check_bucket
+from tuneyard.platform.admin import AuditedAdmin
 from tuneyard.platform.encryption import encrypt
-from tuneyard.platform.tokens import hash_token, new_token
 from tuneyard.spec.errors import TuneyardError
 
 
-class NamedAdmin(admin.ModelAdmin):
+class NamedAdmin(AuditedAdmin):
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
         # The name is the primary key, so editing it would make a second row.
         return ["name"] if obj else []
@@ -46,31 +46,9 @@ class BucketForm(forms.ModelForm):
 
 
 @admin.register(Bucket)
-class BucketAdmin(admin.ModelAdmin):
+class BucketAdmin(AuditedAdmin):
     form = BucketForm
     list_display = ["name", "kind", "endpoint"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Bucket]:
         return Bucket.objects.filter(team=None)
-
-
-@admin.register(WorkerToken)
-class WorkerTokenAdmin(admin.ModelAdmin):
-    list_display = ["name", "created_at", "revoked"]
-
-    def save_model(self, request: HttpRequest, obj: WorkerToken, form: Any, change: bool) -> None:
-        if not change:
-            token = new_token("tyw")
-            obj.token_hash = hash_token(token)
-            messages.warning(request, f"Copy this now; it is not shown again: TUNEYARD_WORKER_TOKEN={token}")
-        obj.save()
-
-
-@admin.register(Worker)
-class WorkerAdmin(admin.ModelAdmin):
-    list_display = ["name", "region", "online", "last_seen_at"]
-    readonly_fields = ["name", "region", "token", "devices", "ram_gib", "free_ram_gib", "model_keys", "last_seen_at"]
-    exclude = ["instance"]
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False

@@ -47,11 +47,11 @@ def register(token: WorkerToken, registration: Registration) -> WorkerReply:
         raise FieldError("region", f"Give --region. The regions are: {', '.join(map(str, regions))}.")
     with transaction.atomic():
         worker = Worker.objects.select_for_update().filter(name=registration.name).first()
-        if worker is not None and worker.token != token and not worker.token.revoked:
+        if worker is not None and worker.token != token and not (worker.token.revoked or worker.forgotten):
             raise ConflictError(f"The name {worker.name} belongs to a worker with another token. Give another --name.")
         worker = worker or Worker(name=registration.name)
         worker.token, worker.region, worker.instance = token, region, registration.instance
-        worker.launcher = registration.launcher
+        worker.launcher, worker.forgotten = registration.launcher, False
         worker.devices = [device.model_dump() | {"gpu_type": gpu_type_of(device)} for device in registration.devices]
         # It counts as online from its first heartbeat, which it sends once it has described its models.
         worker.last_seen_at = None
@@ -67,6 +67,7 @@ def heartbeat(worker: Worker, state: WorkerState) -> WorkerReply:
         ram_gib=state.ram_gib,
         free_ram_gib=state.free_ram_gib,
         last_seen_at=None if state.stopping else timezone.now(),
+        forgotten=False,
     )
     if not updated:
         message = f"Another worker has registered as {worker.name}. Give each machine its own --name."
@@ -86,6 +87,8 @@ def _reconcile(worker: Worker, state: WorkerState) -> WorkerReply:
         worker_id=worker.id,
         heartbeat_seconds=settings.HEARTBEAT_SECONDS,
         assignments=[attempt.id for attempt in live if attempt.reported_at is None],
+        stale=sorted(set(state.running) - {attempt.id for attempt in live}),
+        forget=attempts.needless_checkpoints(worker, state.kept),
         unknown_models=[
             model
             for model in state.models
@@ -94,8 +97,13 @@ def _reconcile(worker: Worker, state: WorkerState) -> WorkerReply:
     )
 
 
+def known_workers() -> QuerySet[Worker]:
+    """Those that are online, or may be again."""
+    return Worker.objects.filter(token__revoked=False, forgotten=False)
+
+
 def online_workers() -> QuerySet[Worker]:
-    return Worker.objects.filter(last_seen_at__gt=online_since(), token__revoked=False)
+    return known_workers().filter(last_seen_at__gt=online_since())
 
 
 def held_devices() -> dict[str, set[int]]:
@@ -111,6 +119,18 @@ def is_free(device: dict[str, Any], held: set[int]) -> bool:
     return not device["occupied"] and device["index"] not in held
 
 
+def by_type(devices: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    types = defaultdict(list)
+    for device in devices:
+        types[device["gpu_type"]].append(device)
+    return types
+
+
+def most_for_one_attempt(devices: list[dict[str, Any]]) -> int:
+    """Of one worker's devices of one type."""
+    return min([len(devices), *(device["per_node"] for device in devices if device.get("per_node"))])
+
+
 @dataclass
 class Availability:
     """One GPU type in one region."""
@@ -120,19 +140,24 @@ class Availability:
     online: int = 0
     free: int = 0
     largest_machine: int = 0
-    """The most devices that one worker has, online or not."""
+    """The most devices that one job can have, on a worker that is online or not."""
+    can_host: bool = False
+    """Some of them are not a cluster's, which takes no interactive work."""
 
 
 def availability(region_name: str) -> list[Availability]:
     offers = {item.name: Availability(item.name, item.memory_gib) for item in GpuType.objects.all()}
     held = held_devices()
-    for worker in Worker.objects.filter(region_id=region_name, token__revoked=False).select_related("token"):
-        for name, offer in offers.items():
-            devices = [device for device in worker.devices if device["gpu_type"] == name]
-            offer.largest_machine = max(offer.largest_machine, len(devices))
-            if devices and name == CPU:
+    for worker in known_workers().filter(region_id=region_name).select_related("token"):
+        for name, devices in by_type(worker.devices).items():
+            # An admin may have deleted the type since the worker joined.
+            if (offer := offers.get(name)) is None:
+                continue
+            offer.largest_machine = max(offer.largest_machine, most_for_one_attempt(devices))
+            offer.can_host |= not worker.is_cluster
+            if name == CPU:
                 offer.memory_gib = max(offer.memory_gib, devices[0]["memory_gib"])
-            if worker.online:
+            if worker.online and not worker.draining:
                 offer.online += len(devices)
                 offer.free += sum(is_free(device, held[worker.id]) for device in devices)
     return list(offers.values())

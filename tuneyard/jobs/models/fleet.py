@@ -72,6 +72,9 @@ class Worker(models.Model):
     ram_gib = models.FloatField("RAM (GiB)", default=0)
     free_ram_gib = models.FloatField("free RAM (GiB)", default=0)
     last_seen_at = models.DateTimeField(null=True)
+    draining = models.BooleanField(default=False)
+    # The row stays, since attempts name it. It is listed again if the worker comes back.
+    forgotten = models.BooleanField(default=False)
 
     def __str__(self) -> str:
         return self.name
@@ -79,6 +82,11 @@ class Worker(models.Model):
     @property
     def online(self) -> bool:
         return self.last_seen_at is not None and self.last_seen_at > online_since() and not self.token.revoked
+
+    @property
+    def is_cluster(self) -> bool:
+        """Its devices are rights to ask Slurm for one."""
+        return self.launcher == "slurm"
 
 
 class ModelVersion(models.Model):

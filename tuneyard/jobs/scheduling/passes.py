@@ -1,111 +1,137 @@
-"""One scheduling pass: read the queue and the fleet, plan, and write the attempts."""
+"""One scheduling pass: read the queue and the fleet, plan, and write what has changed."""
 
 from collections import defaultdict
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cache
 from typing import Any
 
-from django.db import connection
-from django.db.models import Exists, OuterRef, Q
+from django.db import connection, transaction
+from django.db.models import Case, F, Value, When
+from pydantic import TypeAdapter
 
-from tuneyard.jobs import attempts, events, fleet, states
-from tuneyard.jobs.models import AnyWork, Attempt, Event, Export, Job, Work, Worker, kind_of
-from tuneyard.jobs.scheduling.plan import Machine, QueuedExport, QueuedJob, Start, Wait, plan
+from tuneyard.jobs import attempts, fleet, states, usage
+from tuneyard.jobs.models import Attempt, Event, Export, GpuWork, Host, Job, Queue, Quota, Work, kind_of
+from tuneyard.jobs.scheduling import snapshot
+from tuneyard.jobs.scheduling.entries import Plan, Start, Turn, Wait, Yield
+from tuneyard.jobs.scheduling.plan import plan
 from tuneyard.platform.celery import send_to_worker
 from tuneyard.spec import tasks
 
+# A pass stays short however much has changed. What is left is written by the next ones, from the queue's front.
+MOST_STARTS = 200
+MOST_NEW_REASONS = 200
+_LONG_QUEUE, _LONG_QUEUE_RENUMBERED_EVERY = 1000, timedelta(seconds=5)
+
+_TURNS = TypeAdapter(dict[str, Turn])
+
 
 def schedule(now: datetime) -> None:
-    if not _anything_is_queued():
+    if not _anything_to_decide():
         return
-    waiting = {work.id: work for work in sorted(_queued(), key=lambda work: work.created_at)}
-    failed_on: dict[str, frozenset[str]] = defaultdict(frozenset)
-    of_queued = Q(job__status=Work.Status.QUEUED) | Q(export__status=Work.Status.QUEUED)
-    for attempt in Attempt.objects.filter(of_queued, outcome=Attempt.Outcome.FAILED).only("job", "export", "worker"):
-        failed_on[attempt.work_id] |= {attempt.worker_id}
-    for decision in plan([_entry(work, failed_on[work.id]) for work in waiting.values()], _machines(), now):
-        if isinstance(decision, Start):
-            _start(decision)
-        elif decision.reason != waiting[decision.work_id].waiting_reason:
-            with states.locked(decision.work_id) as work:
-                if work.status == Work.Status.QUEUED:
-                    _explain(decision)
+    queue, _ = Queue.objects.get_or_create(pk=1)
+    turns = _TURNS.validate_python(queue.turns)
+    seen = snapshot.read(turns, now)
+    planned = plan(seen.queue, seen.fleet, seen.usage, now)
+    if _write(queue, planned, turns, seen.reasons, now):
+        for order in planned.yields:
+            _ask_to_yield(order)
 
 
-def _anything_is_queued() -> bool:
+def _anything_to_decide() -> bool:
     with connection.cursor() as cursor:
-        cursor.execute(*_any_queued_sql())
+        cursor.execute(*_anything_to_decide_sql())
         return cursor.fetchone() is not None
 
 
 @cache
-def _any_queued_sql() -> tuple[str, Any]:
+def _anything_to_decide_sql() -> tuple[str, Any]:
     """Built once. Most passes find nothing, and building their queries took 3% of a core from a CPU trainer."""
-    jobs, exports = (kind.objects.filter(status=Work.Status.QUEUED).values("pk") for kind in (Job, Export))
-    return jobs.union(exports, all=True)[:1].query.sql_with_params()
+    kinds = (Job.objects.exclude(method=Job.INTERACTIVE), Export.objects, Host.objects)
+    jobs, *others = (kind.filter(status=Work.Status.QUEUED).values("pk") for kind in kinds)
+    limited = Quota.objects.exclude(gpu_hours=None).values("team")
+    others += [usage.holding().filter(**{f"{noun}__team__in": limited}).values("pk") for noun in ("job", "host")]
+    return jobs.union(*others, all=True)[:1].query.sql_with_params()
 
 
-def _queued() -> list[AnyWork]:
-    live = Attempt.objects.filter(ended_at=None)
-    jobs = Job.objects.filter(~Exists(live.filter(job=OuterRef("pk"))), status=Work.Status.QUEUED)
-    exports = Export.objects.filter(~Exists(live.filter(export=OuterRef("pk"))), status=Work.Status.QUEUED)
-    return [*jobs.select_related("model").defer("stored_spec", "preflight"), *exports.select_related("model")]
+def _write(queue: Queue, planned: Plan, turns: dict[str, Turn], reasons: dict[str, str], now: datetime) -> bool:
+    """False, with nothing written, if another scheduler has acted since this one read."""
+    starts = [item for item in planned.decisions if isinstance(item, Start)]
+    waits = [item for item in planned.decisions if isinstance(item, Wait) and item.reason]
+    waits = [item for item in waits if item.reason != reasons[item.work_id]][:MOST_NEW_REASONS]
+    changes: dict[str, Any] = {}
+    is_due = not queue.placed_at or now - queue.placed_at >= _LONG_QUEUE_RENUMBERED_EVERY
+    if planned.places != queue.places and (is_due or len(planned.places) < _LONG_QUEUE):
+        changes = {"places": planned.places, "placed_at": now}
+    if not (starts or waits or changes or planned.yields or planned.turns != turns):
+        return True
+    with transaction.atomic():
+        row = Queue.objects.filter(pk=queue.pk)
+        if not row.filter(version=queue.version).update(version=F("version") + 1, **changes):
+            return False
+        last_events = _lock_queued([item.work_id for item in (*starts[:MOST_STARTS], *waits)])
+        started = _start([item for item in starts[:MOST_STARTS] if item.work_id in last_events])
+        _explain([*started, *(item for item in waits if item.work_id in last_events)], last_events)
+        put_off = {item.work_id for item in starts} - {item.work_id for item in started}
+        if (kept := {id: turns[id] for id in put_off & turns.keys()} | planned.turns) != turns:
+            row.update(turns=_TURNS.dump_python(kept, mode="json"))
+    return True
 
 
-def _entry(work: AnyWork, failed_on: frozenset[str]) -> QueuedJob | QueuedExport:
-    if isinstance(work, Export):
-        return QueuedExport(work.id, work.region_id, work.ram_gib, work.model.ref, work.not_before, failed_on)
-    return QueuedJob(work.id, work.region_id, work.gpu_type_id, work.gpus, work.model.ref, work.not_before, failed_on)
+def _by_kind(work_ids: list[str]) -> dict[type[Job] | type[Export] | type[Host], list[str]]:
+    kinds = defaultdict(list)
+    for work_id in work_ids:
+        kinds[kind_of(work_id)].append(work_id)
+    return kinds
 
 
-def _exporting() -> set[str]:
-    return set(Attempt.objects.filter(ended_at=None, kind="export").values_list("worker_id", flat=True))
+def _lock_queued(work_ids: list[str]) -> dict[str, int]:
+    """The last event's number, for each that is still queued. One that someone is changing waits for the next pass."""
+    last_events: dict[str, int] = {}
+    for kind, ids in _by_kind(work_ids).items():
+        queued = kind.objects.filter(pk__in=ids, status=Work.Status.QUEUED).select_for_update(skip_locked=True)
+        last_events.update(queued.values_list("pk", "last_event"))
+    return last_events
 
 
-def _machines() -> list[Machine]:
-    held, exporting = fleet.held_devices(), _exporting()
-    fetching: dict[str, set[str]] = defaultdict(set)
-    for attempt in Attempt.objects.filter(ended_at=None, kind="fetch").select_related("job__model"):
-        fetching[attempt.worker_id].add(attempt.work.model.ref.key)
-    machines = []
-    for worker in fleet.online_workers().order_by("name"):
-        for gpu_type in sorted({device["gpu_type"] for device in worker.devices}):
-            devices = [device for device in worker.devices if device["gpu_type"] == gpu_type]
-            machine = Machine(
-                worker.id,
-                worker.name,
-                worker.region_id,
-                gpu_type,
-                device_count=len(devices),
-                free=[device["index"] for device in devices if fleet.is_free(device, held[worker.id])],
-                model_keys=set(worker.model_keys),
-                fetching=fetching[worker.id],
-                ram_gib=worker.ram_gib,
-                free_ram_gib=worker.free_ram_gib,
-                is_training=bool(held[worker.id]),
-                is_exporting=worker.id in exporting,
-            )
-            machines.append(machine)
-    return machines
+def _start(starts: list[Start]) -> list[Start]:
+    """Leaves out those whose worker was drained or revoked since the plan was made."""
+    if not starts:
+        return []
+    workers = fleet.known_workers().filter(pk__in={item.worker_id for item in starts}, draining=False)
+    taking_work = set(
+        workers.select_for_update(skip_locked=True, no_key=True, of=["self"]).values_list("pk", flat=True)
+    )
+    starts, lease = [item for item in starts if item.worker_id in taking_work], attempts.new_lease()
+    created = Attempt.objects.bulk_create(
+        Attempt(kind=item.kind, worker_id=item.worker_id, devices=item.devices, lease_expires_at=lease, **_owner(item))
+        for item in starts
+    )
+    for attempt in created:
+        send_to_worker(attempt.worker_id, tasks.ACCEPT_ATTEMPT, attempt.id)
+    return starts
 
 
-def _start(start: Start) -> None:
-    """Check the plan again under locks: the user, or a second scheduler, may have acted since it was made."""
-    with states.locked(start.work_id) as work:
-        worker = Worker.objects.select_for_update().get(pk=start.worker_id)
-        if work.status != Work.Status.QUEUED or work.attempts.filter(ended_at=None).exists():
-            return
-        if fleet.held_devices()[worker.id] & set(start.devices):
-            return
-        if start.kind == "export" and worker.id in _exporting():
-            return
-        attempt = work.attempts.create(
-            kind=start.kind, worker=worker, devices=start.devices, lease_expires_at=attempts.new_lease()
-        )
-        _explain(start)
-        send_to_worker(worker.id, tasks.ACCEPT_ATTEMPT, attempt.id)
+def _owner(decision: Start | Wait) -> dict[str, str]:
+    return {f"{kind_of(decision.work_id).NOUN}_id": decision.work_id}
 
 
-def _explain(decision: Start | Wait) -> None:
-    kind_of(decision.work_id).objects.filter(pk=decision.work_id).update(waiting_reason=decision.reason)
-    events.record(decision.work_id, [Event(type="waiting", data={"reason": decision.reason})])
+def _explain(decisions: list[Start | Wait], last_events: dict[str, int]) -> None:
+    """`states.explain_wait`, for many at once."""
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    for item in decisions:
+        by_reason[item.reason].append(item.work_id)
+    for kind, ids in _by_kind([item.work_id for item in decisions]).items():
+        reason = Case(*(When(pk__in=alike, then=Value(text)) for text, alike in by_reason.items()))
+        kind.objects.filter(pk__in=ids).update(waiting_reason=reason, last_event=F("last_event") + 1)
+    Event.objects.bulk_create(
+        Event(type="waiting", number=last_events[item.work_id] + 1, data={"reason": item.reason}, **_owner(item))
+        for item in decisions
+    )
+
+
+def _ask_to_yield(order: Yield) -> None:
+    if attempt := Attempt.objects.filter(pk=order.running.attempt_id, ended_at=None).first():
+        with states.locked(attempt.work_id) as work:
+            # A host that only answered chats may have been given a training run meanwhile.
+            if isinstance(work, GpuWork) and work.priority == order.running.priority:
+                attempts.ask_to_yield(attempt, order.reason)

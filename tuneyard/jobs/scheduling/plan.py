@@ -1,172 +1,287 @@
-"""The scheduling rules, as a pure function of the queue, the fleet and the time."""
+"""The scheduling rules, as a pure function of the queue, the fleet, the teams' usage and the time."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field, replace
-from datetime import datetime
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime, timedelta
+from math import inf
 
-from tuneyard.spec.worker import AttemptKind, ModelRef
+from tuneyard.jobs.scheduling.accounts import HOURS_A_GPU_HELD, Account, in_order
+from tuneyard.jobs.scheduling.entries import (
+    CHAT,
+    NORMAL,
+    Machine,
+    Plan,
+    QueuedExport,
+    QueuedJob,
+    Running,
+    Start,
+    Turn,
+    Usage,
+    Wait,
+    Yield,
+)
+from tuneyard.jobs.scheduling.exports import ExportPlanner
+from tuneyard.jobs.scheduling.pool import Pool
+from tuneyard.jobs.scheduling.room import Hold, Room, cheapest, longest_seconds, yields_in
+from tuneyard.jobs.scheduling.supply import Supply
 
-_LESS_RAM = "A merged export takes less with a lower shard_gib."
+# Each takes a transaction of its own. The rest are asked for in the next pass.
+MOST_YIELDS = 20
 
-
-@dataclass(frozen=True)
-class QueuedJob:
-    id: str
-    region: str
-    gpu_type: str
-    gpus: int
-    model: ModelRef
-    not_before: datetime | None = None
-    failed_on: frozenset[str] = frozenset()
-    """Ids of the workers on which an attempt failed. The fault may be the machine's, so others come first."""
-
-
-@dataclass(frozen=True)
-class QueuedExport:
-    id: str
-    region: str
-    ram_gib: float
-    model: ModelRef
-    not_before: datetime | None = None
-    failed_on: frozenset[str] = frozenset()
-
-
-@dataclass
-class Machine:
-    """An online worker's devices of one type."""
-
-    worker_id: str
-    name: str
-    region: str
-    gpu_type: str
-    device_count: int
-    free: list[int]
-    model_keys: set[str] = field(default_factory=set)
-    fetching: set[str] = field(default_factory=set)
-    """Keys of the models that it is downloading."""
-    ram_gib: float = 0
-    free_ram_gib: float = 0
-    is_training: bool = False
-    is_exporting: bool = False
+_RETRY_PAUSE = "Waiting a moment before the next attempt."
+_CLEARING = "Waiting for other work to save its state and give up its GPUs."
 
 
-@dataclass(frozen=True)
-class Start:
-    work_id: str
-    worker_id: str
-    kind: AttemptKind
-    devices: list[int]
-    reason: str
+def plan(queue: list[QueuedJob | QueuedExport], fleet: list[Machine], usage: dict[str, Usage], now: datetime) -> Plan:
+    """`queue` is oldest first, and `usage` is by team."""
+    return _Pass(queue, fleet, usage, now).run()
 
 
-@dataclass(frozen=True)
-class Wait:
-    work_id: str
-    reason: str
+class _Pass:
+    def __init__(
+        self, queue: list[QueuedJob | QueuedExport], fleet: list[Machine], usage: dict[str, Usage], now: datetime
+    ) -> None:
+        self._now, self._plan = now, Plan()
+        self._jobs = [item for item in queue if isinstance(item, QueuedJob)]
+        self._exports = [item for item in queue if isinstance(item, QueuedExport)]
+        self._accounts = defaultdict(lambda: Account(Usage()), {team: Account(item) for team, item in usage.items()})
+        running = [item for team in usage.values() for item in team.running]
+        self._supply = Supply(fleet, running)
+        self._training = {item.worker_id for item in running}
+        self._export_planner = ExportPlanner(fleet, self._training, self._hold_for_export)
+        self._told: set[Running] = set()
+        self._started: set[str] = set()
+        self._claimed: set[str] = set()
+        # By team, region and GPU type: its first job of each priority that waits for a machine.
+        self._foremost: dict[tuple[str, str, str], dict[int, tuple[QueuedJob, Turn]]] = defaultdict(dict)
+        self._reserving: set[tuple[str, str, str, int]] = set()
+        self._unheld: list[QueuedJob] = []
 
+    def run(self) -> Plan:
+        self._stop_teams_out_of_hours()
+        levels: dict[int, list[QueuedJob]] = {NORMAL: []}
+        for job in self._jobs:
+            levels.setdefault(job.priority, []).append(job)
+            if job.downloading_to and (found := self._supply.find(job.downloading_to, job.gpu_type)):
+                found[0].download(found[1], job)
+        for job in self._jobs:
+            if job.turn and job.turn.is_clearing:
+                self._take_what_was_cleared(job, job.turn)
+        for priority in sorted(levels, reverse=True):
+            if priority == NORMAL:
+                self._plan.decisions += map(self._place_export, self._exports)
+            for job in in_order(levels[priority], lambda team: self._accounts[team].standing):
+                if job.id not in self._started:
+                    self._plan.decisions.append(self._decide(job))
+            if priority > min(levels):
+                self._hold_against_lower_priorities()
+        self._number_places(levels)
+        return self._plan
 
-def plan(queue: list[QueuedJob | QueuedExport], fleet: list[Machine], now: datetime) -> list[Start | Wait]:
-    """One decision for each entry. `queue` is in order of precedence."""
-    pools: dict[tuple[str, str], list[Machine]] = defaultdict(list)
-    regions: dict[str, list[Machine]] = defaultdict(list)
-    for machine in fleet:
-        copy = replace(machine, free=list(machine.free), fetching=set(machine.fetching))
-        pools[machine.region, machine.gpu_type].append(copy)
-        regions[machine.region].append(copy)
+    def _decide(self, job: QueuedJob) -> Start | Wait:
+        account, pools = self._accounts[job.team], self._supply.pools_for(job)
+        if job.id in self._claimed:
+            return self._start_sooner(job, account, pools)
+        if reason := self._obstacle(job, account):
+            return Wait(job.id, reason)
+        if not account.allows(job.gpus, longest_seconds(job)):
+            return self._wait_for_quota(job, account, pools)
+        if job.downloading_to:
+            return self._downloading(job, pools, Wait(job.id, ""))
+        for pool in pools:
+            if room := pool.free_for(job) or pool.backfill_for(job):
+                return self._start(job, pool, room)
+            if job.model.source == "hub" and (room := pool.idle_without_model(job)):
+                return self._downloading(job, pools, self._download(job, pool, room))
+        return self._make_room(job, pools)
 
-    def decide(work: QueuedJob | QueuedExport) -> Start | Wait:
-        if work.not_before and work.not_before > now:
-            return Wait(work.id, "Waiting a moment before the next attempt.")
-        if isinstance(work, QueuedExport):
-            return _place_export(work, regions[work.region])
-        decision = _place_job(work, pools[work.region, work.gpu_type])
-        if isinstance(decision, Start) and decision.devices:
-            for machine in regions[work.region]:
-                machine.is_training |= machine.worker_id == decision.worker_id
+    def _obstacle(self, job: QueuedJob, account: Account) -> str:
+        """What no device coming free would mend. Such a job keeps nothing from the others."""
+        if account.usage.out_of_hours:
+            return account.usage.out_of_hours
+        if job.gpus > account.limit:
+            cause = f"Your team's quota of GPUs at once is now {account.limit}, and this takes {job.gpus}."
+            return f"{cause} Ask a site admin to raise it, or submit it again with fewer."
+        if job.not_before and job.not_before > self._now:
+            return _RETRY_PAUSE
+        return self._supply.lack(job)
+
+    def _start(self, job: QueuedJob, pool: Pool, room: Room) -> Start:
+        self._accounts[job.team].held += job.gpus
+        self._started.add(job.id)
+        self._training.add(room.machine.worker_id)
+        self._plan.turns.pop(job.id, None)
+        # What this adds to the team's hours must not put its larger job further back.
+        for overtaken, turn in self._foremost[job.team, job.region, job.gpu_type].values():
+            self._plan.turns[overtaken.id] = turn
+        machine = room.machine
+        reason = f"Asking {machine.name} for the GPUs." if machine.is_cluster else f"Starting on {machine.name}."
+        return Start(job.id, machine.worker_id, "host" if job.is_host else "train", pool.give(room, job), reason)
+
+    def _download(self, job: QueuedJob, pool: Pool, room: Room) -> Start | Wait:
+        """Under an attempt that holds no device, so that no GPU waits for the network."""
+        reason = f"Downloading {job.model.name} to {room.machine.name}. No GPU is held meanwhile."
+        is_new = pool.download(room, job)
+        return Start(job.id, room.machine.worker_id, "fetch", [], reason) if is_new else Wait(job.id, reason)
+
+    def _downloading(self, job: QueuedJob, pools: list[Pool], decision: Start | Wait) -> Start | Wait:
+        """Others may take the devices that it is downloading for, so a job keeps the machine that it held."""
+        if job.turn:
+            self._plan.turns[job.id] = job.turn
+        if not (job.turn and self._hold(job, pools)):
+            self._accounts[job.team].reserve(job.gpus)
         return decision
 
-    return [decide(work) for work in queue]
-
-
-def _place_job(job: QueuedJob, pool: list[Machine]) -> Start | Wait:
-    if not pool:
-        return Wait(job.id, f"No {job.gpu_type} worker is online in {job.region}. The job starts when one is.")
-    large_enough = [machine for machine in pool if machine.device_count >= job.gpus]
-    if not large_enough:
-        most = max(machine.device_count for machine in pool)
-        return Wait(
-            job.id, f"No worker online in {job.region} has {job.gpus} × {job.gpu_type}; the largest has {most}."
-        )
-
-    key = job.model.key
-    with_model = [machine for machine in large_enough if key in machine.model_keys]
-    if ready := [machine for machine in with_model if len(machine.free) >= job.gpus]:
-        # The tightest fit leaves whole machines for the jobs that need them.
-        machine = min(ready, key=lambda machine: (machine.worker_id in job.failed_on, len(machine.free)))
-        devices, machine.free = machine.free[: job.gpus], machine.free[job.gpus :]
-        return Start(job.id, machine.worker_id, "train", devices, f"Starting on {machine.name}.")
-
-    if job.model.source == "hub" and (decision := _fetch(job, large_enough, anywhere=not with_model)):
-        return decision
-    if not with_model:
-        which = f"No {job.gpu_type} worker online in {job.region}"
-        return Wait(job.id, f"{which} has the model folder {job.model.name} as it was when the job was submitted.")
-    # Hold back the machine that is nearest to fitting, or smaller jobs could keep this one waiting for ever.
-    max(with_model, key=lambda machine: len(machine.free)).free = []
-    return Wait(job.id, f"Waiting for {job.gpus} × {job.gpu_type} in {job.region} to come free.")
-
-
-def _fetch(job: QueuedJob, machines: list[Machine], *, anywhere: bool) -> Start | Wait | None:
-    """Download the weights under an attempt that holds no device, so that no GPU waits for the network."""
-    key = job.model.key
-    lacking = [machine for machine in machines if key not in machine.model_keys]
-    idle = [machine for machine in lacking if len(machine.free) >= job.gpus and machine.worker_id not in job.failed_on]
-    if not (useful := lacking if anywhere else idle):
-        return None
-    machine = max(useful, key=lambda item: (key in item.fetching, item.worker_id not in job.failed_on, len(item.free)))
-    reason = f"Downloading {job.model.name} to {machine.name}. No GPU is held meanwhile."
-    if key in machine.fetching:
+    def _make_room(self, job: QueuedJob, pools: list[Pool]) -> Start | Wait:
+        is_hub, may_ask = job.model.source == "hub", len(self._plan.yields) < MOST_YIELDS
+        for pool in pools if may_ask else []:
+            if (room := pool.to_clear_for(job, with_model=True)) and (
+                found := room.victims_for(job.gpus, job.priority)
+            ):
+                return self._clear(job, pool, room, found[1])
+            if is_hub and (room := pool.to_clear_for(job, with_model=False)):
+                return self._downloading(job, pools, self._download(job, pool, room))
+        if not any(pool.suited(job) for pool in pools):
+            for pool in pools:
+                if room := pool.busy_without_model(job):
+                    return self._downloading(job, pools, self._download(job, pool, room))
+        reason = f"Waiting for {job.gpus} × {job.gpu_type} in {job.region} to come free."
+        if job.turn:
+            self._plan.turns[job.id] = replace(job.turn, is_clearing=False)
+        if self._hold(job, pools):
+            return Wait(job.id, f"{reason} A machine is being kept for it.")
+        if (line := (job.team, job.region, job.gpu_type, job.priority)) not in self._reserving:
+            self._reserving.add(line)
+            self._accounts[job.team].reserve(job.gpus)
         return Wait(job.id, reason)
-    machine.fetching.add(key)
-    return Start(job.id, machine.worker_id, "fetch", [], reason)
 
+    def _hold(self, job: QueuedJob, pools: list[Pool]) -> bool:
+        """Keep a machine's devices as they come free, or smaller jobs could keep this one waiting for ever."""
+        if job.gpus == 1 or not (pool := next((pool for pool in pools if pool.could_hold(job)), None)):
+            return False
+        # One for each team, or a long queue of large jobs would idle every machine.
+        if job.priority in (foremost := self._foremost[job.team, job.region, job.gpu_type]):
+            self._unheld.append(job)
+            return False
+        turn = replace(job.turn, is_clearing=False) if job.turn else Turn(self._now)
+        room = pool.by_worker.get(turn.worker_id)
+        if not (room and pool.is_open_to(room, job)):
+            room = pool.to_hold_for(job)
+            turn = Turn(turn.since, room.machine.worker_id if room else "")
+        if room:
+            seconds, spare = room.ready_in(job.gpus, job.priority)
+            if turn.starts_by:
+                seconds = min(seconds, (turn.starts_by - self._now).total_seconds())
+            elif seconds < inf:
+                turn = replace(turn, starts_by=self._now + timedelta(seconds=seconds))
+            pool.hold(room, Hold(job.priority, seconds, spare if seconds > 0 else 0))
+            self._accounts[job.team].reserve(job.gpus, seconds)
+            self._reserving.add((job.team, job.region, job.gpu_type, job.priority))
+        foremost[job.priority] = job, turn
+        # While the machine is full, nothing has been kept from anyone, and a lighter user may still go first.
+        if job.turn or (room and room.free):
+            self._plan.turns[job.id] = turn
+        return room is not None
 
-def _place_export(export: QueuedExport, machines: list[Machine]) -> Start | Wait:
-    """Beside training and with no device, but one at a time on a worker, and where its RAM is free or nothing runs."""
-    key, where = export.model.key, f"online in {export.region}"
-    if not machines:
-        return Wait(export.id, f"No worker is {where}. The export starts when one is.")
-    with_model = [machine for machine in machines if export.model.source == "hub" or key in machine.model_keys]
-    if not with_model:
-        return Wait(export.id, f"No worker {where} has the model folder {export.model.name} as it was in training.")
-    ram = f"{export.ram_gib:.0f} GiB of RAM"
-    if not (large_enough := [machine for machine in with_model if machine.ram_gib >= export.ram_gib]):
-        return Wait(export.id, f"No worker {where} has both the model and the {ram} that the export takes. {_LESS_RAM}")
-    if not (available := [machine for machine in large_enough if not machine.is_exporting]):
-        return Wait(export.id, "Waiting for another export to finish. A worker runs one at a time.")
+    def _hold_against_lower_priorities(self) -> None:
+        for job in self._unheld:
+            for pool in self._supply.pools_for(job):
+                if room := pool.to_hold_for(job):
+                    pool.hold(room, Hold(job.priority, *room.ready_in(job.gpus, job.priority)))
+                    break
+        self._unheld.clear()
 
-    if ready := [machine for machine in available if machine.free_ram_gib >= export.ram_gib]:
-        chosen = min(
-            ready,
-            key=lambda item: (item.worker_id in export.failed_on, key not in item.model_keys, item.is_training),
-        )
-        return _start_export(export, chosen, machines)
+    def _clear(self, job: QueuedJob, pool: Pool, room: Room, victims: list[Running]) -> Wait:
+        for victim in victims:
+            self._tell(victim, "Work of a higher priority needs these GPUs.")
+        pool.claim(room, job)
+        self._accounts[job.team].reserve(job.gpus)
+        if victims or job.turn:
+            since = job.turn.since if job.turn else self._now
+            self._plan.turns[job.id] = Turn(since, room.machine.worker_id, is_clearing=True)
+        return Wait(job.id, _CLEARING)
 
-    chosen = min(available, key=lambda item: (item.worker_id in export.failed_on, item.is_training, -item.free_ram_gib))
-    if not chosen.is_training:
-        # Waiting would free nothing more here. The program counts exactly, and succeeds or says what is short.
-        return _start_export(export, chosen, machines)
-    # Hold back a machine whose jobs have the memory, or later ones could keep the export waiting for ever.
-    for machine in _same_worker(chosen, machines):
-        machine.free = []
-    return Wait(export.id, f"Waiting for {ram} to come free on a worker in {export.region}. {_LESS_RAM}")
+    def _tell(self, victim: Running, reason: str) -> None:
+        self._told.add(victim)
+        self._accounts[victim.team].leaving += victim.gpus
+        self._plan.yields.append(Yield(victim, reason))
+        if found := self._supply.find(victim.worker_id, victim.gpu_type):
+            found[0].evict(found[1], victim)
 
+    def _take_what_was_cleared(self, job: QueuedJob, turn: Turn) -> None:
+        """Before anything else is placed, so that the devices go to the job that asked for them."""
+        account, found = self._accounts[job.team], self._supply.find(turn.worker_id, job.gpu_type)
+        if not found or job.downloading_to or self._obstacle(job, account):
+            return
+        pool, room = found
+        if not pool.is_open_to(room, job) or account.excess(job.gpus) > account.leaving:
+            return
+        if len(room.free) >= job.gpus and account.allows(job.gpus):
+            self._plan.decisions.append(self._start(job, pool, room))
+        elif len(room.free) + room.leaving >= job.gpus:
+            self._clear(job, pool, room, [])
+            self._claimed.add(job.id)
 
-def _start_export(export: QueuedExport, chosen: Machine, machines: list[Machine]) -> Start:
-    for machine in _same_worker(chosen, machines):
-        machine.is_exporting = True
-    return Start(export.id, chosen.worker_id, "export", [], f"Starting on {chosen.name}.")
+    def _start_sooner(self, job: QueuedJob, account: Account, pools: list[Pool]) -> Start | Wait:
+        """Other devices may come free before those that are being cleared for it."""
+        if account.excess(0) <= 0 and (room := pools[0].free_for(job)):
+            account.reserved -= job.gpus
+            return self._start(job, pools[0], room)
+        return Wait(job.id, _CLEARING)
 
+    def _wait_for_quota(self, job: QueuedJob, account: Account, pools: list[Pool]) -> Wait:
+        excess = int(account.excess(job.gpus)) - account.leaving
+        if 0 < excess <= account.preemptible_gpus and len(self._plan.yields) < MOST_YIELDS and not job.downloading_to:
+            for pool, room, victims in self._own_victims(job, account, pools, excess):
+                return self._clear(job, pool, room, victims)
+        if job.turn:
+            self._plan.turns[job.id] = job.turn
+        account.reserve(job.gpus)
+        cause = f"Your team's quota of GPUs at once is {account.limit}, and its other work has them or comes first."
+        return Wait(job.id, f"{cause} This starts when enough of that has ended.")
 
-def _same_worker(one: Machine, machines: list[Machine]) -> list[Machine]:
-    return [machine for machine in machines if machine.worker_id == one.worker_id]
+    def _own_victims(
+        self, job: QueuedJob, account: Account, pools: list[Pool], excess: int
+    ) -> Iterator[tuple[Pool, Room, list[Running]]]:
+        """The team's work that would make room in its quota, where the job would then have devices too."""
+        own = [item for item in account.preemptible if item not in self._told and not yields_in(item, job.priority)]
+        for pool in pools if own else []:
+            if (free := pool.free_for(job)) and (found := cheapest(own, excess)):
+                yield pool, free, found[1]
+            rooms = dict.fromkeys(pool.by_worker.get(item.worker_id) for item in own)
+            options = [
+                (found, room)
+                for room in rooms
+                if room and pool.is_open_to(room, job)
+                if (found := room.victims_for(job.gpus, job.priority, job.team, excess))
+            ]
+            if options:
+                (_, victims), room = min(options, key=lambda option: option[0][0])
+                yield pool, room, victims
+
+    def _stop_teams_out_of_hours(self) -> None:
+        for account in self._accounts.values():
+            for item in account.usage.running if account.usage.out_of_hours else []:
+                if not item.is_leaving and len(self._plan.yields) < MOST_YIELDS:
+                    self._tell(item, account.usage.out_of_hours)
+
+    def _place_export(self, export: QueuedExport) -> Start | Wait:
+        if export.not_before and export.not_before > self._now:
+            return Wait(export.id, _RETRY_PAUSE)
+        return self._export_planner.place(export)
+
+    def _hold_for_export(self, worker_id: str) -> None:
+        for pool, room in self._supply.rooms_of(worker_id):
+            pool.hold(room, Hold(CHAT, seconds=0, spare=0))
+
+    def _number_places(self, levels: dict[int, list[QueuedJob]]) -> None:
+        """The order in which they would start, each counting against its team as it did."""
+        standings = {team: account.standing for team, account in self._accounts.items()}
+        counts: Counter[tuple[str, str]] = Counter()
+        for priority in sorted(levels, reverse=True):
+            waiting = [job for job in levels[priority] if job.id not in self._started]
+            for job in in_order(waiting, standings.__getitem__):
+                standings[job.team] += HOURS_A_GPU_HELD * job.gpus
+                counts[job.region, job.gpu_type] += 1
+                self._plan.places[job.id] = counts[job.region, job.gpu_type]

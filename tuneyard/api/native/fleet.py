@@ -1,0 +1,25 @@
+"""The fleet, and the team's share of it."""
+
+from django.http import HttpResponse
+from django.utils import timezone
+from drf_spectacular.utils import extend_schema
+from rest_framework.request import Request
+
+from tuneyard.api.base import reply
+from tuneyard.api.native import schemas
+from tuneyard.api.native.base import TeamView, whole_list
+from tuneyard.jobs import fleet_listing, usage_report
+
+
+class Workers(TeamView):
+    @extend_schema(operation_id="list_workers", responses=schemas.Page[fleet_listing.ListedWorker])
+    def get(self, request: Request) -> HttpResponse:
+        """Every worker, its devices and what runs on them. Another team's work shows only as busy."""
+        return whole_list(fleet_listing.describe(self.actor, fleet_listing.workers()))
+
+
+class Usage(TeamView):
+    @extend_schema(operation_id="get_usage", responses=usage_report.TeamUsage)
+    def get(self, request: Request) -> HttpResponse:
+        """The team's GPUs, GPU-hours and storage, each beside its quota."""
+        return reply(usage_report.report(self.actor.team_id, timezone.now()))

@@ -1,0 +1,174 @@
+"""Reading the queue, the fleet and the teams' usage, in a fixed number of queries and with no model instances."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, timedelta
+from math import inf
+from typing import Any
+
+from django.db.models import Sum
+from django.db.models.fields.json import KeyTransform
+
+from tuneyard.jobs import fleet, quotas, usage
+from tuneyard.jobs.models import Attempt, Charge, Export, Host, Job, ModelVersion, Quota, Work
+from tuneyard.jobs.scheduling.entries import CHAT, Machine, QueuedExport, QueuedJob, Running, Turn, Usage
+from tuneyard.spec.worker import ModelRef
+
+# For the order, an hour counts half as much after this many days, and not at all after the second number.
+HALF_LIFE_DAYS, RECENT_DAYS = 3, 28
+
+_QUEUED = Work.Status.QUEUED
+_GPU_WORK = ("team", "gpu_type", "priority", "preemptible")
+_PROGRESS = ("step", "total_steps", "seconds_per_step")
+
+
+@dataclass
+class Snapshot:
+    queue: list[QueuedJob | QueuedExport]
+    fleet: list[Machine]
+    usage: dict[str, Usage]
+    reasons: dict[str, str]
+    """By work id, what it says that it is waiting for."""
+
+
+@dataclass
+class _Live:
+    """What the live attempts amount to."""
+
+    running: list[Running] = field(default_factory=list)
+    started: list[tuple[Running, datetime]] = field(default_factory=list)
+    work_ids: set[str] = field(default_factory=set)
+    downloading_to: dict[str, str] = field(default_factory=dict)
+    held: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    exporting: set[str] = field(default_factory=set)
+
+
+def read(turns: dict[str, Turn], now: datetime) -> Snapshot:
+    # An attempt that ends between these two reads is then missed for one pass, which is better than counted twice.
+    hours = _charged_hours(now)
+    live = _live_attempts(now)
+    queue, reasons = _queue(live, turns)
+    return Snapshot(queue, _machines(live) if queue else [], _usage(hours, live, now), reasons)
+
+
+def _seconds_left(step: int, total_steps: int | None, seconds_per_step: float | None, otherwise: float = inf) -> float:
+    return max(0, total_steps - step) * seconds_per_step if total_steps and seconds_per_step else otherwise
+
+
+def _live_attempts(now: datetime) -> _Live:
+    live, attempts = _Live(), Attempt.objects.filter(ended_at=None)
+    yielded = set(
+        Attempt.objects.filter(order="yield", job__status__in=[_QUEUED, Work.Status.RUNNING])
+        .exclude(ended_at=None)
+        .values_list("job", flat=True)
+    )
+    own = ("id", "kind", "worker", "worker__launcher", "devices", "order", "started_at", "devices_released_at")
+    of_jobs = attempts.exclude(job=None).values_list("job", *own, *(f"job__{name}" for name in _GPU_WORK + _PROGRESS))
+    of_hosts = attempts.exclude(host=None).values_list("host", *own, *(f"host__{name}" for name in _GPU_WORK))
+    for row in (*of_jobs, *of_hosts):
+        work_id, id, kind, worker_id, launcher, devices, order, started_at, released_at = row[:9]
+        if kind == "fetch":
+            live.downloading_to[work_id] = worker_id
+            continue
+        live.work_ids.add(work_id)
+        if released_at:
+            continue
+        team, gpu_type, priority, preemptible, *progress = row[9:]
+        running = Running(id, team, worker_id, gpu_type, len(devices), priority, is_leaving=bool(order))
+        running.preemptible = (preemptible or priority == CHAT) and launcher == "local"
+        running.has_yielded = work_id in yielded
+        if started_at:
+            running.seconds_run = (now - started_at).total_seconds()
+            running.seconds_left = _seconds_left(*progress) if progress else inf
+            live.started.append((running, started_at))
+        live.running.append(running)
+        live.held[worker_id].update(devices)
+    for export_id, worker_id in attempts.exclude(export=None).values_list("export", "worker"):
+        live.work_ids.add(export_id)
+        live.exporting.add(worker_id)
+    return live
+
+
+def _queue(live: _Live, turns: dict[str, Turn]) -> tuple[list[QueuedJob | QueuedExport], dict[str, str]]:
+    shared = ("created_at", "id", "waiting_reason", "model", "not_before", "region")
+    jobs = Job.objects.filter(status=_QUEUED).exclude(method=Job.INTERACTIVE)
+    estimate = KeyTransform("seconds", "preflight")
+    gpu_rows: list[tuple[Any, ...]] = [
+        *jobs.values_list(*shared, "gpus", *_GPU_WORK, *_PROGRESS, estimate),
+        *Host.objects.filter(status=_QUEUED).values_list(*shared, "gpus", *_GPU_WORK),
+    ]
+    export_rows = list(Export.objects.filter(status=_QUEUED).values_list(*shared, "ram_gib"))
+    versions = ModelVersion.objects.filter(pk__in={row[3] for row in (*gpu_rows, *export_rows)})
+    models: dict[int, ModelRef] = {version.pk: version.ref for version in versions}
+
+    entries: dict[str, QueuedJob | QueuedExport] = {}
+    for _, id, _, model, not_before, region, gpus, team, gpu_type, priority, preemptible, *progress in gpu_rows:
+        job = QueuedJob(id, team, region, gpu_type, gpus, models[model], priority, preemptible or priority == CHAT)
+        job.is_host, job.not_before, job.turn = not progress, not_before, turns.get(id)
+        job.downloading_to = live.downloading_to.get(id, "")
+        if progress:
+            job.seconds = _seconds_left(*progress[:3], otherwise=progress[3] or inf)
+        entries[id] = job
+    for _, id, _, model, not_before, region, ram_gib in export_rows:
+        entries[id] = QueuedExport(id, region, ram_gib, models[model], not_before)
+    if entries:
+        _add_history(entries)
+    oldest_first = sorted(row[:3] for row in (*gpu_rows, *export_rows) if row[1] not in live.work_ids)
+    return [entries[id] for _, id, _ in oldest_first], {id: reason for _, id, reason in oldest_first}
+
+
+def _add_history(entries: dict[str, QueuedJob | QueuedExport]) -> None:
+    # One query for each kind, since an OR across the three would read every attempt that there has ever been.
+    for kind in (Job, Host, Export):
+        past = Attempt.objects.filter(**{f"{kind.NOUN}__status": _QUEUED}).order_by("created_at")
+        for work_id, worker_id, attempt_kind, outcome, order in past.values_list(
+            kind.NOUN, "worker", "kind", "outcome", "order"
+        ):
+            if (entry := entries.get(work_id)) is None:
+                continue
+            if outcome == Attempt.Outcome.FAILED:
+                entry.failed_on = {*entry.failed_on, worker_id}
+            if isinstance(entry, QueuedJob) and attempt_kind == "train":
+                entry.last_ran_on = worker_id
+                entry.has_yielded |= order == "yield"
+
+
+def _machines(live: _Live) -> list[Machine]:
+    machines = []
+    columns = ("id", "name", "region", "devices", "model_keys", "ram_gib", "free_ram_gib", "launcher", "draining")
+    for row in fleet.online_workers().order_by("name").values_list(*columns):
+        id, name, region, devices, model_keys, ram_gib, free_ram_gib, launcher, draining = row
+        for gpu_type, alike in fleet.by_type(devices).items():
+            free = [device["index"] for device in alike if fleet.is_free(device, live.held[id])]
+            machine = Machine(id, name, region, gpu_type, fleet.most_for_one_attempt(alike), free, set(model_keys))
+            machine.ram_gib, machine.free_ram_gib, machine.is_exporting = ram_gib, free_ram_gib, id in live.exporting
+            machine.is_cluster, machine.is_draining = launcher == "slurm", draining
+            machines.append(machine)
+    return machines
+
+
+def _charged_hours(now: datetime) -> dict[tuple[str, date], float]:
+    since = min(usage.month_of(now)[0], now.astimezone(UTC).date() - timedelta(days=RECENT_DAYS))
+    charged = Charge.objects.filter(day__gte=since).values_list("team", "day").annotate(hours=Sum("gpu_hours"))
+    return defaultdict(float, {(team, day): hours for team, day, hours in charged})
+
+
+def _usage(hours: dict[tuple[str, date], float], live: _Live, now: datetime) -> dict[str, Usage]:
+    teams: dict[str, Usage] = defaultdict(Usage)
+    for running in live.running:
+        teams[running.team].running.append(running)
+    for running, started_at in live.started:
+        for day, used in usage.by_day(running.gpus, started_at, now):
+            hours[running.team, day] += used
+    today, (first, renews_on) = now.astimezone(UTC).date(), usage.month_of(now)
+    this_month: dict[str, float] = defaultdict(float)
+    for (team, day), used in hours.items():
+        if (age := (today - day).days) <= RECENT_DAYS:
+            teams[team].recent_hours += used * 0.5 ** (age / HALF_LIFE_DAYS)
+        if day >= first:
+            this_month[team] += used
+    for team, gpus, gpu_hours in Quota.objects.values_list("team", "gpus", "gpu_hours"):
+        teams[team].most_gpus = gpus
+        if gpu_hours is not None and this_month[team] >= gpu_hours:
+            teams[team].out_of_hours = quotas.hours_used_up(gpu_hours, renews_on)
+    return dict(teams)

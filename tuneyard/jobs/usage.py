@@ -1,0 +1,95 @@
+"""What teams have used: GPU-hours, from a ledger that outlives jobs, and storage."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+
+from django.db.models import Q, QuerySet, Sum
+
+from tuneyard.jobs.models import Attempt, Charge, Checkpoint, Dataset, GpuWork, Reading, Tokenization, Upload
+
+
+def month_of(now: datetime) -> tuple[date, date]:
+    """Its first day, and the next month's."""
+    first = now.astimezone(UTC).date().replace(day=1)
+    return first, (first + timedelta(days=31)).replace(day=1)
+
+
+def by_day(gpus: int, start: datetime, end: datetime) -> Iterator[tuple[date, float]]:
+    """The GPU-hours between two moments, on each day in UTC."""
+    while start < end:
+        day = start.astimezone(UTC).date()
+        until = min(end, datetime.combine(day + timedelta(days=1), time(), UTC))
+        yield day, gpus * (until - start).total_seconds() / 3600
+        start = until
+
+
+def charge(attempt: Attempt) -> None:
+    """Enter an attempt in the ledger, if it has given its devices up. Safe to repeat."""
+    # The wait for a lost attempt's lease to run out is not the team's doing.
+    last_seen = attempt.reported_at or attempt.started_at if attempt.outcome == Attempt.Outcome.LOST else None
+    if end := attempt.devices_released_at or last_seen or attempt.ended_at:
+        Charge.objects.bulk_create(_charges(attempt, end), ignore_conflicts=True)
+
+
+def _charges(attempt: Attempt, end: datetime) -> list[Charge]:
+    work = attempt.work
+    if attempt.started_at is None or not attempt.devices or not isinstance(work, GpuWork):
+        return []
+    payer = {"team_id": work.team_id, "user_id": work.created_by_id, "gpu_type_id": work.gpu_type_id}
+    days = by_day(len(attempt.devices), attempt.started_at, end)
+    return [Charge(attempt_id=attempt.id, day=day, gpu_hours=hours, **payer) for day, hours in days]
+
+
+def holding() -> QuerySet[Attempt]:
+    """The attempts that have devices, or have asked a cluster for them."""
+    return Attempt.objects.filter(ended_at=None, devices_released_at=None, kind__in=["train", "host"])
+
+
+@dataclass(frozen=True)
+class GpuUse:
+    gpus: int
+    """Held now."""
+    hours: dict[tuple[str, int | None], float]
+    """This month, by GPU type and user id."""
+
+    @property
+    def total_hours(self) -> float:
+        return sum(self.hours.values())
+
+
+def gpu_use(team_id: str, now: datetime) -> GpuUse:
+    first, _ = month_of(now)
+    charged = Charge.objects.filter(team_id=team_id, day__gte=first).values_list("gpu_type", "user")
+    hours: dict[tuple[str, int | None], float] = defaultdict(float)
+    for gpu_type, user_id, total in charged.annotate(total=Sum("gpu_hours")):
+        hours[gpu_type, user_id] = total
+    live = list(holding().filter(Q(job__team=team_id) | Q(host__team=team_id)).select_related("job", "host"))
+    for attempt in live:
+        for item in _charges(attempt, now):
+            if item.day >= first:
+                hours[item.gpu_type_id, item.user_id] += item.gpu_hours
+    return GpuUse(sum(len(attempt.devices) for attempt in live), dict(hours))
+
+
+def stored_by_owner(team_id: str) -> dict[str, int]:
+    """Bytes in the regions' own stores, by the id of the job, export, dataset or upload."""
+
+    def at(storage: str) -> Q:
+        return Q(**{f"{storage}__team": team_id, f"{storage}__bucket__team": None})
+
+    completed = Dataset.objects.filter(team=team_id).values("pk")
+    parts = [
+        Checkpoint.objects.filter(at("job__storage")).values_list("job"),
+        Checkpoint.objects.filter(at("export__storage")).values_list("export"),
+        Dataset.objects.filter(at("storage")).values_list("pk"),
+        Reading.objects.filter(at("dataset__storage")).values_list("dataset"),
+        Tokenization.objects.filter(at("reading__dataset__storage")).values_list("reading__dataset"),
+        Upload.objects.filter(at("storage")).exclude(dataset_id__in=completed).values_list("pk"),
+    ]
+    sizes: dict[str, int] = defaultdict(int)
+    for part in parts:
+        for owner_id, size in part.annotate(total=Sum("size")).order_by():
+            sizes[owner_id] += size or 0
+    return dict(sizes)
