@@ -29,6 +29,7 @@ def cards(monkeypatch):
     calls = {
         "nvmlInit": lambda: None,
         "nvmlDeviceGetHandleByUUID": lambda uuid: look_up(cards, uuid),
+        "nvmlDeviceGetHandleByIndex": lambda index: list(cards.values())[index],
         "nvmlDeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=look_up(card, "gpu")),
         "nvmlDeviceGetClockInfo": lambda card, clock: look_up(card, "clock"),
         "nvmlDeviceGetMemoryInfo": lambda card: SimpleNamespace(used=look_up(card, "used")),
@@ -67,6 +68,10 @@ def test_only_the_attempts_cards_are_sampled_beside_the_real_host(cards, monkeyp
     assert event.gpus == [{"utilization_percent": 30} | rest, {"utilization_percent": 10} | rest]
     assert 0 < event.host["ram_gib"] < psutil.virtual_memory().total / 2**30
     assert 0 <= event.host["cpu_percent"] <= 100
+
+
+def test_slurms_cards_are_found_by_their_numbers(cards):
+    assert [card["utilization_percent"] for card in Sampler(["1", "2"], now=0).poll(2).gpus] == [20, 30]
 
 
 def test_what_a_card_lacks_is_left_out_and_a_lost_card_keeps_its_place(cards):

@@ -66,7 +66,7 @@ def worker(
 
     # Not a flag, since every user of a machine can read a command line.
     if not (token := os.environ.get("TUNEYARD_WORKER_TOKEN")):
-        raise UserError("Set TUNEYARD_WORKER_TOKEN. A site admin makes one under Admin, Worker tokens.")
+        raise UserError("Set TUNEYARD_WORKER_TOKEN. A site admin makes one on the Fleet page.")
     configure_logging()
     home, cluster = home.expanduser().resolve(), None
     if slurm or slurm_settings:

@@ -84,7 +84,7 @@ def _handle(uuid: str) -> Any:
             return pynvml.nvmlDeviceGetHandleByIndex(int(uuid))
         return pynvml.nvmlDeviceGetHandleByUUID(uuid)
     except pynvml.NVMLError as error:
-        logger.warning("%s will have no charts: %s", uuid, error)
+        logger.warning("GPU %s will have no charts: %s", uuid, error)
         return None
 
 

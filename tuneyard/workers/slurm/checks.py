@@ -16,6 +16,7 @@ from tuneyard.workers.slurm import commands
 from tuneyard.workers.slurm.batch import Batch
 from tuneyard.workers.slurm.cluster import Cluster
 from tuneyard.workers.slurm.commands import SlurmAwayError, SlurmRefusedError
+from tuneyard.workers.slurm.settings import seconds_of
 from tuneyard.workers.slurm.submission import will_pass
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def check(cluster: Cluster) -> str:
 
 def _check_this_machine(cluster: Cluster) -> None:
     settings = cluster.settings
-    if missing := [name for name in ("sbatch", "squeue", "scancel", "scontrol") if not shutil.which(name)]:
+    if missing := [name for name in ("sbatch", "squeue", "scancel", "scontrol", "sinfo") if not shutil.which(name)]:
         raise UserError(f"{missing[0]} is not on the PATH. Run the worker on a login node, with Slurm's module loaded.")
     try:
         cluster.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -80,3 +81,17 @@ def _ask_slurm(batch: Batch) -> None:
             what = f"a job with {batch.gpus} × {batch.gpu_type}" if batch.gpu_type else "an export"
             raise UserError(f"Slurm would refuse {what}: {error.message} {fix.format(section=batch.section)}") from None
         logger.warning("Slurm takes no job for %s just now: %s", batch.section, error.message)
+    _check_time_limit(batch)
+
+
+def _check_time_limit(batch: Batch) -> None:
+    """By default Slurm takes a job that is too long for its partition, and leaves it pending for ever."""
+    wanted = (batch.partition.partition or "").split(",")
+    rows = (line.split("|") for line in commands.run("sinfo", "--all", "--noheader", "--format=%P|%l").splitlines())
+    is_chosen = (lambda name: name.rstrip("*") in wanted) if any(wanted) else (lambda name: name.endswith("*"))
+    limits = [row[1] for row in rows if len(row) == 2 and is_chosen(row[0])]
+    if limits and all(0 < (seconds_of(limit) or 0) < (seconds_of(batch.time_limit) or 0) for limit in limits):
+        message = f"The partition of {batch.section} allows {limits[0]}, not {batch.time_limit}. Lower time_limit."
+        if not (batch.partition.qos or batch.settings.qos):
+            raise UserError(message)
+        logger.warning("%s If your QOS lifts that limit, all is well.", message)

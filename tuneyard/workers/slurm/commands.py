@@ -16,7 +16,7 @@ _AWAY = re.compile(
     re.IGNORECASE,
 )
 # Filters would hide our jobs from squeue and scancel, and a worker that runs in a job must not pass that job's on.
-_DROPPED = re.compile(r"SQUEUE_|SCANCEL_|SBATCH_(WAIT$|ARRAY_INX$)|SLURM_(?!CONF|JWT$)")
+_DROPPED = re.compile(r"SQUEUE_|SCANCEL_|SINFO_|SBATCH_(WAIT$|ARRAY_INX$)|SLURM_(?!CONF|JWT$)")
 
 
 class SlurmAwayError(UnavailableError):

@@ -80,6 +80,12 @@ def _absolute(path: Path) -> Path:
     return path
 
 
+def _no_pattern(path: Path) -> Path:
+    if {"%", "\\"} & set(str(path)):
+        raise ValueError("Slurm reads % and \\ in a path as a pattern. Choose a folder without them")
+    return path
+
+
 def _command(text: str) -> str:
     if not shlex.split(text):
         raise ValueError("Give the path of the shared environment's Python")
@@ -135,7 +141,7 @@ class SlurmSettings(Settings):
     account: Word | None = None
     qos: Word | None = None
     time_limit: TimeLimit
-    scratch: SharedPath
+    scratch: Annotated[SharedPath, AfterValidator(_no_pattern)]
     python: Annotated[str, BeforeValidator(_expanded), AfterValidator(_command)] | None = None
     """Default: the worker's own."""
     setup: list[str] = []
@@ -147,7 +153,7 @@ class SlurmSettings(Settings):
     """By GPU type. The type `CPU` asks for no GPU."""
     exports: ExportPartition = ExportPartition()
     margin_seconds: int = Field(300, ge=1)
-    """The least time before the limit at which a job is told to save."""
+    """How long before the limit a job is told to save, beyond what its steps and saves have taken."""
     poll_seconds: float = Field(30, ge=0.5)
     """Between two calls of squeue, for all of the worker's jobs together."""
     orphan_seconds: int = Field(300, ge=5)

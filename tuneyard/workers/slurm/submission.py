@@ -67,9 +67,7 @@ class Submission:
 
     def _sbatch(self, environment: Mapping[str, str]) -> BatchJob:
         exchange, root = Exchange(self._folder), self._folder.root
-        # The output's path is relative, since Slurm would expand a % in the scratch folder's.
-        output = exchange.output.relative_to(root)
-        files = [f"--chdir={root}", f"--output={output}", f"--error={output}", "--open-mode=append"]
+        files = [f"--chdir={root}", f"--output={exchange.output}", f"--error={exchange.output}", "--open-mode=append"]
         command = ["sbatch", "--parsable", *self._batch.options(), *files, str(exchange.script)]
         answer = commands.run(*command, environment=environment)
         if not (ids := re.findall(r"^(\d+)(?:;.*)?$", answer, re.MULTILINE)):

@@ -13,8 +13,9 @@ from tuneyard.workers.slurm.settings import seconds_of
 
 # A shared file system is sometimes much slower than it was the last time.
 _SAFETY_FACTOR = 2
-# The setting is a guess from before anything was measured, and must not eat most of a short limit.
-_LARGEST_GUESSED_SHARE = 1 / 3
+# Caution alone must not eat most of a short limit. Past this share of it, the margin is little more than was measured.
+_CAUTIOUS_SHARE = 1 / 3
+_LEAST_SAFETY_FACTOR = 1.25
 _REMEMBERED_SECONDS = 90 * 86400
 
 
@@ -58,9 +59,11 @@ class TimeLimit:
             case EarlyStop():
                 self._ends_early = True
             case Step(metrics=metrics):
-                memory.step_seconds = max(memory.step_seconds, metrics.get("seconds", 0))
+                # An attempt's first step also compiles, and is long over when the limit comes.
+                if self._last_step_at is not None:
+                    memory.step_seconds = max(memory.step_seconds, metrics.get("seconds", 0))
                 self._last_step_at = event.time
-            case Scored() if self._last_step_at:
+            case Scored() if self._last_step_at is not None:
                 memory.scoring_seconds = max(memory.scoring_seconds, event.time - self._last_step_at)
             case CheckpointSaved(step=step, seconds=seconds):
                 memory.save_seconds, self._saved_step = max(memory.save_seconds, seconds), step
@@ -70,8 +73,9 @@ class TimeLimit:
     def margin_seconds(self) -> float:
         """A trainer that is told to stop ends its step, scores it if that is due, and saves."""
         memory = self._memory
-        measured = _SAFETY_FACTOR * (memory.step_seconds + memory.scoring_seconds + memory.save_seconds)
-        return measured + min(self._batch.settings.margin_seconds, self.seconds * _LARGEST_GUESSED_SHARE)
+        measured = memory.step_seconds + memory.scoring_seconds + memory.save_seconds
+        wanted = self._batch.settings.margin_seconds + _SAFETY_FACTOR * measured
+        return min(wanted, max(_LEAST_SAFETY_FACTOR * measured, self.seconds * _CAUTIOUS_SHARE))
 
     def is_near(self, seconds_left: float) -> bool:
         """Never while the trainer loads, evaluates or exports: it has nothing to save then, and may yet finish."""
