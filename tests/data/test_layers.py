@@ -1,6 +1,7 @@
 import pytest
 
-from tuneyard.data.layers import RENAMED_ON_LOAD, USUAL_TARGETS, adapted_layers, layer_names, linear_layers
+from tuneyard.data.layer_names import GROUPS
+from tuneyard.data.layers import RENAMED_ON_LOAD, USUAL_TARGETS, Layer, adapted_layers, layer_names, linear_layers
 from tuneyard.spec.errors import FieldError
 from tuneyard.spec.job import Tuning
 from tuneyard.spec.model import read_shapes
@@ -47,6 +48,39 @@ def test_the_headers_name_the_linear_layers_of_the_loaded_model(tmp_path, family
     tuning = Tuning(rank=1, alpha=1, target_modules="all")
     adapter, _ = get_peft_model(model, _lora_config(model, tuning)).get_nb_trainable_parameters()
     assert sum(layer.rows + layer.columns for layer in adapted_layers(tuning, family, layers)) == adapter
+
+
+@pytest.mark.parametrize(
+    ("path", "group"),
+    [
+        ("model.layers.0.self_attn.qkv_proj", "attention"),
+        ("transformer.h.11.attn.c_proj", "attention"),
+        ("transformer.h.11.mlp.c_proj", "mlp"),
+        ("transformer.blocks.0.ffn.up_proj", "mlp"),
+        ("model.decoder.layers.3.fc1", "mlp"),
+        ("bert.encoder.layer.0.attention.output.dense", "attention"),
+        ("bert.encoder.layer.0.output.dense", "mlp"),
+        ("model.layers.2.linear_attn.in_proj_qkv", "attention"),
+        ("model.layers.2.conv.in_proj", "attention"),
+        ("backbone.layers.2.mixer.in_proj", "attention"),
+        ("backbone.layers.3.mixer.up_proj", "mlp"),
+        ("model.language_model.layers.1.mlp.shared_expert.gate_proj", "mlp"),
+        ("backbone.layers.2.mixer.out_proj", None),
+        ("model.layers.1.mlp.gate", None),
+        ("model.layers.1.mlp.experts.7.up_proj", None),
+        ("model.vision_tower.encoder.layers.0.self_attn.q_proj", None),
+        ("model.decoder.project_in", None),
+    ],
+)
+def test_a_group_takes_its_layers_whatever_the_family_calls_them(path, group):
+    assert [name for name in GROUPS if Layer(path, 1, 1).is_named(name)] == ([group] if group else [])
+
+
+def test_groups_mix_with_names_and_must_find_something():
+    assert adapted_layers(Tuning(target_modules=["mlp", "c_attn"]), "gpt2", GPT2) == GPT2
+    assert adapted_layers(Tuning(target_modules=["head"]), "gpt2", GPT2) == []
+    with pytest.raises(FieldError, match="no mlp layer"):
+        adapted_layers(Tuning(target_modules=["mlp"]), "gpt2", GPT2[:1])
 
 
 def test_weights_that_are_stored_quantised_are_layers_of_about_their_size():

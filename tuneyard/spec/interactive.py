@@ -152,6 +152,8 @@ class Sample(Message):
     """How many of the likeliest tokens to name beside each one that is drawn."""
     streamed: bool = False
     """Send `Drawn` replies on the way."""
+    watched: bool = False
+    """A person is reading along, so it goes ahead of the samples that wait for a place in the batch."""
 
 
 class Close(Message):

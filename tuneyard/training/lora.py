@@ -1,5 +1,7 @@
 """A leaner forward pass for LoRA than PEFT's, with the same weights and the same result."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -21,6 +23,17 @@ def is_fused(layer: Any) -> bool:
 
 def has_adapter(layer: Any) -> bool:
     return isinstance(layer, LoraLayer) or isinstance(layer.forward, AdaptedForward)
+
+
+@contextmanager
+def head_adapter_hidden(model: Any) -> Iterator[None]:
+    """TRL's trainers refuse an adapter on the head, which their own scoring would miss. Ours does not miss it."""
+    head = model.get_output_embeddings()
+    model.get_output_embeddings = lambda: getattr(head, "base_layer", head)
+    try:
+        yield
+    finally:
+        del model.get_output_embeddings
 
 
 def merged_weight(layer: Any) -> torch.Tensor:

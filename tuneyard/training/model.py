@@ -97,7 +97,8 @@ def _lora_config(base: Any, tuning: Tuning) -> LoraConfig:
     names = tuning.target_modules
     layers = Targets(base).select(names)
     # PEFT knows no groups. It would adapt routed experts too, and keep a whole copy of them for the backward pass.
-    if names != "auto" and (has_experts(base) or any(name in GROUPS for name in names)):
+    has_groups = isinstance(names, list) and any(name in GROUPS for name in names)
+    if has_groups or (names != "auto" and has_experts(base)):
         names = list(layers)
     return LoraConfig(
         task_type="CAUSAL_LM",

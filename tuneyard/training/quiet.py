@@ -9,6 +9,8 @@ import transformers
 def quieten_libraries() -> None:
     """Their warnings are advice on settings that are ours."""
     warnings.simplefilter("ignore", FutureWarning)
+    # An adapter on a tied head is meant to leave the embeddings alone, and merging unties them.
+    warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for name in ("trl", "accelerate"):

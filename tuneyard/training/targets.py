@@ -7,6 +7,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from tuneyard.data.layer_names import GROUPS, HEAD, ends_in, group_of
+from tuneyard.data.layers import USUAL_TARGETS
 from tuneyard.spec.base import suggest
 from tuneyard.spec.errors import UserError
 
@@ -17,15 +18,19 @@ Layers = dict[str, Any]
 class Targets:
     def __init__(self, model: Any) -> None:
         self._head = model.get_output_embeddings()
+        self._usual_names = USUAL_TARGETS.get(model.config.model_type, [])
         self.layers: Layers = {
             path: module for path, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)
         }
 
     def select(self, names: Collection[str] | str) -> Layers:
-        """`names` is "all", or as the list in `tuning.target_modules`."""
+        """`names` is as `tuning.target_modules`."""
         below_head = {path: layer for path, layer in self.layers.items() if layer is not self._head}
-        if isinstance(names, str):
+        if names == "all":
             return below_head
+        if names == "auto":
+            usual = {path for name in self._usual_names for path in self._named(name)}
+            return {path: layer for path, layer in below_head.items() if path in usual}
         # PEFT objects only when no name matches, so one misspelt name among several would silently go untrained.
         for name in names:
             if name not in GROUPS and not self._named(name):

@@ -3,6 +3,7 @@ import gc
 import pytest
 
 from tests.training.host.hosts import Driver, shared_model
+from tuneyard.training.host import room
 
 
 @pytest.fixture(scope="session")
@@ -12,8 +13,18 @@ def shared_tiny(tiny_model):
 
 @pytest.fixture
 def host(shared_tiny, tmp_path):
-    # As the process does: a host collects garbage when memory runs out, and would walk every imported library.
-    gc.freeze()
     yield Driver(shared_tiny, tmp_path)
-    gc.unfreeze()
     shared_tiny.room.forget_shortage()
+
+
+@pytest.fixture
+def small_passes(monkeypatch):
+    monkeypatch.setattr(room, "token_budget", lambda longest, cpu: longest)
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """As in the process. A host collects garbage when memory runs out, and would walk every imported library."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -2,8 +2,10 @@
 
 import itertools
 from collections import defaultdict
+from contextlib import contextmanager
 
 import numpy as np
+import torch
 from safetensors.torch import load_file
 
 from tests.training.jobs import full_precision
@@ -125,8 +127,15 @@ def backward(data, loss="cross_entropy", **settings):
     return Forward(data=data, loss=loss, loss_settings=settings, backward=True)
 
 
-def watch_shapes(base, request):
+@contextmanager
+def watching(host, fits=lambda rows, tokens: True):
+    """Gives the shape of every pass's tokens. One that does not fit runs out of memory."""
     shapes = []
-    hook = base.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
-    request.addfinalizer(hook.remove)
-    return shapes
+
+    def look(_, given):
+        if not fits(*given[0].shape):
+            raise torch.OutOfMemoryError
+        shapes.append(tuple(given[0].shape))
+
+    with host.base.model.get_input_embeddings().register_forward_pre_hook(look):
+        yield shapes

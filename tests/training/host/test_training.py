@@ -8,10 +8,15 @@ import torch
 
 from tests.support.plain_loop import PlainLoop
 from tests.training.exports.folders import base_model
-from tests.training.host.hosts import EVERYWHERE, STEP, Driver, backward, data, datum, shared_model, watch_shapes
+from tests.training.host.hosts import EVERYWHERE, STEP, Driver, backward, data, datum, shared_model, watching
 from tests.training.jobs import full_precision, relative_error, same_weights
+from tests.training.test_logprobs import gives_wrong_gradients
 from tuneyard.spec.interactive import Adapter, Close, Forward, Open
-from tuneyard.training import head
+from tuneyard.training import attention, head
+from tuneyard.training.host import shared_model as shared
+from tuneyard.training.logprobs import _TREE_KERNELS, Packing
+from tuneyard.training.lora import has_adapter
+from tuneyard.training.selfcheck import checked
 
 ATTENTION_ONLY = Adapter(rank=2, seed=9, train_mlp=False)
 
@@ -72,16 +77,14 @@ def test_rows_of_targets_mix_with_single_ones_through_a_head_in_chunks(host, tin
     assert_trains_alike(host, PlainLoop(tiny_model, adapter), [backward(mixed), STEP] * 2)
 
 
+@pytest.mark.usefixtures("small_passes")
 def test_two_runs_interleaved_pass_by_pass_each_train_as_if_alone(host, tiny_model):
-    adapters = {"a": EVERYWHERE, "b": ATTENTION_ONLY}
-    large = {"a": data(0, count=8, longest=500), "b": data(1, count=8, longest=500)}
-    host.base.room.after_running_out(host.base.room.layout(500), 500)
-    sent = {}
+    adapters, sent = {"a": EVERYWHERE, "b": ATTENTION_ONLY}, {}
     for run, adapter in adapters.items():
         host.do(Open(adapter=adapter), run)
-        operations = [backward(large[run]), STEP, backward(data(2), "ppo"), STEP]
-        sent[run] = {host.send(operation, run): operation for operation in operations} if run == "b" else operations
-    sent["a"] = {host.send(operation, "a"): operation for operation in sent["a"]}
+    for run, count in (("a", 12), ("b", 4)):
+        operations = [backward(data(count, count)), STEP, backward(data(2), "ppo"), STEP]
+        sent[run] = {host.send(operation, run): operation for operation in operations}
 
     for run, adapter in adapters.items():
         plain = PlainLoop(tiny_model, adapter)
@@ -92,21 +95,23 @@ def test_two_runs_interleaved_pass_by_pass_each_train_as_if_alone(host, tiny_mod
                 assert_forward_matches(host.wait(id), plain, operation)
         assert relative_error(host.weights(run), plain.weights()) < 2e-4
         assert [reply.id for reply in host.replies if reply.id in sent[run]] == list(sent[run])
+    # The shorter request came later, and did not wait for the longer one.
+    assert host.replies[2].id in sent["b"]
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "names"),
+    ("kind", "names"),
     [
-        ("gpt2", {}, ["c_attn", "c_proj", "c_fc", "lm_head"]),
+        ("gpt2", ["c_attn", "c_proj", "c_fc", "lm_head"]),
         # A tied and soft-capped head, and a window that some data fit in.
-        ("gemma2", {}, None),
-        ("bloom", {}, ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h", "lm_head"]),
-        ("cohere", {}, None),
-        ("mixtral", {}, ["q_proj", "k_proj", "v_proj", "o_proj", "lm_head"]),
+        ("gemma2", None),
+        ("bloom", ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h", "lm_head"]),
+        ("cohere", None),
+        ("mixtral", ["q_proj", "k_proj", "v_proj", "o_proj", "lm_head"]),
     ],
 )
-def test_other_families_match(tmp_path, kind, settings, names):
-    model = base_model(tmp_path / "model", kind, **settings)
+def test_other_families_match(tmp_path, kind, names):
+    model = base_model(tmp_path / "model", kind)
     host = Driver(shared_model(model), tmp_path)
     host.do(Open(adapter=EVERYWHERE))
 
@@ -129,11 +134,24 @@ def test_in_bf16_it_stays_close_and_keeps_its_weights_in_fp32(tiny_model, tmp_pa
     assert {weight.dtype for weight in host.weights().values()} == {torch.float32}
 
 
-def test_a_shared_prefix_is_read_once(host, request):
-    host.do(Open(adapter=EVERYWHERE))
-    shapes = watch_shapes(host.base, request)
+def test_the_self_check_tries_a_gpus_attention_with_gradients_and_leaves_no_adapter(tiny_model, monkeypatch):
+    monkeypatch.setattr(shared, "checked", lambda *given, warn, try_blocks: checked(*given, warn, try_blocks=True))
+    packings = []
+    for kernel in (attention.by_branch, gives_wrong_gradients):
+        monkeypatch.setitem(_TREE_KERNELS, Packing.TREE_BY_BLOCK, kernel)
+        base = shared_model(tiny_model)
+        packings.append(base.scoring(longest=100).packing)
 
-    host.do(backward([datum([*range(20), last], target_tokens=range(21), weights=[1] * 21) for last in range(5)]))
+    assert packings == [Packing.TREE_BY_BLOCK, Packing.TREE_BY_BRANCH]
+    assert not any(weight.requires_grad for weight in base.model.parameters())
+    assert not any(map(has_adapter, base.targets.layers.values()))
+
+
+def test_a_shared_prefix_is_read_once(host):
+    host.do(Open(adapter=EVERYWHERE))
+
+    with watching(host) as shapes:
+        host.do(backward([datum([*range(20), last], target_tokens=range(21), weights=[1] * 21) for last in range(5)]))
 
     assert shapes == [(1, 25)]
 

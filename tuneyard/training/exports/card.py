@@ -10,6 +10,7 @@ import yaml
 from tuneyard.spec.events import Evaluated
 from tuneyard.spec.export import ExportInput
 from tuneyard.spec.job import JobSpec
+from tuneyard.spec.run import RunSpec
 from tuneyard.training.exports.build import Built
 from tuneyard.training.exports.request import Request, Source
 
@@ -97,11 +98,11 @@ def _source(source: Source, job: ExportInput | None, alone: bool) -> list[str]:
     for data in job.data:
         use = "Evaluation" if data.for_evaluation else "Training"
         table.append(f"| {_plain(data.name)} | {use} | {data.rows:,} | {_plain(data.sha256)} |")
+    method = "a loop over the training API" if isinstance(spec, RunSpec) else str(spec.method).upper()
     return [
         heading,
-        f"Step {job.step:,} of the job {_plain(job.job_id)}: {str(spec.method).upper()} with "
-        f"{_TUNINGS[spec.tuning.type]}.",
-        "\n".join(table),
+        f"Step {job.step:,} of the job {_plain(job.job_id)}: {method} with {_TUNINGS[spec.tuning.type]}.",
+        "\n".join(table) if job.data else "Its data is not recorded.",
         _verdict(job.evaluation, alone),
         _fenced("yaml", _yaml(_settings(spec))),
     ]

@@ -3,7 +3,7 @@
 from tuneyard.spec.errors import TuneyardError, UserError
 from tuneyard.spec.interactive import Refused
 from tuneyard.training.eventlog import EventLog
-from tuneyard.training.failures import explain
+from tuneyard.training.failures import explain, summary_of
 
 _OUT_OF_MEMORY = "The device ran out of memory. Close the runs that you no longer need, or use a lower LoRA rank."
 
@@ -24,7 +24,5 @@ def refusal(error: Exception, events: EventLog) -> Refused:
     events.warning(f"An operation failed.\n{failure.traceback}")
     if failure.code == "disk_full":
         return Refused(message=failure.message, blame="server")
-    summary = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(". ")[:300]
-    return Refused(
-        message=f"The operation met an unexpected error ({summary}), and changed nothing. Report it.", blame="server"
-    )
+    message = f"The operation met an unexpected error ({summary_of(error)}), and changed nothing. Report it."
+    return Refused(message=message, blame="server")

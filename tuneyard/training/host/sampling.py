@@ -22,7 +22,7 @@ from tuneyard.training.host.saved import Saved
 from tuneyard.training.host.shared_model import SharedModel
 from tuneyard.training.sizing import release_memory
 
-MOST_LANES = 4
+MOST_LANES = 8
 _MOST_REPLIES_ON_GPU = 256
 # For a model whose batches cannot be joined.
 _MOST_BATCHES = 4
@@ -65,14 +65,14 @@ class Sampling:
         try:
             drawing = Drawing(id, settings, self._base, self._send)
         except Exception as error:
-            return self._send(Reply(id=id, outcome=refusal(error, self._events)))
+            self._send(Reply(id=id, outcome=refusal(error, self._events)))
+            return
         # While other weights wait for a place, a running lane takes no more, or it might never end.
-        open_lanes = self._lanes[MOST_LANES:] or self._lanes
+        open_lanes = self._lanes if settings.watched else self._lanes[MOST_LANES:] or self._lanes
         lane = next((lane for lane in open_lanes if lane.folder == settings.folder), None)
         if lane is None:
             self._lanes.append(lane := _Lane(settings.folder))
         lane.waiting += drawing.replies
-        return None
 
     def abandon(self, id: str) -> None:
         replies = (reply for lane in self._lanes for reply in (*lane.started, *lane.waiting))
@@ -147,13 +147,10 @@ class Sampling:
         most, room_in_all = self._most_in_a_lane, self._most_in_all - self._count_started()
         if len(lane.batches) >= _MOST_BATCHES or not lane.waiting:
             return []
-        # Reading prompts holds the whole batch up, so it waits until that is worth it. A lone reply may be a chat's,
-        # which someone is watching: while a large sample fills the batch, there is some more room for those.
-        room = most - len(lane.started)
-        if room < min(len(lane.waiting), most // 8):
-            candidates = [reply for reply in lane.waiting if reply.drawing.settings.count == 1]
-            candidates = candidates[: most + most // 8 - len(lane.started)] if len(candidates) <= most // 8 else []
-        else:
+        room, spare = most - len(lane.started), most // 8
+        candidates = [reply for reply in lane.waiting if reply.drawing.settings.watched][: room + spare]
+        # Reading prompts holds the whole batch up, so the others wait until there is room for several.
+        if not candidates and room >= min(len(lane.waiting), spare):
             candidates = lane.waiting[:room]
         budget = token_budget(0, self._base.hardware.cpu) if self._can_join else math.inf
         new: list[SampleReply] = []

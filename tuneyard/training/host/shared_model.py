@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
+from trl.trainer.utils import disable_dropout_in_model
 
 from tuneyard.data.render import Renderer
 from tuneyard.spec.errors import UserError
@@ -39,6 +40,8 @@ class SharedModel:
         self.context_tokens = self.renderer.context_tokens or sys.maxsize
         weights = folder.root / task.base_weights if task.base_weights else task.model_path
         self.model = read_model(weights, dtype=hardware.dtype, device_map={"": hardware.device})
+        # The self-check tries training mode, and would take dropout for a reason not to share prefixes.
+        disable_dropout_in_model(self.model)
         add_scoring(self.model.eval().requires_grad_(False))
         self.vocabulary = self.model.config.get_text_config().vocab_size
         self.targets = Targets(self.model)

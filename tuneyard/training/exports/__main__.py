@@ -1,0 +1,81 @@
+"""`python -m tuneyard.training.exports`: reads a `LocalExport` from standard input, and does it."""
+
+import json
+import sys
+from pathlib import Path
+
+import transformers
+from huggingface_hub import get_token, snapshot_download
+
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.hub import explained_hub_errors
+from tuneyard.spec.local_export import LocalExport
+from tuneyard.spec.model import DESCRIPTION_PATTERNS, WEIGHT_PATTERNS
+from tuneyard.training.exports.build import build
+from tuneyard.training.exports.card import write_card
+from tuneyard.training.exports.request import Request, Source, unusable
+from tuneyard.training.failures import explain
+from tuneyard.training.outputs import whole_folder
+from tuneyard.training.weights import ADAPTER_CONFIG
+
+
+def export_folders(task: LocalExport) -> None:
+    sources = [
+        Source(given.id, path, given.weight) for given, path in zip(task.spec.sources, task.folders, strict=True)
+    ]
+    name, path, revision = _base_model(task.model, sources)
+    settings = task.spec.model_dump(include={"format", "precision", "shard_gib"})
+    request, last = Request(sources, path, name, revision, **settings), ""
+
+    def progress(share: float, doing: str) -> None:
+        nonlocal last
+        if doing != last:
+            print(f"{share:4.0%} {(last := doing)}", file=sys.stderr)
+
+    with whole_folder(task.target) as staging:
+        built = build(request, staging, progress)
+        write_card(staging, request, built, [None] * len(sources), None)
+    if built.widened_because:
+        print(f"warning: {built.widened_because} The model is in fp32 instead.", file=sys.stderr)
+
+
+def _base_model(given: str | None, sources: list[Source]) -> tuple[str, Path, str | None]:
+    """Its name, its folder, and for a hub model its revision."""
+    named = {_trained_on(source) for source in sources if source.is_adapter}
+    if given is None and len(named) != 1:
+        cause = "The adapters name different base models" if named else "None of the sources is an adapter"
+        raise UserError(f"{cause}. Name the base model in the file.")
+    model = given or next(iter(named))[0]
+    if others := {name for name, _ in named if name and Path(name).name != Path(model).name}:
+        print(f"warning: Merging into {model} what was trained on {', '.join(sorted(others))}.", file=sys.stderr)
+    if (folder := Path(model)).joinpath("config.json").is_file():
+        return folder.name, folder, None
+    if model.count("/") != 1:
+        raise UserError(f"The base model '{model}' is no folder on this machine, and no hub id. Name it in the file.")
+    revisions = {revision for name, revision in named if name == model and revision}
+    if len(revisions) > 1:
+        raise UserError(f"The adapters were trained on different revisions of {model}. Export them separately.")
+    with explained_hub_errors(model, get_token(), "run `hf auth login`"):
+        patterns = DESCRIPTION_PATTERNS + WEIGHT_PATTERNS
+        revision = next(iter(revisions), None)
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    return model, folder, folder.name
+
+
+def _trained_on(source: Source) -> tuple[str, str | None]:
+    try:
+        config = json.loads((source.folder / ADAPTER_CONFIG).read_bytes())
+        return config.get("base_model_name_or_path") or "", config.get("revision")
+    except (OSError, ValueError, AttributeError) as error:
+        raise unusable(source.name, f"its {ADAPTER_CONFIG} cannot be read ({error})") from None
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        export_folders(LocalExport.model_validate_json(sys.stdin.buffer.read()))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        sys.exit(f"Error: {explain(error).message}")
