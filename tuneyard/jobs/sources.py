@@ -53,7 +53,8 @@ def find_source(team: Team, id: str, field: str) -> Source:
         fixes += [f"give one of its checkpoints, such as {newest.id} (step {newest.step})"] if newest else []
         fix = " or ".join(fixes) or "choose another job"
         raise FieldError(field, f"'{job.name}' has no result, as its status is {job.status}: {fix}.")
-    checkpoint = Checkpoint.objects.filter(pk=id, job__team=team).first()
+    # A run's deleted checkpoint keeps its row, with no purpose, for as long as something rests on it.
+    checkpoint = Checkpoint.objects.filter(pk=id, job__team=team).exclude(kind="temporary", purpose="").first()
     if checkpoint is None or checkpoint.job is None:
         raise FieldError(
             field,
@@ -86,5 +87,6 @@ def partners_of(job: Job) -> QuerySet[Job]:
     """The team's other jobs whose results can be merged with this job's adapter, newest first."""
     alike = Job.objects.filter(team=job.team_id, region=job.region_id, model=job.model_id)
     alike = alike.filter(status=Job.Status.SUCCEEDED, base_weights=job.base_weights_id)
+    alike = alike.filter(pk__in=Checkpoint.objects.filter(kind="result").values("job"))
     alike = alike.exclude(pk=job.pk).exclude(stored_spec__tuning__type="full").order_by("-created_at")
     return alike if job.spec.tuning.is_adapter else alike.none()

@@ -50,7 +50,7 @@ async def stream(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
 
 
 def detached(request: Any, respond: Respond, on_error: Callable[[Exception], HttpResponseBase] | None = None) -> Any:
-    """For a view to return. `respond` runs once Django has given up its thread, and is cancelled if the client leaves."""
+    """For a view to return. `respond` runs after Django has let its thread go, until the client leaves."""
 
     async def respond_or_explain() -> HttpResponseBase:
         try:

@@ -34,7 +34,8 @@ def record(attempt: Attempt, received: Answers) -> None:
             if not isinstance(answer.outcome, Drawn)
         }
         attempt = stack.enter_context(attempts.live(attempt))
-        assert (host := attempt.host) is not None
+        host = attempt.host
+        assert host is not None
         if received.stopping:
             attempt.order = attempt.order or "yield"  # Not saved: the attempt's end has its own reason.
         found = awaited.defer("outcome", "note").in_bulk([answer.id for answer in answers])

@@ -7,10 +7,6 @@ from tuneyard.spec import events as reported
 
 Status = Host.Status
 
-_CUT_SHORT = (
-    "The reply was cut short: the GPU was needed for training, or its worker is stopping. Send the request again."
-)
-
 
 def runs_on(host: Host) -> list[Run]:
     """Those that it holds or that wait for it, locked."""
@@ -56,7 +52,7 @@ def attempt_ended(host: Host, attempt: Attempt) -> None:
 def _take_back(host: Host, attempt: Attempt) -> None:
     """After an orderly stop. What a lost process did to saved weights, the next one can do again."""
     delivered = operations.pending(host=host, delivery__isnull=False)
-    operations.refuse(delivered.filter(kind=Operation.Kind.SAMPLE, version__gt=0), _CUT_SHORT)
+    operations.refuse(delivered.filter(kind=Operation.Kind.SAMPLE, version__gt=0), _why_cut_short(attempt))
     operations.refuse(delivered.filter(kind__in=[Operation.Kind.PARK, Operation.Kind.RESTORE]), "Its host stopped.")
     delivered.update(delivery=None)
     runs = runs_on(host)
@@ -68,6 +64,13 @@ def _take_back(host: Host, attempt: Attempt) -> None:
         elif run.attempt_id:
             run_states.leave(run)
     rank(host, trains=operations.pending(host=host, run__isnull=False).exists())
+
+
+def _why_cut_short(attempt: Attempt) -> str:
+    why = f"its worker, {attempt.worker.name}, was stopped."
+    if attempt.order == "yield":
+        why = f"chats give way, and its GPU was wanted back. {attempt.order_reason}"
+    return f"The reply was cut short, because {why} Send the request again."
 
 
 def vacate(host: Host) -> None:

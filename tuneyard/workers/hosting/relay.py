@@ -102,8 +102,8 @@ class Relay:
             if self._link.silent_seconds > self._patience_seconds:
                 cause = f"Its process did nothing for {self._patience_seconds:.0f} seconds, and was ended."
                 fix = "If one call really takes that long, send smaller batches, or raise TUNEYARD_STALL_SECONDS."
-                return self._fail(Failure(code="stalled", message=f"{cause} {fix}", retry=True))
-        return None
+                self._fail(Failure(code="stalled", message=f"{cause} {fix}", retry=True))
+                return
 
     def _serve(self) -> None:
         if not self._link.accept():
@@ -118,7 +118,8 @@ class Relay:
             for errand in news.errands:
                 self._begin(errand)
             if news.may_stop:
-                return self._stop()
+                self._stop()
+                return
             after = news.errands[-1].delivery if news.errands else poll.after
             wait_seconds = 0 if self._stopping and not poll.stopping else news.wait_seconds
             poll = Poll(after=after, version=news.version, wait_seconds=wait_seconds, stopping=self._stopping)

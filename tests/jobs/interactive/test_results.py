@@ -1,0 +1,52 @@
+"""Following a sample as it is drawn."""
+
+from contextlib import aclosing
+
+from asgiref.sync import sync_to_async
+from django.test import RequestFactory
+
+from tests.support.hosts import outcome_of
+from tuneyard.jobs.interactive import results
+from tuneyard.platform.streaming import detached
+
+
+def drawn(token):
+    return {"type": "drawn", "sequences": [{"tokens": [token], "logprobs": [-1]}]}
+
+
+def follow(sample, *steps):
+    """Takes one item for each step, after doing that step, and then stops reading."""
+
+    async def read():
+        async with aclosing(results.follow(sample)) as items:
+            return [(await sync_to_async(step)(), await anext(items))[1] for step in steps]
+
+    return detached(RequestFactory().get("/"), read)
+
+
+def test_each_piece_comes_once_and_then_the_whole(loop, side):
+    sample = loop.sample(streamed=True)
+    [errand] = side.poll()
+
+    waiting, first, second, whole = follow(
+        sample,
+        lambda: None,
+        lambda: side.answer(errand, drawn(5), piece=1),
+        lambda: [side.answer(errand, drawn(5), piece=1), side.answer(errand, drawn(6), piece=2)],
+        lambda: side.answer(errand),
+    )
+
+    assert waiting.state == "working"
+    assert [item.sequences[0].tokens for item in (first, second, whole)] == [[5], [6], [5, 6]]
+    assert outcome_of(sample) == whole
+
+
+def test_a_reader_that_leaves_abandons_the_sample(loop, side):
+    sample = loop.sample(streamed=True)
+    side.poll()
+    assert side.news["awaited"] == [sample.id]
+
+    follow(sample, lambda: None)
+
+    assert side.host.row.get().version > side.news["version"]
+    assert (side.poll(), side.news["awaited"]) == ([], [])
