@@ -24,7 +24,7 @@ _MARKED_CALL = {
 }
 _QUESTION = {"role": "user", "content": "Hello"}
 _OPEN_TAG = re.compile(r"[<\[][^<>\[\]\s]*$")
-_THINK, _END_THINK = "<think>", "</think>"
+THINK, END_THINK = "<think>", "</think>"
 
 
 class Reply(NamedTuple):
@@ -44,7 +44,7 @@ class ReplyWriter:
         self._stop_before_user = self._opening_stop(_MARKED_REPLY, _QUESTION)
         self._stop_before_result = self._opening_stop(_MARKED_CALL, {"role": "tool", "content": "Done"})
         thinking = template.write([_QUESTION, _MARKED_REPLY | {"reasoning_content": _REASONING_MARK}])
-        self._writes_think_tags = _END_THINK in thinking.partition(_REASONING_MARK)[2]
+        self._writes_think_tags = END_THINK in thinking.partition(_REASONING_MARK)[2]
 
     def replies(
         self, messages: Messages, tools: Tools, first: int, findings: list[Finding], too_long: Callable[[str], bool]
@@ -84,7 +84,7 @@ class ReplyWriter:
     ) -> Reply:
         reasoning, answer = _reasoning_and_answer(message)
         # Some templates that have a place for reasoning would put an empty one in front of the reply's own tags.
-        if self._writes_think_tags and (message.get("content") or "").lstrip().startswith(_THINK):
+        if self._writes_think_tags and (message.get("content") or "").lstrip().startswith(THINK):
             message = message | {"reasoning_content": reasoning, "content": answer.lstrip("\n")}
         whole = self._template.write([*history, message], tools)
         turn = whole[len(prompt) :] if whole.startswith(prompt) else self._last_turn(whole, history, tools)
@@ -141,26 +141,26 @@ def is_trained(message: dict[str, Any]) -> bool:
 
 def _reasoning_and_answer(message: dict[str, Any]) -> tuple[str, str]:
     content = message.get("content") or ""
-    if message.get("reasoning_content") or _END_THINK not in content:
+    if message.get("reasoning_content") or END_THINK not in content:
         return (message.get("reasoning_content") or "").strip(), content
-    reasoning, _, answer = content.partition(_END_THINK)
-    return reasoning.strip().removeprefix(_THINK).strip(), answer
+    reasoning, _, answer = content.partition(END_THINK)
+    return reasoning.strip().removeprefix(THINK).strip(), answer
 
 
 def _with_reasoning(prompt: str, text: str, reasoning: str, findings: list[Finding]) -> str:
     """Puts back reasoning that the template dropped, and closes a <think> that the prompt opened."""
-    opened = prompt[-64:].rstrip().endswith(_THINK)
-    if opened and text.lstrip().startswith(_THINK):
-        text = text.lstrip().removeprefix(_THINK).lstrip("\n")
-    thought, closed, _ = text.partition(_END_THINK)
+    opened = prompt[-64:].rstrip().endswith(THINK)
+    if opened and text.lstrip().startswith(THINK):
+        text = text.lstrip().removeprefix(THINK).lstrip("\n")
+    thought, closed, _ = text.partition(END_THINK)
     if not _appears(reasoning, thought):
         if closed:
             raise UnusableRowError("text_lost", f"the reasoning {excerpt(reasoning)}")
         findings.append(Finding("reasoning_as_text"))
     elif closed or not opened:
         return text
-    opening = "" if opened else f"{_THINK}\n"
-    return f"{opening}{reasoning}\n{_END_THINK}\n\n{text.lstrip()}"
+    opening = "" if opened else f"{THINK}\n"
+    return f"{opening}{reasoning}\n{END_THINK}\n\n{text.lstrip()}"
 
 
 def _require_shown(messages: Messages, prompt: str) -> None:

@@ -66,7 +66,7 @@ def read_messages(value: Any, column: str, notes: Notes) -> list[Turn]:
                 continue
         except (KeyError, TypeError):
             pass
-        turns += _read_turn(turn, f"Message {len(turns) + 1} of {quote(column)}", notes)
+        turns += read_turn(turn, f"Message {len(turns) + 1} of {quote(column)}", notes)
     if not turns:
         raise RowError(Kind.MISSING, f"{quote(column)} holds no messages. Fill it in, or remove the row.")
     return turns
@@ -98,7 +98,7 @@ def _as_list(value: Any, column: str) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _read_turn(given: Any, where: str, notes: Notes) -> list[Turn]:
+def read_turn(given: Any, where: str, notes: Notes) -> list[Turn]:
     if type(given) is not dict:
         raise RowError(Kind.WRONG_TYPE, f"{where} is {kind_of(given)}. Write it as {_EXAMPLE}.")
     fields = given if given.keys() <= _FIELDS else _with_usual_keys(given, where)
@@ -110,7 +110,7 @@ def _read_turn(given: Any, where: str, notes: Notes) -> list[Turn]:
         shown = quote(as_text(name, where, []))
         raise RowError(Kind.ROLE, f"{where} has the unknown role {shown}. Use system, user, assistant or tool.")
     if type(content) is list and (turns := split_blocks(fields | {"role": role})):
-        return [read for turn in turns for read in _read_turn(turn, where, notes)]
+        return [read for turn in turns for read in read_turn(turn, where, notes)]
     if role == _CALL:
         role, content, calls = "assistant", None, calls or content
     text = content if type(content) is str else "" if content is None else _read_content(content, role, where, notes)
@@ -151,7 +151,7 @@ def _read_exchange(given: dict[str, Any], where: str, notes: Notes) -> list[Turn
         if fields.keys() - {"system"} == {user, assistant}:
             keys = {"system": "system", "user": user, "assistant": assistant}
             turns = [{"role": role, "content": fields[key]} for role, key in keys.items() if key in fields]
-            return [read for turn in turns for read in _read_turn(turn, where, notes)]
+            return [read for turn in turns for read in read_turn(turn, where, notes)]
     raise RowError(Kind.ROLE, f"{where} has no role. Write it as {_EXAMPLE}.")
 
 

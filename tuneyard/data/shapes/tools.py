@@ -26,18 +26,18 @@ class ToolLists:
         try:
             key = orjson.dumps(value, default=lambda number: orjson.Fragment(number.text))
             if key not in self._known:
-                tools = _read_tools(value)
+                tools = read_tools(value)
                 self._size += len(key) + 200
                 if self._size > _REMEMBERED_BYTES:
                     self._known, self._size = {}, 0
                 self._known[key] = orjson.Fragment(orjson.dumps(tools)) if tools else None
         except orjson.JSONEncodeError:
             # Broken characters or deep nesting, which the row's own checks will name.
-            return _read_tools(value)
+            return read_tools(value)
         return self._known[key]
 
 
-def _read_tools(value: Any) -> list[dict[str, Any]]:
+def read_tools(value: Any) -> list[dict[str, Any]]:
     tools = []
     for tool in _listed(value, "The list of tools"):
         function = {key: item for key, item in _function_in(tool, "A tool").items() if item is not None}

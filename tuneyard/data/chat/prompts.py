@@ -1,0 +1,67 @@
+"""A chat's messages take a training row's way through the reader and the renderer, so that both give the same ids."""
+
+import json
+from typing import Any
+
+import orjson
+
+from tuneyard.data.chat_template import Messages, Tools
+from tuneyard.data.findings import UnusableRowError
+from tuneyard.data.problems import RowError
+from tuneyard.data.render import Renderer
+from tuneyard.data.shapes.content import is_blank
+from tuneyard.data.shapes.messages import read_turn
+from tuneyard.data.shapes.tools import read_tools
+from tuneyard.data.values import EXACT
+from tuneyard.spec.errors import FieldError
+
+_REFUSALS = {
+    "template_refused": "The model's chat template refuses these messages ({}). Change them.",
+    "text_lost": "The model's chat template would drop or change {}. Give it another role or place.",
+    "unknown_token": "The messages spell the token {}, which the model has no embedding for. Remove that text.",
+}
+
+
+def read_chat(messages: Messages, tools: Tools) -> tuple[Messages, Tools]:
+    """From OpenAI's form into that of a canonical row."""
+    messages, tools = EXACT.decode(json.dumps([messages, tools]))
+    try:
+        turns = _plain([turn for index, message in enumerate(messages) for turn in _read_message(message, index)])
+    except RowError as error:
+        raise FieldError("messages", error.message) from None
+    except orjson.JSONEncodeError:
+        raise FieldError("messages", "The messages hold half of a surrogate pair. Remove it.") from None
+    try:
+        return turns, _plain(read_tools(tools)) or None
+    except RowError as error:
+        raise FieldError("tools", error.message) from None
+    except orjson.JSONEncodeError:
+        raise FieldError("tools", "The tools hold half of a surrogate pair. Remove it.") from None
+
+
+def _read_message(message: dict[str, Any], index: int) -> Messages:
+    # No dataset may have an empty turn, but a model may well have written one earlier in this chat.
+    says_nothing = all(is_blank(message.get(key)) for key in ("content", "refusal"))
+    if message["role"] in ("user", "assistant") and says_nothing and not message.get("tool_calls"):
+        return [{"role": message["role"], "content": message.get("content") or ""}]
+    return read_turn(message, f"messages[{index}]", [])
+
+
+def _plain(value: Any) -> Any:
+    """As it comes back from a file of canonical rows."""
+    return json.loads(orjson.dumps(value))
+
+
+def prompt_tokens(renderer: Renderer, messages: Messages, tools: Tools) -> list[int]:
+    """Of canonical messages. The prompt leaves room in the context for at least one token of reply."""
+    try:
+        (prompt,) = renderer.render({"prompt": messages, "tools": tools})
+    except UnusableRowError as error:
+        kind, detail = error.finding
+        raise FieldError("messages", _REFUSALS[kind].format(detail)) from None
+    if renderer.context_tokens and len(prompt) >= renderer.context_tokens:
+        # Clients look for the first words, to know that they should shorten the chat.
+        limit = f"This model's maximum context length is {renderer.context_tokens} tokens."
+        cause = f"The messages take {len(prompt)}, which leaves none for a reply. Shorten them."
+        raise FieldError("messages", f"{limit} {cause}", code="context_length_exceeded")
+    return prompt.tokens.tolist()
