@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tuneyard.cli.demo import LESSONS, _submit
@@ -7,7 +9,7 @@ from tuneyard.spec.job import JobSpec
 
 class Recorder:
     def upload(self, path):
-        return {"id": path.name}
+        return SimpleNamespace(id=path.name)
 
     def submit(self, spec):
         return JobSpec.model_validate(spec)

@@ -14,6 +14,7 @@ from tuneyard.cli.processes import Child, Family
 from tuneyard.cli.server import migrate, require_free_port, server_children, set_up_django
 from tuneyard.cli.worker import STOP_SECONDS
 from tuneyard.spec.errors import UserError
+from tuneyard.spec.private_files import write_private
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 
@@ -62,16 +63,20 @@ def _sole_use_of(home: Path) -> Iterator[None]:
         yield
 
 
-def _write_private(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.draft")
-    draft.touch(mode=0o600)
-    draft.write_text(text)
-    draft.replace(path)
+def is_running_in(home: Path) -> bool:
+    try:
+        with (home / "lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass  # It has never run there.
+    return False
 
 
 def _kept_secret(path: Path) -> str:
     if not path.exists():
-        _write_private(path, secrets.token_hex(32))
+        write_private(path, secrets.token_hex(32))
     return path.read_text().strip()
 
 
@@ -108,7 +113,7 @@ def _prepare_database(home: Path, url: str) -> dict[str, str]:
         credentials["api_key"] = api_key
     connections.close_all()
     credentials["url"] = url
-    _write_private(file, json.dumps(credentials, indent=2) + "\n")
+    write_private(file, json.dumps(credentials, indent=2) + "\n")
     return credentials
 
 

@@ -4,24 +4,28 @@ import sys
 
 import typer
 
-from tuneyard.cli import data, demo, server, up, worker
+from tuneyard.cli import chat, data, datasets, demo, export, jobs, login, models, server, train, up, worker
+from tuneyard.cli.output import tell
 from tuneyard.spec.errors import TuneyardError
 
 # Tracebacks are plain, since the pretty ones can print local variables, and those hold secrets.
 app = typer.Typer(
     help="Fine-tune language models on your own GPUs.", no_args_is_help=True, pretty_exceptions_enable=False
 )
-app.command()(up.up)
-app.command()(demo.demo)
-app.command()(server.server)
-app.command()(worker.worker)
-app.add_typer(data.app, name="data")
+for command in (train.train, export.export, chat.chat, models.models, login.login, login.logout):
+    app.command(rich_help_panel="Use")(command)
+app.add_typer(jobs.app, name="jobs", rich_help_panel="Use")
+app.add_typer(datasets.app, name="datasets", rich_help_panel="Use")
+app.add_typer(data.app, name="data", rich_help_panel="Use")
+for service in (up.up, demo.demo, server.server, worker.worker):
+    app.command(rich_help_panel="Run")(service)
 
 
 def main() -> None:
     # Only the trainer needs torch. Where it is installed, loading a tokenizer would import it: seconds, for nothing.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
-        app()
+        app(prog_name="tuneyard")
     except TuneyardError as error:
-        sys.exit(f"Error: {error.message}")
+        tell(f"Error: {error.message}")
+        sys.exit(1)

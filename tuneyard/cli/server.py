@@ -16,6 +16,8 @@ from tuneyard.spec.errors import UserError
 Host = Annotated[str, typer.Option(envvar="TUNEYARD_HOST", help="The address to listen on.")]
 Port = Annotated[int, typer.Option(envvar="TUNEYARD_PORT", min=1, max=65535, help="The port to listen on.")]
 
+_PORTS_TRIED = 20
+
 
 class Role(StrEnum):
     MIGRATE = "migrate"
@@ -88,6 +90,16 @@ def require_free_port(host: str, port: int) -> None:
         raise UserError(
             f"Cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}. Give another --port."
         ) from None
+
+
+def free_port_from(first: int) -> int:
+    for port in range(first, min(first + _PORTS_TRIED, 2**16)):
+        try:
+            require_free_port("127.0.0.1", port)
+        except UserError:
+            continue
+        return port
+    return first
 
 
 def server_children(host: str, port: int) -> list[Child]:

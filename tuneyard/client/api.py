@@ -1,22 +1,323 @@
-"""The native REST API, for a user's own programs."""
+"""The Python client."""
 
+import math
+import os
+import time
 import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
 
-from tuneyard.client.connection import Connection
+from pydantic import BaseModel, SecretStr
+from pydantic_core import to_jsonable_python
+
+from tuneyard.client import downloads, sign_in, uploads
+from tuneyard.client.progress import export_progress, job_progress, showing
+from tuneyard.client.rows import Rows, as_file
+from tuneyard.client.session import Session, logger
+from tuneyard.spec import api
+from tuneyard.spec.base import parse
+from tuneyard.spec.dataset import ReadOptions
+from tuneyard.spec.errors import ConflictError, NotFoundError, TuneyardError, UnavailableError, UserError
+from tuneyard.spec.export import ExportSpec
+from tuneyard.spec.job import JobSpec
+from tuneyard.spec.preflight import Preflight
+
+Followed = TypeVar("Followed", api.Job, api.Export)
+
+_POLL_SECONDS = 0.5
+# Jobs go on while the server is away, so whoever follows one can wait long for it.
+_FOLLOWING_PATIENCE_SECONDS = 3600
 
 
-class Client(Connection):
-    def __init__(self, url: str, api_key: str) -> None:
-        super().__init__(url, api_key, "/api/v1")
+class UnsuccessfulError(TuneyardError):
+    """A job or an export failed, or was cancelled. `work` is how it ended."""
 
-    def upload(self, path: Path) -> Any:
-        with path.open("rb") as file:
-            return self.request("POST", "datasets", files={"file": (path.name, file)}).json()
+    def __init__(self, work: api.Job | api.Export) -> None:
+        message = f"{work.id} failed. {work.error.message}" if work.error else f"{work.id} was {work.status}."
+        super().__init__(message, code=work.error.code if work.error else work.status)
+        self.work = work
 
-    def submit(self, spec: dict[str, Any]) -> Any:
-        return self.request("POST", "jobs", json=spec, headers={"Idempotency-Key": uuid.uuid4().hex}).json()
 
-    def job(self, job_id: str) -> Any:
-        return self.request("GET", f"jobs/{job_id}").json()
+class Client:
+    """Each method that takes an id also takes the object that has it. Errors are those of `tuneyard.spec.errors`.
+
+    With no arguments, the server is that of TUNEYARD_URL and TUNEYARD_API_KEY, of `tuneyard login`, or of a
+    `tuneyard up` on this machine. `progress=False` draws no progress bars.
+    """
+
+    def __init__(self, url: str | None = None, api_key: str | None = None, *, progress: bool = True) -> None:
+        found = sign_in.find(url, api_key)
+        self._server = Session(found.url, found.api_key)
+        self._progress = progress
+        self.url = self._server.url
+
+    def close(self) -> None:
+        self._server.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def me(self) -> api.Identity:
+        return api.Identity(**self._server.call("GET", "me"))
+
+    def regions(self) -> list[api.Region]:
+        return [api.Region(**item) for item in self._server.listing("regions")]
+
+    def storages(self) -> list[api.Storage]:
+        return [api.Storage(**item) for item in self._server.listing("storages")]
+
+    def models(self) -> list[api.BaseModelChoice]:
+        return [api.BaseModelChoice(**item) for item in self._server.listing("models")]
+
+    def storage(self, storage: str | None = None, region: str | None = None) -> api.Storage:
+        """The one with this id or name, or else the team's first, in `region` if one is given."""
+        storages = self.storages()
+        for item in storages:
+            if storage in (None, item.id, item.name) and (region or item.region).lower() == item.region.lower():
+                return item
+        wanted = (f" '{storage}'" if storage else "") + (f" in {region}" if region else "")
+        known = ", ".join(f"{item.id} ({item.name}, {item.region})" for item in storages)
+        fix = f"It has: {known}." if known else "Create one in the job form."
+        raise UserError(f"Your team has no storage{wanted}. {fix}")
+
+    def upload(
+        self,
+        rows: Rows,
+        *,
+        name: str | None = None,
+        storage: str | None = None,
+        options: ReadOptions | Mapping[str, Any] | None = None,
+        skip_bad_rows: bool = False,
+    ) -> api.Dataset:
+        """A path, dicts or a DataFrame. Returns once it has been checked: see its `status` and `problems`.
+
+        A file that the team already has is not sent again.
+        """
+        read, storage_id = _read_settings(options, skip_bad_rows), self.storage(storage).id
+        with as_file(rows) as file, showing(self._progress) as show:
+            dataset = uploads.upload(self._server, file, name or file.name, storage_id, read, show)
+            return self._checked(dataset, show)
+
+    def fetch(
+        self,
+        hub: str,
+        *,
+        config: str | None = None,
+        split: str | None = None,
+        storage: str | None = None,
+        options: ReadOptions | Mapping[str, Any] | None = None,
+        skip_bad_rows: bool = False,
+    ) -> api.Dataset:
+        """As `upload`, but the server gets the rows from Hugging Face. `hub` is an id or a built-in name."""
+        source = {"hub": hub, "config": config, "split": split, "storage": self.storage(storage).id}
+        dataset = self._server.call("POST", "datasets", json=source | _read_settings(options, skip_bad_rows))
+        with showing(self._progress) as show:
+            return self._checked(api.Dataset(**dataset), show)
+
+    def _checked(self, dataset: api.Dataset, show: Callable[[float, str], None]) -> api.Dataset:
+        while dataset.status == "validating":
+            show(dataset.progress, f"Checking {dataset.name}")
+            time.sleep(_POLL_SECONDS)
+            dataset = self.dataset(dataset)
+        show(1, f"{dataset.name}: {dataset.valid:,} of {dataset.rows:,} rows are usable")
+        return dataset
+
+    def dataset(self, dataset: str | api.Dataset) -> api.Dataset:
+        return api.Dataset(**self._server.call("GET", _path("datasets", dataset)))
+
+    def datasets(self) -> Iterator[api.Dataset]:
+        """Newest first."""
+        return (api.Dataset(**item) for item in self._server.listing("datasets"))
+
+    def delete_dataset(self, dataset: str | api.Dataset) -> None:
+        self._delete(_path("datasets", dataset))
+
+    def preflight(self, spec: JobSpec | Mapping[str, Any] | None = None, /, **settings: Any) -> Preflight:
+        """What `submit` would train on and what would go wrong, from a sample of the rows."""
+        return Preflight(**self._server.call("POST", "jobs/preflight", json=_body(spec, settings), timeout=600))
+
+    def submit(
+        self, spec: JobSpec | Mapping[str, Any] | None = None, /, *, idempotency_key: str = "", **settings: Any
+    ) -> api.Job:
+        """A JobSpec, a dict or keywords. However often the request must be sent, it starts one job."""
+        return api.Job(**self._create("jobs", _body(spec, settings), idempotency_key))
+
+    def job(self, job: str | api.Job) -> api.Job:
+        return api.Job(**self._server.call("GET", _path("jobs", job)))
+
+    def jobs(self, status: api.JobStatus | None = None) -> Iterator[api.Job]:
+        """Newest first."""
+        return (api.Job(**item) for item in self._server.listing("jobs", status=status))
+
+    def pause(self, job: str | api.Job) -> api.Job:
+        return api.Job(**self._server.call("POST", f"{_path('jobs', job)}/pause"))
+
+    def resume(self, job: str | api.Job) -> api.Job:
+        return api.Job(**self._server.call("POST", f"{_path('jobs', job)}/resume"))
+
+    def cancel(self, job: str | api.Job) -> api.Job:
+        return api.Job(**self._server.call("POST", f"{_path('jobs', job)}/cancel"))
+
+    def delete_job(self, job: str | api.Job) -> None:
+        self._delete(_path("jobs", job))
+
+    def metrics(self, job: str | api.Job) -> list[dict[str, float]]:
+        """One dict for each step, as `pandas.DataFrame` takes them."""
+        return list(self._server.listing(f"{_path('jobs', job)}/metrics"))
+
+    def checkpoints(self, job: str | api.Job) -> list[api.Checkpoint]:
+        """Oldest first."""
+        return [api.Checkpoint(**item) for item in self._server.listing(f"{_path('jobs', job)}/checkpoints")]
+
+    def events(self, job: str | api.Job, *, after: int = 0, follow: bool = True) -> Iterator[api.WorkEvent]:
+        """Each event once and in order, across broken connections. With `follow`, until the job ends."""
+        path = _path("jobs", job)
+        while True:
+            for item in self._server.listing(f"{path}/events", after=after):
+                after = item["number"]
+                yield api.WorkEvent(**item)
+            if not follow:
+                return
+            try:
+                for item in self._server.stream("GET", f"{path}/stream", params={"after": after}):
+                    if not item:
+                        return
+                    after = item["number"]
+                    yield api.WorkEvent(**item)
+            except UnavailableError as error:
+                logger.info("%s", error.message)
+            time.sleep(_POLL_SECONDS)
+            self._server.call("GET", path, _FOLLOWING_PATIENCE_SECONDS)
+
+    def wait(self, job: str | api.Job, *, timeout_seconds: float | None = None, check: bool = True) -> api.Job:
+        """Until the job has ended. With `check`, any end but success raises `UnsuccessfulError`."""
+        return self._wait(api.Job, _path("jobs", job), job_progress, timeout_seconds, check)
+
+    def download(
+        self, job: str | api.Job, folder: str | os.PathLike[str], *, checkpoint: str | api.Checkpoint | None = None
+    ) -> Path:
+        """The job's result, or one of its checkpoints."""
+
+        def files() -> list[api.Artifact]:
+            if checkpoint is None:
+                return self._result(_path("jobs", job))
+            stored = {item.id: item.files for item in self.checkpoints(job)}
+            if _id(checkpoint) not in stored:
+                raise NotFoundError(
+                    f"The job has no checkpoint {_id(checkpoint)}. It has: {', '.join(stored) or 'none'}."
+                )
+            return stored[_id(checkpoint)]
+
+        return self._download(files, folder)
+
+    def submit_export(
+        self, spec: ExportSpec | Mapping[str, Any] | None = None, /, *, idempotency_key: str = "", **settings: Any
+    ) -> api.Export:
+        return api.Export(**self._create("exports", _body(spec, settings), idempotency_key))
+
+    def wait_for_export(
+        self, export: str | api.Export, *, timeout_seconds: float | None = None, check: bool = True
+    ) -> api.Export:
+        return self._wait(api.Export, _path("exports", export), export_progress, timeout_seconds, check)
+
+    def download_export(self, export: str | api.Export, folder: str | os.PathLike[str]) -> Path:
+        return self._download(lambda: self._result(_path("exports", export)), folder)
+
+    def chat(self, model: str | api.Job, messages: str | Sequence[Mapping[str, Any]], **options: Any) -> Iterator[str]:
+        """A reply, piece by piece. `model` is a base model, a job or a checkpoint, and `options` are OpenAI's."""
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        body = options | {"model": _id(model), "messages": turns, "stream": True}
+        for chunk in self._server.stream("POST", f"{self.url}/v1/chat/completions", json=body, timeout=900):
+            if not chunk:
+                return
+            if error := chunk.get("error"):
+                raise TuneyardError(error["message"], code=error.get("code"))
+            yield from (text for choice in chunk["choices"] if (text := choice["delta"].get("content")))
+        raise UnavailableError(f"The server at {self.url} broke off its reply. Ask again.")
+
+    def _create(self, path: str, body: Any, idempotency_key: str) -> Any:
+        headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
+        return self._server.call("POST", path, json=body, headers=headers, timeout=600)
+
+    def _delete(self, path: str) -> None:
+        self._server.call("GET", path)
+        try:
+            self._server.call("DELETE", path)
+        except NotFoundError:
+            return  # An earlier try did it, and its answer was lost.
+
+    def _wait(
+        self,
+        kind: type[Followed],
+        path: str,
+        describe: Callable[[Followed], tuple[float | None, str]],
+        timeout_seconds: float | None,
+        check: bool,
+    ) -> Followed:
+        deadline = float("inf") if timeout_seconds is None else time.monotonic() + timeout_seconds
+        with showing(self._progress) as show:
+            while True:
+                patience = min(_FOLLOWING_PATIENCE_SECONDS, deadline - time.monotonic())
+                work = kind(**self._server.call("GET", path, patience))
+                show(*describe(work))
+                if work.ended_at:
+                    break
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"{work.id} is still {work.status}, and goes on without this program.")
+                time.sleep(_POLL_SECONDS)
+        if check and work.status != "succeeded":
+            raise UnsuccessfulError(work)
+        return work
+
+    def _result(self, path: str) -> list[api.Artifact]:
+        if files := [api.Artifact(**item) for item in self._server.listing(f"{path}/artifacts")]:
+            return files
+        work = self._server.call("GET", path)
+        raise ConflictError(f"{work['id']} has no result: its status is {work['status']}. Only a success leaves one.")
+
+    def _download(self, files: Callable[[], list[api.Artifact]], folder: str | os.PathLike[str]) -> Path:
+        with showing(self._progress) as show:
+            downloads.download(files, target := Path(folder).expanduser(), show, logger.warning)
+        return target
+
+
+def _id(thing: Any) -> str:
+    return thing if isinstance(thing, str) else thing.id
+
+
+def _path(kind: str, thing: Any) -> str:
+    if not (id := _id(thing).strip(". ")):
+        raise UserError("The id is empty.")
+    return f"{kind}/{quote(id, safe='')}"
+
+
+def _read_settings(options: ReadOptions | Mapping[str, Any] | None, skip_bad_rows: bool) -> dict[str, Any]:
+    checked = options if isinstance(options, ReadOptions) else parse(ReadOptions, dict(options or {}))
+    return {"options": checked.model_dump(exclude_defaults=True), "skip_bad_rows": skip_bad_rows}
+
+
+def _body(spec: BaseModel | Mapping[str, Any] | None, settings: dict[str, Any]) -> Any:
+    return _sendable({**_sendable(spec or {}), **settings})
+
+
+def _sendable(value: Any) -> Any:
+    """Only what was set, so that the server's defaults hold. And a tracker's key, which `model_dump` withholds."""
+    match value:
+        case api.Dataset() | api.Job() | api.Checkpoint() | api.Storage():
+            return value.id
+        case SecretStr():
+            return value.get_secret_value()
+        case BaseModel():
+            return {name: _sendable(getattr(value, name)) for name in value.model_fields_set}
+        case Mapping():
+            return {key: _sendable(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_sendable(item) for item in value]
+        case float() if not math.isfinite(value):
+            return str(value)  # JSON has no such number. As text, the server refuses it by its setting's name.
+    return to_jsonable_python(value)

@@ -122,9 +122,15 @@ class _Validation:
         report.columns, report.problems = list(reader.columns), self._log.short_list()
         return report
 
+    def _note_stop(self, count: int) -> None:
+        if count == self._reading.options.max_rows:
+            self._log.about_file("notice", f"Only the first {count:,} rows are used, as `max_rows` asks.")
+        else:
+            self._report.complete = False
+
     def _read(self, container: Container) -> None:
         records = self._after_settling_the_shape(container.records())
-        reader, limit = self._reader, self._limit
+        reader, limit = self._reader, min(filter(None, [self._limit, self._reading.options.max_rows]), default=None)
         builders, notes, dumps, newline = reader.builders, reader.notes, orjson.dumps, orjson.OPT_APPEND_NEWLINE
         rows: list[bytes] = []
         lines: list[int] = []
@@ -132,7 +138,7 @@ class _Validation:
         try:
             for line, record, _ in records:
                 if count == limit:
-                    self._report.complete = False
+                    self._note_stop(count)
                     break
                 count += 1
                 try:

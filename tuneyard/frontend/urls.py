@@ -1,7 +1,20 @@
 from django.urls import path
 from django.views.generic import RedirectView
 
-from tuneyard.frontend.views import account, audit, datasets, exports, job_form, jobs, reward_trial, sign_in, team
+from tuneyard.frontend.views import (
+    account,
+    audit,
+    datasets,
+    exports,
+    fleet,
+    job_form,
+    jobs,
+    playground,
+    reward_trial,
+    sign_in,
+    team,
+    usage,
+)
 
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="jobs")),
@@ -33,8 +46,9 @@ urlpatterns = [
     path("jobs/<id>", jobs.job_page, name="job"),
     *(
         path(f"jobs/<id>/{part}", jobs.part, {"template": f"jobs/{part}.html"}, name=f"job-{part}")
-        for part in ("heading", "verdict", "progress", "rollouts", "outputs", "exports", "inputs")
+        for part in ("heading", "verdict", "progress", "rollouts", "outputs", "exports", "inputs", "choices")
     ),
+    path("jobs/<id>/playground", playground.ask, name="job-playground"),
     path("jobs/<id>/exports/new", exports.new_export, name="new-export"),
     path("exports/<id>/row", exports.row, name="export-row"),
     path("exports/<id>/files/<path:name>", exports.file, name="export-file"),
@@ -44,5 +58,14 @@ urlpatterns = [
     path("datasets/<id>/preview", datasets.preview, name="dataset-preview"),
     path("datasets/<id>/read", datasets.read_again, name="dataset-read"),
     path("datasets/<id>/tokens", datasets.tokens, name="dataset-tokens"),
+    path("fleet", fleet.fleet_page, name="fleet"),
+    path("fleet/workers", fleet.add_worker, name="add-worker"),
+    path("fleet/workers/<id>/drain", fleet.drain, name="drain-worker"),
+    path("fleet/workers/<id>/undrain", fleet.undrain, name="undrain-worker"),
+    path("fleet/workers/<id>/forget", fleet.forget, name="forget-worker"),
+    path("fleet/tokens/<id>/revoke", fleet.revoke_token, name="revoke-worker-token"),
+    path("usage", usage.usage_page, name="usage"),
+    path("usage/teams", usage.all_teams, name="teams-usage"),
+    path("usage/teams/<id>", usage.team_usage, name="team-usage"),
     path("examples/<name>", datasets.example, name="example"),
 ]

@@ -4,7 +4,20 @@ from django.db import transaction
 from django.db.models import Q, QuerySet
 
 from tuneyard.jobs import discards, retention, states
-from tuneyard.jobs.models import AnyWork, Checkpoint, Dataset, Export, Host, Job, Tokenization, Upload, Work
+from tuneyard.jobs.interactive import saves
+from tuneyard.jobs.models import (
+    AnyWork,
+    Checkpoint,
+    Dataset,
+    Export,
+    Host,
+    Job,
+    Operation,
+    Run,
+    Tokenization,
+    Upload,
+    Work,
+)
 from tuneyard.platform import audit
 from tuneyard.platform.models import Membership
 from tuneyard.spec.errors import ConflictError
@@ -14,6 +27,7 @@ _NAMED = 3
 
 def delete_job(actor: Membership, job_id: str) -> None:
     """With its exports, but for those that also have a source in another job."""
+    _unload(job_id)
     with states.locked(job_id) as job:
         assert isinstance(job, Job)
         _require_over(job)
@@ -37,9 +51,13 @@ def delete_export(actor: Membership, export_id: str) -> None:
 
 
 def delete_checkpoint(actor: Membership, checkpoint: Checkpoint) -> None:
+    if checkpoint.kind == "result":
+        raise ConflictError("This is the job's result. Delete the job to be rid of it.")
+    if checkpoint.job and checkpoint.job.is_interactive:
+        saves.delete(checkpoint, actor)
+        return
+    _unload(checkpoint.work_id)
     with states.locked(checkpoint.work_id) as job:
-        if checkpoint.kind == "result":
-            raise ConflictError("This is the job's result. Delete the job to be rid of it.")
         _require_over(job, fix="It may need its checkpoints until then; training.keep_checkpoints limits them.")
         _release(job.checkpoints.filter(pk=checkpoint.pk), "this checkpoint")
         audit.record(actor, "checkpoint.delete", job, checkpoint=checkpoint.pk, step=checkpoint.step)
@@ -78,6 +96,15 @@ def _require_over(work: AnyWork, subject: str = "", fix: str = "Cancel it first.
         raise ConflictError(f"{subject} is still stopping on its worker. Try again in a moment.")
 
 
+def _unload(job_id: str) -> None:
+    """A fully tuned model stays loaded for a while after its last chat. Before the job's lock: a host's comes first."""
+    hosts = Host.objects.filter(base_weights__job=job_id, priority=Host.Priority.CHAT).exclude(status__in=Work.ENDED)
+    for host_id in hosts.values_list("pk", flat=True):
+        with states.locked(host_id) as host:
+            if not host.has_ended and not Operation.objects.filter(host=host_id, ended_at=None).exists():
+                states.cancel(host_id)
+
+
 def _remove(actor: Membership, work: AnyWork) -> None:
     audit.record(actor, f"{work.NOUN}.delete", work)
     discards.discard(work.storage, work.prefix)
@@ -94,8 +121,12 @@ def _release(doomed: QuerySet[Checkpoint], what: str) -> None:
     exporting = Export.objects.filter(Q(sources__checkpoint__in=doomed) | Q(base_weights__in=doomed)).distinct()
     if pending := exporting.exclude(status__in=Work.ENDED):
         raise ConflictError(f"The weights of {what} are being exported as {_names(pending)}. Wait, or cancel that.")
-    for host_id in Host.objects.filter(base_weights__in=doomed).exclude(status__in=Work.ENDED).values_list("pk"):
-        states.cancel(*host_id)
+    if readers := Job.objects.filter(run__state__in=doomed).exclude(status__in=Work.ENDED):
+        raise ConflictError(f"The weights of {what} are loaded in {_names(readers)}. End that run first.")
+    sampling = Operation.objects.filter(ended_at=None, weights_id__in=doomed.values("pk"))
+    if sampling.exists() or Host.objects.filter(base_weights__in=doomed).exclude(status__in=Work.ENDED).exists():
+        raise ConflictError(f"The weights of {what} are answering a chat or a training loop. Try again afterwards.")
+    Run.objects.filter(state__in=doomed).update(state=None)
     Job.objects.filter(start_adapter__in=doomed).update(start_adapter=None)
     for kind in (Job, Export, Host):
         kind.objects.filter(base_weights__in=doomed).update(base_weights=None)

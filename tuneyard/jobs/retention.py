@@ -1,24 +1,15 @@
 """Deleting the checkpoints, and the unfinished uploads, that nothing needs any more."""
 
 from django.core.exceptions import ObjectDoesNotExist
-from django.db.models import Q
 
 from tuneyard.jobs import checkpoints, events, states
-from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Export, Job, Work, kind_of
+from tuneyard.jobs.interactive import saves
+from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Export, Host, Job, Work, kind_of
 from tuneyard.jobs.sources import Source
 from tuneyard.jobs.stores import open_store
 from tuneyard.platform.celery import send_to_server
 from tuneyard.spec import tasks
 from tuneyard.spec.manifest import manifest_folder
-
-_PENDING = [status for status in Work.Status if status not in Work.ENDED]
-# A job that saved anything holds its start for good: an adapter is of no use without the weights under it.
-_IN_USE = (
-    Q(jobs_based_on__isnull=False)
-    | Q(jobs_continuing__isnull=False)
-    | Q(exports_based_on__isnull=False)
-    | Q(export_sources__export__status__in=_PENDING)
-)
 
 
 def request_tidying(work_id: str) -> None:
@@ -30,7 +21,11 @@ def tidy(work_id: str) -> None:
     """Forget what is surplus, then delete every folder that no checkpoint names."""
     try:
         with states.locked(work_id) as work:
-            if isinstance(work, Job):
+            if isinstance(work, Host):
+                return
+            if isinstance(work, Job) and work.is_interactive:
+                saves.tidy(work_id)
+            elif isinstance(work, Job):
                 Checkpoint.objects.filter(pk__in=_surplus(work)).delete()
                 _release_start(work)
             elif work.status == Work.Status.CANCELLED:
@@ -68,7 +63,7 @@ def _surplus(job: Job) -> set[str]:
     newest = stored[: job.spec.training.keep_checkpoints]
     # Until the job ends it may fall back to any of these, and each needs the best that it knew of.
     best = [checkpoints.best_known_to(item, stored) for item in (newest[:1] if job.has_ended else newest)]
-    kept = {item.pk for item in (*newest, *best, *job.checkpoints.filter(_IN_USE).only("pk")) if item}
+    kept = {item.pk for item in (*newest, *best, *job.checkpoints.filter(checkpoints.IN_USE).only("pk")) if item}
     return {item.pk for item in stored} - kept
 
 

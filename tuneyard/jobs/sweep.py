@@ -9,6 +9,7 @@ from django.contrib.sessions.models import Session
 
 from tuneyard.jobs import discards, retention
 from tuneyard.jobs.datasets import uploads
+from tuneyard.jobs.interactive import upkeep
 from tuneyard.jobs.models import Discard, Export, Job, Work
 from tuneyard.platform.models import Invitation
 from tuneyard.spec.errors import TuneyardError
@@ -21,6 +22,7 @@ _MOST = 100
 
 def sweep(now: datetime) -> None:
     uploads.delete_abandoned(now)
+    upkeep.clean_up(now)
     for discard_id in Discard.objects.filter(due_at__lte=now).order_by("due_at").values_list("pk", flat=True)[:_MOST]:
         discards.purge(discard_id, now)
     _tidy_what_was_missed()

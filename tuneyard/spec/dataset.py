@@ -81,6 +81,8 @@ class ReadOptions(Settings):
     """How many lines, such as a title, come before a table. Default: detected."""
     sheet: str | None = Field(None, min_length=1, max_length=200)
     """The name of the workbook's sheet to read. Default: the only one that holds rows."""
+    max_rows: int | None = Field(None, ge=1, le=10**12, title="Rows to read")
+    """Take only this many, from the file's start. Default: all."""
 
     @field_validator("encoding")
     @classmethod

@@ -20,7 +20,7 @@ from tuneyard.jobs import deletion, previews
 from tuneyard.jobs.datasets import catalog, create, rows
 from tuneyard.jobs.models import Dataset, Storage
 from tuneyard.jobs.storages import default_storage, find_storage
-from tuneyard.spec.base import Settings, parse
+from tuneyard.spec.base import Message, parse
 from tuneyard.spec.dataset import DataPreview, ReadOptions
 from tuneyard.spec.errors import FieldError
 from tuneyard.spec.fields import Name
@@ -45,8 +45,20 @@ class DatasetFromHub(HubDataset, create.ReadSettings):
     storage: Name | None = None
 
 
-class DatasetCopy(Settings):
+class DatasetCopy(create.ReadSettings):
+    """What is left out is as in the original."""
+
     storage: Name
+
+
+class DatasetQuery(Message):
+    sha256: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")
+    """Only the datasets whose file has this hash."""
+
+
+def _changed(dataset: Dataset, given: create.ReadSettings) -> create.ReadSettings:
+    current = {"options": dataset.options, "skip_bad_rows": dataset.skip_bad_rows}
+    return parse(create.ReadSettings, current | given.model_dump(exclude_unset=True, include=set(current)))
 
 
 class StoringView(TeamView):
@@ -62,10 +74,18 @@ class Datasets(StoringView):
         request.upload_handlers = [TemporaryFileUploadHandler(request)]
         return super().initialize_request(request, *args, **kwargs)
 
-    @extend_schema(operation_id="list_datasets", parameters=PAGING, responses=schemas.Page[schemas.Dataset])
+    @extend_schema(
+        operation_id="list_datasets",
+        parameters=[*PAGING, *query_parameters(DatasetQuery)],
+        responses=schemas.Page[schemas.Dataset],
+    )
     def get(self, request: Request) -> HttpResponse:
         """The team's datasets, newest first."""
-        return self.page(self.actor.team.datasets.select_related("storage", "reading"), schemas.Dataset.of)
+        datasets, sha256 = (
+            self.actor.team.datasets.select_related("storage", "reading"),
+            self.query(DatasetQuery).sha256,
+        )
+        return self.page(datasets.filter(sha256=sha256) if sha256 else datasets, schemas.Dataset.of)
 
     @extend_schema(
         operation_id="create_dataset",
@@ -111,9 +131,7 @@ class DatasetDetail(DatasetView):
     def patch(self, request: Request, id: str) -> HttpResponse:
         """Read the file again under other options, or go on without its bad rows. Submitted jobs are not affected."""
         dataset, given = self.dataset, self.body(create.ReadSettings)
-        current = {"options": dataset.options, "skip_bad_rows": dataset.skip_bad_rows}
-        merged = parse(create.ReadSettings, current | given.model_dump(exclude_unset=True))
-        return reply(schemas.Dataset.of(create.read_again(dataset, merged)))
+        return reply(schemas.Dataset.of(create.read_again(dataset, _changed(dataset, given))))
 
     @extend_schema(operation_id="delete_dataset", responses={204: None})
     def delete(self, request: Request, id: str) -> HttpResponse:
@@ -151,6 +169,7 @@ class Tokens(DatasetView):
 class Copy(DatasetView):
     @extend_schema(operation_id="copy_dataset", request=DatasetCopy, responses={201: schemas.Dataset})
     def post(self, request: Request, id: str) -> HttpResponse:
-        """Copy the dataset to another storage, for jobs in that storage's region."""
-        copy = create.copy_to(self.actor, self.dataset, self.storage(self.body(DatasetCopy).storage))
+        """Copy the dataset: to a storage in another region, or to have it read in a second way."""
+        dataset, given = self.dataset, self.body(DatasetCopy)
+        copy = create.copy_to(self.actor, dataset, self.storage(given.storage), _changed(dataset, given))
         return reply(schemas.Dataset.of(copy), 201)

@@ -16,6 +16,7 @@ from tuneyard.jobs import deletion, states
 from tuneyard.jobs.exports import submit_export
 from tuneyard.jobs.models import Export
 from tuneyard.platform import audit
+from tuneyard.spec import api
 from tuneyard.spec.base import Message
 from tuneyard.spec.export import ExportSpec
 from tuneyard.spec.fields import Name
@@ -85,7 +86,7 @@ class Events(ExportView):
     @extend_schema(
         operation_id="list_export_events",
         parameters=[*PAGING, *query_parameters(After)],
-        responses=schemas.Page[schemas.WorkEvent],
+        responses=schemas.Page[api.WorkEvent],
     )
     def get(self, request: Request, id: str) -> HttpResponse:
         """The export's history, in order: statuses, phases and log lines."""
@@ -104,7 +105,7 @@ class Stream(ExportView):
 
 
 class Artifacts(ExportView):
-    @extend_schema(operation_id="list_export_artifacts", responses=schemas.Page[schemas.Artifact])
+    @extend_schema(operation_id="list_export_artifacts", responses=schemas.Page[api.Artifact])
     def get(self, request: Request, id: str) -> HttpResponse:
         """The export's files; none until it has succeeded."""
         return whole_list(self.result_files(self.export))

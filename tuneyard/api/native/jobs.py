@@ -18,13 +18,20 @@ from tuneyard.api.native.base import TeamView, whole_list
 from tuneyard.api.native.openapi import PAGING, query_parameters
 from tuneyard.api.native.work import IDEMPOTENCY_KEY, After, WorkView
 from tuneyard.jobs import checkpoints, deletion, events, machine_samples, previews, states
+from tuneyard.jobs.interactive import runs
 from tuneyard.jobs.models import Job
 from tuneyard.jobs.submission import submit
 from tuneyard.platform import audit
+from tuneyard.spec import api
 from tuneyard.spec.base import Message
 from tuneyard.spec.events import Scored
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.preflight import Preflight
+
+
+class JobQuery(Message):
+    status: api.JobStatus | None = None
+    """Only the jobs that have it."""
 
 
 class RolloutQuery(Message):
@@ -48,10 +55,13 @@ class JobView(WorkView):
 
 
 class Jobs(JobView):
-    @extend_schema(operation_id="list_jobs", parameters=PAGING, responses=schemas.Page[schemas.Job])
+    @extend_schema(
+        operation_id="list_jobs", parameters=[*PAGING, *query_parameters(JobQuery)], responses=schemas.Page[schemas.Job]
+    )
     def get(self, request: Request) -> HttpResponse:
         """The team's jobs, newest first."""
-        return self.page(self.jobs, schemas.Job.of)
+        status = self.query(JobQuery).status
+        return self.page(self.jobs.filter(status=status) if status else self.jobs, schemas.Job.of)
 
     @extend_schema(
         operation_id="create_job",
@@ -91,9 +101,9 @@ class JobDetail(JobView):
 
 
 class ActionView(JobView):
-    def act(self, action: Callable[[str], None]) -> HttpResponse:
+    def act(self, action: Callable[[str], None], on_a_run: Callable[[str], None]) -> HttpResponse:
         job = self.job
-        action(job.id)
+        (on_a_run if job.is_interactive else action)(job.id)
         audit.record(self.actor, f"job.{action.__name__}", job)
         return reply(schemas.Job.of(self.job))
 
@@ -102,25 +112,25 @@ class Cancel(ActionView):
     @extend_schema(operation_id="cancel_job", request=None, responses=schemas.Job)
     def post(self, request: Request, id: str) -> HttpResponse:
         """End the job now. Its committed checkpoints stay."""
-        return self.act(states.cancel)
+        return self.act(states.cancel, runs.cancel)
 
 
 class Pause(ActionView):
     @extend_schema(operation_id="pause_job", request=None, responses=schemas.Job)
     def post(self, request: Request, id: str) -> HttpResponse:
         """Finish the step, save a checkpoint and free the GPUs."""
-        return self.act(states.pause)
+        return self.act(states.pause, runs.pause)
 
 
 class Resume(ActionView):
     @extend_schema(operation_id="resume_job", request=None, responses=schemas.Job)
     def post(self, request: Request, id: str) -> HttpResponse:
         """Queue a paused job again, or one that failed with `error.resumable`. It goes on from its last checkpoint."""
-        return self.act(states.resume)
+        return self.act(states.resume, runs.resume)
 
 
 class Metrics(JobView):
-    @extend_schema(operation_id="list_metrics", parameters=PAGING, responses=schemas.Page[schemas.StepMetrics])
+    @extend_schema(operation_id="list_metrics", parameters=PAGING, responses=schemas.Page[api.StepMetrics])
     def get(self, request: Request, id: str) -> HttpResponse:
         """One entry for each training step, or for every `logging_steps` of them, in order."""
         return self.page(self.job.events.filter(type="step"), events.as_metrics, "number", 1000)
@@ -162,7 +172,7 @@ class Events(JobView):
     @extend_schema(
         operation_id="list_events",
         parameters=[*PAGING, *query_parameters(After)],
-        responses=schemas.Page[schemas.WorkEvent],
+        responses=schemas.Page[api.WorkEvent],
     )
     def get(self, request: Request, id: str) -> HttpResponse:
         """The job's history, in order: statuses, phases, log lines, steps, scores and checkpoints."""
@@ -188,7 +198,7 @@ class Checkpoints(JobView):
         stored, best = job.checkpoints.filter(kind="checkpoint").select_related("attempt"), checkpoints.best_of(job)
         return self.page(
             stored,
-            lambda row: schemas.Checkpoint.copying(row, is_best=row == best, files=self.artifacts(row)),
+            lambda row: schemas.Checkpoint.of(row, row == best, self.artifacts(row)),
             "created_at",
         )
 
@@ -202,7 +212,7 @@ class CheckpointDetail(JobView):
 
 
 class Artifacts(JobView):
-    @extend_schema(operation_id="list_artifacts", responses=schemas.Page[schemas.Artifact])
+    @extend_schema(operation_id="list_artifacts", responses=schemas.Page[api.Artifact])
     def get(self, request: Request, id: str) -> HttpResponse:
         """The result's files; none until the job has succeeded."""
         return whole_list(self.result_files(self.job))

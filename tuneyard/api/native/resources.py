@@ -1,4 +1,4 @@
-"""What a job can run on and with: regions, storages and models."""
+"""What a caller has to work with: a team, regions, storages and models."""
 
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404
@@ -15,32 +15,44 @@ from tuneyard.jobs.model_templates import TEMPLATES
 from tuneyard.jobs.models import Region
 from tuneyard.jobs.storages import NewStorage, create_storage
 from tuneyard.platform import audit
+from tuneyard.spec import api
+
+
+class Me(TeamView):
+    @extend_schema(operation_id="get_identity", responses=api.Identity)
+    def get(self, request: Request) -> HttpResponse:
+        """Whom the key acts as, and in which team."""
+        actor, team = self.actor, self.actor.team
+        names = {"user": actor.user.username, "team": team.name, "team_id": team.id, "role": actor.role}
+        return reply(api.Identity(**names, can_change=self.caller.can_change))
 
 
 class Regions(TeamView):
-    @extend_schema(operation_id="list_regions", responses=schemas.Page[schemas.Region])
+    @extend_schema(operation_id="list_regions", responses=schemas.Page[api.Region])
     def get(self, request: Request) -> HttpResponse:
         """Each region, with how many GPUs of each type are online and free."""
-        return whole_list(
-            schemas.Region(
-                name=region.name,
-                has_store=region.bucket_id is not None,
-                gpus=[schemas.GpuOffer.copying(offer) for offer in fleet.availability(region.name)],
-            )
-            for region in Region.objects.all()
-        )
+        return whole_list(_offers_of(region) for region in Region.objects.all())
+
+
+def _offers_of(region: Region) -> api.Region:
+    offers = fleet.availability(region.name)
+    best = fleet.best_offer(offers)
+    return api.Region(
+        name=region.name,
+        has_store=region.bucket_id is not None,
+        gpus=[api.GpuOffer.model_validate(offer, from_attributes=True) for offer in offers],
+        default_gpu_type=best.gpu_type if best else None,
+    )
 
 
 class Models(TeamView):
-    @extend_schema(operation_id="list_models", responses=schemas.Page[schemas.BaseModelChoice])
+    @extend_schema(operation_id="list_models", responses=schemas.Page[api.BaseModelChoice])
     def get(self, request: Request) -> HttpResponse:
         """The templates and the workers' model folders. A job may also name any Hugging Face model."""
-        choices = [schemas.BaseModelChoice(name=version.name, source="folder") for version in folder_models()]
+        choices = [api.BaseModelChoice(name=version.name, source="folder") for version in folder_models()]
         for item in TEMPLATES:
             defaults = {str(method): values for method, values in item.defaults.items()}
-            choices.append(
-                schemas.BaseModelChoice(name=item.hub_id, source="template", note=item.note, defaults=defaults)
-            )
+            choices.append(api.BaseModelChoice(name=item.hub_id, source="template", note=item.note, defaults=defaults))
         return whole_list(choices)
 
 
@@ -54,9 +66,8 @@ class Storages(TeamView):
     def post(self, request: Request) -> HttpResponse:
         """Create a storage. It is checked by a write, a read and a delete."""
         storage = create_storage(self.actor.team, self.body(NewStorage))
-        audit.record(
-            self.actor, "storage.create", storage, bucket=str(storage.bucket), endpoint=storage.bucket.endpoint
-        )
+        bucket = storage.bucket
+        audit.record(self.actor, "storage.create", storage, bucket=str(bucket), endpoint=bucket.endpoint)
         return reply(schemas.Storage.of(storage), 201)
 
 

@@ -1,10 +1,13 @@
 from django.urls import path
 
-from tuneyard.api.native import attempts, audit, datasets, exports, jobs, resources, rewards, uploads
+from tuneyard.api.native import attempts, audit, datasets, exports, fleet, jobs, resources, rewards, uploads
 
 urlpatterns = [
+    path("me", resources.Me.as_view()),
     path("regions", resources.Regions.as_view()),
     path("models", resources.Models.as_view()),
+    path("workers", fleet.Workers.as_view()),
+    path("usage", fleet.Usage.as_view()),
     path("storages", resources.Storages.as_view()),
     path("storages/<str:id>", resources.StorageDetail.as_view()),
     path("datasets", datasets.Datasets.as_view()),

@@ -6,12 +6,12 @@ from django.utils.text import slugify
 from drf_spectacular.utils import OpenApiParameter
 from pydantic import Field
 
-from tuneyard.api.native import schemas
 from tuneyard.api.native.base import TeamView
 from tuneyard.api.native.stream import event_stream
 from tuneyard.jobs import archives, checkpoints, events
 from tuneyard.jobs.models import AnyWork, Checkpoint
 from tuneyard.platform.streaming import stream
+from tuneyard.spec import api
 from tuneyard.spec.base import Message, parse
 from tuneyard.spec.errors import ConflictError
 
@@ -39,13 +39,13 @@ class WorkView(TeamView):
             event_stream(work.id, start.after), content_type="text/event-stream", headers=headers
         )
 
-    def artifacts(self, checkpoint: Checkpoint) -> list[schemas.Artifact]:
+    def artifacts(self, checkpoint: Checkpoint) -> list[api.Artifact]:
         return [
-            schemas.Artifact(**dict(file), url=self.request.build_absolute_uri(url))
+            api.Artifact(**dict(file), url=self.request.build_absolute_uri(url))
             for file, url in checkpoints.signed_files(checkpoint)
         ]
 
-    def result_files(self, work: AnyWork) -> list[schemas.Artifact]:
+    def result_files(self, work: AnyWork) -> list[api.Artifact]:
         result = checkpoints.result_of(work)
         return self.artifacts(result) if result else []
 

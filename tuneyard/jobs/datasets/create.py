@@ -92,13 +92,13 @@ def hub_dataset(actor: Membership, storage: Storage, source: HubDataset, read: R
 
 
 @transaction.atomic
-def copy_to(actor: Membership, dataset: Dataset, storage: Storage) -> Dataset:
+def copy_to(actor: Membership, dataset: Dataset, storage: Storage, read: ReadSettings) -> Dataset:
     if dataset.size is None:
         raise ConflictError(f"{dataset.name} has not been fetched yet. Copy it once it is ready.")
     quotas.require_room(storage, dataset.size)
     hold([dataset], "id")
-    copy = Dataset(team=actor.team, created_by=actor.user, storage=storage, name=dataset.name, copied_from=dataset)
-    copy.options, copy.skip_bad_rows, copy.hub = dataset.options, dataset.skip_bad_rows, dataset.hub
+    copy = Dataset(team=actor.team, created_by=actor.user, storage=storage, copied_from=dataset, **read.as_fields())
+    copy.name, copy.hub = dataset.name, dataset.hub
     return begin_validation(copy)
 
 

@@ -33,6 +33,7 @@ class Migration(migrations.Migration):
                 ("kind", models.CharField(max_length=16)),
                 ("devices", models.JSONField(default=list)),
                 ("order", models.CharField(blank=True, max_length=16)),
+                ("order_reason", models.TextField(blank=True)),
                 ("lease_expires_at", models.DateTimeField()),
                 ("last_event", models.BigIntegerField(default=0)),
                 (
@@ -229,7 +230,6 @@ class Migration(migrations.Migration):
                 ("request", models.TextField(blank=True)),
                 ("outcome", models.TextField(blank=True)),
                 ("request_bytes", models.BigIntegerField(default=0)),
-                ("outcome_bytes", models.BigIntegerField(default=0)),
                 ("place", models.BigIntegerField(default=0)),
                 ("delivery", models.BigIntegerField(null=True)),
                 ("version", models.PositiveIntegerField(default=0)),
@@ -321,6 +321,15 @@ class Migration(migrations.Migration):
             options={
                 "ordering": ["step"],
             },
+        ),
+        migrations.CreateModel(
+            name="Sampler",
+            fields=[
+                ("id", models.CharField(max_length=64, primary_key=True, serialize=False)),
+                ("model_name", models.CharField(max_length=200)),
+                ("path", models.TextField(blank=True)),
+                ("weights_id", models.CharField(blank=True, max_length=32)),
+            ],
         ),
         migrations.CreateModel(
             name="Storage",
@@ -519,6 +528,39 @@ class Migration(migrations.Migration):
                         on_delete=django.db.models.deletion.CASCADE,
                         related_name="checkpoints",
                         to="jobs.attempt",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="ClientSession",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("session",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("name", models.CharField(blank=True, max_length=200)),
+                ("metadata", models.JSONField(default=dict)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("finished_at", models.DateTimeField(null=True)),
+                (
+                    "created_by",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="client_sessions",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
+                (
+                    "team",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="client_sessions", to="platform.team"
                     ),
                 ),
             ],
@@ -816,6 +858,7 @@ class Migration(migrations.Migration):
                 ("is_unsaved", models.BooleanField(default=False)),
                 ("is_held", models.BooleanField(default=False)),
                 ("loss", models.TextField(blank=True)),
+                ("call_count", models.BigIntegerField(default=0)),
                 ("last_used_at", models.DateTimeField(default=django.utils.timezone.now)),
             ],
         ),
@@ -1096,6 +1139,13 @@ class Migration(migrations.Migration):
             name="job",
             field=models.ForeignKey(
                 db_index=False, on_delete=django.db.models.deletion.CASCADE, related_name="rollouts", to="jobs.job"
+            ),
+        ),
+        migrations.AddField(
+            model_name="sampler",
+            name="session",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.CASCADE, related_name="samplers", to="jobs.clientsession"
             ),
         ),
         migrations.AddField(

@@ -6,6 +6,7 @@ from tuneyard.jobs.models.hosts import Host
 from tuneyard.jobs.models.jobs import Job, JobInput, MachineSample, Rollout
 from tuneyard.jobs.models.leases import LeaseClock
 from tuneyard.jobs.models.runs import Operation, Piece, Run
+from tuneyard.jobs.models.sessions import ClientSession, Sampler
 from tuneyard.jobs.models.sharing import Charge, Queue, Quota
 from tuneyard.jobs.models.storage import Bucket, Discard, Storage
 from tuneyard.jobs.models.work import GpuWork, Work
@@ -16,6 +17,7 @@ __all__ = [
     "Bucket",
     "Charge",
     "Checkpoint",
+    "ClientSession",
     "Dataset",
     "Discard",
     "Event",
@@ -38,6 +40,7 @@ __all__ = [
     "Region",
     "Rollout",
     "Run",
+    "Sampler",
     "Storage",
     "Tokenization",
     "Upload",

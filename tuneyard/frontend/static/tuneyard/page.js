@@ -16,7 +16,10 @@ document.addEventListener("submit", (event) => {
   if (event.target.dataset.confirm && !confirm(event.target.dataset.confirm)) event.preventDefault();
 });
 
-onClick("button[data-post]", (button) => api("POST", button.dataset.post));
+onClick("button[data-post]", async (button) => {
+  await api("POST", button.dataset.post);
+  if ("reload" in button.dataset) location.reload();
+});
 onClick("button[data-delete]", async (button) => {
   await api("DELETE", button.dataset.delete);
   if (button.dataset.then) location.assign(button.dataset.then);

@@ -1,0 +1,243 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tuneyard.cli.files.export_file import read_export_file
+from tuneyard.cli.files.flat_job import read_job_file
+from tuneyard.cli.files.reading import read_settings
+from tuneyard.spec.errors import UserError
+
+FLAT = """\
+### model
+model_id: Qwen2-7B
+stage: sft
+do_train: true
+finetuning_type: lora
+dataset: rows.jsonl, alpaca
+learning_rate: 1e-5
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("rows.jsonl").write_text("{}\n")
+    return tmp_path
+
+
+def written(content, name="job.yaml"):
+    path = Path(name)
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def flat(*overrides):
+    return read_job_file(written(FLAT), list(overrides))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_reads_alike_however_it_was_saved(encoding, newline):
+    text = "---\nrate: 1e-5\nsteps: 1_000\nname: 2026-12-25\nwhen: no\nwho: Zoë  # a comment\n"
+    settings = read_settings(written(text.replace("\n", newline).encode(encoding)))
+
+    assert settings == {"rate": 1e-5, "steps": 1000, "name": "2026-12-25", "when": "no", "who": "Zoë"}
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("a: hush\nb: 1\na: 2\n", 'line 3: found duplicate key "a". Keep'),
+        ("a:\n\tb: 1\n", "line 2: YAML does not allow a tab"),
+        ("a: 1\nb: x: y\n", "line 2 is not valid YAML"),
+        ("a: Zoë".encode("cp1252"), "Save it as UTF-8"),
+        ("# nothing\n", "holds no settings"),
+        ("a: 1\n---\nb: 2\n", "2 documents"),
+        ("a: !!python/name:os.getcwd\n", "line 1 is not valid YAML"),
+    ],
+)
+def test_a_broken_file_is_refused_with_its_line_and_the_fix(content, said):
+    with pytest.raises(UserError, match=said):
+        read_settings(written(content))
+
+
+def test_overrides_reach_groups_and_lists_and_keep_text_as_typed():
+    overrides = ["training.learning_rate=2e-4", "datasets.0=b", "name=Run #2: wider", "tuning.target_modules=[q, v]"]
+    assert read_settings(written("datasets: [a]\ntraining:\n"), overrides) == {
+        "datasets": ["b"],
+        "training": {"learning_rate": 2e-4},
+        "name": "Run #2: wider",
+        "tuning": {"target_modules": ["q", "v"]},
+    }
+    for wrong in ("epochs", "datasets.4=x", "datasets.0.path=x"):
+        with pytest.raises(UserError, match=wrong.partition("=")[0]):
+            read_settings(written("datasets: [a]"), [wrong])
+
+
+def test_our_own_dialect_finds_files_beside_it_and_leaves_names_to_the_server(folder):
+    written("{}", "jobs/test.jsonl")
+    text = "model: tiny\ndatasets: [rows.jsonl, gsm8k, {hub: a/b, split: dev}]\nevaluation: {dataset: test.jsonl}\n"
+
+    job = read_job_file(written(text, "jobs/first.yaml"))
+
+    assert (job.datasets[0].path, job.datasets[1], job.datasets[2].split) == (folder / "rows.jsonl", "gsm8k", "dev")
+    assert (job.evaluation_data.path, job.output_dir) == (folder / "jobs/test.jsonl", Path("outputs/first"))
+    written("{}", "test.jsonl")
+    with pytest.raises(UserError, match="could be"):
+        read_job_file(Path("jobs/first.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("override", "said"),
+    [("epochs=2", "training.epochs"), ("datasets=[row.jsonl]", "no file row.jsonl"), ("datasets=[]", "datasets")],
+)
+def test_a_wrong_setting_is_refused_before_any_server_is_needed(override, said):
+    with pytest.raises(UserError, match=said):
+        read_job_file(written("model: tiny\ndatasets: [rows.jsonl]"), [override])
+
+
+def test_a_flat_file_keeps_its_own_defaults(folder):
+    job = flat()
+
+    assert job.settings == {
+        "method": "sft",
+        "model": "Qwen2-7B",
+        "resources": {"gpus": "all"},
+        "tuning": {"type": "lora", "rank": 8, "dropout": 0, "target_modules": "all"},
+        "training": {
+            **{"epochs": 3, "learning_rate": 1e-5, "scheduler": "linear", "warmup_steps": 0, "weight_decay": 0},
+            **{"max_grad_norm": 1, "max_tokens": 1024, "logging_steps": 1, "seed": 42},
+        },
+        "evaluation": {"fraction": 0},
+        "tracking": {},
+    }
+    assert (job.datasets[0].path, job.datasets[1]) == (folder / "rows.jsonl", "alpaca")
+    assert (job.rows_per_card, job.on_earlier_weights) == (8, "continue")
+
+
+@pytest.mark.parametrize(
+    ("given", "setting", "value"),
+    [
+        ("lora_rank=4", "tuning.rank", 4),
+        ("lora_alpha=32", "tuning.alpha", 32),
+        ("lora_dropout=0.05", "tuning.dropout", 0.05),
+        ("lora_target=q_proj, v_proj", "tuning.target_modules", ["q_proj", "v_proj"]),
+        ("lora_target_modules=[q_proj]", "tuning.target_modules", ["q_proj"]),
+        ("load_in_4bit=True", "tuning.type", "qlora"),
+        ("quantization_bit=4", "tuning.type", "qlora"),
+        ("finetuning_type=full", "tuning", {"type": "full"}),
+        ("bf16=yes", "training.precision", "bf16"),
+        ("bf16=false", "training.precision", "fp32"),
+        ("cutoff_len=512", "training.max_tokens", 512),
+        ("max_length=2048", "training.pad_tokens", 2048),
+        ("max_steps=5000", "training.max_steps", 5000),
+        ("num_train_epochs=2.5", "training.epochs", 2.5),
+        ("lr_scheduler_type=constant_with_warmup", "training.scheduler", "constant"),
+        ("warmup_steps=10", "training.warmup_steps", 10),
+        ("weight_decay=1.e-1", "training.weight_decay", 0.1),
+        ("logging_steps=10", "training.logging_steps", 10),
+        ("save_steps=500", "training.save_steps", 500),
+        ("val_size=0.1", "evaluation.fraction", 0.1),
+        ("report_to=tensorboard,wandb", "tracking", {"wandb": {}}),
+        ("stage=dpo", "dpo", {"beta": 0.1}),
+        ("resources.region=far", "resources", {"gpus": "all", "region": "far"}),
+    ],
+)
+def test_each_flat_key_becomes_its_setting(given, setting, value):
+    found = flat(given).settings
+    for part in setting.split("."):
+        found = found[part]
+    assert found == value
+
+
+def test_the_batch_the_warm_up_and_the_folders_are_left_for_the_command():
+    job = flat(
+        *("per_device_train_batch_size=2", "gradient_accumulation_steps=3", "warmup_ratio=0.1", "val_size=20"),
+        *("ovewrite_output_dir=true", "output_dir=saves/a", "logging_dir=logs", "cache_dir=cache"),
+    )
+
+    assert (job.rows_per_card, job.warmup_share, job.held_out_rows, job.on_earlier_weights) == (6, 0.1, 20, "overwrite")
+    assert list(map(str, (job.output_dir, job.logging_dir, job.cache_dir))) == ["saves/a", "logs", "cache"]
+
+
+@pytest.mark.parametrize(
+    ("zero", "resources"),
+    [
+        ({"stage": 0}, {"strategy": "zero0", "offload": False}),
+        ({"stage": 2, "offload_optimizer": {"device": "cpu"}}, {"strategy": "zero2", "offload": True}),
+        ({"stage": 2, "offload_optimizer": {"device": "none"}}, {"strategy": "zero2", "offload": False}),
+        ({"stage": 3}, {"strategy": "fsdp2"}),
+    ],
+)
+def test_a_deepspeed_file_gives_its_stage_and_offload(zero, resources):
+    written(json.dumps({"train_batch_size": "auto", "zero_optimization": zero}), "ds.json")
+    assert flat("deepspeed=ds.json").settings["resources"] == {"gpus": "all"} | resources
+
+
+def test_every_key_without_effect_is_named():
+    idle = ["template=qwen", "plot_loss=true", "packing=false", "use_mystery=false", "resume_from_checkpoint=null"]
+    warnings = " ".join(flat(*idle, "report_to=tensorboard", "fp16=true").warnings)
+
+    for name in [*(given.partition("=")[0] for given in idle), "tensorboard", "fp16"]:
+        assert name in warnings
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ("model_name_or_path=a/b", "both name the model"),
+        ("use_dora=true", "use_dora: true would change the result"),
+        ("adam_beta2=0.95", "set it to 0.999"),
+        ("lora_rnak=4", "Did you mean 'lora_rank'"),
+        ("stage=ppo", "stage: Tuneyard has sft, pt and dpo"),
+        ("lr_scheduler_type=polynomial", "lr_scheduler_type: Tuneyard has only"),
+        ("max_length=512", "Raise max_length"),
+        ("do_train=false", "nothing to do"),
+        ("deepspeed=gone.json", "no file gone.json"),
+    ],
+)
+def test_what_would_change_the_result_is_an_error(given, said):
+    with pytest.raises(UserError, match=said):
+        flat(given)
+
+
+def test_a_model_folder_goes_by_its_name(folder):
+    written("{}", "my-model/config.json")
+    here, there = (flat("model_id=", f"model_name_or_path={path}") for path in ("./my-model/", "/models/big"))
+
+    assert (here.settings["model"], here.model_folder) == ("my-model", folder / "my-model")
+    assert (there.settings["model"], there.model_folder) == ("big", None)
+
+
+def test_dataset_names_are_looked_up_in_dataset_info(folder):
+    index = {
+        "mine": {"file_name": "mine.json", "columns": {"prompt": "q", "query": "context", "response": "a"}},
+        "theirs": {"hf_hub_url": "a/b", "subset": "en", "formatting": "sharegpt"},
+        "pictures": {"file_name": "mine.json", "columns": {"images": "images"}},
+    }
+    written(json.dumps(index), "data/dataset_info.json")
+    written("[]", "data/mine.json")
+
+    mine, theirs = flat("dataset=mine,theirs", "max_samples=100").datasets
+
+    assert (mine.path, theirs.hub, theirs.config) == (folder / "data/mine.json", "a/b", "en")
+    assert mine.options.model_dump(exclude_defaults=True) == {
+        "columns": {"completion": "a"},
+        "templates": {"prompt": "{q}\n{context}"},
+        "max_rows": 100,
+    }
+    with pytest.raises(UserError, match="has images"):
+        flat("dataset=pictures")
+
+
+def test_an_export_reads_alike_in_both_dialects(folder):
+    Path("first").mkdir()
+    theirs = read_export_file(written("model_id: Qwen2-7B\nadapter_models: first, job_abc\noutput_dir: merged\n"))
+    ours = read_export_file(written("model: Qwen2-7B\nsources: [{path: first}, job_abc]\noutput_dir: merged\n"))
+
+    assert theirs == ours
+    assert (ours.folders, ours.model, ours.spec.format) == ([folder / "first", None], "Qwen/Qwen2-7B", "merged")
+    with pytest.raises(UserError, match="'second' is no folder"):
+        read_export_file(written("adapter_models: second"))

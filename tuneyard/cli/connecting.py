@@ -1,0 +1,95 @@
+"""The server that a command talks to: the configured one, this machine's own, or one started for the command."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from tuneyard.cli.output import tell
+
+if TYPE_CHECKING:
+    from tuneyard.cli.processes import Family
+    from tuneyard.client import Client
+
+
+def connect() -> "Client":
+    from tuneyard.client import Client
+
+    return Client()
+
+
+@dataclass(frozen=True)
+class Server:
+    client: "Client"
+    ends_with_command: bool
+
+
+@contextmanager
+def some_server(model_folder: tuple[str, Path] | None = None, cache_dir: Path | None = None) -> Iterator[Server]:
+    """The arguments are for a platform that must be started: a folder to offer under a name, and the hub's cache."""
+    from tuneyard.cli.embedded import embedded_platform, is_running_in
+    from tuneyard.cli.server import free_port_from
+    from tuneyard.client import Client, sign_in
+
+    home = sign_in.embedded_home()
+    if sign_in.configured() or is_running_in(home):
+        if cache_dir:
+            tell("warning: cache_dir has no effect here: the server's workers keep their own cache of models.")
+        with Client() as client:
+            yield Server(client, ends_with_command=False)
+        return
+    tell(f"No server is set, so one is started in {home} for this run.")
+    if cache_dir:
+        os.environ["HF_HUB_CACHE"] = str(cache_dir.absolute())
+    port, devices = int(os.environ.get("TUNEYARD_PORT") or 8000), os.environ.get("TUNEYARD_DEVICES") or "auto"
+    with (
+        _offered(model_folder) as models,
+        embedded_platform(home, "127.0.0.1", free_port_from(port), models, devices) as platform,
+        tended(platform.family),
+        Client(platform.credentials["url"], platform.credentials["api_key"]) as client,
+    ):
+        yield Server(client, ends_with_command=True)
+
+
+@contextmanager
+def _offered(model_folder: tuple[str, Path] | None) -> Iterator[Path | None]:
+    """Through a link, so that the folder's neighbours are not offered with it."""
+    if model_folder is None:
+        yield Path(models).expanduser().resolve() if (models := os.environ.get("TUNEYARD_MODELS")) else None
+        return
+    name, folder = model_folder
+    with TemporaryDirectory(prefix="tuneyard-models-") as links:
+        Path(links, name).symlink_to(folder)
+        yield Path(links)
+
+
+@contextmanager
+def tended(family: "Family") -> Iterator[None]:
+    """The children are looked after from a thread, and the first request to stop them interrupts the command."""
+    is_done = threading.Event()
+
+    def tend() -> None:
+        try:
+            family.serve()
+        finally:
+            if not is_done.is_set():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+
+    def interrupt(number: int, frame: object) -> None:
+        if not is_done.is_set():
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGUSR1, interrupt)
+    thread = threading.Thread(target=tend, name="family", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        family.interrupts = max(1, family.interrupts)
+        thread.join()

@@ -1,0 +1,77 @@
+"""`tuneyard datasets`"""
+
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuneyard.cli import read_options as read
+from tuneyard.cli.connecting import connect
+from tuneyard.cli.output import AsJson, Limit, Yes, describe_dataset, moment, say, say_json, table
+
+app = typer.Typer(help="The team's datasets. With no command, lists them.")
+
+DatasetId = Annotated[str, typer.Argument(metavar="DATASET", help="Its id.")]
+
+
+@app.callback(invoke_without_command=True)
+def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
+    if context.invoked_subcommand is None:
+        list_datasets(as_json=as_json)
+
+
+@app.command("list")
+def list_datasets(limit: Limit = 50, as_json: AsJson = False) -> None:
+    """List the datasets, newest first."""
+    found = list(islice(connect().datasets(), limit))
+    if as_json:
+        return say_json(found)
+    rows = ((item.id, item.name, item.status, item.valid, item.region, moment(item.created_at)) for item in found)
+    empty = "There are no datasets yet. Add one with `tuneyard datasets upload FILE`."
+    return table(["ID", "NAME", "STATUS", "ROWS", "REGION", "ADDED"], rows, empty)
+
+
+@app.command()
+def show(dataset: DatasetId, as_json: AsJson = False) -> None:
+    """Show a dataset and its problems."""
+    found = connect().dataset(dataset)
+    return say_json(found) if as_json else say(*describe_dataset(found))
+
+
+@app.command()
+def upload(
+    file: Annotated[Path, typer.Argument(help="JSONL, JSON, CSV, Parquet or xlsx.")],
+    name: Annotated[str | None, typer.Option(help="Default: the file's name.")] = None,
+    storage: Annotated[str | None, typer.Option(help="An id or a name. Default: the team's first.")] = None,
+    skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Go on with the good rows.")] = False,
+    as_json: AsJson = False,
+    method: read.MethodName = None,
+    answers: read.Answers = None,
+    column: read.Columns = None,
+    template: read.Templates = None,
+    encoding: read.Encoding = None,
+    delimiter: read.Delimiter = None,
+    header: read.Header = None,
+    skip_lines: read.SkipLines = None,
+    sheet: read.Sheet = None,
+) -> None:
+    """Upload a file, unless the team has it, and check it. Exits with 1 if it cannot be trained on."""
+    options = read.options(method, answers, column, template, encoding, delimiter, header, skip_lines, sheet)
+    found = connect().upload(file, name=name, storage=storage, options=options, skip_bad_rows=skip_bad_rows)
+    if as_json:
+        say_json(found)
+    else:
+        say(*describe_dataset(found))
+    raise typer.Exit(found.status != "ready")
+
+
+@app.command()
+def delete(dataset: DatasetId, yes: Yes = False) -> None:
+    """Delete a dataset, and free its storage."""
+    client = connect()
+    found = client.dataset(dataset)
+    if not yes:
+        typer.confirm(f"Delete {found.name!r} for good?", abort=True, err=True)
+    client.delete_dataset(found)
+    say(f"Deleted {found.id}.")

@@ -1,0 +1,127 @@
+"""What the commands print. Results go to standard output, and all else to standard error."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+
+import typer
+
+from tuneyard.spec.terminal import printable
+
+if TYPE_CHECKING:
+    from tuneyard.spec.api import Dataset, Export, Job
+    from tuneyard.spec.dataset import Problem
+    from tuneyard.spec.preflight import Preflight
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Limit = Annotated[int, typer.Option(min=1, help="How many to list, from the newest.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+# 2 is for a command line that makes no sense.
+EXIT_CODES = {"succeeded": 0, "failed": 1, "cancelled": 3}
+INTERRUPTED = 130
+
+
+def say(*lines: str) -> None:
+    _write(lines, sys.stdout)
+
+
+def tell(*lines: str) -> None:
+    _write(lines, sys.stderr)
+
+
+def _write(lines: Iterable[str], stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    for line in lines:
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def say_json(value: Any, *, one_line: bool = False) -> None:
+    from pydantic_core import to_jsonable_python
+
+    print(json.dumps(to_jsonable_python(value), indent=None if one_line else 2), flush=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], when_empty: str) -> None:
+    """In a terminal, aligned. In a pipe, with tabs and no headings, as `cut` and `grep` want it."""
+    from rich.console import Console
+    from rich.table import Table
+
+    cells = [[" ".join(printable(str(cell)).split()) for cell in row] for row in rows]
+    if not cells:
+        tell(when_empty)
+    elif not sys.stdout.isatty():
+        say(*("\t".join(row) for row in cells))
+    else:
+        drawn = Table(box=None, header_style="bold", pad_edge=False)
+        for place, heading in enumerate(headings):
+            # An id that is cut short cannot be copied.
+            drawn.add_column(heading, no_wrap=place == 0)
+        for row in cells:
+            drawn.add_row(*row)
+        Console(markup=False, emoji=False, highlight=False).print(drawn)
+
+
+def moment(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M}"
+
+
+def describe_problem(problem: "Problem") -> str:
+    where = ", ".join(filter(None, [getattr(problem, "dataset", None), problem.line and f"line {problem.line}"]))
+    return f"{where}: {problem.level}: {problem.message}".removeprefix(": ")
+
+
+def describe_dataset(dataset: "Dataset") -> list[str]:
+    suits = f", for {' or '.join(map(str.upper, dataset.methods))}" if dataset.methods else ""
+    return [
+        f"{dataset.id}  {dataset.name}  {dataset.status}",
+        f"{dataset.valid:,} of {dataset.rows:,} rows are usable{suits}. Stored in {dataset.region}.",
+        *map(describe_problem, dataset.problems),
+    ]
+
+
+def describe_preflight(report: "Preflight") -> list[str]:
+    from tuneyard.client.progress import duration
+
+    about = "about " if report.sampled else ""
+    facts = {
+        "Rows": f"{about}{report.train_rows:,} to train on, {report.evaluation_rows:,} to evaluate on, "
+        f"{report.left_out_rows:,} left out, {report.truncated_rows:,} cut",
+        "Tokens": f"{about}{report.tokens:,}, {report.trained_tokens:,} of them trained; "
+        f"the longest row has {report.longest_row:,}",
+        "Steps": f"{report.steps:,}",
+        "Memory": report.memory_gib and f"about {report.memory_gib:.1f} GiB on each device",
+        "Time": report.seconds and f"about {duration(report.seconds)}",
+    }
+    return [*(f"{name:8}{fact}" for name, fact in facts.items() if fact), *map(describe_problem, report.problems)]
+
+
+def describe_job(job: "Job", url: str) -> list[str]:
+    from tuneyard.client.progress import job_progress
+
+    where, method = job.spec["resources"], f"{job.method.upper()} of " if job.method else ""
+    lines = [
+        f"{job.id}  {job.name}",
+        f"{method}{job.model} on {where['gpus']} × {where['gpu_type']} in {where['region']}",
+        job_progress(job)[1],
+        job.early_stop_reason,
+        job.error and job.error.message,
+        job.error and job.error.resumable and f"To try again from its last checkpoint: tuneyard jobs resume {job.id}",
+        *describe_verdict(job),
+        f"{url}/jobs/{job.id}",
+    ]
+    return [line for line in lines if isinstance(line, str) and line]
+
+
+def describe_verdict(job: "Job") -> list[str]:
+    if (found := job.evaluation) is None:
+        return []
+    change = f"{found.metric} went from {found.base:.3g} to {found.tuned:.3g} on {found.rows:,} held-out rows"
+    interval = found.interval and f" The change's 95% interval is {found.interval[0]:+.3g} to {found.interval[1]:+.3g}."
+    return [f"Verdict: {found.verdict.replace('_', ' ')}. The {change}.{interval or ''}"]
+
+
+def exit_as(work: "Job | Export") -> typer.Exit:
+    return typer.Exit(EXIT_CODES.get(work.status, 0))

@@ -1,0 +1,87 @@
+"""A folder that a command puts weights in, and its note of which job they are from."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from tuneyard.spec.base import Message
+from tuneyard.spec.errors import UserError
+
+_RECORD = "tuneyard-output.json"
+_STAGING = ".incoming"
+# A loader that found an old adapter beside a new model, or an old index beside a new file, would take the old one.
+_WEIGHTS = (
+    "*.safetensors",
+    "*.safetensors.index.json",
+    "*_model*.bin",
+    "*_model.bin.index.json",
+    "adapter_config.json",
+)
+
+
+class Record(Message):
+    version: Literal[1] = 1
+    job: str | None = None
+    checkpoint: str | None = None
+    request_sha256: str = ""
+    steps_before: int = 0
+    """Taken by the earlier jobs that this one goes on from."""
+    is_here: bool = False
+    """Whether its weights have been downloaded."""
+
+
+class OutputFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if path.exists() and not path.is_dir():
+            raise UserError(f"{path} is a file. Name a folder for the weights.")
+        try:
+            self.record: Record | None = Record.model_validate_json((path / _RECORD).read_bytes())
+        except (OSError, ValidationError):
+            self.record = None
+
+    def _weights(self) -> list[Path]:
+        return [file for pattern in _WEIGHTS for file in self.path.glob(pattern)]
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self._weights() or list(self.path.glob("checkpoint-*/")))
+
+    def require_no_weights(self, fix: str) -> None:
+        if self.has_weights:
+            raise UserError(f"{self.path} already holds weights. {fix}")
+
+    def require_writable(self) -> None:
+        """Now, and not after days of training."""
+        with self._explained():
+            (self.path / _STAGING).mkdir(parents=True, exist_ok=True)
+            if not any((self.path / _STAGING).iterdir()):
+                (self.path / _STAGING).rmdir()
+
+    def note(self, record: Record) -> None:
+        with self._explained():
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / _RECORD).write_text(record.model_dump_json(indent=2) + "\n")
+        self.record = record
+
+    def fill(self, make: Callable[[Path], object], record: Record) -> None:
+        """`make` fills a folder that it is given. The old weights go only once the new ones are whole."""
+        staging = self.path / _STAGING / (record.checkpoint or record.job or "export")
+        make(staging)
+        with self._explained():
+            for file in self._weights():
+                file.unlink(missing_ok=True)
+            shutil.copytree(staging, self.path, copy_function=shutil.move, dirs_exist_ok=True)
+            shutil.rmtree(staging.parent)
+        self.note(record.model_copy(update={"is_here": True}))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another folder.") from None

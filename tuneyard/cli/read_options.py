@@ -1,0 +1,71 @@
+"""The flags that say how a data file is read."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tuneyard.spec.errors import UserError
+
+if TYPE_CHECKING:
+    from tuneyard.spec.dataset import ReadOptions
+
+
+def _read_option(*names: str, help: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Where the file does not explain itself")
+
+
+MethodName = Annotated[str | None, typer.Option(help="sft, grpo or dpo. Default: the first that suits the rows.")]
+Answers = Annotated[
+    str | None, typer.Option(help="For GRPO: required, or optional to keep the rows that have no answer.")
+]
+Columns = Annotated[
+    list[str] | None, _read_option("--column", metavar="PART=COLUMN", help="Where a part is, such as prompt=Question.")
+]
+Templates = Annotated[
+    list[str] | None, _read_option("--template", metavar="PART=TEXT", help="Such as 'prompt=Problem: {question}'.")
+]
+Encoding = Annotated[str | None, _read_option(help="Such as cp1252 or gb18030.")]
+Delimiter = Annotated[str | None, _read_option(help="The character between cells, or 'tab'.")]
+Header = Annotated[bool | None, _read_option("--header/--no-header", help="Whether the first row names the columns.")]
+SkipLines = Annotated[int | None, _read_option(help="How many lines stand above the table.")]
+Sheet = Annotated[str | None, _read_option(help="The workbook's sheet to read.")]
+
+
+def options(
+    method: str | None,
+    answers: str | None,
+    columns: list[str] | None,
+    templates: list[str] | None,
+    encoding: str | None,
+    delimiter: str | None,
+    header: bool | None,
+    skip_lines: int | None,
+    sheet: str | None,
+) -> "ReadOptions":
+    from tuneyard.spec.base import parse
+    from tuneyard.spec.dataset import ReadOptions
+
+    given = {
+        "method": method and method.lower(),
+        "answers": answers,
+        "columns": _by_part("--column", columns or []),
+        "templates": _by_part("--template", templates or []),
+        "encoding": encoding,
+        "delimiter": delimiter,
+        "header": header,
+        "skip_lines": skip_lines,
+        "sheet": sheet,
+    }
+    return parse(ReadOptions, given)
+
+
+def _by_part(flag: str, pairs: list[str]) -> dict[str, str]:
+    parts: dict[str, str] = {}
+    for pair in pairs:
+        part, equals, value = pair.partition("=")
+        if not equals:
+            raise UserError(f"{flag} takes PART=VALUE, such as prompt={pair}.")
+        if part.strip() in parts:
+            raise UserError(f"{flag} sets {part} twice. Remove one; a template can join two columns.")
+        parts[part.strip()] = value
+    return parts

@@ -1,0 +1,85 @@
+"""Stored files onto this machine: checked against their hashes, and going on where a broken transfer stopped."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import httpx
+
+from tuneyard.client.connection import http_client
+from tuneyard.client.progress import Show
+from tuneyard.client.retry import patiently
+from tuneyard.spec.api import Artifact
+from tuneyard.spec.errors import TuneyardError, UnavailableError, UserError
+from tuneyard.spec.manifest import file_sha256
+
+_PATIENCE_SECONDS = 120
+
+
+def download(list_files: Callable[[], list[Artifact]], folder: Path, show: Show, warn: Callable[[str], None]) -> None:
+    """`list_files` is called again for fresh URLs after a failure. A file that is already right is left alone."""
+    files = list_files()
+    total, done = sum(file.size for file in files), 0
+
+    def note(size: int) -> None:
+        show((done + size) / (total or 1), f"Downloading: {(done + size) / 1e6:,.1f} of {total / 1e6:,.1f} MB")
+
+    try:
+        # Not the server's client, which would send the API key to the store.
+        with http_client() as store:
+            for file in files:
+                target = folder / file.name
+                if not (target.is_file() and target.stat().st_size == file.size and file_sha256(target) == file.sha256):
+                    _Download(store, file, target, list_files, note).run(warn)
+                note(file.size)
+                done += file.size
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Make room, or choose another folder.") from None
+
+
+class _Download:
+    def __init__(
+        self,
+        store: httpx.Client,
+        file: Artifact,
+        target: Path,
+        list_files: Callable[[], list[Artifact]],
+        note: Callable[[int], None],
+    ) -> None:
+        self._store, self._file, self._target, self._list_files, self._note = store, file, target, list_files, note
+        self._url: str | None = file.url
+        # Named by the content, so that it is never continued with another file's bytes.
+        self._partial = target.with_name(f".{file.sha256[:16]}.partial")
+
+    def run(self, warn: Callable[[str], None]) -> None:
+        self._target.parent.mkdir(parents=True, exist_ok=True)
+        self._partial.touch()
+        while self._partial.stat().st_size < self._file.size:
+            patiently(self._fetch_more, _PATIENCE_SECONDS, warn)
+        if file_sha256(self._partial) != self._file.sha256:
+            self._partial.unlink()
+            raise TuneyardError(f"{self._file.name} does not match its SHA-256. Try again, then tell the operator.")
+        self._partial.replace(self._target)
+
+    def _fetch_more(self) -> None:
+        """Returns once it has gained anything, so that only a transfer that stands still uses up the patience."""
+        url, self._url = self._url or self._fresh_url(), None
+        start = size = self._partial.stat().st_size
+        try:
+            with self._store.stream("GET", url, headers={"Range": f"bytes={start}-"}) as response:
+                why = f"it answered HTTP {response.status_code}"
+                if response.is_success:
+                    size = start if response.status_code == 206 else 0
+                    with self._partial.open("ab" if size else "wb") as output:
+                        for chunk in response.iter_bytes():
+                            size += output.write(chunk)
+                            self._note(size)
+        except httpx.RequestError as error:
+            why = type(error).__name__
+        if size <= start:
+            # Only the host, since a signed URL is a credential.
+            raise UnavailableError(f"Could not get {self._file.name} from the store at {httpx.URL(url).host}: {why}.")
+
+    def _fresh_url(self) -> str:
+        if url := next((file.url for file in self._list_files() if file.sha256 == self._file.sha256), None):
+            return url
+        raise UserError(f"{self._file.name} was deleted from the storage while it was being downloaded.")

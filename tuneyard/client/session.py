@@ -1,0 +1,66 @@
+"""Calls to the REST API that outlast a server which is away for a while."""
+
+import json
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import httpx
+
+from tuneyard.client.connection import Connection, error_of
+from tuneyard.client.retry import patiently
+from tuneyard.spec.errors import TuneyardError, UnavailableError
+
+logger = logging.getLogger("tuneyard.client")
+
+# A server that has never answered is more likely misspelt than restarting.
+_FIRST_PATIENCE_SECONDS = 2
+PATIENCE_SECONDS = 120
+
+
+class Session(Connection):
+    def __init__(self, url: str, api_key: str) -> None:
+        super().__init__(url, api_key, "/api/v1")
+        self._has_answered = False
+
+    def call(self, method: str, path: str, patience_seconds: float = PATIENCE_SECONDS, **options: Any) -> Any:
+        """Only for a request that is safe to repeat."""
+
+        def once() -> httpx.Response:
+            try:
+                return self.request(method, path, **options)
+            except UnavailableError as error:
+                if error.code == "internal":
+                    raise TuneyardError(error.message, code=error.code) from None
+                raise
+
+        response = patiently(once, patience_seconds if self._has_answered else _FIRST_PATIENCE_SECONDS, logger.warning)
+        self._has_answered = True
+        return response.json() if response.content else None
+
+    def listing(self, path: str, **query: Any) -> Iterator[Any]:
+        """Every entry, fetched a page at a time."""
+        parameters: Any = {name: value for name, value in query.items() if value is not None}
+        while True:
+            page = self.call("GET", path, params=parameters)
+            yield from page["results"]
+            if not page["next"]:
+                return
+            # Only its query: behind a proxy, the server may be wrong about its own address.
+            parameters = httpx.URL(page["next"]).params
+
+    def stream(self, method: str, path: str, **options: Any) -> Iterator[Any]:
+        """The data of each server-sent event. That of a stream's last one is empty."""
+        try:
+            with self.http.stream(method, path, **options) as response:
+                if not response.is_success:
+                    response.read()
+                    raise error_of(response)
+                # Not `iter_lines`, which also breaks at the Unicode separators that a reply may hold.
+                rest = ""
+                for text in response.iter_text():
+                    *lines, rest = (rest + text).split("\n")
+                    for data in (line.removeprefix("data:").strip() for line in lines if line.startswith("data:")):
+                        yield {} if data == "[DONE]" else json.loads(data)
+        except httpx.RequestError as error:
+            raise UnavailableError(f"The server at {self.url} stopped answering ({type(error).__name__}).") from error

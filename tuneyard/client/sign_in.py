@@ -1,0 +1,67 @@
+"""Which server to talk to, and with which key."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.private_files import write_private
+
+
+@dataclass(frozen=True)
+class SignIn:
+    url: str
+    api_key: str = field(repr=False)
+
+
+def saved_path() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "tuneyard" / "credentials.json"
+
+
+def embedded_home() -> Path:
+    return Path(os.environ.get("TUNEYARD_HOME") or "~/.tuneyard").expanduser()
+
+
+def save(sign_in: SignIn) -> None:
+    saved_path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_private(saved_path(), json.dumps({"url": sign_in.url, "api_key": sign_in.api_key}, indent=2) + "\n")
+
+
+def read(path: Path) -> SignIn | None:
+    """From what `tuneyard login` saved, or from an embedded platform's credentials."""
+    try:
+        saved = json.loads(path.read_bytes())
+        return SignIn(saved["url"], saved["api_key"])
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"Cannot read the sign-in in {path} ({error}). Run `tuneyard login` again.") from None
+
+
+def configured(url: str | None = None, api_key: str | None = None) -> SignIn | None:
+    """Arguments come first, then the environment, then the saved sign-in. None when nothing names a server."""
+    url = (url or os.environ.get("TUNEYARD_URL") or "").strip().rstrip("/")
+    api_key = (api_key or os.environ.get("TUNEYARD_API_KEY") or "").strip()
+    if url and api_key:
+        return SignIn(url, api_key)
+    saved = read(saved_path())
+    if not url:
+        if api_key and saved is None:
+            raise UserError("There is an API key, and no server to send it to. Set TUNEYARD_URL too.")
+        return saved and SignIn(saved.url, api_key or saved.api_key)
+    # A key goes only to the server that it was saved for.
+    for known in (saved, read(embedded_home() / "credentials.json")):
+        if known and known.url == url:
+            return known
+    raise UserError(f"There is no API key for {url}. Set TUNEYARD_API_KEY, or run `tuneyard login {url}`.")
+
+
+def find(url: str | None = None, api_key: str | None = None) -> SignIn:
+    """As `configured`, and failing that this machine's own `tuneyard up`."""
+    if found := configured(url, api_key) or read(embedded_home() / "credentials.json"):
+        return found
+    raise UserError(
+        "No server is set. Run `tuneyard login URL`, set TUNEYARD_URL and TUNEYARD_API_KEY, "
+        "or start one on this machine with `tuneyard up`."
+    )

@@ -1,0 +1,46 @@
+"""A file into a dataset, sending only what the server lacks."""
+
+from pathlib import Path
+from typing import Any
+
+from tuneyard.client.progress import Show
+from tuneyard.client.session import Session
+from tuneyard.spec.api import Dataset, Upload
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.manifest import file_sha256
+
+
+def upload(server: Session, file: Path, name: str, storage_id: str, read: dict[str, Any], show: Show) -> Dataset:
+    """`read` has `options` and `skip_bad_rows`."""
+    try:
+        show(None, f"Reading {name}")
+        # With no format the server could not read the file, perhaps because its store was away.
+        known = [Dataset(**item) for item in server.listing("datasets", sha256=file_sha256(file)) if item["format"]]
+        for dataset in known:
+            if dataset.storage == storage_id and _is_read_so(dataset, read):
+                return dataset
+        if known:
+            copy = server.request("POST", f"datasets/{known[0].id}/copy", json=read | {"storage": storage_id})
+            return Dataset(**copy.json())
+        return _send(server, file, name, storage_id, read, show)
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def _is_read_so(dataset: Dataset, read: dict[str, Any]) -> bool:
+    return dataset.skip_bad_rows == read["skip_bad_rows"] and _given(dataset.options) == _given(read["options"])
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    inner = {key: _given(value) if isinstance(value, dict) else value for key, value in options.items()}
+    return {key: value for key, value in inner.items() if value not in (None, {})}
+
+
+def _send(server: Session, file: Path, name: str, storage_id: str, read: dict[str, Any], show: Show) -> Dataset:
+    size = file.stat().st_size
+    started = Upload(**server.call("POST", "uploads", json={"name": name, "size": size, "storage": storage_id}))
+    with file.open("rb") as source:
+        for number in range(1, started.part_count + 1):
+            show(source.tell() / (size or 1), f"Uploading {name}: {source.tell() / 1e6:,.1f} of {size / 1e6:,.1f} MB")
+            server.call("PUT", f"uploads/{started.id}/parts/{number}", content=source.read(started.part_size))
+    return Dataset(**server.call("POST", f"uploads/{started.id}/complete", json=read))
