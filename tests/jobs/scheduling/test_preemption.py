@@ -4,6 +4,7 @@ from tests.jobs.scheduling.fleets import (
     CHAT,
     HIGH,
     HOUR,
+    HUB,
     LOW,
     NORMAL,
     NOW,
@@ -70,9 +71,15 @@ def test_nothing_yields_until_the_model_is_there():
     assert (starts(result), told(result)) == ({"a": ("one", "fetch")}, [])
 
 
+def test_one_possible_victim_does_not_bring_every_waiting_model_to_its_machine():
+    queue = [job(name, model=HUB.model_copy(update={"name": name})) for name in "abc"]
+
+    assert starts(planned(queue, [machine(free=[], models=[])], victim())) == {"a": ("one", "fetch")}
+
+
 def test_two_jobs_share_one_victim_and_do_not_ask_again_while_it_saves():
     first = planned([job("a"), job("b")], [FULL], victim("v", 2), victim("w", 4))
-    queue = [job(id, turn=first.turns[id]) for id in "ab"]
+    queue = [job(id, turn=first.turns.get(id)) for id in "ab"]
 
     second = planned(queue, [FULL], victim("v", 2, is_leaving=True), victim("w", 4))
 

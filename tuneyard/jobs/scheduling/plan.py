@@ -30,6 +30,8 @@ from tuneyard.jobs.scheduling.supply import Supply
 MOST_YIELDS = 20
 
 _RETRY_PAUSE = "Waiting a moment before the next attempt."
+_PREEMPTED = "Work of a higher priority needs these GPUs."
+_CHAT_GIVES_WAY = "Queued training needs it."
 _CLEARING = "Waiting for other work to save its state and give up its GPUs."
 
 
@@ -194,7 +196,7 @@ class _Pass:
 
     def _clear(self, job: QueuedJob, pool: Pool, room: Room, victims: list[Running]) -> Wait:
         for victim in victims:
-            self._tell(victim, "Work of a higher priority needs these GPUs.")
+            self._tell(victim, _CHAT_GIVES_WAY if victim.priority == CHAT else _PREEMPTED)
         pool.claim(room, job)
         self._accounts[job.team].reserve(job.gpus)
         if victims or job.turn:

@@ -135,15 +135,19 @@ class Pool:
         return self.first(self._unpromised.best(idle & self._downloading[job.model_key] or idle, max))
 
     def busy_without_model(self, job: QueuedJob) -> Room | None:
-        """One that is downloading it, or else nothing at all, so that a long queue does not fill a disk at once."""
-        large = self.large_enough(job)
-        if not (open_ := large & self._downloading[job.model_key] or large & ~self._busy_downloading):
+        if not (among := self._may_download(job)):
             return None
-        return self.first(self._free.best(open_ & ~self._failed(job) or open_, max))
+        among = among & self._downloading[job.model_key] or among & ~self._failed(job) or among
+        return self.first(self._free.best(among, max))
+
+    def _may_download(self, job: QueuedJob) -> int:
+        """A busy machine gets one model at a time, so that a long queue does not fill its disk at once."""
+        return self.large_enough(job) & (self._downloading[job.model_key] | ~self._busy_downloading)
 
     def to_clear_for(self, job: QueuedJob, *, with_model: bool) -> Room | None:
         """Where the fewest and cheapest would have to yield."""
-        if not (among := self._may_clear & ~self._held & (self.suited(job) if with_model else self.large_enough(job))):
+        among = self._may_clear & ~self._held & (self.suited(job) if with_model else self._may_download(job))
+        if not among:
             return None
         gpus, priority = job.gpus, job.priority
 
