@@ -312,12 +312,14 @@ def test_a_job_that_ran_out_of_retries_resumes_with_its_checkpoint_its_key_and_n
     assert (ada.job(job_id)["status"], Job.objects.get().encrypted_tracker_keys) == ("succeeded", {})
 
 
-def test_a_failed_job_that_has_let_go_of_its_start_does_not_resume_from_the_base_model(ada, machine, job_id, settings):
+def test_a_failed_job_that_saved_nothing_resumes_from_its_start(ada, machine, job_id, settings):
     machine.complete(job_id, 5)
     second = ada.validated_job(start_from=ada.checkpoints(job_id)[5])
     run_out_of_retries(machine, second, settings)
 
-    assert "was to start from" in ada.refusal("POST", f"jobs/{second}/resume", status=409)["message"]
+    ada.call("POST", f"jobs/{second}/resume")
+
+    assert machine.take(second).weights() == {"start/adapter.safetensors": "step 05"}
 
 
 def test_a_failed_job_whose_dataset_is_deleted_does_not_resume(ada, machine, job_id, settings):

@@ -96,7 +96,8 @@ def resume(job_id: str) -> None:
             reason = "Waiting for the pause's checkpoint to be stored." if job.attempts.filter(ended_at=None) else ""
             move(job_id, Status.QUEUED, only_from=Status.PAUSED, waiting_reason=reason)
         elif isinstance(job, Job) and job.is_resumable:
-            _require_inputs(job)
+            if job.inputs.filter(tokenization=None).exists():
+                raise ConflictError("A dataset of this job has been deleted, so it cannot go on. Submit a new job.")
             afresh: dict[str, Any] = {"error": None, "ended_at": None, "failure_count": 0, "not_before": None}
             move(job_id, Status.QUEUED, only_from=Status.FAILED, **afresh)
         elif job.status not in (Status.QUEUED, Status.RUNNING):
@@ -104,14 +105,6 @@ def resume(job_id: str) -> None:
                 "Only a job that is paused, or that ran out of retries, can be resumed, and this job's status is "
                 f"{job.status}. Submit a new one; `start_from` can name one of this job's checkpoints."
             )
-
-
-def _require_inputs(job: Job) -> None:
-    """A job that has ended no longer keeps them from being deleted."""
-    if job.spec.start_from and job.start is None:
-        raise ConflictError("This job no longer keeps the checkpoint that it was to start from. Submit it again.")
-    if job.inputs.filter(tokenization=None).exists():
-        raise ConflictError("A dataset of this job has been deleted, so it cannot go on. Submit a new job.")
 
 
 def _interrupt(work_id: str, target: Status, order: Order) -> None:

@@ -1,6 +1,7 @@
 """A job from start to end: load, train, save the result, evaluate."""
 
 import gc
+import os
 from dataclasses import replace
 
 from tuneyard.spec.events import EarlyStop, Plan
@@ -76,6 +77,9 @@ def _stop_if_requested(stop: StopSwitch, hardware: Hardware) -> None:
 
 def _describe(session: Session) -> None:
     hardware, events = session.hardware, session.events
+    if hardware.cpu and not session.task.cpu and os.environ.get("CUDA_VISIBLE_DEVICES"):
+        fix = "Ask the operator to check the worker's driver and its build of torch."
+        events.warning(f"This job was given GPUs, but torch finds none, so it trains on the CPU. {fix}")
     trained = sum(weight.numel() for weight in trained_weights(session.model).values())
     total = session.model.num_parameters()
     events.info(

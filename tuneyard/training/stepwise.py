@@ -21,6 +21,7 @@ from tuneyard.spec.errors import UserError
 from tuneyard.spec.events import PassLayout
 from tuneyard.training.batches import batches
 from tuneyard.training.failures import RestartSmallerError, loading_checkpoint
+from tuneyard.training.lora import head_adapter_hidden
 from tuneyard.training.milestones import Milestones
 from tuneyard.training.outputs import write_checkpoint
 from tuneyard.training.session import Session
@@ -86,14 +87,15 @@ class Stepwise(Trainer):
     def __init__(self, session: Session, args: TrainingArguments, **arguments: Any) -> None:
         self.session = session
         self._milestones = Milestones(session)
-        super().__init__(
-            model=session.model,
-            args=args,
-            processing_class=session.renderer.tokenizer,
-            # TRL insists on a dataset, and only looks at its first row.
-            train_dataset=Dataset.from_dict({"prompt": [""]}),
-            **arguments,
-        )
+        with head_adapter_hidden(session.model):
+            super().__init__(
+                model=session.model,
+                args=args,
+                processing_class=session.renderer.tokenizer,
+                # TRL insists on a dataset, and only looks at its first row.
+                train_dataset=Dataset.from_dict({"prompt": [""]}),
+                **arguments,
+            )
         self.remove_callback(PrinterCallback)
 
     @property

@@ -100,7 +100,7 @@ class AttemptRun:
     def _require_room(self, model_path: Path) -> None:
         needed = disk.needed_bytes(self._grant, model_path)
         self._kept.make_room(needed)
-        disk.require_room(self._folder.root, needed, "This attempt", "its home folder")
+        disk.require_room(self._folder.root, needed, "This attempt", "its home or scratch folder")
 
     def _write_task(self, task: TrainerTask | ExportTask | HostTask, model_path: Path) -> None:
         self._reporter.emit(Phase(phase="downloading_data"))

@@ -12,7 +12,7 @@ from tuneyard.spec.workfolder import TrainerTask
 
 DISK_FULL = Failure(
     code="disk_full",
-    message="The worker's disk is full. Ask its operator to free space in its home folder.",
+    message="The worker's disk is full. Ask its operator to free space in its home or scratch folder.",
     retry=True,
 )
 

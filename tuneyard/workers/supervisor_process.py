@@ -17,6 +17,7 @@ from tuneyard.workers.placement import Placement
 from tuneyard.workers.slurm.batch import Batch
 
 _QUIET_HUB = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_COMMAND = [sys.executable, "-m", "tuneyard.workers.supervisor"]
 _LINK_SUFFIX = ".temporary"
 _EXIT_SECONDS = 5
 # A process gives its GPU back only as it exits, and one that held much memory takes a while.
@@ -68,7 +69,7 @@ class SupervisorProcess:
         kernels = {"TORCHINDUCTOR_CACHE_DIR": str(parent_folder.with_name("kernels").absolute())}
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "tuneyard.workers.supervisor"],
+                _COMMAND,
                 env=kernels | without_credentials(os.environ) | _QUIET_HUB | temporary,
                 stdin=subprocess.PIPE,
                 pass_fds=[home_lock],

@@ -11,6 +11,7 @@ from tuneyard.api.native import schemas
 from tuneyard.api.native.jobs import JobView
 from tuneyard.api.native.openapi import PAGING
 from tuneyard.jobs import end_reasons, models
+from tuneyard.spec.api import WorkError
 from tuneyard.spec.worker import AttemptKind
 
 
@@ -26,7 +27,7 @@ class Attempt(schemas.FromRow):
     end_reason: end_reasons.EndReason | None
     explanation: str | None
     """Why it ended, in words."""
-    error: schemas.WorkError | None
+    error: WorkError | None
     created_at: datetime
     started_at: datetime | None
     """When it got its devices."""

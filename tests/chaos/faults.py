@@ -1,0 +1,209 @@
+"""The faults, and the seeded order in which they come. Each waits for a job that is training, so none can miss."""
+
+import contextlib
+import random
+import signal
+import threading
+import time
+from dataclasses import dataclass, field
+
+import psutil
+import redis
+
+from tests.support.processes import is_alive, wait_for
+from tests.support.services import answers
+
+LEASE_SECONDS = 10
+STALL_SECONDS = 8
+_PATIENCE_SECONDS = 300
+
+ON_MACHINES = {
+    "trainer": ["kill", "freeze"],
+    "supervisor": ["kill", "freeze"],
+    "worker": ["kill", "freeze", "restart"],
+    "machine": ["kill", "freeze"],
+    "job": ["pause"],
+}
+ON_THE_SERVER = {
+    "web": ["kill", "freeze"],
+    "tasks": ["kill", "freeze"],
+    "scheduler": ["kill", "freeze"],
+    "postgres": ["kill", "freeze"],
+    "redis": ["kill", "freeze", "empty"],
+    "fleet-redis": ["kill", "freeze", "empty"],
+    "seaweedfs": ["kill", "freeze"],
+}
+# Without these no lease can be renewed, so they stay away for longer than one lasts.
+_BETWEEN_WORKERS_AND_LEASES = ("web", "postgres")
+
+
+@dataclass
+class Fault:
+    target: str
+    action: str
+    seconds: float
+    """How long the target stays away, where the platform is not meant to act first."""
+    steps: int
+    """It comes once a trainer has taken this many."""
+    pick: float
+    """Which of the trainers that have."""
+    victim: object = field(default=None, compare=False)
+    began_at: float = field(default=0, compare=False)
+    ended_at: float = field(default=0, compare=False)
+
+    def __str__(self):
+        return f"{self.action} {self.target}"
+
+    @property
+    def ends_the_attempt(self):
+        """A supervisor holds its own lease, so a frozen worker costs nothing."""
+        return self.target in ON_MACHINES and str(self) != "freeze worker"
+
+
+def schedule(seed, targets, rounds, most_steps):
+    """Each round has every action on every target. With no rounds, there is one action for each target."""
+    draw = random.Random(f"{seed} {' '.join(targets)}")
+    if rounds:
+        every = [(target, action) for target, actions in targets.items() for action in actions]
+        chosen = [pair for _ in range(rounds) for pair in draw.sample(every, len(every))]
+    else:
+        chosen = [(target, draw.choice(targets[target])) for target in draw.sample(list(targets), len(targets))]
+    faults = []
+    for target, action in chosen:
+        outlasts_a_lease = target in _BETWEEN_WORKERS_AND_LEASES or (target, action) == ("worker", "freeze")
+        seconds = draw.uniform(2, 6) + (LEASE_SECONDS if outlasts_a_lease else 0)
+        faults.append(Fault(target, action, seconds, draw.randint(1, most_steps), draw.random()))
+    return faults
+
+
+class Saboteur:
+    def __init__(self, platform, census, ask, say):
+        """`ask(method, path)` calls the API until it answers."""
+        self.given_up = threading.Event()
+        self._platform, self._census, self._ask, self._say = platform, census, ask, say
+        self._struck = set()
+
+    def run(self, faults, latest_step):
+        for fault in faults:
+            on_a_machine = fault.target in ON_MACHINES
+            fault.victim = self._wait(lambda fault=fault: self._victim(fault, latest_step), "a job that is training")
+            fault.began_at = time.time()
+            if on_a_machine:
+                self._struck.add(fault.victim)
+                self._say(f"{fault} of {fault.victim.job_id} on {fault.victim.worker}")
+                getattr(self, f"_{fault.action}_{fault.target}")(fault)
+            else:
+                self._say(str(fault))
+                self._strike_service(fault)
+            fault.ended_at = time.time()
+
+    def _wait(self, condition, what):
+        def checked():
+            assert not self.given_up.is_set(), "The run was given up"
+            return condition()
+
+        return wait_for(checked, what, _PATIENCE_SECONDS)
+
+    def _victim(self, fault, latest_step):
+        training = []
+        for trainer in self._census.trainers():
+            steps = trainer.steps_taken()
+            # Far enough from its last step that it cannot finish before the blow lands.
+            if trainer not in self._struck and steps and steps[-1] <= latest_step:
+                training += [trainer] if len(steps) >= fault.steps or fault.target in ON_THE_SERVER else []
+        return training[int(fault.pick * len(training))] if training else None
+
+    def _strike_service(self, fault):
+        name, platform = fault.target, self._platform
+        if fault.action == "empty":
+            variable = "REDIS_URL" if name == "redis" else "TUNEYARD_FLEET_BROKER_URL"
+            with redis.Redis.from_url(platform.environment("web")[variable]) as broker:
+                broker.flushall()
+        elif fault.action == "freeze":
+            with self._frozen(name):
+                time.sleep(fault.seconds)
+        else:
+            self._kill_and_start(name, fault.seconds)
+        self._wait(lambda: answers(f"{platform.url}/healthz"), "the server to answer again")
+
+    @contextlib.contextmanager
+    def _frozen(self, name):
+        self._census.signal(name, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._census.signal(name, signal.SIGCONT)
+
+    def _kill_and_start(self, name, seconds):
+        service = self._platform.backing.get(name)
+        # Frozen first, so that no process sees another die, as in a power cut.
+        self._census.signal(name, signal.SIGSTOP)
+        self._census.signal(name, signal.SIGKILL)
+        (service.program if service else self._platform.programs[name]).process.wait()
+        time.sleep(seconds)
+        service.start() if service else self._platform.start_service(name)
+
+    def _wait_for_its_end(self, victim):
+        self._wait(lambda: not is_alive(victim.process), "the platform to end a trainer")
+
+    def _kill_trainer(self, fault):
+        fault.victim.process.kill()
+
+    def _freeze_trainer(self, fault):
+        fault.victim.process.suspend()
+        self._wait_for_its_end(fault.victim)
+
+    def _kill_supervisor(self, fault):
+        supervisor = psutil.Process(fault.victim.process.ppid())
+        # The hard case: a frozen trainer cannot notice that it is alone.
+        fault.victim.process.suspend()
+        supervisor.kill()
+        self._wait_for_its_end(fault.victim)
+
+    def _freeze_supervisor(self, fault):
+        """With its trainer, which stays on the slot that the server will give to another attempt."""
+        psutil.Process(fault.victim.process.ppid()).suspend()
+        fault.victim.process.suspend()
+        self._wait_for_its_end(fault.victim)
+
+    def _kill_worker(self, fault):
+        self._stop_and_start(fault.victim.worker, signal.SIGKILL)
+
+    def _restart_worker(self, fault):
+        self._stop_and_start(fault.victim.worker, signal.SIGTERM)
+
+    def _stop_and_start(self, worker, number):
+        self._platform.programs[worker].stop(number)
+        self._platform.start_service(worker)
+
+    def _freeze_worker(self, fault):
+        process = self._platform.programs[fault.victim.worker].process
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(fault.seconds)
+        process.send_signal(signal.SIGCONT)
+
+    def _kill_machine(self, fault):
+        self._kill_and_start(fault.victim.worker, fault.seconds)
+
+    def _freeze_machine(self, fault):
+        """It comes back only when its lease has run out, and the job has had time to start elsewhere."""
+        with self._frozen(fault.victim.worker):
+            path = f"jobs/{fault.victim.job_id}/attempts"
+            frozen = self._ask("GET", path)["results"][-1]["id"]
+
+            def is_lost():
+                time.sleep(0.5)
+                return any(item["id"] == frozen and item["ended_at"] for item in self._ask("GET", path)["results"])
+
+            self._wait(is_lost, "a frozen machine's lease to run out")
+            time.sleep(fault.seconds)
+        self._wait_for_its_end(fault.victim)
+
+    def _pause_job(self, fault):
+        # Held still, or it might finish while the server is away.
+        fault.victim.process.suspend()
+        self._ask("POST", f"jobs/{fault.victim.job_id}/pause")
+        with contextlib.suppress(psutil.Error):
+            fault.victim.process.resume()
+        self._wait_for_its_end(fault.victim)
+        self._ask("POST", f"jobs/{fault.victim.job_id}/resume")

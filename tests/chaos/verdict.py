@@ -1,0 +1,138 @@
+"""What a run's record must show, and its figures."""
+
+from collections import Counter
+from datetime import datetime
+from itertools import pairwise
+from statistics import median
+
+from tests.chaos.faults import ON_MACHINES
+from tests.chaos.run import STEPS
+
+# Those that a fault brings about by itself.
+_END_REASONS = {
+    "kill trainer": {"failed"},
+    "freeze trainer": {"stalled"},
+    "kill supervisor": {"lost"},
+    "freeze supervisor": {"lost"},
+    "kill worker": {"worker_stopped"},
+    "restart worker": {"worker_stopped"},
+    "freeze worker": {"finished"},
+    "kill machine": {"lost"},
+    "freeze machine": {"lost"},
+    # Stalled, if the server was away for as long as the trainer was held still.
+    "pause job": {"paused", "stalled"},
+}
+
+
+def problems(record):
+    found = [f"Left over: {item}" for item in record.left_over]
+    if len({str(twin.weights) for twin in record.twins.values()}) < len(record.twins):
+        found.append("Twins with different settings have the same weights, so comparing them proves nothing.")
+    for outcome in [*record.twins.values(), *record.outcomes]:
+        of_job = [*_differences(outcome, record.twins[outcome.job["name"]]), *_wrong_attempts(outcome, record.faults)]
+        found += [f"{outcome.job['id']}: {problem}" for problem in of_job]
+    return [*found, *_misses(record), *_trainers_at_once(record)]
+
+
+def _differences(outcome, twin):
+    if outcome.job["status"] != "succeeded":
+        yield f"it has {outcome.job['status']}: {outcome.job['error']}"
+        return
+    if not outcome.weights or outcome.weights != twin.weights:
+        yield "its weights are not its twin's."
+    if [entry["step"] for entry in outcome.metrics] != list(range(1, STEPS + 1)):
+        yield "its chart does not have each step once."
+    elif [entry["loss"] for entry in outcome.metrics] != [entry["loss"] for entry in twin.metrics]:
+        yield "its losses are not its twin's."
+    if outcome.job["evaluation"] != twin.job["evaluation"]:
+        yield "its verdict is not its twin's."
+
+
+def _wrong_attempts(outcome, faults):
+    for earlier, later in pairwise(outcome.attempts):
+        if not earlier["ended_at"] or _time(earlier, "ended_at") > _time(later, "created_at"):
+            yield f"{earlier['id']} and {later['id']} were live at once."
+    for attempt in outcome.attempts:
+        if attempt["end_reason"] != "finished" and not any(_explains(fault, attempt) for fault in faults):
+            yield f"{attempt['id']} ended with no fault on {attempt['worker']}: {attempt['explanation']}"
+
+
+def _explains(fault, attempt):
+    """No fault on the server does: it must cost no attempt."""
+    if fault.target not in ON_MACHINES or fault.victim.worker != attempt["worker"]:
+        return False
+    if attempt["end_reason"] == "not_accepted":
+        # The server takes a worker for online for a while after its last heartbeat.
+        return fault.target in ("worker", "machine") and fault.began_at < _time(attempt, "ended_at")
+    return _time(attempt, "created_at") < fault.began_at < _time(attempt, "ended_at")
+
+
+def _misses(record):
+    for fault in record.faults:
+        if fault.victim is None:
+            yield f"'{fault}' never struck."
+        elif fault.target in ON_MACHINES:
+            attempt = _attempt_of(fault.victim, record)
+            if attempt["end_reason"] not in _END_REASONS[str(fault)]:
+                yield f"After '{fault}', {attempt['id']} ended as {attempt['end_reason']}: {attempt['explanation']}"
+
+
+def _trainers_at_once(record):
+    for older, newer in record.trainers_together:
+        if older.worker == newer.worker:
+            yield f"Two trainers were on the one slot of {older.worker}: {older.job_id} and {newer.job_id}."
+            continue
+        # A machine that is frozen still has its trainer, but the server has ended that attempt.
+        fenced = _attempt_of(older, record)
+        if fenced["outcome"] != "lost" or _time(fenced, "ended_at") > newer.began_at:
+            yield f"{older.job_id} had trainers on {older.worker} and {newer.worker} at once."
+
+
+def _time(attempt, name):
+    return datetime.fromisoformat(attempt[name]).timestamp()
+
+
+def _outcome_of(trainer, record):
+    return next(outcome for outcome in record.outcomes if outcome.job["id"] == trainer.job_id)
+
+
+def _attempt_of(trainer, record):
+    on_its_worker = [
+        attempt for attempt in _outcome_of(trainer, record).attempts if attempt["worker"] == trainer.worker
+    ]
+    return [attempt for attempt in on_its_worker if _time(attempt, "created_at") < trainer.began_at][-1]
+
+
+def _seconds_to_restart(fault, record):
+    attempts = _outcome_of(fault.victim, record).attempts
+    starts = [_time(attempt, "started_at") for attempt in attempts if attempt["started_at"]]
+    return min((start - fault.began_at for start in starts if start > fault.began_at), default=None)
+
+
+def figures(record):
+    outcomes, attempts = record.outcomes, [attempt for outcome in record.outcomes for attempt in outcome.attempts]
+    same = [outcome for outcome in outcomes if outcome.weights == record.twins[outcome.job["name"]].weights]
+    log = "\n".join(outcome.log for outcome in outcomes)
+    waits = [wait for fault in record.faults if fault.ends_the_attempt and (wait := _seconds_to_restart(fault, record))]
+    return {
+        "Seed": record.seed,
+        "Minutes": f"{record.seconds / 60:.1f}",
+        "Jobs": _counted(outcome.job["method"] for outcome in outcomes),
+        "Succeeded": sum(outcome.job["status"] == "succeeded" for outcome in outcomes),
+        "With their twin's weights, bit for bit": len(same),
+        "Interrupted at least once": sum(len(outcome.attempts) > 1 for outcome in outcomes),
+        "Faults": _counted(fault.target for fault in record.faults),
+        "Attempts": _counted(attempt["end_reason"] for attempt in attempts),
+        "Resumes from the worker's own disk": log.count("from this worker's own disk."),
+        "Resumes from storage": log.count("from storage."),
+        "Seconds from a fault to the next attempt": f"median {median(waits):.0f}, most {max(waits):.0f}"
+        if waits
+        else "",
+        "Trainers seen": len(record.trainers_seen),
+        "Processes and folders left over": len(record.left_over),
+    }
+
+
+def _counted(names):
+    counts = Counter(names)
+    return f"{counts.total()} ({', '.join(f'{name} {count}' for name, count in counts.most_common())})"
