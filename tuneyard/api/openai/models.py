@@ -1,0 +1,40 @@
+"""/v1/models: what a team can chat with."""
+
+from django.http import HttpResponse, JsonResponse
+from rest_framework.request import Request
+
+from tuneyard.api.openai.base import Json, OpenAIView, listing, seconds
+from tuneyard.api.training import paths
+from tuneyard.jobs.chat.names import ListedModel, describe_model, find_model, listed_models
+from tuneyard.jobs.interactive.weights import Weights
+from tuneyard.platform.models import Membership
+from tuneyard.spec.errors import NotFoundError, UserError
+
+
+def weights_named(actor: Membership, name: str) -> Weights:
+    """The training API's clients know what they have saved only by its path."""
+    try:
+        return paths.find_weights(actor, name)[0] if "://" in name else find_model(actor, name)
+    except UserError as error:
+        message = f"{error.message} GET /v1/models lists the models that you can chat with."
+        raise NotFoundError(message, code="model_not_found", fields={"model": message}) from None
+
+
+def _model(model: ListedModel) -> Json:
+    created = seconds(model.created_at) if model.created_at else 0
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": created,
+        "owned_by": model.team.name if model.team else "system",
+    }
+
+
+class Models(OpenAIView):
+    def get(self, request: Request) -> HttpResponse:
+        return listing(map(_model, listed_models(self.actor.team)))
+
+
+class OneModel(OpenAIView):
+    def get(self, request: Request, name: str) -> HttpResponse:
+        return JsonResponse(_model(describe_model(name, weights_named(self.actor, name))))

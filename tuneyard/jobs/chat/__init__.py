@@ -1,0 +1,1 @@
+"""Chats with base models and trained weights, for the OpenAI-compatible API and the playground alike."""
