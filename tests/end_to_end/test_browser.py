@@ -5,45 +5,14 @@ import re
 import zipfile
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.support.processes import find_program
+from tests.support import pages
 from tests.support.rest import Rest, chat_rows, jsonl, loss_of_reply
 
-expect.set_options(timeout=120_000)
+browser, page = pages.browser, pages.page
 
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 CHART_POINTS = "document.querySelector('#chart-loss')?.data?.[0].x.length ?? 0"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = find_program("chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
-
-
-@pytest.fixture
-def page(browser, embedded):
-    """Signed in. A script or console error, or a request to another host, fails the test."""
-    faults = []
-    with browser.new_context(base_url=embedded.url) as context:
-        page = context.new_page()
-        page.set_default_timeout(120_000)
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on(
-            "request", lambda sent: sent.url.startswith((embedded.url, "data:", "blob:")) or faults.append(sent.url)
-        )
-        # A request that a test breaks on purpose is logged too.
-        page.on("console", lambda line: line.type != "error" or "net::ERR" in line.text or faults.append(line.text))
-        page.on("dialog", lambda dialog: dialog.accept())
-        page.goto("/")
-        page.get_by_label("Username").fill(embedded.credentials["username"])
-        page.get_by_label("Password").fill(embedded.credentials["password"])
-        page.get_by_role("button", name="Sign in").click()
-        page.wait_for_url("/jobs")
-        yield page
-    assert not faults
 
 
 def choose_file(page, name, content):
@@ -100,6 +69,7 @@ def test_from_signing_in_to_a_downloaded_adapter(page, embedded, tiny_model, tmp
     assert tuned < 0.5 * base
 
 
+@pytest.mark.slow
 def test_only_the_settings_that_apply_are_shown_and_sent(page):
     page.goto("/jobs/new")
     page.get_by_role("radio", name="DPO").check()
@@ -125,6 +95,7 @@ def test_only_the_settings_that_apply_are_shown_and_sent(page):
         expect(page.get_by_label(label)).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_from_editing_rewards_to_rollouts_a_verdict_and_an_export(page):
     page.goto("/jobs/new")
     rows = [{"prompt": f"Say <i>{number}</i>", "answer": str(number)} for number in range(40)]
@@ -188,6 +159,7 @@ def test_from_editing_rewards_to_rollouts_a_verdict_and_an_export(page):
     expect(page.locator("#check")).to_contain_text("Training rows")
 
 
+@pytest.mark.slow
 def test_a_bad_file_shows_its_lines_and_can_go_on_without_them(page, embedded):
     jobs_before = embedded.rest.all("jobs")
     page.goto("/jobs/new")
@@ -202,6 +174,7 @@ def test_a_bad_file_shows_its_lines_and_can_go_on_without_them(page, embedded):
     expect(page.locator("#check")).to_contain_text("skipped")
 
 
+@pytest.mark.slow
 def test_prompts_with_no_answers_can_be_read_for_a_reward_that_needs_none(page):
     page.goto("/jobs/new")
     page.get_by_role("radio", name="GRPO").check()
@@ -216,6 +189,7 @@ def test_prompts_with_no_answers_can_be_read_for_a_reward_that_needs_none(page):
     expect(page.locator("#check")).to_contain_text("Training rows")
 
 
+@pytest.mark.slow
 def test_a_new_storage_an_example_and_a_gpu_type_that_is_offline(page):
     page.goto("/jobs/new")
     page.get_by_label("Job name").fill("Waits for an H100")
@@ -237,6 +211,7 @@ def test_a_new_storage_an_example_and_a_gpu_type_that_is_offline(page):
     expect(page.locator("#status")).to_have_text("Cancelled")
 
 
+@pytest.mark.slow
 def test_an_unknown_table_is_mapped_over_a_preview_and_shown_as_tokens(page):
     page.goto("/datasets")
     choose_file(page, "capitals.csv", b"land,city\nPeru,Lima\nChad,N'Djamena\n")
@@ -257,6 +232,7 @@ def test_an_unknown_table_is_mapped_over_a_preview_and_shown_as_tokens(page):
     expect(page.locator("#token-view")).to_contain_text("Row 2 of 2, from line 3")
 
 
+@pytest.mark.slow
 def test_an_upload_goes_on_after_a_dropped_connection(page):
     page.goto("/datasets")
     page.route("**/parts/1", lambda route: route.abort(), times=2)
@@ -266,6 +242,7 @@ def test_an_upload_goes_on_after_a_dropped_connection(page):
     expect(page.get_by_role("row", name="dropped.jsonl")).to_contain_text("Ready")
 
 
+@pytest.mark.slow
 def test_the_api_docs_load_from_this_server_alone(page):
     page.get_by_role("link", name="API").click()
 

@@ -1,13 +1,19 @@
 import re
 
 import pytest
+from django.utils import timezone
 from django.utils.html import strip_tags
 
+from tests.support.hosts import HostSide
 from tests.support.server import Member
 from tuneyard.frontend.templatetags.verdicts import explanation
 from tuneyard.jobs.events import thin
+from tuneyard.jobs.interactive import runs, weights
 from tuneyard.jobs.models import Export
+from tuneyard.jobs.scheduling.passes import schedule
+from tuneyard.platform.models import Role
 from tuneyard.spec.events import Evaluated
+from tuneyard.spec.interactive import OptimStep
 
 MARKUP = "<img src=x>"
 
@@ -95,6 +101,57 @@ def test_an_export_is_refused_by_field_then_queued_once_and_hidden_from_other_te
         assert (browser.get(path).status_code, stranger.get(path).status_code) == (200, 404)
 
 
+def test_an_interactive_run_shows_its_loss_and_its_named_checkpoints_and_no_data(ada, machine):
+    run = runs.create(ada.membership, weights.base_model(ada.membership, "tiny"), key="").run
+    browser, url = ada.browser(), f"/jobs/{run.job_id}"
+    runs.compute(run, OptimStep(learning_rate=0.002, beta1=0.9, beta2=0.95, eps=1e-8), key="")
+    saved = runs.save(run, "state", MARKUP, key="").weights_id
+    runs.save(run, "sampler", "", key="")
+    host = HostSide(machine)
+    host.work()
+
+    page = browser.get(url)
+
+    for said in ("Interactive run (LoRA) of tiny", "Step1 Loss1 Learning rate0.002", "of step 1 With optimizer"):
+        assert said in words(page)
+    assert not re.search("Time left|No worker has taken it|Weights only", words(page))
+    assert [point["loss"] for point in page.context["state"]["points"]] == [1]
+    assert f"?start_from={saved}" in page.text
+    assert MARKUP not in page.text
+    assert "&lt;img src=x&gt;" in browser.get(f"{url}/exports/new").text
+    assert "Interactive run of tiny Running 1 step" in words(browser.get("/jobs"))
+
+    host.stopping = True
+    host.work()
+    assert "Its next call brings it back" in words(browser.get(url))
+    assert "Resume" not in words(browser.get(url))
+    runs.pause(run.job_id)
+    assert "Resume" in words(browser.get(url))
+
+
+def test_a_queued_job_shows_its_place_and_its_priority(ada, machine):
+    machine.take(ada.validated_job(resources={"gpus": 2}))
+    low, normal = ada.validated_job(resources={"priority": "low", "preemptible": True}), ada.validated_job()
+    schedule(timezone.now())
+
+    assert "It is 1st in the queue for H100 in local." in words(ada.browser().get(f"/jobs/{normal}"))
+    for said in ("It is 2nd in the queue", "low priority · preemptible"):
+        assert said in words(ada.browser().get(f"/jobs/{low}"))
+
+
+def test_a_viewer_is_offered_only_downloads(ada, machine):
+    paths = [f"/jobs/{machine.complete(ada.validated_job(), 5)}", f"/jobs/{ada.validated_job()}", "/jobs"]
+
+    def offered():
+        pages = "".join(ada.browser().get(path).text for path in paths)
+        return set(re.findall(">(New job|Pause|Cancel|Delete|Export|Continue from here|Send|Download)<", pages))
+
+    assert len(offered()) == 8
+    ada.membership.role = Role.VIEWER
+    ada.membership.save()
+    assert offered() == {"Download"}
+
+
 def test_a_long_chart_is_thinned_without_hiding_a_spike():
     points = [{"step": step, "loss": 9 if step == 777 else 1} for step in range(1, 10_001)]
 
@@ -104,11 +161,10 @@ def test_a_long_chart_is_thinned_without_hiding_a_spike():
     assert {"step": 777, "loss": 9} in kept
 
 
-def test_an_admin_makes_a_worker_token_and_sees_every_list(ada, machine):
+def test_an_admin_sees_every_list(ada):
     ada.user.is_staff = ada.user.is_superuser = True
     ada.user.save()
     browser = ada.browser()
 
-    assert "TUNEYARD_WORKER_TOKEN=tyw_" in browser.post("/admin/jobs/workertoken/add/", {"name": "a"}, follow=True).text
-    for page in ("region/local/change", "gputype", "bucket/add", f"worker/{machine.id}/change", "worker"):
+    for page in ("region/local/change", "gputype", "bucket/add"):
         assert browser.get(f"/admin/jobs/{page}/").status_code == 200

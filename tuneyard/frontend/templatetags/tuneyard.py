@@ -7,6 +7,9 @@ from typing import Any
 from django import template
 from django.utils.html import format_html
 
+from tuneyard.jobs.chat.names import tuned_name
+from tuneyard.jobs.models import Job
+from tuneyard.jobs.sources import Source
 from tuneyard.spec.dataset import Problem, by_level
 
 register = template.Library()
@@ -55,8 +58,18 @@ def badge(status: str) -> str:
 
 
 @register.filter
+def method_name(method: str) -> str:
+    return "Interactive run" if method == Job.INTERACTIVE else method.upper()
+
+
+@register.filter
 def tuning_name(kind: str) -> str:
     return {"lora": "LoRA", "qlora": "QLoRA"}.get(kind, kind)
+
+
+@register.filter
+def model_name(source: Source) -> str:
+    return tuned_name(source.job, source.checkpoint)
 
 
 @register.filter

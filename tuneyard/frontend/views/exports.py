@@ -7,7 +7,7 @@ from django.shortcuts import get_object_or_404, redirect
 from django_htmx.http import trigger_client_event
 
 from tuneyard.frontend.settings_form import controls, nested
-from tuneyard.frontend.views.base import member_page, show
+from tuneyard.frontend.views.base import member_page, require_change, show
 from tuneyard.frontend.weights import weights_of
 from tuneyard.jobs import checkpoints
 from tuneyard.jobs.exports import submit_export
@@ -41,6 +41,7 @@ def _spec_from(posted: QueryDict) -> ExportSpec:
 @member_page
 def new_export(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
     job = get_object_or_404(actor.team.jobs, pk=id)
+    require_change(actor)
     if request.method == "POST":
         try:
             submit_export(actor, _spec_from(request.POST), request.POST.get("idempotency_key", ""))

@@ -1,16 +1,19 @@
 """The list of jobs, and the job page."""
 
 import json
+from functools import cache
 from typing import Any
 
+from django.contrib.humanize.templatetags.humanize import ordinal
 from django.db.models.fields.json import KT
 from django.http import HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import get_object_or_404
 
 from tuneyard.frontend.views.base import member_page, page_of, show
 from tuneyard.frontend.views.exports import exports_of
-from tuneyard.jobs import checkpoints, events
+from tuneyard.jobs import checkpoints, end_reasons, events
 from tuneyard.jobs.models import Job, Rollout
+from tuneyard.jobs.scheduling.places import queue_place
 from tuneyard.jobs.sources import Source
 from tuneyard.jobs.trackers import TRACKERS
 from tuneyard.platform.models import Membership
@@ -40,18 +43,20 @@ def job_list(request: HttpRequest, actor: Membership) -> HttpResponse:
 
 def _context(request: HttpRequest, actor: Membership, id: str) -> dict[str, Any]:
     """What costs a query is a function, which runs only for the parts that show it."""
-    job = get_object_or_404(actor.team.jobs.select_related("model", "created_by", "storage"), pk=id)
+    job = get_object_or_404(actor.team.jobs.select_related("team", "model", "created_by", "storage"), pk=id)
     return {
         "job": job,
         "activity": _activity(job),
+        "can_resume": _can_resume(job),
         "is_adapter": job.spec.tuning.is_adapter,
         "trackers": [(TRACKERS[name].label, url) for name, url in job.tracker_urls.items()],
         "verdict": lambda: job.evaluation and Evaluated.model_validate(job.evaluation),
         "rollouts": lambda: _rollouts(job, request.GET),
-        "stored": lambda: _stored(job),
+        "result": lambda: checkpoints.result_of(job),
+        "stored": cache(lambda: _stored(job)),
         "best": lambda: checkpoints.best_of(job),
         "exports": lambda: exports_of(job),
-        "attempts": job.attempts.select_related("worker").order_by("created_at"),
+        "attempts": lambda: end_reasons.history(job),
         "inputs": job.inputs.select_related("dataset"),
         "settings": lambda: json.dumps(job.spec.model_dump(exclude_none=True), indent=2),
     }
@@ -73,12 +78,24 @@ def _rollouts(job: Job, asked: QueryDict) -> Rollout | None:
         return stored.last()
 
 
+def _can_resume(job: Job) -> bool:
+    # A run that is only idle comes back with its next call.
+    is_held = job.status == Job.Status.PAUSED and (not job.is_interactive or job.run.is_held)
+    return is_held or job.is_resumable
+
+
 def _activity(job: Job) -> str:
     match job.status:
         case Job.Status.VALIDATING:
             return "Checking the data with the model's tokenizer. No GPU is held meanwhile."
         case Job.Status.QUEUED:
-            return job.waiting_reason or "Waiting for a worker."
+            reason, place = job.waiting_reason or "Waiting for a worker.", queue_place(job)
+            queue = f"the queue for {job.gpu_type_id} in {job.region_id}"
+            return f"{reason} It is {ordinal(place)} in {queue}." if place else reason
+        case Job.Status.RUNNING if job.is_interactive:
+            return "Loaded, and doing what its script asks."
+        case Job.Status.PAUSED if job.is_interactive:
+            return job.waiting_reason or "Paused."
         case Job.Status.RUNNING:
             return PHASES.get(job.phase, "Starting")
         case Job.Status.PAUSED:
@@ -100,6 +117,7 @@ def job_page(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
         "id": job.id,
         "lastEvent": job.last_event,
         "hasEnded": job.has_ended,
+        "isInteractive": job.is_interactive,
         "points": events.thin(steps, 1 + job.step // _CHART_POINTS, "reward" if job.method == "grpo" else "loss"),
         "scores": list(past.filter(type="score").order_by("number").values_list("data", flat=True)),
         "events": [events.as_dict(event) for event in reversed(lines)],

@@ -30,7 +30,8 @@ function refresher(id, { milliseconds = 700, isWanted = () => true, then } = {})
   const part = $(`#job-${id}`);
   let shown;
   return throttled(async () => {
-    if (!isWanted()) return;
+    // A viewer has no playground, and an interactive run's settings never change.
+    if (!part?.dataset.url || !isWanted()) return;
     const response = await fetch(part.dataset.url, { headers: { "HX-Request": "true" } });
     if (response.headers.has("HX-Refresh")) return location.reload();
     if (!response.ok) throw new Error(response.statusText);
@@ -56,11 +57,12 @@ const charts = throttled(() => {
   return drawCharts($("#charts"), trainingCharts(state.points, state.scores, bestStep ? Number(bestStep) : null));
 }, 1000);
 const machine = throttled(async () => {
+  if (state.isInteractive) return;
   const { results } = await api("GET", `jobs/${state.id}/machine`);
   $("#machine").hidden = !results.length;
   await drawCharts($("#machine .charts"), machineCharts(results));
 }, MACHINE_MILLISECONDS / 2);
-const [heading, verdict, progress, inputs] = ["heading", "verdict", "progress", "inputs"].map((id) => refresher(id));
+const [heading, verdict, progress, choices, inputs] = ["heading", "verdict", "progress", "choices", "inputs"].map((id) => refresher(id));
 const outputs = refresher("outputs", { then: charts });
 const rollouts = refresher("rollouts", { milliseconds: 2000, isWanted: mayReplaceRollouts });
 
@@ -74,13 +76,13 @@ const LINES = {
 };
 const REDRAWN_BY = {
   log: [],
-  status: [heading, verdict, progress, rollouts, outputs, inputs, machine],
-  waiting: [progress],
+  status: [heading, verdict, progress, rollouts, choices, outputs, inputs, machine],
+  waiting: [heading, progress],
   phase: [progress],
   plan: [verdict, progress, charts, rollouts],
   step: [progress, charts, rollouts],
   score: [charts],
-  checkpoint: [outputs],
+  checkpoint: [choices, outputs],
   evaluation: [verdict],
   tracker: [heading],
 };
@@ -132,6 +134,8 @@ if (!state.hasEnded) {
   follow();
   // Validation's progress is not an event, as it would only clutter the job's history.
   setInterval(() => $("#activity").dataset.status === "validating" && progress(), 1000);
+  // Nor is its place in the queue.
+  setInterval(() => $("#activity").dataset.status === "queued" && !document.hidden && progress(), 3000);
   // Nor are the machine's samples, which are many.
   setInterval(() => $("#activity").dataset.status === "running" && !document.hidden && machine(), MACHINE_MILLISECONDS);
 }
