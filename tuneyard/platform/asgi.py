@@ -5,16 +5,20 @@ import json
 import os
 import re
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from asgiref.wsgi import WsgiToAsgi
 from django.core.asgi import get_asgi_application
+from django.core.exceptions import RequestAborted
+from django.core.handlers.base import BaseHandler
 from django.http import HttpResponse, StreamingHttpResponse
 
 from tuneyard.data.limits import MAX_FILE_BYTES
 from tuneyard.platform.static import static_files
-from tuneyard.platform.streaming import DETACHED, Respond
+from tuneyard.platform.streaming import DETACHED, Respond, off_loop
 from tuneyard.spec.relay import MAX_ANSWERS_BYTES
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tuneyard.platform.settings")
@@ -33,6 +37,16 @@ _LARGE_BODIES = [
     (re.compile(r"/finetunesdk/api/v1/forward(_backward)?"), 32 * 2**20),
     (re.compile(r"/api/worker/v1/attempt/answers"), MAX_ANSWERS_BYTES),
 ]
+
+# A training step is eight of these. Django would start a thread for each, connect it to the database, and switch to it
+# and back twice for every middleware. They pass the same middleware in one go, on threads that are kept.
+_FREQUENT = re.compile(
+    r"/finetunesdk/api/v1/(forward|forward_backward|optim_step|asample|retrieve_future)"
+    r"|/api/worker/v1/attempt/(errands|answers)"
+)
+_frequent_threads = ThreadPoolExecutor(8, "frequent")
+_in_one_go = BaseHandler()
+_in_one_go.load_middleware()
 
 
 async def application(scope: Message, receive: Receive, send: Send) -> None:
@@ -67,7 +81,8 @@ async def _serve(scope: Message, receive: Receive, send: Send) -> None:
         else:
             await send(message)
 
-    await _django(scope | {DETACHED: left}, receive, send_unless_detached)
+    handle = _handle_frequent if _FREQUENT.fullmatch(scope["path"]) else _django
+    await handle(scope | {DETACHED: left}, receive, send_unless_detached)
     # With no headers, the client left before the view was done.
     if not left or not headers:
         return
@@ -75,6 +90,18 @@ async def _serve(scope: Message, receive: Receive, send: Send) -> None:
         responding, leaving = group.create_task(_respond(left[0], headers, send)), group.create_task(_leave(receive))
         responding.add_done_callback(lambda _: leaving.cancel())
         leaving.add_done_callback(lambda _: responding.cancel())
+
+
+async def _handle_frequent(scope: Message, receive: Receive, send: Send) -> None:
+    try:
+        body = await _django.read_body(receive)
+    except RequestAborted:
+        return
+    with body:
+        request, response = _django.create_request(scope, body)
+        if request is not None:
+            response = await off_loop(partial(_in_one_go.get_response, request), _frequent_threads)
+    await _django.send_response(response, send)
 
 
 async def _leave(receive: Receive) -> None:

@@ -5,12 +5,13 @@ Django would read a plain iterator to its end before sending any of it, and keep
 
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from asgiref.sync import async_to_sync, sync_to_async
-from django.db import connections
+from django.db import connection, connections
 from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
 
 Result = TypeVar("Result")
@@ -25,7 +26,7 @@ _has_own_thread = ContextVar("has_own_thread", default=False)
 shutting_down = threading.Event()
 
 
-async def off_loop(function: Callable[[], Result]) -> Result:
+async def off_loop(function: Callable[[], Result], threads: ThreadPoolExecutor | None = None) -> Result:
     """Run on a shared thread and give the database connection back, so that an open stream holds none."""
     if _has_own_thread.get():
         return await sync_to_async(function)()
@@ -34,9 +35,11 @@ async def off_loop(function: Callable[[], Result]) -> Result:
         try:
             return function()
         finally:
-            connections.close_all()
+            # SQLite has no pool, and reads its whole schema on connecting. So each of these few threads keeps one.
+            if connection.vendor != "sqlite":
+                connections.close_all()
 
-    return await sync_to_async(run, thread_sensitive=False)()
+    return await sync_to_async(run, thread_sensitive=False, executor=threads)()
 
 
 async def release_request_connection() -> None:

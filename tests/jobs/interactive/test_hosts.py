@@ -264,3 +264,14 @@ def test_a_queued_host_outlives_its_abandoned_chat_only_for_a_while(ada, machine
 
     assert Host.objects.get().status == "cancelled"
     assert "No GPU came free in time" in outcome_of(orphan).message
+
+
+def test_a_run_that_dies_while_it_is_being_closed_has_failed(loop, side):
+    loop.train()
+    side.work()
+    closing = runs.close(loop.run)
+
+    die(side)
+
+    assert "weights are lost" in outcome_of(closing).message
+    assert loop.job["status"] == "failed"

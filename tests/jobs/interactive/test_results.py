@@ -2,12 +2,14 @@
 
 from contextlib import aclosing
 
+import pytest
 from asgiref.sync import sync_to_async
 from django.test import RequestFactory
 
 from tests.support.hosts import outcome_of
 from tuneyard.jobs.interactive import results
 from tuneyard.platform.streaming import detached
+from tuneyard.spec.errors import UserError
 
 
 def drawn(token):
@@ -50,3 +52,8 @@ def test_a_reader_that_leaves_abandons_the_sample(loop, side):
 
     assert side.host.row.get().version > side.news["version"]
     assert (side.poll(), side.news["awaited"]) == ([], [])
+
+
+def test_a_stop_text_that_is_not_unicode_is_refused(loop):
+    with pytest.raises(UserError, match="surrogate"):
+        loop.sample(stop_texts=["\ud800"])

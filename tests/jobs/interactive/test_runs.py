@@ -41,7 +41,7 @@ def test_the_same_call_twice_at_once_makes_one_run(ada, machine, monkeypatch):
 
     def too_early(*arguments):
         looks.append(arguments)
-        return earlier(*arguments) if len(looks) > 2 else None
+        return earlier(*arguments) if len(looks) > 1 else None
 
     monkeypatch.setattr(queueing, "earlier", too_early)
 

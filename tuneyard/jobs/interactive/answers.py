@@ -1,8 +1,10 @@
 """Recording the outcomes that a host's supervisor sends, and what each means for its run."""
 
 from contextlib import ExitStack
+from datetime import datetime
 from functools import partial
 
+from django.conf import settings
 from django.utils import timezone
 
 from tuneyard.jobs import attempts, checkpoints, events, reports
@@ -38,7 +40,7 @@ def record(attempt: Attempt, received: Answers) -> None:
         assert host is not None
         if received.stopping:
             attempt.order = attempt.order or "yield"  # Not saved: the attempt's end has its own reason.
-        found = awaited.defer("outcome", "note").in_bulk([answer.id for answer in answers])
+        found = {item.id: item for item in awaited.filter(pk__in=[answer.id for answer in answers])}
         for answer in answers:
             if (operation := found.get(answer.id)) is None or operation.ended_at:
                 continue
@@ -50,12 +52,18 @@ def record(attempt: Attempt, received: Answers) -> None:
             elif (run := run_states.lock(operation.run_id)) and not run.job.has_ended:
                 _apply(attempt, run, operation, answer, outcomes[answer.id])
         ended = [operation for operation in found.values() if operation.ended_at]
-        used = {"used_at": timezone.now()} if any(operation.kind != Kind.PARK for operation in ended) else {}
+        is_used = _is_stale(host.used_at) and any(operation.kind != Kind.PARK for operation in ended)
+        used = {"used_at": timezone.now()} if is_used else {}
         unblocks = any(operation.kind not in _COMPUTING for operation in ended)
         if received.stopping or unblocks or (ended and operations.pending(host=host, delivery=None).exists()):
             operations.tell_supervisor(host, **used)
         elif used:
             host.row.update(**used)
+
+
+def _is_stale(used_at: datetime) -> bool:
+    """The call's arrival set it, which after a quick call is near enough."""
+    return (timezone.now() - used_at).total_seconds() > settings.IDLE_SECONDS / 100
 
 
 def _storage_of(attempt: Attempt, answer: Answer) -> Storage:
@@ -103,7 +111,8 @@ def _apply(attempt: Attempt, run: Run, operation: Operation, answer: Answer, pay
         run_states.arrive(run, attempt)
     stepped = isinstance(outcome, Stepped) and "loss" in outcome.metrics
     is_unsaved = run.is_unsaved or stepped or operation.details.get("backward", False)
-    run_states.change(run, is_unsaved=is_unsaved, last_used_at=timezone.now())
+    if is_unsaved != run.is_unsaved or _is_stale(run.last_used_at):
+        run_states.change(run, is_unsaved=is_unsaved, last_used_at=timezone.now())
     if stepped and isinstance(outcome, Stepped):
         step = reported.Step(step=run.job.step + 1, metrics=outcome.metrics)
         reports.apply(run.job, [reported.Event(number=0, body=step)])

@@ -76,9 +76,6 @@ class _Handout:
                 self._deliver(sample)
                 room -= 1
         host = self._host
-        Operation.objects.bulk_update(
-            [item for item in self.delivered if _delivery(item) > host.last_delivery], ["delivery"]
-        )
         if self._last_delivery > host.last_delivery or not host.is_loaded:
             host.row.update(last_delivery=self._last_delivery, is_loaded=True)
 
@@ -190,7 +187,7 @@ class _Handout:
         self.delivered.append(operation)
         if operation.kind in Operation.SAVES:
             operation.details = operation.details | {"may_have_files": True}
-            operation.save(update_fields=["details"])
+        Operation.objects.filter(pk=operation.pk).update(delivery=operation.delivery, details=operation.details)
 
     def _can_read(self, operation: Operation) -> bool:
         """False while its weights are being saved. If they never will be, it is refused too."""

@@ -8,6 +8,7 @@ from typing import Self
 from django.db import IntegrityError, transaction
 from django.db.models import Count, Sum
 from django.utils import timezone
+from pydantic_core import PydanticSerializationError
 
 from tuneyard.jobs import events, quotas
 from tuneyard.jobs.interactive import hosts, operations, payloads, placement
@@ -85,19 +86,23 @@ def submit(
     operation: Operation, request: interactive.Operation, key: str, place: Callable[[Operation], None]
 ) -> Operation:
     """`place` runs in the transaction: it takes the locks, checks what it must, and calls `enqueue`."""
-    if first := earlier(operation.team_id, key):
+    try:
+        text = request.model_dump_json()
+    except PydanticSerializationError:
+        raise UserError("A text in the request holds half of a surrogate pair. Remove it.") from None
+    # For a small request, the constraint alone finds a repeat more cheaply.
+    if len(text) > payloads.INLINE_BYTES and (first := earlier(operation.team_id, key)):
         return first
-    text = request.model_dump_json()
-    _require_room(operation.team_id, len(text))
     operation.key, operation.request_bytes = _digest(key) if key else "", len(text)
     operation.note, operation.details = events.storable(operation.note), events.storable(operation.details)
     try:
+        _require_room(operation.team_id, len(text))
         with payloads.written(lambda: operation.storage, text) as payload, transaction.atomic():
             operation.request = payload.column
             payload.keep()
             place(operation)
-    except (IntegrityError, UserError):
-        # The same call came twice at once. The other one won, and may be what this one ran into.
+    except (IntegrityError, UserError, operations.QueueFullError):
+        # The call has come before, which may be the very thing that this one ran into.
         if first := earlier(operation.team_id, key):
             return first
         raise

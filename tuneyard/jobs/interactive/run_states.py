@@ -84,6 +84,10 @@ def fail_calls(run: Run, cause: str) -> None:
         end(run, Status.FAILED, cause)
         return
     message = f"{cause} {_what_is_left(run)}"
+    if (run.is_unsaved or run.loss) and operations.pending(run=run, kind=Operation.Kind.CLOSE).exists():
+        # Its client has gone, and will load nothing.
+        end(run, Status.FAILED, message)
+        return
     operations.refuse(operations.pending(run=run), message)
     change(run, attempt=None, is_unsaved=False, loss=message if run.is_unsaved else run.loss)
     events.log(run.job_id, message, "error" if run.loss else "warning")

@@ -107,7 +107,7 @@ class Relay:
 
     def _serve(self) -> None:
         if not self._link.accept():
-            return None
+            return
         self._on_ready()
         self._start(self._listen)
         poll = Poll()

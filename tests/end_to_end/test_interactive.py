@@ -1,0 +1,154 @@
+"""Interactive runs on a real platform, while their host idles, is stopped, dies and hangs."""
+
+import json
+import socket
+from contextlib import ExitStack
+from urllib.parse import urlsplit
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.platforms import Embedded
+from tests.support.processes import wait_for
+
+pytestmark = pytest.mark.slow
+
+WAITERS = 200
+
+
+class Trainer:
+    """A run, in the training API's JSON."""
+
+    def __init__(self, platform):
+        self.rest = platform.rest
+        self.http = httpx.Client(
+            base_url=f"{platform.url}/finetunesdk/api/v1", headers=self.rest.http.headers, timeout=60, trust_env=False
+        )
+        self.post("create_model", base_model="tiny", lora_config={"rank": 4, "seed": 1})
+        self.id = self.rest.call("GET", "jobs")["results"][0]["id"]
+
+    def post(self, route, **body):
+        response = self.http.post(route, json=body)
+        assert response.is_success, response.text
+        return response.json()
+
+    def call(self, route, **body):
+        return self.post(route, model_id=self.id, **body)["request_id"]
+
+    def result(self, request_id):
+        def read():
+            response = self.http.post("retrieve_future", json={"request_id": request_id})
+            return response.status_code != 408 and response.json().get("type") != "try_again" and [response.json()]
+
+        return wait_for(read, "a result", 400)[0]
+
+    def done(self, request_id):
+        result = self.result(request_id)
+        assert "error" not in result, result
+        return result
+
+    def forward(self, first):
+        inputs = {"target_tokens": {"data": list(range(first + 1, first + 9))}, "weights": {"data": [1.0] * 8}}
+        datum = {"model_input": {"chunks": [{"tokens": list(range(first, first + 8))}]}, "loss_fn_inputs": inputs}
+        return self.call("forward_backward", forward_backward_input={"data": [datum], "loss_fn": "cross_entropy"})
+
+    def step(self):
+        return self.call("optim_step", adam_params={"learning_rate": 0.01})
+
+    def state_hashes(self):
+        self.done(self.call("save_weights", path="final"))
+        [saved] = [item for item in self.rest.all(f"jobs/{self.id}/checkpoints") if item["name"] == "final"]
+        return {file["name"]: file["sha256"] for file in saved["files"] if file["name"].endswith(".safetensors")}
+
+    def wait(self, status):
+        return self.rest.wait(self.id, lambda job: job["status"] == status)
+
+
+@pytest.fixture(scope="module")
+def platform(tmp_path_factory, tiny_model):
+    settings = {"TUNEYARD_IDLE_SECONDS": 5, "TUNEYARD_STALL_SECONDS": 12}
+    platform = Embedded(tmp_path_factory.mktemp("interactive"), tiny_model.parent, **settings)
+    try:
+        yield platform.start()
+    finally:
+        platform.program.kill()
+
+
+def host_process(platform):
+    """A CPU worker keeps no spare while it has work."""
+
+    def find():
+        found = [item for item in platform.program.descendants() if "tuneyard.training" in item.cmdline()]
+        return len(found) == 1 and found[0]
+
+    return wait_for(find, "the host's process")
+
+
+def test_a_run_that_was_parked_and_handed_back_goes_on_bit_for_bit(platform):
+    twin, run = Trainer(platform), Trainer(platform)
+    twin.forward(10), twin.step(), twin.forward(20), twin.forward(30), twin.step(), twin.forward(40), twin.step()
+    expected = twin.state_hashes()
+
+    run.forward(10), run.step()
+    run.done(run.forward(20))
+    run.wait("paused")
+    wait_for(lambda: platform.rest.call("GET", "usage")["gpus"]["used"] == 0, "the GPU to come free")
+    run.forward(30)
+    run.done(run.step())
+    host_process(platform).parent().terminate()
+    run.wait("paused")
+    run.forward(40), run.step()
+
+    assert len(expected) == 2
+    assert run.state_hashes() == expected
+    assert [item["step"] for item in platform.rest.all(f"jobs/{run.id}/metrics")] == [1, 2, 3]
+
+
+def test_a_dead_worker_and_a_hung_process_fail_the_calls_and_name_the_last_state(platform):
+    run = Trainer(platform)
+    run.forward(10), run.step()
+    path = run.done(run.call("save_weights", path="good"))["path"]
+    process, expected = host_process(platform), run.done(run.forward(20))
+    process.suspend()
+    pending = run.step()
+
+    process.parent().kill()
+
+    assert f"last saved state, {path} (step 1), is lost" in run.result(pending)["error"]
+    assert path in run.result(run.forward(20))["error"]
+    run.call("load_weights", path=path)
+    assert run.done(run.forward(20)) == expected
+
+    host_process(platform).suspend()
+    error = run.result(run.step())["error"]
+    assert "did nothing for 12 seconds" in error
+    assert path in error
+
+
+def test_hundreds_of_waiting_polls_hold_no_threads_or_connections(platform):
+    run = Trainer(platform)
+    platform.rest.call("POST", f"jobs/{run.id}/pause")
+    body = json.dumps({"request_id": run.step()})
+    headers = f"Host: localhost\r\nAuthorization: Bearer {platform.credentials['api_key']}\r\nConnection: close"
+    headers += f"\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    [web] = [item for item in platform.program.descendants() if "web" in item.cmdline()]
+
+    def is_at_rest():
+        """SQLite keeps a closed connection's file open for the next one, but not its journal."""
+        journals = sum(file.path.endswith("tuneyard.sqlite3-wal") for file in web.open_files())
+        waiting = [item for item in web.net_connections() if item.status == psutil.CONN_ESTABLISHED]
+        return len(waiting) >= WAITERS and web.num_threads() < WAITERS / 5 and journals < 10
+
+    with ExitStack() as stack:
+        polls = []
+        for _ in range(WAITERS):
+            polls.append(stack.enter_context(socket.create_connection(("127.0.0.1", urlsplit(platform.url).port), 60)))
+            polls[-1].sendall(f"POST /finetunesdk/api/v1/retrieve_future HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
+        # It is served after them, so by now each has reached its view.
+        platform.rest.call("GET", f"jobs/{run.id}")
+        wait_for(is_at_rest, "the polls to let their threads go")
+
+        platform.rest.call("POST", f"jobs/{run.id}/cancel")
+
+        assert all(b"The run was cancelled" in poll.makefile("rb").read() for poll in polls)

@@ -1,0 +1,80 @@
+"""What a view leaves to the ASGI layer, with that layer and Django's handler as they are served."""
+
+import asyncio
+import threading
+
+import pytest
+from django.http import JsonResponse, StreamingHttpResponse
+from django.urls import path
+
+from tuneyard.platform.asgi import application
+from tuneyard.platform.streaming import detached
+
+pytestmark = [pytest.mark.urls(__name__), pytest.mark.django_db]
+
+closed = []
+
+
+def answer(request):
+    thread = threading.current_thread()
+
+    async def respond():
+        if "fail" in request.GET:
+            raise KeyError("broken")
+        return JsonResponse({"view_has_thread": thread.is_alive()}, status=202)
+
+    return detached(request, respond, lambda error: JsonResponse({"error": str(error)}, status=400))
+
+
+def endless(request):
+    async def chunks():
+        try:
+            while True:
+                yield "again"
+        finally:
+            closed.append(request.path)
+
+    async def respond():
+        return StreamingHttpResponse(chunks())
+
+    return detached(request, respond)
+
+
+urlpatterns = [path("answer", answer), path("endless", endless)]
+
+
+def get(route, query=b"", leave_after=100):
+    async def call():
+        incoming, sent = asyncio.Queue(), []
+        incoming.put_nowait({"type": "http.request"})
+
+        async def send(message):
+            sent.append(message)
+            if len(sent) == leave_after:
+                incoming.put_nowait({"type": "http.disconnect"})
+                await asyncio.Future()
+
+        scope = {"type": "http", "method": "GET", "path": route, "query_string": query}
+        await application(scope | {"headers": [(b"host", b"localhost")]}, incoming.get, send)
+        return sent, list(closed)
+
+    return asyncio.run(call())
+
+
+def test_the_reply_comes_after_the_views_thread_has_ended_and_keeps_the_middlewares_headers():
+    (start, body), _ = get("/answer")
+
+    headers = [(name.lower(), value) for name, value in start["headers"]]
+    assert (start["status"], body["body"]) == (202, b'{"view_has_thread": false}')
+    assert (b"x-content-type-options", b"nosniff") in headers
+    assert [value for name, value in headers if name == b"content-length"] == [b"26"]
+
+
+def test_an_error_gets_the_views_own_reply():
+    assert get("/answer", b"fail")[0][0]["status"] == 400
+
+
+def test_a_stream_is_closed_when_its_client_leaves():
+    sent, closed_by_then = get("/endless", leave_after=3)
+
+    assert ([message["body"] for message in sent[1:]], closed_by_then) == ([b"again"] * 2, ["/endless"])
