@@ -189,6 +189,6 @@ def usable_checkpoints(work: AnyWork) -> list[Checkpoint]:
     """Newest first, without those that an attempt could not load. They are not deleted: the fault may be a worker's."""
     stored = work.checkpoints.filter(kind="checkpoint")
     for attempt in work.attempts.filter(end_reason=end_reasons.EndReason.CHECKPOINT_UNUSABLE):
-        step = reported.Failure.model_validate(attempt.failure).unusable_step
+        step = reported.Failure.model_validate(attempt.failure).unusable_step or 0
         stored = stored.exclude(step=step, attempt__created_at__lt=attempt.created_at)
     return list(stored.order_by(*Checkpoint.NEWEST_FIRST))

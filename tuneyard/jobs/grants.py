@@ -29,8 +29,7 @@ def attempt_of_token(token: str) -> Attempt | None:
         attempt_id = signing.Signer(salt=_TOKEN_SALT).unsign(token)
     except signing.BadSignature:
         return None
-    found = Attempt.objects.select_related("job__storage__bucket", "export__storage__bucket", "host__storage__bucket")
-    return found.filter(pk=attempt_id, worker__token__revoked=False).first()
+    return Attempt.objects.select_related("host").filter(pk=attempt_id, worker__token__revoked=False).first()
 
 
 def grant_for(attempt: Attempt) -> Grant:
