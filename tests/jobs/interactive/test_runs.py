@@ -6,6 +6,8 @@ from tests.support.hosts import HostSide, Loop, kinds, outcome_of
 from tests.support.server import Machine, Member, add_region
 from tuneyard.jobs.interactive import delivery, operations, queueing, results, runs, weights
 from tuneyard.jobs.models import Host, Job, ModelVersion, Operation, Worker
+from tuneyard.jobs.stores.base import StoreError
+from tuneyard.jobs.stores.folder import FolderStore
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.interactive import Adapter, Done, Forwarded, Refused
 
@@ -106,6 +108,23 @@ def test_large_payloads_stay_out_of_the_database(loop, side):
     assert len(errand["operation"]["data"][0]["tokens"]) == 20_000
     assert len(Operation.objects.get(pk=call.pk).outcome) < 200
     assert outcome_of(call).logprobs[0].data == [-1] * 20_000
+
+
+def test_a_store_that_is_away_delays_a_call_and_one_that_lost_its_data_fails_only_that(home, loop, side, monkeypatch):
+    lost = loop.forward(length=20_000)
+    next(home.rglob("payload.json")).unlink()
+    delayed = loop.forward(length=20_000)
+
+    def away(*arguments):
+        raise StoreError("It is away.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FolderStore, "read", away)
+        patch.setattr(FolderStore, "size", away)
+        side.attempt.refusal("POST", "errands", {"after": side.after}, 503)
+
+    assert [errand["id"] for errand in side.work()] == [delayed.id]
+    assert "has lost this call's data" in outcome_of(lost).message
 
 
 def test_a_full_queue_refuses_new_calls_but_not_repeated_ones(loop, side, monkeypatch):

@@ -38,7 +38,8 @@ def take(attempt: Attempt, poll: Poll) -> Errands:
         handout.choose()
         reply = handout.reply()
         unseen = sorted((item for item in handout.delivered if (item.delivery or 0) > poll.after), key=_delivery)
-    sending, size = [], 0
+    sending: list[str] = []
+    size = 0
     for operation in unseen:
         if sending and (size := size + operation.request_bytes) > _BYTES_A_POLL:
             reply.wait_seconds = 0
@@ -212,7 +213,11 @@ def _errands(attempt: Attempt, ids: list[str]) -> list[Errand]:
     stored = cache(lambda checkpoint_id: Checkpoint.objects.filter(pk=checkpoint_id).first())
     errands = []
     for operation in operations.pending(pk__in=ids).defer("note").order_by("delivery"):
-        request = _REQUEST.validate_json(payloads.read(lambda: operation.storage, operation.request))  # noqa: B023
+        if (text := payloads.read(operation, operation.request)) is None:
+            with attempts.live(attempt):
+                operations.refuse([operation], "The storage has lost this call's data. Send the call again.")
+            continue
+        request = _REQUEST.validate_json(text)
         errand = Errand(id=operation.id, run=operation.run_id, operation=request, delivery=_delivery(operation))
         if isinstance(request, Save):
             errand.upload = save_folder(operation.weights_id)

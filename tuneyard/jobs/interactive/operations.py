@@ -39,7 +39,7 @@ def end(operation: Operation, outcome: str) -> None:
     operation.version += 1
     changes = {name: getattr(operation, name) for name in ("outcome", "ended_at", "version")}
     if pending(pk=operation.pk).update(request="", **changes):
-        payloads.discard(lambda: operation.storage, operation.request)
+        payloads.discard(operation, operation.request)
         progress.announce(operation.id, operation.version)
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from tuneyard.jobs import discards
-from tuneyard.jobs.models import Storage
+from tuneyard.jobs.models import Operation, Storage
 from tuneyard.jobs.stores import open_store
+from tuneyard.jobs.stores.base import StoreError
 from tuneyard.platform.tokens import new_id
 
 INLINE_BYTES = 32 * 2**10
@@ -41,12 +42,20 @@ def is_stored(column: str) -> bool:
     return bool(column) and not column.startswith("{")
 
 
-def read(storage: Callable[[], Storage], column: str) -> str | bytes:
+def read(operation: Operation, column: str) -> str | bytes | None:
+    """None if the store has lost it, which no waiting would mend."""
     if not is_stored(column):
         return column
-    return open_store(storage().bucket).read(f"{column}/payload.json", 0, int(column.rpartition("-")[2]))
+    store, key, size = open_store(operation.storage.bucket), f"{column}/payload.json", int(column.rpartition("-")[2])
+    try:
+        data = store.read(key, 0, size)
+    except StoreError:
+        if store.size(key) is not None:
+            raise
+        return None
+    return data if len(data) == size else None
 
 
-def discard(storage: Callable[[], Storage], column: str) -> None:
+def discard(operation: Operation, column: str) -> None:
     if is_stored(column):
-        discards.discard(storage(), column)
+        discards.discard(operation.storage, column)

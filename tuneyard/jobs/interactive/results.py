@@ -18,7 +18,7 @@ from tuneyard.spec.interactive import Drawn, Outcome, Refused
 
 _OUTCOME: TypeAdapter[Outcome] = TypeAdapter(Outcome)
 _WAITING_SECONDS, _WORKING_SECONDS = 1, 10
-_SWEPT = Refused(message="The call's result is no longer kept. Send the call again.")
+_SWEPT = Refused(message="The call's result is no longer in storage.", blame="server")
 
 
 @dataclass(frozen=True)
@@ -77,11 +77,8 @@ def _read(operation_id: str, pieces_after: int | None = None) -> tuple[int, list
         pieces = [Drawn.model_validate_json(piece.drawn) for piece in newer.order_by("number")]
     if operation.ended_at is None:
         return operation.version, pieces, _waiting(operation)
-    return (
-        operation.version,
-        pieces,
-        _OUTCOME.validate_json(payloads.read(lambda: operation.storage, operation.outcome)),
-    )
+    text = payloads.read(operation, operation.outcome)
+    return operation.version, pieces, _SWEPT if text is None else _OUTCOME.validate_json(text)
 
 
 def _waiting(operation: Operation) -> Waiting:

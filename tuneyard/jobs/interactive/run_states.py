@@ -6,11 +6,11 @@ from django.utils import timezone
 
 from tuneyard.jobs import events, states
 from tuneyard.jobs.interactive import operations
-from tuneyard.jobs.models import Attempt, Checkpoint, Host, Job, Operation, Run
+from tuneyard.jobs.models import Attempt, Checkpoint, Host, Job, Operation, Run, Work
 from tuneyard.spec.events import Failure
 from tuneyard.spec.interactive import Done
 
-Status = Job.Status
+Status = Work.Status
 
 HELD = "A person has paused the run. Its calls wait until it is resumed, on its job's page."
 _PARKED = "The run has given its GPU back. Its next call brings it back as it was."

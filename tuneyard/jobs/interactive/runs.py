@@ -13,7 +13,7 @@ from tuneyard.jobs import events, quotas
 from tuneyard.jobs.interactive import hosts, operations, queueing, run_states, saves
 from tuneyard.jobs.interactive.queueing import Base
 from tuneyard.jobs.interactive.weights import Weights, base_for
-from tuneyard.jobs.models import Checkpoint, Event, Host, Job, Operation, Run
+from tuneyard.jobs.models import Checkpoint, Event, Host, Job, Operation, Run, Work
 from tuneyard.platform import audit
 from tuneyard.platform.models import Membership, Team
 from tuneyard.platform.tokens import new_id
@@ -24,7 +24,9 @@ from tuneyard.spec.job import Resources
 from tuneyard.spec.relay import weights_folder
 from tuneyard.spec.run import RunSpec
 
-Kind, Purpose, Status = Operation.Kind, Checkpoint.Purpose, Job.Status
+Kind = Operation.Kind
+Purpose = Checkpoint.Purpose
+Status = Work.Status
 Note = dict[str, Any] | None
 
 _NAME = re.compile(r"[^/\\]{1,200}")

@@ -50,7 +50,7 @@ def clean_up(now: datetime) -> None:
         with transaction.atomic():
             batch = Operation.objects.filter(pk__in=ids)
             for operation in batch.filter(~Q(outcome__startswith="{")).select_related("storage"):
-                payloads.discard(lambda: operation.storage, operation.outcome)  # noqa: B023
+                payloads.discard(operation, operation.outcome)
             batch.only("pk").delete()
     for job_id in set(Checkpoint.objects.filter(expires_at__lte=now).values_list("job", flat=True)):
         saves.tidy(job_id, now)

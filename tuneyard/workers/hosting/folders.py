@@ -29,7 +29,7 @@ class Folders:
 
     def hold(self, name: str) -> None:
         with self._lock:
-            folder = self._folders[name] = self._folders.pop(name, None) or _Folder()
+            folder = self._folders[name] = self._folders.pop(name, _Folder())
             folder.users += 1
 
     def release(self, name: str) -> None:

@@ -16,7 +16,7 @@ class Link:
         # Not in the work folder, whose path may be longer than a socket's address can be.
         self._folder = tempfile.TemporaryDirectory()
         self.address = Path(self._folder.name, "host")
-        self._listener = socket.create_server(str(self.address), family=socket.AF_UNIX)  # type: ignore[arg-type]
+        self._listener = socket.create_server(str(self.address), family=socket.AF_UNIX)
         self._socket: socket.socket | None = None
         self._sending = threading.Lock()
         self._unanswered: set[str] = set()
