@@ -55,6 +55,7 @@ def start_as_on_two_gpus(loaded, engine, longest_prompt=30, **sections):
     ("settings", "installed", "reason"),
     [
         ({"tuning": {"type": "qlora"}}, True, "qlora"),
+        ({"tuning": {"target_modules": ["mlp", "head"]}}, True, "an adapter on the output head"),
         ({"resources": {"strategy": "fsdp2"}}, True, "the strategy is fsdp2"),
         ({"training": {"precision": "fp32"}}, True, "training.precision is fp32"),
         ({"grpo": {"temperature": 2.5}}, True, "grpo.temperature from 0.01 to 2"),

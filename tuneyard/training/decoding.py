@@ -99,11 +99,14 @@ class Decoding(Generic[AnyReply]):
     @property
     def can_join(self) -> bool:
         """Whether the cache holds keys and values by position and nothing else, unlike a recurrent layer's."""
-        return type(self._cache) is DynamicCache and all(
+        if type(self._cache) is not DynamicCache:
+            return False
+        layers: list[Any] = self._cache.layers
+        return all(
             type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
             and layer.is_initialized
             and layer.keys.shape[2:-1] == (_kept(layer, self._mask.shape[1]),)
-            for layer in self._cache.layers
+            for layer in layers
         )
 
     def join(self, other: Self) -> None:

@@ -30,7 +30,9 @@ def target_log_probs(causal_lm: Any, hidden: torch.Tensor, targets: torch.Tensor
 
 
 def chosen_log_probs(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return logits.log_softmax(dim=1).gather(1, targets.view(len(targets), -1)).view_as(targets)
+    if targets.ndim > 1:
+        return logits.log_softmax(dim=1).gather(1, targets)
+    return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
 
 
 def _through_the_layer(

@@ -94,6 +94,7 @@ def test_a_save_on_a_full_disk_leaves_no_folder(pending, monkeypatch):
     assert not any((pending.root / "full").iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "damage", "words"),
     [
@@ -126,6 +127,7 @@ def test_a_datum_that_never_fits_is_named_after_others_have_gone_through(pending
 
 @pytest.mark.skipif(not full_precision().cpu, reason="a GPU is left to say when it is full")
 def test_on_the_cpu_what_would_not_fit_is_refused_before_the_kernel_kills_every_run(pending, monkeypatch):
+    pending.do(Sample(prompt=[1], max_tokens=1))
     monkeypatch.setattr(pending.base.room, "_spare_bytes", lambda: 2**20)
     long = datum([1] * 2000, target_tokens=[1] * 2000, weights=[1] * 2000)
 

@@ -48,6 +48,7 @@ def test_greedy_replies_and_their_log_probabilities_are_the_plain_models(host, t
     assert sampled.prompt_logprobs == pytest.approx([None, *every[range(3), PROMPT[1:]].tolist()], abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("top_k", "top_p", "nucleus"), [(None, 1, 1024), (5, 1, 1024), (9, 0.7, 1024), (None, 0.5, 2)])
 def test_draws_follow_the_distribution_that_transformers_makes(host, tiny_model, monkeypatch, top_k, top_p, nucleus):
     monkeypatch.setattr(choosing, "_USUAL_NUCLEUS", nucleus)
@@ -124,7 +125,13 @@ def test_replies_end_at_the_context_and_a_full_or_single_prompt_is_scored(host, 
 
 
 @pytest.mark.parametrize(
-    ("kind", "joins"), [("qwen2", True), ("gemma2", True), ("gpt2", True), ("bloom", True), ("lfm2", False)]
+    ("kind", "joins"),
+    [
+        ("qwen2", True),
+        ("gemma2", True),
+        ("lfm2", False),
+        *(pytest.param(kind, True, marks=pytest.mark.slow) for kind in ("gpt2", "bloom")),
+    ],
 )
 def test_samples_that_come_one_by_one_share_a_batch_and_draw_what_they_would_alone(tmp_path, kind, joins):
     host = Driver(shared_model(base_model(tmp_path / "model", kind)), tmp_path)

@@ -86,6 +86,7 @@ def test_a_save_is_safetensors_and_json_with_the_optimizer_apart(host, tiny_mode
     assert json.loads(host.state()["adapter_config.json"])["base_model_name_or_path"] == str(tiny_model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["merged", "adapter"])
 def test_an_export_of_a_run_answers_as_the_run_did(tmp_path, tied, format):
     model, folder, expected = tied
@@ -100,6 +101,7 @@ def test_an_export_of_a_run_answers_as_the_run_did(tmp_path, tied, format):
     assert "a loop over the training API with LoRA" in (result / "README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora", "full"])
 def test_a_job_goes_on_from_a_run_and_a_host_from_that_job(tmp_path, tied, kind):
     model, folder, expected = tied
@@ -128,6 +130,7 @@ def test_a_job_goes_on_from_a_run_and_a_host_from_that_job(tmp_path, tied, kind)
         assert b"export this adapter merged" in host.state()["adapter_config.json"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["dpo", "grpo"])
 def test_the_other_methods_train_an_adapter_on_the_head_too(tmp_path, tiny_model, method):
     job = Job.of(method, tmp_path, tiny_model, tuning={"target_modules": ["head"]}, **SHORT_JOB)
@@ -158,6 +161,7 @@ def test_any_plain_adapter_loads_and_samples_and_is_described(host, tiny_model, 
     assert host.weights("b").keys() == host.weights().keys()
 
 
+@pytest.mark.slow
 def test_a_qlora_jobs_checkpoint_is_served_on_the_unquantised_model_and_without_its_pickles(host, tiny_model):
     job = Job.of("sft", host.root, tiny_model, tuning={"type": "qlora", "target_modules": "auto"}, **SHORT_JOB)
     job.run()

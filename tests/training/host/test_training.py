@@ -105,8 +105,10 @@ def test_two_runs_interleaved_pass_by_pass_each_train_as_if_alone(host, tiny_mod
         ("gpt2", ["c_attn", "c_proj", "c_fc", "lm_head"]),
         # A tied and soft-capped head, and a window that some data fit in.
         ("gemma2", None),
-        ("bloom", ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h", "lm_head"]),
-        ("cohere", None),
+        pytest.param(
+            "bloom", ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h", "lm_head"], marks=pytest.mark.slow
+        ),
+        pytest.param("cohere", None, marks=pytest.mark.slow),
         ("mixtral", ["q_proj", "k_proj", "v_proj", "o_proj", "lm_head"]),
     ],
 )

@@ -33,7 +33,8 @@ class LoraWeights:
         self.flat = torch.zeros(count_numbers(layers, adapter.rank), device=device, dtype=dtype)
         """All of the matrices, so that a step or a check is one operation however many layers there are."""
         self.matrices = {name: torch.nn.Parameter(part) for name, part in self.by_name(self.flat).items()}
-        self._pairs = [(layer, *(self.matrices[name] for name in _names(path))) for path, layer in layers.items()]
+        matrices = list(self.matrices.values())
+        self._pairs = list(zip(layers.values(), matrices[::2], matrices[1::2], strict=True))
 
     @classmethod
     def new(cls, adapter: Adapter, targets: Targets, device: torch.device) -> Self:

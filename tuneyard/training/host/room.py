@@ -33,8 +33,11 @@ class Room:
         """For as long as `owner` lives."""
         self._claims[owner] = size
 
+    def has(self, size: float) -> bool:
+        return size <= self._spare_bytes()
+
     def require(self, size: float) -> None:
-        if self._hardware.cpu and size > self._spare_bytes():
+        if self._hardware.cpu and not self.has(size):
             raise MemoryError
 
     def require_cache(self, tokens: int) -> None:

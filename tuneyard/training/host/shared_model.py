@@ -67,7 +67,11 @@ class SharedModel:
 
     @cached_property
     def sampling_forwards(self) -> Forwards:
-        return repacked_forwards(self.model)
+        """Quicker ones, where there is room for the copy of the weights that they hold."""
+        size = sum(weight.nbytes for weight in self.model.parameters())
+        forwards = repacked_forwards(self.model) if self.room.has(2 * size) else {}
+        self.room.claim(self, size if forwards else 0)
+        return forwards
 
     def token_ids(self, values: Sequence[float], where: str) -> np.ndarray:
         """Checked here, since on a GPU an id that is out of range would break the device for every run."""
