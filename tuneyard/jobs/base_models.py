@@ -39,7 +39,11 @@ _PREVIEW_SECONDS = 300
 
 def folder_models() -> list[ModelVersion]:
     """For each name, the newest version that some worker has."""
-    held = {key for keys in Worker.objects.values_list("model_keys", flat=True) for key in keys}
+    held = {
+        key
+        for keys in Worker.objects.filter(token__revoked=False, forgotten=False).values_list("model_keys", flat=True)
+        for key in keys
+    }
     versions = ModelVersion.objects.filter(source="folder").order_by("name", "created_at")
     return list({version.name: version for version in versions if version.ref.key in held}.values())
 

@@ -47,7 +47,7 @@ def record(
         key_id=source.key_id,
     )
     facts = {name: getattr(entry, name) for name in ("action", "username", "team_id", "subject_id", "address")}
-    transaction.on_commit(lambda: logger.info("%s %s by %s", action, entry.subject_id, user or "nobody", extra=facts))
+    transaction.on_commit(lambda: logger.info("%s", entry, extra=facts))
 
 
 def _plain(value: Any) -> Any:

@@ -185,4 +185,4 @@ class AuditEntry(models.Model):
         indexes = [models.Index(fields=["team", "-id"])]
 
     def __str__(self) -> str:
-        return f"{self.action} by {self.username}"
+        return " ".join(filter(None, [self.action, self.subject_id, self.username and f"by {self.username}"]))

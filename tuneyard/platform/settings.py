@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import dj_database_url
 
 from tuneyard import __version__
+from tuneyard.platform import content_policy
 from tuneyard.spec.addresses import AddressPolicy
 from tuneyard.spec.base import parse
 from tuneyard.spec.errors import UserError
@@ -77,21 +78,6 @@ if PUBLIC_URL.startswith("https://"):
     SECURE_REDIRECT_EXEMPT = [r"^(api|finetunesdk|storage|v1)/", r"^(healthz|metrics)$"]
     SECURE_HSTS_SECONDS = int(_number("TUNEYARD_HSTS_SECONDS", 30 * 86400))
     SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True
-
-# Plotly adds an empty style element, and fills it through the CSS object model.
-_EMPTY_TEXT = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
-CONTENT_SECURITY_POLICY = {
-    "DIRECTIVES": {
-        "default-src": ["'none'"],
-        "script-src": ["'self'"],
-        "style-src": ["'self'", _EMPTY_TEXT],
-        "img-src": ["'self'", "data:"],
-        "connect-src": ["'self'"],
-        "form-action": ["'self'"],
-        "base-uri": ["'none'"],
-        "frame-ancestors": ["'none'"],
-    }
-}
 
 _database: dict[str, Any] = dict(
     dj_database_url.parse(url)
@@ -170,7 +156,9 @@ LOGOUT_REDIRECT_URL = "sign-in"
 
 STATIC_URL = "/static/"
 _plotly = find_spec("plotly")
-STATICFILES_DIRS = [("plotly", Path(_plotly.origin).parent / "package_data")] if _plotly and _plotly.origin else []
+_plotly_folder = Path(_plotly.origin).parent / "package_data" if _plotly and _plotly.origin else None
+STATICFILES_DIRS = [("plotly", _plotly_folder)] if _plotly_folder else []
+CONTENT_SECURITY_POLICY = {"DIRECTIVES": content_policy.directives(_plotly_folder)}
 DATA_UPLOAD_MAX_MEMORY_SIZE = 8 * 2**20
 
 REST_FRAMEWORK = {

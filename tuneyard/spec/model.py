@@ -53,12 +53,12 @@ def require_self_contained(folder: Path) -> None:
             except (ValueError, RecursionError):
                 continue  # Whatever needs the file will say that it is damaged.
             if isinstance(settings, dict):
-                _require_in_folder(file, _texts([settings.get(key) for key in _PATH_SETTINGS]))
+                _require_in_folder(file, texts_in([settings.get(key) for key in _PATH_SETTINGS]))
 
 
-def _texts(value: object) -> list[str]:
+def texts_in(value: object) -> list[str]:
     if isinstance(value, dict | list):
-        return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts(item)]
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in texts_in(item)]
     return [value] if isinstance(value, str) else []
 
 
