@@ -5,6 +5,7 @@ import signal
 import subprocess
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 
 import httpx
 import nbformat
@@ -64,7 +65,9 @@ class Shell:
 
     def interrupt(self, *arguments, once):
         """What it printed, after a Ctrl-C that comes once that text has appeared."""
-        program = Program([TUNEYARD, *arguments], self.folder / "interrupted.log", self.environment)
+        # A shell's background jobs ignore Ctrl-C, and so would the children of tests that run as one.
+        hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        program = Program([TUNEYARD, *arguments], self.folder / "interrupted.log", self.environment, preexec_fn=hear)
         try:
             program.wait_until(lambda: once in program.log.read_text(), once)
             assert program.stop(signal.SIGINT) == 130, program.log.read_text()
@@ -78,7 +81,10 @@ def shell(embedded, tmp_path):
     shell = Shell(tmp_path)
     (tmp_path / "job.yaml").write_text(NATIVE)
     shell.run("login", embedded.url, typed=embedded.credentials["api_key"])
-    return shell
+    yield shell
+    for job in embedded.rest.all("jobs"):
+        if job["ended_at"] is None:
+            embedded.rest.call("POST", f"jobs/{job['id']}/cancel")
 
 
 def test_from_a_yaml_file_to_a_merged_model(shell, embedded, tiny_model):

@@ -10,6 +10,6 @@ _MOST_OFFERED = 100
 def weights_of(jobs: QuerySet[Job]) -> list[Checkpoint]:
     """The newest jobs' first, and each job's result before its checkpoints."""
     stored = Checkpoint.objects.filter(job__in=jobs).select_related("job__model")
-    stored = stored.filter(kind="checkpoint") | stored.filter(job__status=Job.Status.SUCCEEDED)
+    stored = stored.filter(kind="checkpoint") | stored.filter(kind="result", job__status=Job.Status.SUCCEEDED)
     stored = stored.defer("stored_manifest", "job__preflight", "job__evaluation")
     return list(stored.order_by("-job__created_at", "-kind", *Checkpoint.NEWEST_FIRST)[:_MOST_OFFERED])

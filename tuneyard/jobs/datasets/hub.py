@@ -7,6 +7,7 @@ from django.conf import settings
 
 from tuneyard.jobs.claims import ClaimLostError, Progress
 from tuneyard.jobs.datasets.create import check_size
+from tuneyard.jobs.datasets.hub_cards import checked_revision
 from tuneyard.spec.errors import TuneyardError, UserError
 from tuneyard.spec.hub import hub_credential
 from tuneyard.spec.job import HubDataset
@@ -39,6 +40,7 @@ def _write_rows(path: str, source: HubDataset, token: str | None, target: Path, 
         path,
         source.config,
         split=source.split,
+        revision=checked_revision(path, token),
         streaming=True,
         token=hub_credential(token),
         cache_dir=str(settings.HOME / "cache" / "datasets"),
