@@ -16,16 +16,13 @@ from tuneyard.api.openai.models import weights_named
 from tuneyard.jobs.chat.completions import Chat, Delta
 from tuneyard.jobs.interactive.results import Waiting
 from tuneyard.platform.streaming import detached, off_loop
-from tuneyard.spec.errors import UserError
 
 Updates = AsyncGenerator[Waiting | list[Delta]]
 
 
 class ChatCompletions(OpenAIView):
     def post(self, request: Request) -> HttpResponseBase:
-        if not isinstance(request.data, dict):
-            raise UserError("The request's body must be a JSON object.")
-        body = ChatBody.read(request.data)
+        body = self.body(ChatBody)
         chat = Chat(self.actor, weights_named(self.actor, body.model), body.as_request())
         respond = self._stream if body.stream else self._whole
         return detached(

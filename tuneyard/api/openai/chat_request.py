@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from tuneyard.jobs.chat.completions import ChatRequest
-from tuneyard.spec.base import Message, Settings, parse
+from tuneyard.spec.base import Message, Settings
 from tuneyard.spec.errors import FieldError
 from tuneyard.spec.interactive import Sample
 
@@ -89,14 +89,15 @@ class ChatBody(Settings):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    @model_validator(mode="before")
     @classmethod
-    def read(cls, body: dict[str, Any]) -> Self:
+    def _without_what_asks_for_nothing(cls, body: dict[str, Any]) -> dict[str, Any]:
         given = {key: value for key, value in body.items() if value is not None and key not in _HARMLESS}
         for key, (neutral, fix) in _LACKING.items():
             if key in given and given[key] not in neutral:
                 what = f"This value of {key}" if neutral else f"The option {key}"
                 raise FieldError(key, f"{what} is not supported. {fix}", code="unsupported_parameter")
-        return parse(cls, {key: given[key] for key in given if key in cls.model_fields or key not in _LACKING})
+        return {key: given[key] for key in given if key in cls.model_fields or key not in _LACKING}
 
     @field_validator("stop", mode="before")
     @classmethod
