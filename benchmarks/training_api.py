@@ -3,8 +3,8 @@
     make clients
     python -m benchmarks.training_api
 
-It is the client's time for the pair less the host's own for the arithmetic, so the client's encoding, HTTP and the
-database all count as the platform's. The default model is tiny, which leaves little to subtract.
+It is the client's time for the pair, less the host's for the arithmetic and the client's own before its first request
+leaves. All that the client does after that counts as the platform's. The default model is tiny.
 Exits with 1 when the target is missed.
 """
 
@@ -46,7 +46,8 @@ def time_client(client: str, credentials: dict[str, str], options: argparse.Name
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("HPCAI_", "TINKER_"))}
     environment |= {"TINKER_TELEMETRY": "0", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
     sizes = {"steps": options.steps, "batch_size": options.batch_size, "tokens": options.tokens}
-    request = json.dumps({"client": client, "model": MODEL_NAME, **credentials, **sizes})
+    server = {"url": credentials["url"], "api_key": credentials["api_key"], "model": MODEL_NAME}
+    request = json.dumps({"client": client, **server, **sizes})
     command = [CLIENTS_PYTHON, "-m", "benchmarks.sides.api_client"]
     ran = subprocess.run(command, input=request, env=environment, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     if ran.returncode:
@@ -68,8 +69,8 @@ def main() -> None:
             credentials = json.loads((folder / "home/credentials.json").read_text())
             for client in ("hpcai", "tinker"):
                 steps = time_client(client, credentials, options)
-                added = [step["round_trip"] - step["arithmetic"] for step in steps]
-                seconds = {name: median(step[name] for step in steps) for name in ("round_trip", "arithmetic")}
+                added = [step["round_trip"] - step["encoding"] - step["arithmetic"] for step in steps]
+                seconds = {name: median(step[name] for step in steps) for name in steps[0]}
                 seconds |= {"added": median(added), "added_p95": sorted(added)[int(0.95 * len(added))]}
                 shown = ", ".join(f"{name.replace('_', ' ')} {value * 1000:.1f} ms" for name, value in seconds.items())
                 report.add("clients", f"{client}: {shown}", client=client, seconds=seconds)

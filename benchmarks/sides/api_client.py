@@ -5,8 +5,24 @@ import json
 import random
 import sys
 import time
+from typing import Any
+
+import httpx
 
 WARM_UP_STEPS = 5
+
+
+def note_sends() -> list[float]:
+    """The list gets the time at which each batch leaves the client. Both clients send through httpx."""
+    times, send = [], httpx.AsyncClient.send
+
+    async def noting(self: httpx.AsyncClient, request: httpx.Request, **options: Any) -> httpx.Response:
+        if request.url.path.endswith("/forward_backward"):
+            times.append(time.perf_counter())
+        return await send(self, request, **options)
+
+    httpx.AsyncClient.send = noting
+    return times
 
 
 def time_steps(
@@ -16,7 +32,7 @@ def time_steps(
     service = package.ServiceClient(base_url=f"{url}/finetunesdk", api_key=f"tml-{api_key}")
     made = service.create_lora_training_client(model, rank=32)
     run = made.result() if client == "tinker" else made
-    draw, times = random.Random(0), []
+    draw, times, sends = random.Random(0), [], note_sends()
     for _ in range(WARM_UP_STEPS + steps):
         batch = [
             package.Datum(
@@ -25,11 +41,13 @@ def time_steps(
             )
             for ids in (draw.choices(range(256), k=tokens + 1) for _ in range(batch_size))
         ]
+        sends.clear()
         started = time.perf_counter()
         backward, stepped = run.forward_backward(batch, "cross_entropy"), run.optim_step(package.AdamParams())
         backward.result()
         metrics = stepped.result().metrics
-        times.append({"round_trip": time.perf_counter() - started, "arithmetic": metrics["seconds"]})
+        round_trip = time.perf_counter() - started
+        times.append({"round_trip": round_trip, "encoding": sends[0] - started, "arithmetic": metrics["seconds"]})
     (service.close("success") if client == "tinker" else run.unload_model()).result()
     return times[WARM_UP_STEPS:]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from django.db import OperationalError
 
+from tests.support.hosts import HostSide
 from tests.support.server import Caller, Machine, Member
 from tuneyard.api.training import futures
 from tuneyard.jobs.interactive import operations, results, samples
@@ -133,6 +134,30 @@ def test_a_poll_that_breaks_neither_spins_nor_hangs(api, run, monkeypatch):
     api.refusal("POST", "retrieve_future", run["future"], status=503, headers=HPCAI)
     error = KeyError("A fault of ours.")
     assert api.call("POST", "retrieve_future", run["future"])["category"] == "server"
+
+
+def test_the_state_that_a_dead_workers_error_names_can_be_loaded(api, machine):
+    def call(route, **body):
+        return api.call("POST", route, body, headers=HPCAI)
+
+    created = call("create_model", base_model="tiny")
+    side = HostSide(machine)
+    side.work()
+    run_id = call("retrieve_future", **created)["model_id"]
+    saved = call("save_weights", model_id=run_id, path="last")
+    call("forward_backward", model_id=run_id, **batch())
+    side.work()
+    pending = call("optim_step", model_id=run_id)
+    side.poll()
+
+    side.attempt.finish("failed")
+
+    path = call("retrieve_future", **saved)["path"]
+    assert path == f"hpcai://{run_id}/training/weights/last"
+    assert path in call("retrieve_future", **pending)["error"]
+    for each in (path, f"hpcai://{run_id}/training/last", f"tinker://{run_id}/weights/last"):
+        load = Operation.objects.get(pk=call("load_weights", model_id=run_id, path=each)["request_id"])
+        assert (load.weights_id, load.details["with_optimizer"]) == (Run.objects.get().state_id, True)
 
 
 def test_another_team_finds_nothing_by_the_ids_in_a_body(api, run):

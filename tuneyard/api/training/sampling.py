@@ -8,7 +8,7 @@ from tuneyard.api.training.base import TrainingView, future
 from tuneyard.jobs.interactive import samples, weights
 from tuneyard.jobs.interactive.weights import Weights
 from tuneyard.jobs.models import Sampler
-from tuneyard.spec.errors import NotFoundError
+from tuneyard.spec.errors import FieldError, NotFoundError
 
 
 class SamplerView(TrainingView):
@@ -20,9 +20,13 @@ class SamplerView(TrainingView):
         return sampler
 
     def weights_of(self, sampler: Sampler) -> Weights:
-        if sampler.weights_id:
+        if not sampler.weights_id:
+            return weights.base_model(self.actor, sampler.model_name)
+        try:
             return weights.trained(self.actor, sampler.weights_id)
-        return weights.base_model(self.actor, sampler.model_name)
+        except FieldError:
+            why = "they were deleted or replaced, or had no name and went unused for an hour"
+            raise NotFoundError(f"Your team has no weights for this sampler: {why}. Make a new sampler.") from None
 
 
 class CreateSampler(TrainingView):
