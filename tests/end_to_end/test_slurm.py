@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.platforms import Embedded
+from tests.support import hub as hub_names
+from tests.support.platforms import Embedded, signed_in
 from tests.support.processes import Program, clean_environment, is_alive, wait_for
 from tests.support.rest import chat_rows, loss_of_model
 from tests.support.slurm import ordinary_user, single_node_slurm
@@ -23,14 +24,20 @@ WANDB_KEY = "0123456789" * 4
 
 
 class LoginNode:
-    def __init__(self, slurm, platform, tiny_model):
+    def __init__(self, slurm, platform, tiny_model, hub):
         self.folder = slurm.folder / "user"
         self.token = (platform.home / "worker_token").read_text().strip()
         self.user, python, environment = ordinary_user()
         shutil.copytree(tiny_model, self.folder / "models/tiny")
         (self.folder / "home").mkdir()
         h100 = {"gres": "gpu:h100", "memory_gib": 80, "per_node": 2, "at_once": 3, "cpus_per_gpu": 1}
-        settings = {"time_limit": "30", "scratch": "$HOME/scratch", "models": "~/models", "exports": {"ram_gib": 8}}
+        settings = {
+            "time_limit": "30",
+            "scratch": "$HOME/scratch",
+            "models": "~/models",
+            "hub_cache": "~/hub",
+            "exports": {"ram_gib": 8},
+        }
         settings |= {"gpus": {"H100": h100 | {"ram_gib_per_gpu": 4}}, "poll_seconds": 1, "orphan_seconds": 10}
         (self.folder / "home/slurm.yaml").write_text(json.dumps(settings))
         for path in [self.folder, *self.folder.rglob("*")] if self.user else []:
@@ -39,8 +46,8 @@ class LoginNode:
         self._command += ["--home", self.folder / "home"]
         environment |= {"TUNEYARD_WORKER_TOKEN": self.token, "WANDB_MODE": "offline", "GLOO_SOCKET_IFNAME": "lo"}
         environment |= {"HOME": self.folder, "LOGNAME": "ada", "TMPDIR": "/tmp"}
+        environment |= {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": 1}
         self._environment = clean_environment(**slurm.environment, **environment)
-        self._rest = platform.rest
 
     def start(self):
         log = self.folder / "worker.log"
@@ -59,9 +66,14 @@ def slurm():
 
 
 @pytest.fixture(scope="module")
-def platform(tmp_path_factory):
-    """Its own worker has no model, and so gets no work."""
-    platform = Embedded(tmp_path_factory.mktemp("slurm"), tmp_path_factory.mktemp("no-models"))
+def platform(tmp_path_factory, hub):
+    """Its own worker has no GPU and no model folder, and so gets no work."""
+    platform = Embedded(
+        tmp_path_factory.mktemp("slurm"),
+        tmp_path_factory.mktemp("no-models"),
+        HF_ENDPOINT=hub.url,
+        HF_HUB_DISABLE_XET=1,
+    )
     try:
         yield platform.start()
     finally:
@@ -69,8 +81,8 @@ def platform(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def login(slurm, platform, tiny_model):
-    login = LoginNode(slurm, platform, tiny_model)
+def login(slurm, platform, tiny_model, hub):
+    login = LoginNode(slurm, platform, tiny_model, hub)
     try:
         login.start()
         yield login
@@ -208,13 +220,16 @@ def test_a_dead_login_node_leaves_no_gpu_held_and_its_restart_no_job_pending(slu
     wait_for(lambda: slurm.live_jobs() == [stranger], "the leftover to be cancelled")
 
 
-def test_two_gpus_train_under_torchrun_and_the_node_is_charted(rest, submit):
-    job_id = submit(gpus="all", training={"max_steps": 3})
+def test_a_hub_model_is_fetched_on_the_login_node_and_trained_on_two_gpus(platform, login, rest, submit):
+    with signed_in(platform.url, "admin", platform.credentials["password"]) as browser:
+        browser.post("/account/secrets/hub", data={"value": hub_names.TOKEN})
+    job_id = submit(model=hub_names.GATED, gpus="all", training={"max_steps": 3})
 
     rest.succeeded(job_id)
 
     assert "The 2 devices work together" in rest.log(job_id)
     assert rest.all(f"jobs/{job_id}/machine")
+    assert list(login.folder.glob("hub/*/snapshots/*/model.safetensors"))
 
 
 def test_an_export_runs_as_a_batch_job_without_a_gpu(slurm, rest, twin, tiny_model, tmp_path):

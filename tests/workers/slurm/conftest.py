@@ -18,7 +18,7 @@ def make_cluster(tmp_path):
     return make_cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def slurm_daemons():
     with single_node_slurm() as slurm:
         yield slurm

@@ -44,6 +44,9 @@ def check(cluster: Cluster) -> str:
         except SlurmAwayError as error:
             logger.warning("Slurm does not answer: %s Trying again.", error.message)
             time.sleep(cluster.settings.poll_seconds)
+        except SlurmRefusedError as error:
+            fix = "Run the worker where `sinfo` and `scontrol show config` work."
+            raise UserError(f"Slurm cannot be used here: {error.message} {fix}") from None
         else:
             name = re.search(r"^ClusterName\s*=\s*(\S+)", configuration, re.MULTILINE)
             return f"{getpass.getuser()}@{name[1] if name else 'slurm'}"

@@ -199,9 +199,8 @@ class SlurmTrainer(Trainer):
             self.stop_reason = "time_limit"
             failure = self._limit.reached(while_stopping=self._limit_is_near and (signalled or ended is None))
         else:
-            node = self._status and self._status.node
-            failure = reasons.why_ended(self._job.id, state, node, self._batch) or (ended and ended.failure)
-            failure = failure or self.death()
+            node, reported = self._status.node if self._status else None, ended.failure if ended else None
+            failure = reasons.why_ended(self._job.id, state, node, self._batch) or reported or self.death()
         yield Ended(outcome="failed" if failure else "stopped", step=step, failure=failure)
 
     def _final_state(self, output: GrowingFile, machine: GrowingFile) -> str | None:
