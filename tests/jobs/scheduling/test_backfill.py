@@ -25,6 +25,7 @@ def test_small_jobs_do_not_keep_taking_what_a_large_one_waits_for():
 
     assert starts(result) == {}
     assert reason(result, "large").endswith("A machine is being kept for it.")
+    assert "kept for larger work" in reason(planned([LARGE, job(team="blue")], [machine(free=[1])], running()))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """One scheduling pass: read the queue and the fleet, plan, and write what has changed."""
 
+import gc
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 from functools import cache
 from typing import Any
@@ -18,7 +21,7 @@ from tuneyard.platform.celery import send_to_worker
 from tuneyard.spec import tasks
 
 # A pass stays short however much has changed. What is left is written by the next ones, from the queue's front.
-MOST_STARTS = 200
+MOST_STARTS = 100
 MOST_NEW_REASONS = 200
 _LONG_QUEUE, _LONG_QUEUE_RENUMBERED_EVERY = 1000, timedelta(seconds=5)
 
@@ -30,11 +33,22 @@ def schedule(now: datetime) -> None:
         return
     queue, _ = Queue.objects.get_or_create(pk=1)
     turns = _TURNS.validate_python(queue.turns)
-    seen = snapshot.read(turns, now)
-    planned = plan(seen.queue, seen.fleet, seen.usage, now)
+    with _collector_paused():
+        seen = snapshot.read(turns, now)
+        planned = plan(seen.queue, seen.fleet, seen.usage, now)
     if _write(queue, planned, turns, seen.reasons, now):
         for order in planned.yields:
             _ask_to_yield(order)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Nothing that a pass makes is garbage before it ends, and searching it took a fifth of a long queue's plan."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _anything_to_decide() -> bool:

@@ -156,6 +156,9 @@ class _Pass:
         if (line := (job.team, job.region, job.gpu_type, job.priority)) not in self._reserving:
             self._reserving.add(line)
             self._accounts[job.team].reserve(job.gpus)
+            # Only the team's first is told, since this changes often and each change is an event.
+            if any(pool.held_from(job) for pool in pools):
+                reason += " Those that are idle are being kept for larger work that comes first."
         return Wait(job.id, reason)
 
     def _hold(self, job: QueuedJob, pools: list[Pool]) -> bool:

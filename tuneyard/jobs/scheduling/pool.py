@@ -115,8 +115,12 @@ class Pool:
         last = self.by_worker.get(job.last_ran_on)
         return last if last and last.bit & tightest else self.first(tightest)
 
+    def held_from(self, job: QueuedJob) -> int:
+        """Those that would have room for it, were they not held."""
+        return self.suited(job) & self._free.at_least(job.gpus) & self._held
+
     def backfill_for(self, job: QueuedJob) -> Room | None:
-        if not (idle := self.suited(job) & self._free.at_least(job.gpus) & self._held):
+        if not (idle := self.held_from(job)):
             return None
         # Free devices only get fewer during a pass, so what refused a job refuses any like it that is no shorter.
         alike = (job.gpus, job.model_key, job.priority, job.preemptible, job.has_yielded)
