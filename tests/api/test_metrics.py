@@ -21,6 +21,7 @@ def test_metrics_are_off_until_they_have_a_token(db, settings):
 
 def test_metrics_count_the_queue_the_fleet_and_requests_and_name_nobody(ada, machine, settings):
     settings.METRICS_TOKEN = "scraper"
+    settings.HEARTBEAT_SECONDS = 600
     datasets = [ada.upload()]
     machine.complete(ada.validated_job(datasets=datasets))
     machine.take(running := ada.validated_job(datasets=datasets, name="private plans"))

@@ -43,7 +43,10 @@ def test_a_card_on_the_hub_is_checked_at_the_commit_that_is_then_loaded(home, mo
         return 200, {"X-Repo-Commit": REVISION, "ETag": f'"{len(files)}"'}, card.encode()
 
     with serving(hub) as port:
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{port}")
+        url = f"http://127.0.0.1:{port}"
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
 
         assert checked_revision("acme/sound", None) == REVISION
         with pytest.raises(UserError, match="outside its repository"):

@@ -4,9 +4,10 @@ from django.test import Client
 
 from tests.support.http_server import serving
 from tests.support.names import FIRST, NAME, SECOND, never_reached, point_name, use_proxy
-from tuneyard.jobs.models import Region
-from tuneyard.jobs.stores import open_store, worker_policy
+from tuneyard.jobs.models import Bucket, Region
+from tuneyard.jobs.stores import open_store
 from tuneyard.jobs.stores.base import StoreError
+from tuneyard.platform.encryption import encrypt
 from tuneyard.spec.addresses import AddressPolicy
 from tuneyard.spec.manifest import content_md5
 
@@ -142,12 +143,16 @@ def test_only_a_bucket_that_the_operator_names_goes_through_a_proxy(ada, only_fi
         assert "ByTheProxy" in ada.refusal("POST", "storages", own_bucket(f"http://{NAME}:{port}"))["message"]
 
 
-def test_workers_are_held_to_the_policy_for_a_teams_bucket_and_not_for_the_operators(ada, only_first, settings):
-    with serving(OneObject()) as port:
-        bucket = ada.team.storages.get(
-            pk=ada.call("POST", "storages", own_bucket(f"http://{FIRST}:{port}"))["id"]
-        ).bucket
+def test_a_teams_urls_reach_workers_with_the_policy_and_the_operators_without(ada, machine, only_first, settings):
+    settings.HEARTBEAT_SECONDS = 600
+    run, bucket = machine.take(ada.validated_job()), Bucket.objects.all()
+    part = {"path": "result/file", "upload_id": "any", "number": 1, "md5": content_md5(b"")}
 
-    assert worker_policy(bucket) == settings.ADDRESS_POLICY
-    bucket.team = None
-    assert worker_policy(bucket) is None
+    def policies():
+        asked = [("sign-download", run.grant["files"][0]), ("sign-part", part)]
+        return [run.call("POST", route, body)["policy"] for route, body in asked]
+
+    bucket.update(kind="s3", endpoint=f"http://{NAME}", access_key_id="key", encrypted_secret_key=encrypt("secret"))
+    assert policies() == [None, None]
+    bucket.update(team=ada.team)
+    assert policies() == [{"allowed": [f"{FIRST}/32"]}] * 2
