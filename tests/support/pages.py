@@ -37,4 +37,4 @@ def page(browser, embedded):
         page.get_by_role("button", name="Sign in").click()
         page.wait_for_url("/jobs")
         yield page
-    assert not faults
+    assert not faults, faults

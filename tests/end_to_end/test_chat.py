@@ -1,0 +1,149 @@
+"""The `openai` SDK and the playground, against `tuneyard up` with a single device."""
+
+import re
+
+import openai
+import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from playwright.sync_api import expect
+
+from tests.support import pages
+from tests.support.platforms import Embedded
+from tests.support.rest import chat_rows
+
+pytestmark = pytest.mark.slow
+browser, page = pages.browser, pages.page
+
+TICKET = chat_rows()[3]["messages"][:1]
+QUICKLY = {"training": {"max_steps": 60, "learning_rate": 3e-3, "batch_size": 4}, "evaluation": {"fraction": 0}}
+
+
+@pytest.fixture(scope="module")
+def embedded(tmp_path_factory, tiny_model):
+    platform = Embedded(tmp_path_factory.mktemp("chat"), tiny_model.parent, TUNEYARD_CHAT_WAIT_SECONDS=5)
+    try:
+        yield platform.start()
+    finally:
+        platform.program.kill()
+
+
+@pytest.fixture(scope="module")
+def client(embedded):
+    """Its tries outlast the loading of a model on a busy machine."""
+    http = openai.DefaultHttpxClient(trust_env=False)
+    key = embedded.credentials["api_key"]
+    with openai.OpenAI(base_url=f"{embedded.url}/v1", api_key=key, max_retries=15, http_client=http) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def dataset(embedded):
+    return embedded.rest.upload(chat_rows())
+
+
+@pytest.fixture(scope="module")
+def tuned(embedded, dataset):
+    return embedded.rest.succeeded(embedded.rest.submit(dataset, **QUICKLY))["id"]
+
+
+def local_reply(folder, adapter=None, max_tokens=24):
+    """Greedy, with plain transformers and PEFT: the text, the prompt's length, and each token's log-probability."""
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(adapter or folder), AutoModelForCausalLM.from_pretrained(folder)
+    model = PeftModel.from_pretrained(model, adapter) if adapter else model
+    prompt = tokenizer.apply_chat_template(TICKET, add_generation_prompt=True, return_tensors="pt")
+    drawn = model.generate(**prompt, max_new_tokens=max_tokens, output_logits=True, return_dict_in_generate=True)
+    length = prompt["input_ids"].shape[1]
+    logprobs = [logits.log_softmax(-1).max().item() for logits in drawn.logits]
+    return tokenizer.decode(drawn.sequences[0, length:], skip_special_tokens=True), length, logprobs
+
+
+def test_the_sdk_gets_the_replies_that_peft_gives(embedded, client, tuned, tiny_model, tmp_path):
+    [name] = [model.id for model in client.models.list() if model.id.endswith(tuned)]
+    assert client.models.retrieve(name).id == name
+    text, prompt_length, logprobs = local_reply(tiny_model, embedded.rest.download(tuned, tmp_path))
+    greedy = {"messages": TICKET, "temperature": 0, "max_tokens": 24}
+
+    reply = client.chat.completions.create(model=name, logprobs=True, top_logprobs=2, **greedy)
+
+    [choice] = ChatCompletion.model_validate(reply.to_dict(), strict=True).choices
+    assert (choice.message.content, choice.finish_reason, text) == (text, "stop", "billing")
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (prompt_length, len(logprobs))
+    assert [token.logprob for token in choice.logprobs.content] == pytest.approx(logprobs[:-1], abs=1e-3)
+    assert [token.top_logprobs[0].token for token in choice.logprobs.content] == list(text)
+
+    stream = client.chat.completions.create(model="tiny", stream=True, stream_options={"include_usage": True}, **greedy)
+    *chunks, last = (ChatCompletionChunk.model_validate(chunk.to_dict(), strict=True) for chunk in stream)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == local_reply(tiny_model)[0] != text
+    assert (chunks[-1].choices[0].finish_reason, last.usage.completion_tokens) == ("length", 24)
+
+    with client.chat.completions.stream(model=tuned, stop="lin", **greedy) as stream:
+        assert stream.get_final_completion().choices[0].message.content == "bil"
+
+
+def test_a_seed_repeats_its_replies(client, tuned):
+    def replies(seed):
+        reply = client.chat.completions.create(model="tiny", messages=TICKET, n=3, max_tokens=16, seed=seed)
+        return [choice.message.content for choice in reply.choices]
+
+    first = replies(1)
+
+    assert first == replies(1) != replies(2)
+    assert len(set(first)) == 3
+
+
+def test_errors_are_the_sdks_own(client):
+    with pytest.raises(openai.NotFoundError, match="GET /v1/models"):
+        client.chat.completions.create(model="gpt-4o", messages=TICKET)
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": "x" * 3000}], stream=True)
+    assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "messages")
+
+
+def test_a_chat_gives_way_to_training_and_the_playground_takes_turns_on_one_device(
+    embedded, client, dataset, tuned, page, tiny_model
+):
+    rest = embedded.rest
+    sides = [page.get_by_role("article", name=name) for name in ("Base reply", "Tuned reply")]
+
+    def send():
+        page.get_by_label("Prompt", exact=True).fill(TICKET[0]["content"])
+        page.get_by_text("System prompt and sampling").click()
+        page.get_by_label("Longest reply").fill("24")
+        page.get_by_role("button", name="Send").click()
+
+    def expect_replies(*texts):
+        for side, status, text in zip(sides, ("Cut off at the limit of 24", "Finished after 8"), texts, strict=True):
+            expect(side.get_by_role("status")).to_contain_text(status)
+            assert side.locator(".answer").text_content() == text
+
+    base_text = local_reply(tiny_model)[0]
+    page.goto(f"/jobs/{tuned}")
+    send()
+    expect_replies(base_text, "billing")
+    expect(page.locator("#playground-code")).to_contain_text(re.compile(f'model="ft:tiny:.*:{tuned}"'))
+
+    # The chats' host has the only device, and this job takes it for good.
+    endless = {"max_steps": 100_000, "save_steps": 60, "learning_rate": 3e-3, "batch_size": 4}
+    full = rest.submit(dataset, tuning={"type": "full"}, training=endless, evaluation={"fraction": 0})
+    page.goto(f"/jobs/{full}")
+    expect(page.locator("#playground")).to_be_hidden()
+    expect(page.get_by_label("Tuned weights")).to_be_visible()
+    send()
+    for side in sides:
+        expect(side.get_by_role("status")).to_contain_text("Waiting for a device.")
+    page.get_by_role("button", name="Stop").click()
+    expect(sides[1].get_by_role("status")).to_have_text("You stopped it.")
+    with pytest.raises(openai.InternalServerError) as refusal:
+        client.with_options(max_retries=0).chat.completions.create(model=tuned, messages=TICKET, stream=True)
+    assert (refusal.value.status_code, refusal.value.code) == (503, "no_device")
+    assert refusal.value.response.headers["Retry-After"] == "10"
+
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.locator("#status")).to_have_text("Cancelled")
+    newest = rest.all(f"jobs/{full}/checkpoints")[-1]["id"]
+    expect(page.get_by_label("Tuned weights")).to_have_value(newest)
+    page.get_by_role("button", name="Send").click()
+    expect_replies(base_text, "billing")
