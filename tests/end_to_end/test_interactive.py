@@ -2,7 +2,7 @@
 
 import json
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 import httpx
@@ -79,8 +79,9 @@ def host_process(platform):
     """A CPU worker keeps no spare while it has work."""
 
     def find():
-        found = [item for item in platform.program.descendants() if "tuneyard.training" in item.cmdline()]
-        return len(found) == 1 and found[0]
+        with suppress(psutil.Error):
+            found = [item for item in platform.program.descendants() if "tuneyard.training" in item.cmdline()]
+            return len(found) == 1 and found[0]
 
     return wait_for(find, "the host's process")
 
@@ -132,7 +133,7 @@ def test_hundreds_of_waiting_polls_hold_no_threads_or_connections(platform):
     body = json.dumps({"request_id": run.step()})
     headers = f"Host: localhost\r\nAuthorization: Bearer {platform.credentials['api_key']}\r\nConnection: close"
     headers += f"\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-    [web] = [item for item in platform.program.descendants() if "web" in item.cmdline()]
+    web = platform.program.descendant("web")
 
     def is_at_rest():
         """SQLite keeps a closed connection's file open for the next one, but not its journal."""

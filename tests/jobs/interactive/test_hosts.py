@@ -239,7 +239,9 @@ def test_a_stream_that_has_begun_is_cut_short_and_any_other_sample_is_drawn_agai
 
 
 def test_an_idle_host_gives_way_to_a_chat_with_other_weights(ada, machine):
-    tuned = weights.trained(ada.membership, machine.complete(ada.validated_job(tuning={"type": "full"})))
+    job_id = ada.validated_job(tuning={"type": "full"})
+    machine.beat()
+    tuned = weights.trained(ada.membership, machine.complete(job_id))
     chat(ada)
     side = HostSide(machine)
     side.work()

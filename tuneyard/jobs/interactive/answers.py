@@ -49,7 +49,9 @@ def record(attempt: Attempt, received: Answers) -> None:
             elif operation.run_id is None:
                 outcomes[answer.id].keep()
                 operations.end(operation, outcomes[answer.id].column)
-            elif (run := run_states.lock(operation.run_id)) and not run.job.has_ended:
+            elif (
+                run := run_states.lock(operation.run_id, with_progress=operation.kind == Kind.OPTIM_STEP)
+            ) and not run.job.has_ended:
                 _apply(attempt, run, operation, answer, outcomes[answer.id])
         ended = [operation for operation in found.values() if operation.ended_at]
         is_used = _is_stale(host.used_at) and any(operation.kind != Kind.PARK for operation in ended)

@@ -28,6 +28,7 @@ _EMPTY_POLL_SECONDS, _LEAVING_POLL_SECONDS = 1, 0.1
 # Time for the scheduler to find a new host a free GPU, before an idle one gives up its own.
 _PLACING = timedelta(seconds=0.5)
 _GONE = "The weights that this call reads were deleted, have expired, or could not be saved. Save them again."
+_QUEUE_COLUMNS = ("kind", "run", "weights_id", "details", "request_bytes", "place", "delivery", "version", "ended_at")
 _REQUEST: TypeAdapter[interactive.Operation] = TypeAdapter(interactive.Operation)
 
 
@@ -63,7 +64,7 @@ class _Handout:
         self._last_delivery = self._host.last_delivery
         self._weights_exist = cache(_weights_exist)
         self._queues: dict[str | None, list[Operation]] = defaultdict(list)
-        for operation in operations.pending(host=self._host).defer("request", "outcome", "note"):
+        for operation in operations.pending(host=self._host).only(*_QUEUE_COLUMNS):
             self._queues[operation.run_id].append(operation)
         self.delivered = [item for queue in self._queues.values() for item in queue if item.delivery]
         self._runs = list(Run.objects.filter(Q(attempt=attempt) | Q(pk__in=list(self._queues))).order_by("pk"))
@@ -212,7 +213,9 @@ def _weights_exist(checkpoint_id: str) -> bool | None:
 def _errands(attempt: Attempt, ids: list[str]) -> list[Errand]:
     stored = cache(lambda checkpoint_id: Checkpoint.objects.filter(pk=checkpoint_id).first())
     errands = []
-    for operation in operations.pending(pk__in=ids).defer("note").order_by("delivery"):
+    for operation in (
+        operations.pending(pk__in=ids).only("run", "weights_id", "request", "delivery").order_by("delivery")
+    ):
         if (text := payloads.read(operation, operation.request)) is None:
             with attempts.live(attempt):
                 operations.refuse([operation], "The storage has lost this call's data. Send the call again.")

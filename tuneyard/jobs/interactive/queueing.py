@@ -41,7 +41,8 @@ class Base:
 
 
 def lock_host(base: Base) -> Host | None:
-    return Host.objects.select_for_update().filter(team=base.team_id, idempotency_key=base.key).first()
+    locking = Host.objects.select_for_update().only("version", "priority", "is_loaded")
+    return locking.filter(team=base.team_id, idempotency_key=base.key).first()
 
 
 def make_host(base: Base) -> Host:

@@ -28,7 +28,11 @@ class Waiting:
 
 
 def find(team: Team, id: str) -> Operation | None:
-    return team.operations.select_related("run").defer("request").filter(pk=events.storable(id)).first()
+    return (
+        Operation.objects.only("kind", "run", "weights_id", "note", "outcome", "version", "ended_at")
+        .filter(team=team, pk=events.storable(id))
+        .first()
+    )
 
 
 async def wait(operation: Operation, seconds: float) -> Outcome | Waiting:

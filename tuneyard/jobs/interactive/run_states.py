@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from tuneyard.jobs import events, states
@@ -15,10 +16,22 @@ Status = Work.Status
 HELD = "A person has paused the run. Its calls wait until it is resumed, on its job's page."
 _PARKED = "The run has given its GPU back. Its next call brings it back as it was."
 
+# Building a query's list of columns is most of what a call costs the server. Any other is read when it is used.
+_CALL_COLUMNS = [
+    *(field.name for field in Run._meta.concrete_fields),
+    *(f"job__{name}" for name in ("status", "team", "created_by", "model", "base_weights", "region", "storage")),
+]
+_PROGRESS = "phase step total_steps latest_metrics seconds_per_step evaluation early_stop_reason tracker_urls"
+_STEP_COLUMNS = [*_CALL_COLUMNS, *(f"job__{name}" for name in _PROGRESS.split())]
 
-def lock(job_id: str) -> Run | None:
+
+def for_calls(runs: QuerySet[Run], *, with_progress: bool = False) -> QuerySet[Run]:
+    return runs.select_related("job").only(*(_STEP_COLUMNS if with_progress else _CALL_COLUMNS))
+
+
+def lock(job_id: str, *, with_progress: bool = False) -> Run | None:
     """After its host, if it has one. None if it has been deleted."""
-    return Run.objects.select_for_update().select_related("job").filter(pk=job_id).first()
+    return for_calls(Run.objects.select_for_update(), with_progress=with_progress).filter(pk=job_id).first()
 
 
 def change(run: Run, **fields: Any) -> None:

@@ -37,7 +37,7 @@ def of_team(team: Team) -> QuerySet[Run]:
 
 
 def find(team: Team, alias: str) -> Run | None:
-    return of_team(team).filter(alias=events.storable(alias)).first()
+    return run_states.for_calls(of_team(team)).filter(alias=events.storable(alias)).first()
 
 
 def create(
