@@ -128,6 +128,7 @@ def test_a_layer_is_named_by_the_end_of_its_path(targets):
     [
         (["c_attn", "q_proj"], "gpt2", "'q_proj' is not a layer"),
         (["cattn"], "gpt2", "Did you mean 'c_attn'?"),
+        (["lm_head"], "gpt2", "Did you mean 'head'?"),
         (["wte"], "gpt2", "'wte' is not a layer"),
         (["attn"], "gpt2", "'attn' is not a layer"),
         (["h.7.attn.c_attn"], "gpt2", "'h.7.attn.c_attn' is not a layer"),

@@ -28,7 +28,7 @@ def model_copy(tmp_path, tiny_model):
     return shutil.copytree(tiny_model, tmp_path / "model")
 
 
-@pytest.mark.parametrize(("name", "advice"), [("v_prj", "Did you mean 'v_proj'?"), ("lm_head", "gate_proj")])
+@pytest.mark.parametrize(("name", "advice"), [("v_prj", "Did you mean 'v_proj'?"), ("lm_head", "mean 'head'?")])
 def test_a_target_module_that_cannot_be_tuned_is_named(tmp_path, tiny_model, name, advice):
     failure = failure_of(Job.create(tmp_path, tiny_model, CHATS, tuning={"target_modules": ["q_proj", name]}))
 

@@ -116,7 +116,7 @@ def adapted_layers(tuning: Tuning, model_type: str, layers: list[Layer]) -> list
         last = name.rpartition(".")[2]
         # Where the files have other paths than the loaded model, only the last part can be checked.
         if last not in known or not (model_type in RENAMED_ON_LOAD or any(layer.is_named(name) for layer in layers)):
-            hints = dict.fromkeys([suggest(last, known), choices])
+            hints = dict.fromkeys([suggest(last, [HEAD] if last == "lm_head" else known), choices])
             raise _refusal(f"'{name}' is not a layer of this model that can take an adapter. {' '.join(hints)}")
     if model_type in RENAMED_ON_LOAD:
         return layers  # The most that it could be.
