@@ -22,7 +22,7 @@ from tuneyard.spec import tasks
 
 # A pass stays short however much has changed. What is left is written by the next ones, from the queue's front.
 MOST_STARTS = 100
-MOST_NEW_REASONS = 200
+MOST_NEW_REASONS = 100
 _LONG_QUEUE, _LONG_QUEUE_RENUMBERED_EVERY = 1000, timedelta(seconds=5)
 
 _TURNS = TypeAdapter(dict[str, Turn])

@@ -27,7 +27,7 @@ from tuneyard.jobs.scheduling.room import Hold, Room, cheapest, longest_seconds,
 from tuneyard.jobs.scheduling.supply import Supply
 
 # Each takes a transaction of its own. The rest are asked for in the next pass.
-MOST_YIELDS = 20
+MOST_YIELDS = 8
 
 _RETRY_PAUSE = "Waiting a moment before the next attempt."
 _PREEMPTED = "Work of a higher priority needs these GPUs."
