@@ -11,8 +11,9 @@ from django.conf import settings
 from django.core.cache import cache
 from django.db import transaction
 
+from tuneyard.jobs.fleet import known_workers
 from tuneyard.jobs.model_templates import TEMPLATES, find_template
-from tuneyard.jobs.models import ModelDescription, ModelVersion, Worker
+from tuneyard.jobs.models import ModelDescription, ModelVersion
 from tuneyard.platform.models import Secret, User
 from tuneyard.spec.base import suggest
 from tuneyard.spec.errors import FieldError, UnavailableError, UserError
@@ -39,11 +40,7 @@ _PREVIEW_SECONDS = 300
 
 def folder_models() -> list[ModelVersion]:
     """For each name, the newest version that some worker has."""
-    held = {
-        key
-        for keys in Worker.objects.filter(token__revoked=False, forgotten=False).values_list("model_keys", flat=True)
-        for key in keys
-    }
+    held = {key for keys in known_workers().values_list("model_keys", flat=True) for key in keys}
     versions = ModelVersion.objects.filter(source="folder").order_by("name", "created_at")
     return list({version.name: version for version in versions if version.ref.key in held}.values())
 
