@@ -35,6 +35,7 @@ ON_THE_SERVER = {
 }
 # Without these no lease can be renewed, so they stay away for longer than one lasts.
 _BETWEEN_WORKERS_AND_LEASES = ("web", "postgres")
+_NEED_THE_SERVER = ("pause job", "restart worker")
 
 
 @dataclass
@@ -49,7 +50,6 @@ class Fault:
     """Which of the trainers that have."""
     victim: object = field(default=None, compare=False)
     began_at: float = field(default=0, compare=False)
-    ended_at: float = field(default=0, compare=False)
 
     def __str__(self):
         return f"{self.action} {self.target}"
@@ -82,20 +82,29 @@ class Saboteur:
         self.given_up = threading.Event()
         self._platform, self._census, self._ask, self._say = platform, census, ask, say
         self._struck = set()
+        self._server = threading.Lock()
 
     def run(self, faults, latest_step):
         for fault in faults:
-            on_a_machine = fault.target in ON_MACHINES
-            fault.victim = self._wait(lambda fault=fault: self._victim(fault, latest_step), "a job that is training")
-            fault.began_at = time.time()
-            if on_a_machine:
-                self._struck.add(fault.victim)
-                self._say(f"{fault} of {fault.victim.job_id} on {fault.victim.worker}")
-                getattr(self, f"_{fault.action}_{fault.target}")(fault)
-            else:
-                self._say(str(fault))
-                self._strike_service(fault)
-            fault.ended_at = time.time()
+            takes_turns = fault.target in ON_THE_SERVER or str(fault) in _NEED_THE_SERVER
+            with self._server if takes_turns else contextlib.nullcontext():
+                self._strike(fault, latest_step)
+            # The other series' turn.
+            time.sleep(0.1)
+
+    def _strike(self, fault, latest_step):
+        fault.victim = self._wait(lambda: self._victim(fault, latest_step), "a job that is training")
+        fault.began_at = time.time()
+        if fault.target in ON_THE_SERVER:
+            self._say(str(fault))
+            self._strike_service(fault)
+            return
+        self._struck.add(fault.victim)
+        if fault.ends_the_attempt:
+            # Held still, or so small a job might finish before the blow has landed.
+            fault.victim.process.suspend()
+        self._say(f"{fault} of {fault.victim.job_id} on {fault.victim.worker}")
+        getattr(self, f"_{fault.action}_{fault.target}")(fault)
 
     def _wait(self, condition, what):
         def checked():
@@ -108,7 +117,6 @@ class Saboteur:
         training = []
         for trainer in self._census.trainers():
             steps = trainer.steps_taken()
-            # Far enough from its last step that it cannot finish before the blow lands.
             if trainer not in self._struck and steps and steps[-1] <= latest_step:
                 training += [trainer] if len(steps) >= fault.steps or fault.target in ON_THE_SERVER else []
         return training[int(fault.pick * len(training))] if training else None
@@ -150,31 +158,35 @@ class Saboteur:
         fault.victim.process.kill()
 
     def _freeze_trainer(self, fault):
-        fault.victim.process.suspend()
         self._wait_for_its_end(fault.victim)
 
     def _kill_supervisor(self, fault):
-        supervisor = psutil.Process(fault.victim.process.ppid())
-        # The hard case: a frozen trainer cannot notice that it is alone.
-        fault.victim.process.suspend()
-        supervisor.kill()
+        """The trainer stays frozen, which is the hard case: it cannot notice that it is alone."""
+        psutil.Process(fault.victim.process.ppid()).kill()
         self._wait_for_its_end(fault.victim)
 
     def _freeze_supervisor(self, fault):
         """With its trainer, which stays on the slot that the server will give to another attempt."""
         psutil.Process(fault.victim.process.ppid()).suspend()
-        fault.victim.process.suspend()
         self._wait_for_its_end(fault.victim)
 
     def _kill_worker(self, fault):
-        self._stop_and_start(fault.victim.worker, signal.SIGKILL)
+        self._stop_and_start(fault.victim, signal.SIGKILL)
 
     def _restart_worker(self, fault):
-        self._stop_and_start(fault.victim.worker, signal.SIGTERM)
+        self._stop_and_start(fault.victim, signal.SIGTERM)
 
-    def _stop_and_start(self, worker, number):
-        self._platform.programs[worker].stop(number)
-        self._platform.start_service(worker)
+    def _stop_and_start(self, victim, number):
+        process = self._platform.programs[victim.worker].process
+        process.send_signal(number)
+        self._let_it_stop(victim)
+        self._wait(lambda: process.poll() is not None, "a worker to stop")
+        self._platform.start_service(victim.worker)
+
+    def _let_it_stop(self, victim):
+        self._wait(lambda: (victim.folder / "stop").exists() or not is_alive(victim.process), "a request to stop")
+        with contextlib.suppress(psutil.Error):
+            victim.process.resume()
 
     def _freeze_worker(self, fault):
         process = self._platform.programs[fault.victim.worker].process
@@ -200,10 +212,7 @@ class Saboteur:
         self._wait_for_its_end(fault.victim)
 
     def _pause_job(self, fault):
-        # Held still, or it might finish while the server is away.
-        fault.victim.process.suspend()
         self._ask("POST", f"jobs/{fault.victim.job_id}/pause")
-        with contextlib.suppress(psutil.Error):
-            fault.victim.process.resume()
+        self._let_it_stop(fault.victim)
         self._wait_for_its_end(fault.victim)
         self._ask("POST", f"jobs/{fault.victim.job_id}/resume")

@@ -10,17 +10,15 @@ from tests.chaos.run import STEPS
 
 # Those that a fault brings about by itself.
 _END_REASONS = {
-    "kill trainer": {"failed"},
-    "freeze trainer": {"stalled"},
-    "kill supervisor": {"lost"},
-    "freeze supervisor": {"lost"},
-    "kill worker": {"worker_stopped"},
-    "restart worker": {"worker_stopped"},
-    "freeze worker": {"finished"},
-    "kill machine": {"lost"},
-    "freeze machine": {"lost"},
-    # Stalled, if the server was away for as long as the trainer was held still.
-    "pause job": {"paused", "stalled"},
+    "kill trainer": "failed",
+    "freeze trainer": "stalled",
+    "kill supervisor": "lost",
+    "freeze supervisor": "lost",
+    "kill worker": "worker_stopped",
+    "restart worker": "worker_stopped",
+    "kill machine": "lost",
+    "freeze machine": "lost",
+    "pause job": "paused",
 }
 
 
@@ -64,16 +62,18 @@ def _explains(fault, attempt):
     if attempt["end_reason"] == "not_accepted":
         # The server takes a worker for online for a while after its last heartbeat.
         return fault.target in ("worker", "machine") and fault.began_at < _time(attempt, "ended_at")
-    return _time(attempt, "created_at") < fault.began_at < _time(attempt, "ended_at")
+    return fault.ends_the_attempt and _time(attempt, "created_at") < fault.began_at < _time(attempt, "ended_at")
 
 
 def _misses(record):
     for fault in record.faults:
         if fault.victim is None:
             yield f"'{fault}' never struck."
-        elif fault.target in ON_MACHINES:
+        elif fault.ends_the_attempt:
             attempt = _attempt_of(fault.victim, record)
-            if attempt["end_reason"] not in _END_REASONS[str(fault)]:
+            # It may still be uploading, to a store that is away, when the next fault strikes its machine.
+            struck_again = any(_explains(other, attempt) for other in record.faults if other.began_at > fault.began_at)
+            if attempt["end_reason"] != _END_REASONS[str(fault)] and not struck_again:
                 yield f"After '{fault}', {attempt['id']} ended as {attempt['end_reason']}: {attempt['explanation']}"
 
 

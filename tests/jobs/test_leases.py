@@ -84,3 +84,18 @@ def test_a_lease_is_whole_although_the_clock_is_behind_the_time_of_day(server, a
     server.serve(6)
 
     assert ada.job(job_id)["status"] == "queued"
+
+
+def test_a_web_process_that_cannot_answer_yet_does_not_advance_the_clock(home, monkeypatch):
+    class Importing:
+        @property
+        def url_patterns(self):
+            meanwhile.append(leases.LeaseClock.objects.exists())
+
+    meanwhile = []
+    monkeypatch.setattr(leases, "get_resolver", Importing)
+    leases._advancing.acquire()
+
+    leases._advance_once()
+
+    assert (meanwhile, leases.LeaseClock.objects.exists()) == ([False], True)

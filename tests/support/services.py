@@ -13,6 +13,9 @@ import httpx
 
 from tests.support.processes import ROOT, Program, clean_environment, find_program, free_ports, listens
 
+# One for all, since making a client takes longer than asking.
+_PROBE = httpx.Client(trust_env=False, headers={"Connection": "close"})
+
 
 def compose_config(env_file):
     command = [find_program("docker-compose"), "--file", ROOT / "docker-compose.yml", "--env-file", env_file]
@@ -108,6 +111,6 @@ def seaweedfs(service, logs):
 
 def answers(url):
     try:
-        return httpx.get(url, trust_env=False).is_success
+        return _PROBE.get(url).is_success
     except httpx.TransportError:
         return False

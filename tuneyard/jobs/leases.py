@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 
 from django.conf import settings
 from django.db import Error, connections
+from django.urls import get_resolver
 from django.utils import timezone
 
 from tuneyard.jobs.models.leases import LeaseClock
@@ -47,6 +48,8 @@ async def tick() -> None:
 
 def _advance_once() -> None:
     try:
+        # A process that has just started takes connections, but answers none until it has imported its views.
+        get_resolver().url_patterns  # noqa: B018
         advance(timezone.now())
     except Error as error:
         logger.debug("Leases stand still while the database is away: %s", error)
