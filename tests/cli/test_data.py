@@ -108,3 +108,14 @@ def test_convert_reads_a_pipe():
 def test_the_command_loads_no_reader_until_it_runs():
     code = "import sys, tuneyard.cli.data; print([name for name in ('orjson', 'numpy') if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_mapped_input_is_added_to_the_prompt_where_a_row_has_one(tmp_path):
+    file = tmp_path / "rows.jsonl"
+    given = [{"q": "Sum", "extra": "1 2", "a": "3"}, {"q": "Hi", "extra": None, "a": "Hello"}, {"q": "Bye", "a": "Bye"}]
+    file.write_text("\n".join(map(json.dumps, given)))
+    columns = [f"--column={pair}" for pair in ("prompt=q", "input=extra", "completion=a")]
+
+    rows = CliRunner().invoke(app, ["data", "convert", str(file), *columns]).stdout.splitlines()
+
+    assert [json.loads(row)["messages"][0]["content"] for row in rows] == ["Sum\n\n1 2", "Hi", "Bye"]

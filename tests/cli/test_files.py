@@ -141,6 +141,8 @@ def test_a_flat_file_keeps_its_own_defaults(folder):
         ("save_steps=500", "training.save_steps", 500),
         ("val_size=0.1", "evaluation.fraction", 0.1),
         ("report_to=tensorboard,wandb", "tracking", {"wandb": {}}),
+        ("run_name=2024", "name", "2024"),
+        ("use_swanlab=true", "tracking", {"swanlab": {}}),
         ("stage=dpo", "dpo", {"beta": 0.1}),
         ("resources.region=far", "resources", {"gpus": "all", "region": "far"}),
     ],
@@ -155,10 +157,11 @@ def test_each_flat_key_becomes_its_setting(given, setting, value):
 def test_the_batch_the_warm_up_and_the_folders_are_left_for_the_command():
     job = flat(
         *("per_device_train_batch_size=2", "gradient_accumulation_steps=3", "warmup_ratio=0.1", "val_size=20"),
-        *("ovewrite_output_dir=true", "output_dir=saves/a", "logging_dir=logs", "cache_dir=cache"),
+        *("eval_steps=0.25", "ovewrite_output_dir=true", "output_dir=saves/a", "logging_dir=logs", "cache_dir=cache"),
     )
 
-    assert (job.rows_per_card, job.warmup_share, job.held_out_rows, job.on_earlier_weights) == (6, 0.1, 20, "overwrite")
+    assert (job.rows_per_card, job.held_out_rows, job.on_earlier_weights) == (6, 20, "overwrite")
+    assert job.step_shares == {("training", "warmup_steps"): 0.1, ("evaluation", "steps"): 0.25}
     assert list(map(str, (job.output_dir, job.logging_dir, job.cache_dir))) == ["saves/a", "logs", "cache"]
 
 
@@ -177,7 +180,7 @@ def test_a_deepspeed_file_gives_its_stage_and_offload(zero, resources):
 
 
 def test_every_key_without_effect_is_named():
-    idle = ["template=qwen", "plot_loss=true", "packing=false", "use_mystery=false", "resume_from_checkpoint=null"]
+    idle = ["template=qwen", "plot_loss=true", "packing=no", "use_mystery=false", "resume_from_checkpoint=null"]
     warnings = " ".join(flat(*idle, "report_to=tensorboard", "fp16=true").warnings)
 
     for name in [*(given.partition("=")[0] for given in idle), "tensorboard", "fp16"]:
@@ -194,6 +197,9 @@ def test_every_key_without_effect_is_named():
         ("stage=ppo", "stage: Tuneyard has sft, pt and dpo"),
         ("lr_scheduler_type=polynomial", "lr_scheduler_type: Tuneyard has only"),
         ("max_length=512", "Raise max_length"),
+        ("enable_thinking=false", "would change the result"),
+        ("adapter_name_or_path=saves/a", "cannot start from an adapter"),
+        ("dataset=~nobody-here/rows.jsonl", "there is no file"),
         ("do_train=false", "nothing to do"),
         ("deepspeed=gone.json", "no file gone.json"),
     ],
@@ -208,7 +214,9 @@ def test_a_model_folder_goes_by_its_name(folder):
     here, there = (flat("model_id=", f"model_name_or_path={path}") for path in ("./my-model/", "/models/big"))
 
     assert (here.settings["model"], here.model_folder) == ("my-model", folder / "my-model")
-    assert (there.settings["model"], there.model_folder) == ("big", None)
+    assert (there.settings["model"], there.model_folder) == ("big", Path("/models/big"))
+    with pytest.raises(UserError, match="is the model, which would be overwritten"):
+        flat("model_id=", "model_name_or_path=my-model", "output_dir=./my-model", "overwrite_output_dir=true")
 
 
 def test_dataset_names_are_looked_up_in_dataset_info(folder):
@@ -224,10 +232,10 @@ def test_dataset_names_are_looked_up_in_dataset_info(folder):
 
     assert (mine.path, theirs.hub, theirs.config) == (folder / "data/mine.json", "a/b", "en")
     assert mine.options.model_dump(exclude_defaults=True) == {
-        "columns": {"completion": "a"},
-        "templates": {"prompt": "{q}\n{context}"},
+        "columns": {"prompt": "q", "input": "context", "completion": "a"},
         "max_rows": 100,
     }
+    assert flat("dataset=owner/Hermes-2.5").datasets[0].hub == "owner/Hermes-2.5"
     with pytest.raises(UserError, match="has images"):
         flat("dataset=pictures")
 

@@ -1,3 +1,5 @@
+import fcntl
+
 import pytest
 
 from tuneyard.client import sign_in
@@ -17,7 +19,10 @@ def test_the_environment_overrides_the_saved_sign_in_which_overrides_this_machin
     with pytest.raises(UserError, match="tuneyard login"):
         sign_in.find()
     (tmp_path / "credentials.json").write_text('{"url": "http://embedded", "api_key": "own"}')
-    assert (sign_in.configured(), sign_in.find()) == (None, SignIn("http://embedded", "own"))
+    with (tmp_path / "lock").open("w") as lock:
+        assert sign_in.running_here() is None, "Another program may have the port of one that has stopped"
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert (sign_in.configured(), sign_in.find()) == (None, SignIn("http://embedded", "own"))
 
     sign_in.save(SignIn("https://saved", "saved"))
     assert (sign_in.find(), sign_in.saved_path().stat().st_mode & 0o777) == (SignIn("https://saved", "saved"), 0o600)

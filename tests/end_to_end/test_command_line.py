@@ -162,6 +162,7 @@ def test_with_no_server_one_is_started_and_ctrl_c_loses_nothing(tmp_path, tiny_m
     command = ["train", "flat.yaml", "max_steps=300"]
 
     assert "Run the same command again" in shell.interrupt(*command, once="Step ")
+    assert [job["status"] for job in shell.json("jobs")] == ["paused"]
     job = shell.json(*command)
 
     steps = [json.loads(line)["step"] for line in (tmp_path / "logs/metrics.jsonl").read_text().splitlines()]
@@ -178,7 +179,7 @@ def losing_first_answers(url):
     def respond(method, path, headers, body):
         answer = httpx.request(method, url + path, headers=dict(headers), content=body, trust_env=False, timeout=300)
         seen[method, path] += 1
-        if (method != "GET" or "/stream" in path) and seen[method, path] == 1 and not path.endswith("/copy"):
+        if (method != "GET" or "/stream" in path) and seen[method, path] == 1:
             return None
         return answer.status_code, {"content-type": answer.headers.get("content-type", "")}, answer.content
 
@@ -193,6 +194,7 @@ def test_the_client_starts_one_job_and_misses_no_event_when_answers_are_lost(emb
         dataset = client.upload(rows)
         shorter = client.upload(rows, options={"max_rows": 5})
         assert (client.upload(rows).id, dataset.valid, shorter.valid) == (dataset.id, 17, 5)
+        assert len(embedded.rest.all(f"datasets?sha256={dataset.sha256}")) == 2
 
         job = client.submit(model="tiny", datasets=[dataset], training={"max_steps": 3, "learning_rate": 1})
         events = list(client.events(job))

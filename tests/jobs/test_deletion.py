@@ -130,7 +130,7 @@ def test_an_export_or_a_checkpoint_can_go_alone(ada, machine, home):
     assert stored(home, export_id) == []
 
 
-def test_a_checkpoint_that_was_kept_for_a_deleted_job_is_swept(ada, machine, home):
+def test_a_checkpoint_that_was_kept_for_a_deleted_job_is_swept(ada, machine, home, django_capture_on_commit_callbacks):
     parent = ada.validated_job(training={"keep_checkpoints": 1})
     run = machine.take(parent)
     run.commit("checkpoint", 1)
@@ -140,7 +140,8 @@ def test_a_checkpoint_that_was_kept_for_a_deleted_job_is_swept(ada, machine, hom
     run.finish("succeeded")
     assert stored(home, "checkpoint-1")
 
-    ada.call("DELETE", f"jobs/{child}")
+    with django_capture_on_commit_callbacks(execute=True):
+        ada.call("DELETE", f"jobs/{child}")
 
     assert stored(home, "checkpoint-1") == []
 

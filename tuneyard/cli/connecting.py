@@ -4,23 +4,31 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from tuneyard.cli.output import tell
+from tuneyard.spec.errors import UserError
 
 if TYPE_CHECKING:
     from tuneyard.cli.processes import Family
     from tuneyard.client import Client
 
 
-def connect() -> "Client":
-    from tuneyard.client import Client
+# Closed when the command ends.
+started = ExitStack()
 
-    return Client()
+
+def connect() -> "Client":
+    """For a short command. With no server, this machine's own is started for it, if there has been one."""
+    from tuneyard.client import Client, sign_in
+
+    if sign_in.configured() or sign_in.running_here() or not (sign_in.embedded_home() / "credentials.json").exists():
+        return Client()
+    return started.enter_context(some_server()).client
 
 
 @dataclass(frozen=True)
@@ -32,18 +40,21 @@ class Server:
 @contextmanager
 def some_server(model_folder: tuple[str, Path] | None = None, cache_dir: Path | None = None) -> Iterator[Server]:
     """The arguments are for a platform that must be started: a folder to offer under a name, and the hub's cache."""
-    from tuneyard.cli.embedded import embedded_platform, is_running_in
+    from tuneyard.cli.embedded import TEMPORARY_MARK, embedded_platform
     from tuneyard.cli.server import free_port_from
     from tuneyard.client import Client, sign_in
 
     home = sign_in.embedded_home()
-    if sign_in.configured() or is_running_in(home):
+    if sign_in.configured() or sign_in.running_here():
+        if not sign_in.configured() and (home / TEMPORARY_MARK).exists():
+            cause = f"Another command has started a server in {home}, which ends with it."
+            raise UserError(f"{cause} Wait for it. To run several at once, start `tuneyard up` first.")
         if cache_dir:
             tell("warning: cache_dir has no effect here: the server's workers keep their own cache of models.")
         with Client() as client:
             yield Server(client, ends_with_command=False)
         return
-    tell(f"No server is set, so one is started in {home} for this run.")
+    tell(f"No server is set, so one is started in {home} for this command.")
     if cache_dir:
         os.environ["HF_HUB_CACHE"] = str(cache_dir.absolute())
     port, devices = int(os.environ.get("TUNEYARD_PORT") or 8000), os.environ.get("TUNEYARD_DEVICES") or "auto"
@@ -53,13 +64,14 @@ def some_server(model_folder: tuple[str, Path] | None = None, cache_dir: Path | 
         tended(platform.family),
         Client(platform.credentials["url"], platform.credentials["api_key"]) as client,
     ):
+        (home / TEMPORARY_MARK).touch()
         yield Server(client, ends_with_command=True)
 
 
 @contextmanager
 def _offered(model_folder: tuple[str, Path] | None) -> Iterator[Path | None]:
     """Through a link, so that the folder's neighbours are not offered with it."""
-    if model_folder is None:
+    if model_folder is None or not model_folder[1].is_dir():
         yield Path(models).expanduser().resolve() if (models := os.environ.get("TUNEYARD_MODELS")) else None
         return
     name, folder = model_folder

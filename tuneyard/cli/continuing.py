@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import uuid
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,13 +21,14 @@ class Course:
     record: Record
     """It names a job where that one is to be followed, and none where `spec` is to be submitted."""
     spec: dict[str, Any]
+    idempotency_key: str = ""
 
 
 def choose(client: Client, file: JobFile, folder: OutputFolder, spec: dict[str, Any], steps: int) -> Course:
-    # A tracker's key is a secret, and changes nothing that is trained.
-    request = json.dumps(spec | {"tracking": None}, sort_keys=True)
-    course = Course(Record(request_sha256=hashlib.sha256(request.encode()).hexdigest()), spec)
+    course = Course(Record(request_sha256=_request_sha256(file, spec)), spec, uuid.uuid4().hex)
     record, earlier = folder.record, _earlier_job(client, folder)
+    if record and record.unconfirmed and record.unconfirmed[0] == course.record.request_sha256:
+        course.idempotency_key = record.unconfirmed[1]
     if record is None or earlier is None:
         if file.on_earlier_weights == "continue" and folder.has_weights:
             cause = f"The weights in {folder.path} are not from a job of this server, so they cannot be continued."
@@ -58,6 +60,13 @@ def choose(client: Client, file: JobFile, folder: OutputFolder, spec: dict[str, 
     else:
         folder.require_no_weights(_START_OVER)
     return course
+
+
+def _request_sha256(file: JobFile, spec: dict[str, Any]) -> str:
+    """Of what the file says and of its data. Not of a tracker's key, or of what follows from the changing fleet."""
+    data = [spec["datasets"], spec.get("evaluation", {}).get("dataset")]
+    said = [file.settings | {"tracking": None}, file.rows_per_card, file.held_out_rows, [*file.step_shares.items()]]
+    return hashlib.sha256(json.dumps([said, data], sort_keys=True).encode()).hexdigest()
 
 
 def _earlier_job(client: Client, folder: OutputFolder) -> Job | None:

@@ -1,6 +1,5 @@
 """The whole platform on one machine, with everything it stores in one home folder."""
 
-import fcntl
 import json
 import os
 import secrets
@@ -16,6 +15,8 @@ from tuneyard.cli.worker import STOP_SECONDS
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.private_files import write_private
 
+TEMPORARY_MARK = "temporary"
+"""A file in the home folder, while its platform ends with the command that started it."""
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
@@ -39,6 +40,7 @@ def embedded_platform(home: Path, host: str, port: int, models: Path | None, dev
     url = f"http://{local_host}:{port}"
     with _sole_use_of(home), Family() as family:
         require_free_port(host, port)
+        (home / TEMPORARY_MARK).unlink(missing_ok=True)
         _configure(home, url, host)
         credentials = _prepare_database(home, url)
         family.start(*server_children(host, port))
@@ -50,6 +52,8 @@ def embedded_platform(home: Path, host: str, port: int, models: Path | None, dev
 
 @contextmanager
 def _sole_use_of(home: Path) -> Iterator[None]:
+    import fcntl  # Windows has none, and needs only the client.
+
     try:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (home / "lock").open("w")
@@ -61,17 +65,6 @@ def _sole_use_of(home: Path) -> Iterator[None]:
         except BlockingIOError:
             raise UserError(f"Tuneyard is already running in {home}. Stop it, or give another --home.") from None
         yield
-
-
-def is_running_in(home: Path) -> bool:
-    try:
-        with (home / "lock").open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:
-        pass  # It has never run there.
-    return False
 
 
 def _kept_secret(path: Path) -> str:

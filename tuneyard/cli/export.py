@@ -75,7 +75,9 @@ def _merge_here(asked: "ExportFile", target: Path) -> None:
                 for source, given, folder in zip(asked.spec.sources, asked.folders, folders, strict=True):
                     if given is None:
                         _download(server.client, source.id, folder)
-        task = LocalExport(spec=asked.spec, folders=folders, model=asked.model, target=target)
+        task = LocalExport(
+            spec=asked.spec, folders=folders, model=asked.model, target=target, output_dir=asked.output_dir
+        )
         cache = {"HF_HUB_CACHE": str(asked.cache_dir.absolute())} if asked.cache_dir else {}
         # A process of its own, as this one never imports torch.
         command = [sys.executable, "-m", "tuneyard.training.exports"]

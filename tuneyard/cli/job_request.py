@@ -24,20 +24,24 @@ def prepare(client: Client, job: JobFile) -> tuple[dict[str, Any], Preflight]:
     spec["datasets"] = [_upload(client, data, storage, method) for data in job.datasets]
     if job.evaluation_data:
         spec.setdefault("evaluation", {})["dataset"] = _upload(client, job.evaluation_data, storage, method)
+    if job.is_text and any(client.dataset(dataset).format != "text" for dataset in spec["datasets"]):
+        raise UserError("stage is pt, and the rows are not plain text. Give each a `text` column, or set stage to sft.")
     if job.rows_per_card:
         _spread_over_cards(client, resources, storage.region, spec["tuning"]["type"])
         training["batch_size"] = job.rows_per_card * resources["gpus"]
     if job.held_out_rows:
-        rows = sum(client.dataset(dataset).valid for dataset in spec["datasets"])
+        if (rows := sum(client.dataset(dataset).valid for dataset in spec["datasets"])) < 2 * job.held_out_rows:
+            raise UserError(f"val_size is over half of the {rows:,} rows that are usable. Lower it.")
         spec["evaluation"]["fraction"] = job.held_out_rows / rows
     report = client.preflight(spec)
-    if job.warmup_share:
-        training["warmup_steps"] = math.ceil(job.warmup_share * report.steps)
+    for (section, name), share in job.step_shares.items():
+        spec[section][name] = max(1, math.ceil(share * report.steps))
     return spec, report
 
 
 def _require_model(client: Client, job: JobFile) -> None:
-    if job.model_folder and job.settings["model"] not in (model.name for model in client.models()):
+    folders = (model.name for model in client.models() if model.source == "folder")
+    if job.model_folder and job.settings["model"] not in folders:
         raise UserError(
             f"No worker of {client.url} offers the model folder {job.settings['model']}. A model is not uploaded: "
             "put the folder among a worker's --models, or name the model by its Hugging Face id."
@@ -71,7 +75,11 @@ def _usable(dataset: Dataset) -> str:
         return dataset.id
     tell(*map(describe_problem, dataset.problems[:_LISTED_PROBLEMS]))
     can_skip = dataset.valid and dataset.complete
-    fix = " To go on with the good rows, name it as {path: FILE, skip_bad_rows: true}." if can_skip else ""
+    fix = (
+        " To go on with the good rows, set skip_bad_rows: beside its `path`, or anywhere in a flat file."
+        if can_skip
+        else ""
+    )
     raise UserError(f"{dataset.name} cannot be trained on as it is. `tuneyard data check` lists every problem.{fix}")
 
 

@@ -20,8 +20,10 @@ app = typer.Typer(help="The team's jobs. With no command, lists them.")
 
 
 def _complete(incomplete: str) -> list[tuple[str, str]]:
+    from tuneyard.client import Client
+
     try:
-        recent = list(islice(connect().jobs(), 50))
+        recent = list(islice(Client().jobs(), 50))
     except TuneyardError:
         return []
     return [(job.id, job.status) for job in recent if job.id.startswith(incomplete)]

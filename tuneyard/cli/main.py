@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tuneyard.cli import chat, data, datasets, demo, export, jobs, login, models, server, train, up, worker
+from tuneyard.cli import chat, connecting, data, datasets, demo, export, jobs, login, models, server, train, up, worker
 from tuneyard.cli.output import tell
 from tuneyard.spec.errors import TuneyardError
 
@@ -25,7 +25,8 @@ def main() -> None:
     # Only the trainer needs torch. Where it is installed, loading a tokenizer would import it: seconds, for nothing.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
-        app(prog_name="tuneyard")
+        with connecting.started:
+            app(prog_name="tuneyard")
     except TuneyardError as error:
         tell(f"Error: {error.message}")
         sys.exit(1)

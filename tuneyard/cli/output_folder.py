@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from tuneyard.spec.base import Message
 from tuneyard.spec.errors import UserError
+from tuneyard.spec.manifest import RelativePath
 
 _RECORD = "tuneyard-output.json"
 _STAGING = ".incoming"
@@ -22,6 +23,8 @@ _WEIGHTS = (
     "adapter_config.json",
 )
 
+_DESCRIPTIONS = ("chat_template.jinja", "generation_config.json", "special_tokens_map.json", "added_tokens.json")
+
 
 class Record(Message):
     version: Literal[1] = 1
@@ -30,8 +33,12 @@ class Record(Message):
     request_sha256: str = ""
     steps_before: int = 0
     """Taken by the earlier jobs that this one goes on from."""
+    unconfirmed: tuple[str, str] | None = None
+    """A request's hash and idempotency key, noted before submitting, so that a command that dies starts one job."""
     is_here: bool = False
     """Whether its weights have been downloaded."""
+    files: list[RelativePath] = []
+    """What the last download put here, which may have been an earlier job's."""
 
 
 class OutputFolder:
@@ -63,6 +70,7 @@ class OutputFolder:
                 (self.path / _STAGING).rmdir()
 
     def note(self, record: Record) -> None:
+        record = record.model_copy(update={"files": record.files or (self.record.files if self.record else [])})
         with self._explained():
             self.path.mkdir(parents=True, exist_ok=True)
             (self.path / _RECORD).write_text(record.model_dump_json(indent=2) + "\n")
@@ -72,12 +80,17 @@ class OutputFolder:
         """`make` fills a folder that it is given. The old weights go only once the new ones are whole."""
         staging = self.path / _STAGING / (record.checkpoint or record.job or "export")
         make(staging)
+        names = sorted(file.relative_to(staging).as_posix() for file in staging.rglob("*") if file.is_file())
         with self._explained():
-            for file in self._weights():
+            for file in [*self._weights(), *(self.path / name for name in (self.record.files if self.record else []))]:
                 file.unlink(missing_ok=True)
+            # What is left is the user's own, such as a README, or another program's, which a loader could mix in.
+            for name in {*names, *_DESCRIPTIONS}:
+                if (file := self.path / name).is_file():
+                    file.replace(file.with_name(f"{file.name}.old"))
             shutil.copytree(staging, self.path, copy_function=shutil.move, dirs_exist_ok=True)
             shutil.rmtree(staging.parent)
-        self.note(record.model_copy(update={"is_here": True}))
+        self.note(record.model_copy(update={"is_here": True, "files": names}))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -13,7 +13,6 @@ from typing import Self
 from tuneyard.spec.errors import TuneyardError
 
 _CHILD_VARIABLE = "TUNEYARD_CHILD"
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # A child that dies sooner than this is misconfigured, and starting it again would not help.
 _SETTLED_SECONDS = 10
 _TICK_SECONDS = 0.1
@@ -67,7 +66,7 @@ class Family:
         self._stages: list[list[Child]] = []
 
     def __enter__(self) -> Self:
-        for number in _STOP_SIGNALS:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             # Under nohup, a hang-up is meant to be ignored.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._count_interrupt)

@@ -1,6 +1,7 @@
 """`tuneyard train`"""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +10,7 @@ import typer
 from tuneyard.cli.connecting import Server, some_server
 from tuneyard.cli.jobs import report
 from tuneyard.cli.output import INTERRUPTED, AsJson, describe_preflight, exit_as, say, say_json, tell
-from tuneyard.spec.errors import UserError
+from tuneyard.spec.errors import ConflictError, UserError
 
 if TYPE_CHECKING:
     from tuneyard.cli.continuing import Course
@@ -43,7 +44,8 @@ def train(
     asked = read_job_file(file, overrides)
     folder = OutputFolder(asked.output_dir)
     tell(*(f"warning: {warning}" for warning in asked.warnings))
-    with some_server(asked.model_folder and (asked.settings["model"], asked.model_folder), asked.cache_dir) as server:
+    offered = asked.model_folder and (asked.settings["model"], asked.model_folder)
+    with some_server(offered, asked.cache_dir) as server:
         if detach and server.ends_with_command:
             raise UserError("--detach needs a server that stays. Run `tuneyard up` first, or `tuneyard login`.")
         spec, preflight = job_request.prepare(server.client, asked)
@@ -64,11 +66,15 @@ def train(
 
 
 def _start(client: "Client", course: "Course", folder: "OutputFolder") -> "Job":
+    from tuneyard.cli.output_folder import Record
+
     folder.require_writable()
     if course.record.job:
         job = client.job(course.record.job)
         return client.resume(job) if job.status in ("paused", "failed") else job
-    job = client.submit(course.spec)
+    unconfirmed = course.record.request_sha256, course.idempotency_key
+    folder.note((folder.record or Record()).model_copy(update={"unconfirmed": unconfirmed}))
+    job = client.submit(course.spec, idempotency_key=course.idempotency_key)
     course.record.job = job.id
     folder.note(course.record)
     tell(f"Submitted {job.id}: {client.url}/jobs/{job.id}")
@@ -83,6 +89,9 @@ def _see_through(server: Server, job: "Job", asked: "JobFile", course: "Course",
             folder.fill(lambda staging: client.download(job, staging), course.record)
     except KeyboardInterrupt:
         if server.ends_with_command:
+            # Or it would take the devices at the next start, whatever that is for. It may just have ended.
+            with suppress(ConflictError):
+                (client.cancel if client.job(job).status == "validating" else client.pause)(job)
             tell("", "The job saves a checkpoint and stops. Run the same command again to go on from there.")
         else:
             tell("", f"The job goes on. Run the same command again to come back, or `tuneyard jobs watch {job.id}`.")

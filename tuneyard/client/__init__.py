@@ -1,5 +1,6 @@
 """The Python client, and the worker's own."""
 
 from tuneyard.client.api import Client, UnsuccessfulError
+from tuneyard.client.connection import RefusedError
 
-__all__ = ["Client", "UnsuccessfulError"]
+__all__ = ["Client", "RefusedError", "UnsuccessfulError"]

@@ -195,7 +195,10 @@ class Client:
             self._server.call("GET", path, _FOLLOWING_PATIENCE_SECONDS)
 
     def wait(self, job: str | api.Job, *, timeout_seconds: float | None = None, check: bool = True) -> api.Job:
-        """Until the job has ended. With `check`, any end but success raises `UnsuccessfulError`."""
+        """Until the job has ended. With `check`, any end but success raises `UnsuccessfulError`.
+
+        After `timeout_seconds` comes `TimeoutError`, and the job goes on.
+        """
         return self._wait(api.Job, _path("jobs", job), job_progress, timeout_seconds, check)
 
     def download(
@@ -302,7 +305,13 @@ def _read_settings(options: ReadOptions | Mapping[str, Any] | None, skip_bad_row
 
 
 def _body(spec: BaseModel | Mapping[str, Any] | None, settings: dict[str, Any]) -> Any:
-    return _sendable({**_sendable(spec or {}), **settings})
+    return _merged(_sendable(spec or {}), _sendable(settings))
+
+
+def _merged(under: Any, over: Any) -> Any:
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return over
+    return under | {key: _merged(under.get(key), value) for key, value in over.items()}
 
 
 def _sendable(value: Any) -> Any:
@@ -313,7 +322,10 @@ def _sendable(value: Any) -> Any:
         case SecretStr():
             return value.get_secret_value()
         case BaseModel():
-            return {name: _sendable(getattr(value, name)) for name in value.model_fields_set}
+            # A section that was left at its default may have been changed in place since.
+            fields = type(value).model_fields
+            changed = (name for name, item in value if item != fields[name].get_default(call_default_factory=True))
+            return {name: _sendable(getattr(value, name)) for name in sorted({*value.model_fields_set, *changed})}
         case Mapping():
             return {key: _sendable(item) for key, item in value.items()}
         case list() | tuple():

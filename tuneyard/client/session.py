@@ -9,7 +9,7 @@ import httpx
 
 from tuneyard.client.connection import Connection, error_of
 from tuneyard.client.retry import patiently
-from tuneyard.spec.errors import TuneyardError, UnavailableError
+from tuneyard.spec.errors import TuneyardError, UnavailableError, UserError
 
 logger = logging.getLogger("tuneyard.client")
 
@@ -20,7 +20,12 @@ PATIENCE_SECONDS = 120
 
 class Session(Connection):
     def __init__(self, url: str, api_key: str) -> None:
-        super().__init__(url, api_key, "/api/v1")
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise UserError("The API key holds characters that no key has. Copy it again.")
+        try:
+            super().__init__(url, api_key, "/api/v1")
+        except httpx.InvalidURL as error:
+            raise UserError(f"'{url}' is not a server address ({error}). Write it as https://HOST:PORT.") from None
         self._has_answered = False
 
     def call(self, method: str, path: str, patience_seconds: float = PATIENCE_SECONDS, **options: Any) -> Any:

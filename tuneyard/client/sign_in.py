@@ -39,6 +39,22 @@ def read(path: Path) -> SignIn | None:
         raise UserError(f"Cannot read the sign-in in {path} ({error}). Run `tuneyard login` again.") from None
 
 
+def running_here() -> SignIn | None:
+    """This machine's `tuneyard up`. Once that has stopped, another program may have its port."""
+    if not (lock := embedded_home() / "lock").is_file():
+        return None
+    import fcntl  # Windows has none, and no such file.
+
+    try:
+        with lock.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return read(embedded_home() / "credentials.json")
+    except OSError:
+        pass  # Another user's.
+    return None
+
+
 def configured(url: str | None = None, api_key: str | None = None) -> SignIn | None:
     """Arguments come first, then the environment, then the saved sign-in. None when nothing names a server."""
     url = (url or os.environ.get("TUNEYARD_URL") or "").strip().rstrip("/")
@@ -51,7 +67,7 @@ def configured(url: str | None = None, api_key: str | None = None) -> SignIn | N
             raise UserError("There is an API key, and no server to send it to. Set TUNEYARD_URL too.")
         return saved and SignIn(saved.url, api_key or saved.api_key)
     # A key goes only to the server that it was saved for.
-    for known in (saved, read(embedded_home() / "credentials.json")):
+    for known in (saved, running_here()):
         if known and known.url == url:
             return known
     raise UserError(f"There is no API key for {url}. Set TUNEYARD_API_KEY, or run `tuneyard login {url}`.")
@@ -59,7 +75,7 @@ def configured(url: str | None = None, api_key: str | None = None) -> SignIn | N
 
 def find(url: str | None = None, api_key: str | None = None) -> SignIn:
     """As `configured`, and failing that this machine's own `tuneyard up`."""
-    if found := configured(url, api_key) or read(embedded_home() / "credentials.json"):
+    if found := configured(url, api_key) or running_here():
         return found
     raise UserError(
         "No server is set. Run `tuneyard login URL`, set TUNEYARD_URL and TUNEYARD_API_KEY, "

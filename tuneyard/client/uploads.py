@@ -14,14 +14,14 @@ def upload(server: Session, file: Path, name: str, storage_id: str, read: dict[s
     """`read` has `options` and `skip_bad_rows`."""
     try:
         show(None, f"Reading {name}")
-        # With no format the server could not read the file, perhaps because its store was away.
-        known = [Dataset(**item) for item in server.listing("datasets", sha256=file_sha256(file)) if item["format"]]
+        known = [Dataset(**item) for item in server.listing("datasets", sha256=file_sha256(file))]
+        # One that was not read at all may have failed only because its store was away.
+        known = [dataset for dataset in known if dataset.format or dataset.status == "validating"]
         for dataset in known:
             if dataset.storage == storage_id and _is_read_so(dataset, read):
                 return dataset
         if known:
-            copy = server.request("POST", f"datasets/{known[0].id}/copy", json=read | {"storage": storage_id})
-            return Dataset(**copy.json())
+            return Dataset(**server.call("POST", f"datasets/{known[0].id}/copy", json=read | {"storage": storage_id}))
         return _send(server, file, name, storage_id, read, show)
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from None

@@ -1,7 +1,4 @@
-"""Folders that nothing names any more. A row stands for each until it is gone, so no crash can leave one behind.
-
-Nothing is ever deleted for merely being unknown to the database: after a restore, that could be the only copy.
-"""
+"""Folders that nothing names any more. A row stands for each until it is gone, so no crash can leave one behind."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -52,7 +49,8 @@ def purge(discard_id: str, now: datetime) -> None:
         open_store(row.storage.bucket).delete_folder(row.prefix)
     except TuneyardError as error:
         logger.warning("Could not delete %s yet: %s", row.prefix, error.message)
-        due.update(due_at=now + _RETRY_AFTER)
+        # All that wait for this storage, or a sweep would wait for it once for each.
+        Discard.objects.filter(storage=row.storage, due_at__lte=now).update(due_at=now + _RETRY_AFTER)
         return
     if now < row.watch_until:
         due.update(due_at=row.watch_until)

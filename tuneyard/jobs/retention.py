@@ -1,6 +1,7 @@
 """Deleting the checkpoints, and the unfinished uploads, that nothing needs any more."""
 
 from django.core.exceptions import ObjectDoesNotExist
+from django.db import transaction
 
 from tuneyard.jobs import checkpoints, events, states
 from tuneyard.jobs.interactive import saves
@@ -13,7 +14,8 @@ from tuneyard.spec.manifest import manifest_folder
 
 
 def request_tidying(work_id: str) -> None:
-    kind_of(work_id).objects.filter(pk=work_id).update(is_tidy=False)
+    """Only after the commit: the caller holds a later job's lock, and deleting takes the earlier one's first."""
+    transaction.on_commit(lambda: kind_of(work_id).objects.filter(pk=work_id).update(is_tidy=False))
     send_to_server(tasks.TIDY, work_id)
 
 

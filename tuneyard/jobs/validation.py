@@ -9,7 +9,7 @@ from tuneyard.data.layers import read_layers
 from tuneyard.data.preflight import preflight
 from tuneyard.data.preflight_memory import Hardware
 from tuneyard.data.tokens import TokenFile, token_file_key, write_token_file
-from tuneyard.jobs import events, fleet, states
+from tuneyard.jobs import discards, events, fleet, states
 from tuneyard.jobs.base_models import description_folder
 from tuneyard.jobs.claims import Claim, Progress, run_claimed, within
 from tuneyard.jobs.datasets import readings, rows
@@ -100,10 +100,12 @@ def _tokenize(job: Job, reading: Reading, model_folder: Path, target: Path, prog
     write_token_file(row_file, line_file, target, model_folder, spec.method, max_tokens, progress, rewards)
     row_file.unlink()
     made = Tokenization(reading=reading, cache_key=cache_key, size=target.stat().st_size, sha256=file_sha256(target))
-    store.put_file(made.key, target)
-    with transaction.atomic():
-        hold([reading.dataset], "datasets")
-        made.save()
+    with discards.unless_kept(reading.dataset.storage, made.prefix) as keep:
+        store.put_file(made.key, target)
+        with transaction.atomic():
+            hold([reading.dataset], "datasets")
+            made.save()
+            keep()
     return made
 
 

@@ -25,6 +25,8 @@ class Columns(Settings):
     """Instructions that come before the prompt."""
     prompt: ColumnPath | None = None
     """What the user says."""
+    input: ColumnPath | None = None
+    """More of the prompt, added after it in the rows that have any."""
     completion: ColumnPath | None = None
     """The reply to learn, for SFT."""
     answer: ColumnPath | None = None

@@ -13,3 +13,5 @@ class LocalExport(Message):
     model: str | None
     """A folder or a hub id. Default: the one that the adapters name."""
     target: Path
+    output_dir: Path
+    """Where the caller will move the files from `target`."""

@@ -9,7 +9,7 @@ from pydantic import Field
 from tuneyard.cli.files import flat
 from tuneyard.cli.files.flat import FlatFile, Names, is_flat, parse_flat
 from tuneyard.cli.files.job_file import output_folder
-from tuneyard.cli.files.reading import locate, looks_like_a_path, read_settings
+from tuneyard.cli.files.reading import Folder, locate, looks_like_a_path, read_settings
 from tuneyard.jobs.model_templates import find_template
 from tuneyard.spec.base import parse
 from tuneyard.spec.errors import UserError
@@ -35,14 +35,14 @@ class ExportFile:
 
 class _Native(ExportSpec):
     model: str | None = None
-    output_dir: Path | None = None
+    output_dir: Folder | None = None
     overwrite_output_dir: bool = False
 
 
 class _Flat(FlatFile):
     adapter_models: Names = []
     adapter_name_or_path: Names = []
-    export_dir: Path | None = None
+    export_dir: Folder | None = None
     export_size: float | None = Field(None, gt=0)
     per_shard_size: float | None = Field(None, gt=0)
     torch_dtype: Literal["auto", "bfloat16", "float32"] | None = None
@@ -55,7 +55,7 @@ def read_export_file(file: Path, overrides: list[str] | None = None) -> ExportFi
     if is_flat(settings, ["adapter_models", "adapter_name_or_path"]):
         only = {"export_quantization_bit": [None], "quantization_bit": [None], "load_in_4bit": [False]}
         given, warnings = parse_flat(_Flat, settings, flat.NO_EFFECT | dict.fromkeys(_IDLE, ""), only)
-        settings, cache_dir = _translate(given), given.cache_dir and given.cache_dir.expanduser()
+        settings, cache_dir = _translate(given), given.cache_dir
     if isinstance(sources := settings.get("sources"), list):
         settings["sources"] = [_as_source(source) for source in sources]
     native = parse(_Native, settings)

@@ -1,11 +1,11 @@
 """What the flat files of openMind and LLaMA-Factory share, whether they train or export."""
 
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, ConfigDict, model_validator
 
+from tuneyard.cli.files.reading import Folder
 from tuneyard.spec.base import Model, Settings, parse
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.fields import Name
@@ -30,10 +30,12 @@ Names = Annotated[list[str], BeforeValidator(_split)]
 
 
 class FlatFile(Settings):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
     model_id: Name | None = None
     model_name_or_path: str | None = None
-    cache_dir: Path | None = None
-    output_dir: Path | None = None
+    cache_dir: Folder | None = None
+    output_dir: Folder | None = None
     overwrite_output_dir: bool = False
 
     @model_validator(mode="after")
@@ -64,12 +66,12 @@ def parse_flat(
             given |= {} if value is None else {key: value}
         elif no_effect.get(key):
             warnings.append(f"{key} has no effect here: {no_effect[key]}.")
-        elif key in no_effect or value is None or value in only.get(key, ()):
+        elif key in no_effect or value is None or _as_in_yaml_1_1(value) in only.get(key, ()):
             idle.append(key)
         elif key in only:
             fix = f"Remove it, or set it to {_spelt(next(iter(only[key])))}."
             raise UserError(f"{key}: {_spelt(value)} would change the result, and Tuneyard does not have it. {fix}")
-        elif value is False and key.startswith(("use_", "enable_", "do_")):
+        elif _as_in_yaml_1_1(value) is False and key.startswith("use_"):
             idle.append(key)
         else:
             given[key] = value
@@ -82,6 +84,11 @@ def parse_flat(
             raise
         cause = "A setting that Tuneyard does not know could change the result, so it is not passed over."
         raise UserError(f"{error.message} {cause} Correct it, or remove it.", fields=error.fields) from None
+
+
+def _as_in_yaml_1_1(value: Any) -> Any:
+    words = {"yes": True, "on": True, "no": False, "off": False}
+    return words.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _spelt(value: Any) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from tuneyard.cli.files.flat import is_flat, parse_flat
 from tuneyard.cli.files.flat_data import find_flat_data, read_json
 from tuneyard.cli.files.flat_job_keys import NO_EFFECT, ONLY, FlatJob
-from tuneyard.cli.files.job_file import Data, JobFile, find_model, output_folder, read_native
+from tuneyard.cli.files.job_file import JobFile, find_model, output_folder, read_native
 from tuneyard.cli.files.reading import locate, read_settings
 from tuneyard.spec.errors import UserError
 
@@ -22,15 +22,15 @@ def read_job_file(file: Path, overrides: list[str] | None = None) -> JobFile:
 
 
 def _read_flat(settings: dict[str, Any], file: Path) -> JobFile:
+    if settings.get("adapter_name_or_path"):
+        fix = "To go on from a job, use Tuneyard's own form with `start_from`. To go on from a folder, export it first."
+        raise UserError(f"adapter_name_or_path: a job cannot start from an adapter on this machine. {fix}")
     flat, warnings = parse_flat(FlatJob, settings, NO_EFFECT, ONLY)
     if not flat.do_train:
         raise UserError("do_train is false, so there is nothing to do. Set it to true.")
     if flat.model is None:
         raise UserError("Name the model with model_id, such as Qwen2-7B, or with model_name_or_path.")
     model, folder = (flat.model_id, None) if flat.model_id else find_model(flat.model, file)
-
-    def data(name: str) -> Data:
-        return find_flat_data(name, flat.dataset_dir, file, is_text=flat.stage == "pt", max_rows=flat.max_samples)
 
     spec = {
         "name": flat.run_name,
@@ -43,21 +43,42 @@ def _read_flat(settings: dict[str, Any], file: Path) -> JobFile:
         "dpo": {"beta": flat.pref_beta} if flat.stage == "dpo" else None,
         "tracking": _tracking(flat, warnings),
     }
-    warmup_share = flat.warmup_steps if 0 < flat.warmup_steps < 1 else 0 if flat.warmup_steps else flat.warmup_ratio
     return JobFile(
         _without_nulls(spec),
-        datasets=[data(name) for name in flat.dataset],
-        evaluation_data=data(flat.eval_dataset[0]) if flat.eval_dataset else None,
+        datasets=[find_flat_data(name, flat, file) for name in flat.dataset],
+        evaluation_data=find_flat_data(flat.eval_dataset[0], flat, file) if flat.eval_dataset else None,
         output_dir=output_folder(flat.output_dir, file),
         on_earlier_weights="overwrite" if flat.overwrite_output_dir else "continue",
         model_folder=folder,
         rows_per_card=flat.per_device_train_batch_size * flat.gradient_accumulation_steps,
-        warmup_share=0 if flat.lr_scheduler_type == "constant" else warmup_share,
+        step_shares=_step_shares(flat),
         held_out_rows=int(flat.val_size),
-        logging_dir=flat.logging_dir and flat.logging_dir.expanduser(),
-        cache_dir=flat.cache_dir and flat.cache_dir.expanduser(),
+        logging_dir=flat.logging_dir,
+        cache_dir=flat.cache_dir,
+        is_text=flat.stage == "pt",
         warnings=warnings,
     )
+
+
+def _step_shares(flat: FlatJob) -> dict[tuple[str, str], float]:
+    """A number of steps below 1 is a share of them all."""
+    warmup = 0 if flat.lr_scheduler_type == "constant" else flat.warmup_steps or flat.warmup_ratio
+    given = {
+        ("training", "warmup_steps"): warmup,
+        ("training", "logging_steps"): flat.logging_steps,
+        ("training", "save_steps"): flat.save_steps,
+        ("evaluation", "steps"): _steps_between_evaluations(flat),
+    }
+    return {setting: share for setting, share in given.items() if share and share < 1}
+
+
+def _whole(steps: float | None) -> int | None:
+    return int(steps or 0) or None
+
+
+def _steps_between_evaluations(flat: FlatJob) -> float | None:
+    is_wanted = (flat.eval_strategy or flat.evaluation_strategy) in (None, "steps")
+    return flat.eval_steps if is_wanted and (flat.eval_dataset or flat.val_size) else None
 
 
 def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
@@ -105,8 +126,8 @@ def _training(flat: FlatJob, warnings: list[str]) -> dict[str, Any]:
         "precision": "bf16" if flat.bf16 else "fp32" if flat.bf16 is False and not flat.fp16 else None,
         "max_tokens": flat.cutoff_len,
         "pad_tokens": flat.max_length,
-        "logging_steps": flat.logging_steps,
-        "save_steps": flat.save_steps,
+        "logging_steps": _whole(flat.logging_steps),
+        "save_steps": _whole(flat.save_steps),
         "keep_checkpoints": flat.save_total_limit,
         "seed": flat.seed,
     }
@@ -118,18 +139,24 @@ def _evaluation(flat: FlatJob, warnings: list[str]) -> dict[str, Any]:
     if not (flat.eval_dataset or flat.val_size):
         warnings.append("No rows are held out, so the job will have no verdict. For one, set val_size, such as 0.02.")
         return {"fraction": 0}
-    when = flat.eval_strategy or flat.evaluation_strategy
-    if when == "epoch":
+    if "epoch" in (flat.eval_strategy, flat.evaluation_strategy):
         warnings.append("An eval_strategy of epoch has no effect here: the model is evaluated at the end.")
     share = flat.val_size if 0 < flat.val_size < 1 else None
-    return {"fraction": share, "steps": flat.eval_steps if when in (None, "steps") else None}
+    return {"fraction": share, "steps": _whole(_steps_between_evaluations(flat))}
 
 
 def _tracking(flat: FlatJob, warnings: list[str]) -> dict[str, Any]:
     if others := [name for name in flat.report_to if name not in (*_TRACKERS, "none")]:
         fix = "Tuneyard reports to wandb and swanlab, and writes metrics.jsonl into logging_dir."
         warnings.append(f"report_to: {', '.join(others)} has no effect here. {fix}")
-    return {name: {} for name in _TRACKERS if name in flat.report_to}
+    tracking: dict[str, Any] = {name: {} for name in _TRACKERS if name in flat.report_to}
+    if flat.use_swanlab or "swanlab" in tracking:
+        tracking["swanlab"] = {
+            "project": flat.swanlab_project,
+            "workspace": flat.swanlab_workspace,
+            "name": flat.swanlab_run_name,
+        }
+    return tracking
 
 
 def _sharding(flat: FlatJob, file: Path, warnings: list[str]) -> dict[str, Any]:

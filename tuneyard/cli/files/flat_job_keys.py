@@ -1,12 +1,12 @@
 """The keys of a flat training file: those that we translate, those with no effect, and those that we lack."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from tuneyard.cli.files import flat
 from tuneyard.cli.files.flat import FlatFile, Names
+from tuneyard.cli.files.reading import Folder
 from tuneyard.spec.fields import Name, lower_case, one_message
 
 Schedule = Annotated[
@@ -41,7 +41,7 @@ class FlatJob(FlatFile):
     val_size: float = Field(0, ge=0)
     eval_strategy: When | None = None
     evaluation_strategy: When | None = None
-    eval_steps: int | None = Field(None, ge=1)
+    eval_steps: float | None = Field(None, gt=0)
     cutoff_len: int = Field(1024, ge=8)
     max_length: int | None = Field(None, ge=8)
 
@@ -52,20 +52,26 @@ class FlatJob(FlatFile):
     learning_rate: float = Field(5e-5, gt=0)
     lr_scheduler_type: Schedule = "linear"
     warmup_steps: float = Field(0, ge=0)
-    warmup_ratio: float = Field(0, ge=0, le=1)
+    warmup_ratio: float = Field(0, ge=0, lt=1)
     weight_decay: float = Field(0, ge=0)
     max_grad_norm: float = Field(1, ge=0)
     seed: int = Field(42, ge=0)
-    logging_steps: int = Field(1, ge=1)
-    save_steps: int | None = Field(None, ge=1)
+    logging_steps: float = Field(1, gt=0)
+    save_steps: float | None = Field(None, gt=0)
     save_total_limit: int | None = Field(None, ge=1)
 
     deepspeed: str | None = None
     report_to: Names = []
     run_name: Name | None = None
-    logging_dir: Path | None = None
+    logging_dir: Folder | None = None
+    use_swanlab: bool = False
+    swanlab_project: Name | None = None
+    swanlab_workspace: Name | None = None
+    swanlab_run_name: Name | None = None
+
+    # Ours, since such a file has no other way to say them.
     resources: dict[str, Any] = {}
-    """Ours, since such a file cannot otherwise choose a region or a GPU type."""
+    skip_bad_rows: bool = False
 
 
 _IDLE = [
@@ -73,7 +79,8 @@ _IDLE = [
     *("dataloader_num_workers", "dataloader_pin_memory", "remove_unused_columns", "include_num_input_tokens_seen"),
     *("plot_loss", "disable_tqdm", "log_level", "logging_strategy", "logging_first_step", "skip_memory_metrics"),
     *("ddp_timeout", "ddp_find_unused_parameters", "ddp_backend", "per_device_eval_batch_size", "do_eval", "tf32"),
-    *("save_strategy", "save_only_model", "save_safetensors"),
+    *("save_strategy", "save_only_model", "save_safetensors", "predict_with_generate", "do_predict"),
+    *("disable_gradient_checkpointing", "gradient_checkpointing_kwargs", "upcast_layernorm", "use_cache"),
 ]
 _BY_ITSELF = "the trainer turns it on where memory is short"
 _OWN_KERNELS = "the trainer chooses its own kernels"
@@ -95,6 +102,7 @@ ONLY: dict[str, list[Any]] = {
     "double_quantization": [True],
     "bnb_4bit_use_double_quant": [True],
     "resume_from_checkpoint": [None, False],
+    "enable_thinking": [True],
     "mix_strategy": ["concat"],
     "neftune_noise_alpha": [None, 0],
     "label_smoothing_factor": [0],
@@ -104,5 +112,6 @@ ONLY: dict[str, list[Any]] = {
     for key in (
         *("packing", "neat_packing", "train_on_prompt", "mask_history", "pure_bf16", "load_in_8bit", "resize_vocab"),
         *("use_dora", "use_rslora", "pissa_init", "use_galore", "use_badam", "load_best_model_at_end", "push_to_hub"),
+        *("train_from_scratch", "disable_shuffling"),
     )
 }

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from tuneyard.cli.files.reading import locate, looks_like_a_path
+from tuneyard.cli.files.reading import Folder, locate, looks_like_a_path
 from tuneyard.spec.base import Settings, parse
 from tuneyard.spec.dataset import ReadOptions
 from tuneyard.spec.errors import UserError
@@ -44,8 +44,11 @@ class JobFile:
     output_dir: Path
     on_earlier_weights: Literal["refuse", "overwrite", "continue"]
     model_folder: Path | None = None
+    """Where the model was given as a path, which need not exist on this machine."""
     rows_per_card: int | None = None
-    warmup_share: float = 0
+    step_shares: dict[tuple[str, str], float] = field(default_factory=dict)
+    """By a setting's section and name: its share of the job's steps."""
+    is_text: bool = False
     held_out_rows: int = 0
     logging_dir: Path | None = None
     cache_dir: Path | None = None
@@ -54,10 +57,12 @@ class JobFile:
     def check(self) -> None:
         """What can be refused with no server."""
         parse(JobSpec, self.settings | {"datasets": ["unknown"] * len(self.datasets)})
+        if self.model_folder == self.output_dir.resolve():
+            raise UserError(f"{self.output_dir} is the model, which would be overwritten. Choose another output_dir.")
 
 
 class _Output(Settings):
-    output_dir: Path | None = None
+    output_dir: Folder | None = None
     overwrite_output_dir: bool = False
 
 
@@ -80,7 +85,7 @@ def read_native(settings: dict[str, Any], file: Path) -> JobFile:
 
 
 def output_folder(given: Path | None, file: Path) -> Path:
-    return given.expanduser() if given else Path("outputs", file.stem)
+    return given or Path("outputs", file.stem)
 
 
 def find_data(given: Any, file: Path, setting: str) -> Data:
@@ -105,7 +110,7 @@ def _is_a_file(name: str, file: Path) -> bool:
 
 
 def find_model(name: str, file: Path) -> tuple[str, Path | None]:
-    """What the server calls it, and its folder where that is on this machine. Workers offer a folder by its name."""
+    """What the server calls it, and its folder where it is given as one. Workers offer a folder by its name."""
     if (folder := locate(name, file)) and (folder / "config.json").is_file():
         return folder.name if Path(name).name in ("", "..") else Path(name).name, folder
-    return Path(name).name if looks_like_a_path(name) else name, None
+    return (Path(name).name, Path(name)) if looks_like_a_path(name) else (name, None)

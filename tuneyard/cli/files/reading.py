@@ -1,14 +1,24 @@
 """A YAML file and the command line's `key=value` overrides, as one dict."""
 
+import os
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import AfterValidator
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from tuneyard.spec.errors import UserError
+
+
+def _at_home(path: str | Path) -> Path:
+    """`Path.expanduser` raises for a user that it does not know."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+Folder = Annotated[Path, AfterValidator(_at_home)]
 
 
 class _Constructor(SafeConstructor):
@@ -81,7 +91,7 @@ def _override(settings: dict[str, Any], override: str) -> None:
 
 def locate(name: str, file: Path) -> Path | None:
     """What `name` in `file` stands for on this machine: beside the file, or from where the command is run."""
-    path = Path(name).expanduser()
+    path = _at_home(name)
     try:
         found = {place.resolve() for place in (file.parent / path, path) if place.exists()}
     except (OSError, ValueError):

@@ -94,7 +94,7 @@ class Shape:
         taken = {names.plain(source.label) for source in layout.parts.values()}
         wanted = {part: [one for one in some if names.plain(one.label) not in taken] for part, some in wanted.items()}
         return self._one_each(
-            wanted | {part: [self.mapped[part]] for part in ("system", "tools") if part in self.mapped}
+            wanted | {part: [self.mapped[part]] for part in ("system", "tools", "input") if part in self.mapped}
         )
 
     def has_replies(self) -> bool:

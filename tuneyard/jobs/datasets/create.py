@@ -95,8 +95,11 @@ def hub_dataset(actor: Membership, storage: Storage, source: HubDataset, read: R
 def copy_to(actor: Membership, dataset: Dataset, storage: Storage, read: ReadSettings) -> Dataset:
     if dataset.size is None:
         raise ConflictError(f"{dataset.name} has not been fetched yet. Copy it once it is ready.")
-    quotas.require_room(storage, dataset.size)
     hold([dataset], "id")
+    # A request whose answer was lost is sent again.
+    if same := dataset.copies.filter(storage=storage, failure="", **read.as_fields()).first():
+        return same
+    quotas.require_room(storage, dataset.size)
     copy = Dataset(team=actor.team, created_by=actor.user, storage=storage, copied_from=dataset, **read.as_fields())
     copy.name, copy.hub = dataset.name, dataset.hub
     return begin_validation(copy)

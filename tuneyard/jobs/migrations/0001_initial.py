@@ -530,6 +530,15 @@ class Migration(migrations.Migration):
                         to="jobs.attempt",
                     ),
                 ),
+                (
+                    "files_of",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.RESTRICT,
+                        related_name="results_sharing",
+                        to="jobs.checkpoint",
+                    ),
+                ),
             ],
         ),
         migrations.CreateModel(

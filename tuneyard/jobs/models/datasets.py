@@ -103,8 +103,12 @@ class Tokenization(models.Model):
         return f"Tokens of {self.reading.dataset}"
 
     @property
+    def prefix(self) -> str:
+        return self.reading.key(self.id)
+
+    @property
     def key(self) -> str:
-        return self.reading.key(f"{self.id}.arrow")
+        return f"{self.prefix}/tokens.arrow"
 
 
 class Upload(models.Model):

@@ -24,6 +24,8 @@ def export_folders(task: LocalExport) -> None:
         Source(given.id, path, given.weight) for given, path in zip(task.spec.sources, task.folders, strict=True)
     ]
     name, path, revision = _base_model(task.model, sources)
+    if path.resolve() == task.output_dir.resolve():
+        raise UserError(f"{path} is the base model, which would be overwritten. Choose another output_dir.")
     settings = task.spec.model_dump(include={"format", "precision", "shard_gib"})
     request, last = Request(sources, path, name, revision, **settings), ""
 
