@@ -72,7 +72,8 @@ const LINES = {
   waiting: (event) => event.reason,
   phase: (event) => `${state.phases[event.phase]}.`,
   plan: (event) => event.first_step > 1 && `Continuing after step ${event.first_step - 1}.`,
-  checkpoint: (event) => (event.kind === "result" ? "Stored the result." : `Stored the checkpoint of step ${event.step}.`),
+  checkpoint: ({ kind, name, step }) =>
+    kind === "result" ? "Stored the result." : `Stored ${name ? `“${name}”` : "the checkpoint"} of step ${step}.`,
 };
 const REDRAWN_BY = {
   log: [],
