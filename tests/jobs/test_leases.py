@@ -99,3 +99,19 @@ def test_a_web_process_that_cannot_answer_yet_does_not_advance_the_clock(home, m
     leases._advance_once()
 
     assert (meanwhile, leases.LeaseClock.objects.exists()) == ([False], True)
+
+
+def test_a_web_process_that_is_slow_to_answer_a_report_does_not_advance_the_clock(ada, machine, settings, monkeypatch):
+    run, meanwhile = machine.take(ada.validated_job()), []
+
+    def tick(*arguments):
+        leases._advancing.acquire()
+        leases._advance_once()
+        meanwhile.append(leases.LeaseClock.objects.exists())
+
+    settings.HEARTBEAT_SECONDS = 0
+    monkeypatch.setattr(attempts.reports, "apply", tick)
+    run.report({"type": "log", "message": "A line."})
+    tick()
+
+    assert meanwhile == [False, True]

@@ -1,8 +1,8 @@
 """The routes that workers and their supervisors call. `spec.worker` holds the messages."""
 
-from typing import cast
+from typing import Any, cast
 
-from django.http import HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.shortcuts import get_object_or_404
 from django.urls import path
 from pydantic import Field
@@ -10,7 +10,7 @@ from rest_framework.request import Request
 
 from tuneyard.api.authentication import AttemptAuthentication, WorkerAuthentication
 from tuneyard.api.base import AuthenticatedView, reply
-from tuneyard.jobs import attempts, checkpoints, fleet, grants
+from tuneyard.jobs import attempts, checkpoints, fleet, grants, leases
 from tuneyard.jobs.base_models import describe_folder_model
 from tuneyard.jobs.models import Attempt, Worker, WorkerToken
 from tuneyard.jobs.stores import worker_policy
@@ -74,6 +74,10 @@ class AttemptView(AuthenticatedView):
 
 
 class Report(AttemptView):
+    def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
+        with leases.renewing():
+            return super().dispatch(request, *args, **kwargs)
+
     def post(self, request: Request) -> HttpResponse:
         return reply(attempts.report(self.attempt, self.body(protocol.Report)))
 

@@ -60,7 +60,7 @@ def _start(attempt: Attempt) -> None:
 
 def report(attempt: Attempt, report: Report) -> ReportReply:
     with live(attempt) as attempt:
-        attempt.reported_at, attempt.lease_expires_at = timezone.now(), new_lease()
+        attempt.reported_at = timezone.now()
         if report.waiting_reason:
             states.explain_wait(attempt.work, report.waiting_reason)
         elif attempt.started_at is None:
@@ -73,6 +73,8 @@ def report(attempt: Attempt, report: Report) -> ReportReply:
             attempt.last_event = fresh[-1].number
             if not attempt.work.has_ended:
                 reports.apply(attempt.work, fresh)
+        # Last, since storing a backlog of events takes time.
+        attempt.lease_expires_at = new_lease()
         attempt.save()
         return ReportReply.model_validate({"order": attempt.order or None})
 
