@@ -18,7 +18,7 @@ from django.utils import timezone
 
 from tests.support.estate import MARKUP, TRAINING, Estate, bodies, paths_to, queries
 from tests.support.routes import all_routes
-from tests.support.server import Machine
+from tests.support.server import Machine, streamed
 from tuneyard.platform.models import ApiKey, User
 
 pytestmark = pytest.mark.slow
@@ -123,8 +123,10 @@ class Visitor:
 
         with transaction.atomic(), connection.execute_wrapper(note):
             response = self.client.generic(method, path, data, kind, headers=headers)
+            is_table = response.streaming and "csv" in response["Content-Type"]
+            said = streamed(response).decode() if is_table else "" if response.streaming else response.text
             transaction.set_rollback(True)
-        response.writes, response.said = writes, "" if response.streaming else response.text
+        response.writes, response.said = writes, said
         return response
 
 
@@ -238,7 +240,8 @@ class Walk:
                 holds = (holds or "/publish" in path) and not response.writes
             elif method != "GET" and any(id in asked for id in (*self.ours.ids, self.ours.spare_dataset)):
                 # A page shows its errors with a 200.
-                holds = not response.writes and (response.status_code in (400, 404) or not path.startswith(_PROGRAMS))
+                is_page = not path.startswith(_PROGRAMS) and not response.streaming
+                holds = not response.writes and (response.status_code in (400, 404) or is_page)
             else:
                 holds = response.status_code != 500
             self.expect(holds, visitor, method, asked, response)

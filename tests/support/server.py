@@ -12,7 +12,7 @@ from django.utils import timezone
 from tests.support.rest import chat_rows, jsonl
 from tuneyard.jobs import retention, validation
 from tuneyard.jobs.datasets.readings import validate_dataset
-from tuneyard.jobs.models import Region, WorkerToken, kind_of
+from tuneyard.jobs.models import Region, Worker, WorkerToken, kind_of
 from tuneyard.jobs.scheduling.passes import schedule
 from tuneyard.jobs.storages import NewStorage, create_storage
 from tuneyard.platform.models import ApiKey, Membership, Role, Team, User
@@ -115,6 +115,8 @@ class Machine(Caller):
         """Schedule the job or export, accept it and send a first report."""
         work = kind_of(work_id).objects.get(pk=work_id)
         work.row.update(not_before=None)
+        # On a slow machine it would have gone offline since its last heartbeat.
+        Worker.objects.filter(pk=self.id).exclude(last_seen_at=None).update(last_seen_at=timezone.now())
         schedule(timezone.now())
         attempt_id = work.attempts.get(ended_at=None).id
         run = Run(self.call("POST", f"workers/{self.id}/attempts/{attempt_id}/accept"))

@@ -11,7 +11,6 @@ from pathlib import Path
 from tuneyard.cli.extras import require
 from tuneyard.cli.processes import Child, Family
 from tuneyard.cli.server import migrate, require_free_port, server_children, set_up_django
-from tuneyard.cli.worker import STOP_SECONDS
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.private_files import write_private
 
@@ -119,7 +118,8 @@ def _worker(home: Path, url: str, models: Path | None, devices: str) -> Child:
     arguments = ["worker", "--server", url, "--name", "this-machine", "--home", str(home / "worker")]
     arguments += ["--region", os.environ.get("TUNEYARD_REGION") or "local", "--devices", devices]
     arguments += ["--models", str(models)] if models else []
-    return Child("worker", arguments, environment, float(os.environ.get("TUNEYARD_STOP_SECONDS") or STOP_SECONDS) + 30)
+    # It keeps its own deadline, which an upload that is gaining may pass. A second interrupt ends that.
+    return Child("worker", arguments, environment, grace_seconds=float("inf"))
 
 
 def _wait_for(family: Family, url: str, *, ready: bool) -> None:

@@ -69,7 +69,7 @@ def moment(time: datetime) -> str:
 
 
 def describe_problem(problem: "Problem") -> str:
-    where = ", ".join(filter(None, [getattr(problem, "dataset", None), problem.line and f"line {problem.line}"]))
+    where = ", ".join(filter(None, [getattr(problem, "dataset", None), f"line {problem.line}" if problem.line else ""]))
     return f"{where}: {problem.level}: {problem.message}".removeprefix(": ")
 
 

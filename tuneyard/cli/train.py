@@ -44,7 +44,7 @@ def train(
     asked = read_job_file(file, overrides)
     folder = OutputFolder(asked.output_dir)
     tell(*(f"warning: {warning}" for warning in asked.warnings))
-    offered = asked.model_folder and (asked.settings["model"], asked.model_folder)
+    offered = (asked.settings["model"], asked.model_folder) if asked.model_folder else None
     with some_server(offered, asked.cache_dir) as server:
         if detach and server.ends_with_command:
             raise UserError("--detach needs a server that stays. Run `tuneyard up` first, or `tuneyard login`.")

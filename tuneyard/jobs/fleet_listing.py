@@ -71,7 +71,7 @@ def _describe(actor: Membership, worker: Worker, live: list[Attempt]) -> ListedW
             status = "occupied" if device["occupied"] else "free"
         work_id = attempt.work_id if attempt and attempt in visible else None
         devices.append(WorkerDevice.model_validate(device | {"status": status, "work_id": work_id}))
-    work = [
+    work: list[dict[str, object]] = [
         {"id": item.work_id, "kind": item.kind, "name": item.work.name, "team": item.work.team.name}
         | {"is_ours": item.work.team_id == actor.team_id, "started_at": item.started_at}
         | {"devices": [] if item.devices_released_at else item.devices}

@@ -46,7 +46,7 @@ def _queue() -> Iterator[Metric]:
     queued = Job.objects.filter(status=Work.Status.QUEUED).exclude(method=Job.INTERACTIVE)
     yield _gauge("queued_jobs", "Jobs that wait for devices.", labels, _counts(queued, *labels))
     oldest = queued.order_by().values_list(*labels).annotate(Min("created_at"))
-    ages = {(region, gpu_type): (now - since).total_seconds() for region, gpu_type, since in oldest}
+    ages: Series = {(region, gpu_type): (now - since).total_seconds() for region, gpu_type, since in oldest}
     yield _gauge("oldest_queued_job_seconds", "Since the oldest of them was submitted.", labels, ages)
 
 

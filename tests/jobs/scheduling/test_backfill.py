@@ -1,4 +1,5 @@
 from datetime import timedelta
+from math import inf
 
 import pytest
 
@@ -41,7 +42,9 @@ def test_small_jobs_do_not_keep_taking_what_a_large_one_waits_for():
         (job(priority=LOW, preemptible=True, has_yielded=True), HOUR, True),
         (job(preemptible=True), HOUR, False),
         (job(priority=LOW), HOUR, False),
-        (job(priority=CHAT, preemptible=True, is_host=True), 60, True),
+        (job(priority=CHAT, preemptible=True, is_host=True), HOUR, True),
+        (job(priority=CHAT, preemptible=True, is_host=True), 60, False),
+        (job(priority=CHAT, preemptible=True, is_host=True), inf, False),
     ],
 )
 def test_a_held_machine_takes_what_ends_in_time_or_can_be_made_to_yield(small, seconds_left, starts_now):
@@ -108,3 +111,10 @@ def test_backfill_stops_once_the_time_first_expected_has_passed():
     overdue = job("large", gpus=2, turn=Turn(NOW, "one", starts_by=NOW))
 
     assert starts(planned([overdue, job(seconds=1)], [machine(free=[1])], running(seconds_left=9 * HOUR))) == {}
+
+
+def test_a_gpu_that_another_program_has_neither_starves_a_large_job_nor_ties_up_its_quota():
+    occupied, busy = machine(free=[0]), machine("two", free=[1], models=())
+
+    assert starts(planned([LARGE], [occupied, busy], running(on="two"))) == {"large": ("two", "fetch")}
+    assert starts(planned([LARGE, job()], [occupied], red=Usage(most_gpus=2))) == {"a": ("one", [0])}

@@ -13,6 +13,8 @@ from tests.jobs.scheduling.fleets import (
     reason,
     running,
     starts,
+    told,
+    victim,
 )
 
 
@@ -76,3 +78,9 @@ def test_an_export_that_no_worker_can_take_says_why_and_blocks_nobody(waiting, w
 
     assert words in reason(result, "x")
     assert starts(result) == {"a": ("one", [1])}
+
+
+def test_a_chat_gives_its_memory_up_to_an_export():
+    result = planned([export(ram_gib=50)], [machine(free=[1], ram_gib=100, free_ram_gib=5)], victim(priority=CHAT))
+
+    assert told(result) == ["v"]

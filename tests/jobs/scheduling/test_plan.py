@@ -111,7 +111,7 @@ def test_a_worker_on_which_the_job_failed_comes_last():
 
     assert starts(planned([unlucky], [machine(free=[1]), machine("two")])) == {"a": ("two", [0])}
     assert starts(planned([unlucky], [machine()])) == {"a": ("one", [0])}
-    assert starts(planned([unlucky], [machine(models=[]), machine("two", free=[])])) == {}
+    assert starts(planned([unlucky], [machine(models=[]), machine("two", free=[])], running(gpus=2, on="two"))) == {}
 
 
 def test_weights_are_downloaded_once_and_without_a_device():
@@ -133,7 +133,8 @@ def test_as_many_idle_machines_download_a_model_as_its_jobs_will_fill():
 def test_a_busy_machine_downloads_one_model_at_a_time_that_no_machine_has():
     other = HUB.model_copy(update={"name": "acme/other"})
 
-    assert starts(planned([job(), job("b", model=other)], [machine(free=[], models=[])])) == {"a": ("one", "fetch")}
+    result = planned([job(), job("b", model=other)], [machine(free=[], models=[])], running(gpus=2))
+    assert starts(result) == {"a": ("one", "fetch")}
 
 
 def test_a_free_local_device_comes_before_a_cluster_even_if_the_model_must_be_fetched():

@@ -49,6 +49,7 @@ class RetrieveFuture(TrainingView):
                 case Sampled():
                     shown = _with_last_logprobs(outcome, operation.note.get("last_n"))
                     return await off_loop(partial(_sampled, shown, self._wants_protobuf))
+            raise AssertionError(f"{outcome.type} is not an operation's last reply")
 
         return detached(request, respond, on_error=self.handle_exception)
 

@@ -16,6 +16,7 @@ from tuneyard.spec.errors import UserError
 from tuneyard.spec.export import ExportSpec
 
 _IDLE = ["finetuning_type", "export_device", "export_legacy_format", "safe_serialization", "stage"]
+_ONLY: dict[str, list[Any]] = {"export_quantization_bit": [None], "quantization_bit": [None], "load_in_4bit": [False]}
 _PRECISIONS = {"auto": "auto", "bfloat16": "bf16", "float32": "fp32"}
 _GIB_A_GB = 1e9 / 2**30
 
@@ -51,10 +52,9 @@ class _Flat(FlatFile):
 
 def read_export_file(file: Path, overrides: list[str] | None = None) -> ExportFile:
     settings = read_settings(file, overrides)
-    cache_dir, warnings = None, []
+    cache_dir, warnings = None, list[str]()
     if is_flat(settings, ["adapter_models", "adapter_name_or_path"]):
-        only = {"export_quantization_bit": [None], "quantization_bit": [None], "load_in_4bit": [False]}
-        given, warnings = parse_flat(_Flat, settings, flat.NO_EFFECT | dict.fromkeys(_IDLE, ""), only)
+        given, warnings = parse_flat(_Flat, settings, flat.NO_EFFECT | dict.fromkeys(_IDLE, ""), _ONLY)
         settings, cache_dir = _translate(given), given.cache_dir
     if isinstance(sources := settings.get("sources"), list):
         settings["sources"] = [_as_source(source) for source in sources]

@@ -57,7 +57,8 @@ def parse_flat(
     kind: type[Model], settings: dict[str, Any], no_effect: Mapping[str, str], only: Mapping[str, Collection[Any]]
 ) -> tuple[Model, list[str]]:
     """With the warnings. `no_effect` gives a reason or none; `only` gives the values that mean what we do anyway."""
-    given, idle, warnings = {}, [], []
+    given: dict[str, Any] = {}
+    idle, warnings = [], []
     for written, value in settings.items():
         key = _MISSPELT.get(written, written)
         if key in given and given[key] != value:

@@ -107,7 +107,8 @@ ONLY: dict[str, list[Any]] = {
     "neftune_noise_alpha": [None, 0],
     "label_smoothing_factor": [0],
     "rope_scaling": [None, "none"],
-} | {
+}
+ONLY |= {
     key: [False]
     for key in (
         *("packing", "neat_packing", "train_on_prompt", "mask_history", "pure_bf16", "load_in_8bit", "resize_vocab"),

@@ -63,8 +63,8 @@ def _anything_to_decide_sql() -> tuple[str, Any]:
     kinds = (Job.objects.exclude(method=Job.INTERACTIVE), Export.objects, Host.objects)
     jobs, *others = (kind.filter(status=Work.Status.QUEUED).values("pk") for kind in kinds)
     limited = Quota.objects.exclude(gpu_hours=None).values("team")
-    others += [usage.holding().filter(**{f"{noun}__team__in": limited}).values("pk") for noun in ("job", "host")]
-    return jobs.union(*others, all=True)[:1].query.sql_with_params()
+    holding = [usage.holding().filter(**{f"{noun}__team__in": limited}).values("pk") for noun in ("job", "host")]
+    return jobs.union(*others, *holding, all=True)[:1].query.sql_with_params()
 
 
 def _write(queue: Queue, planned: Plan, turns: dict[str, Turn], reasons: dict[str, str], now: datetime) -> bool:
@@ -82,7 +82,7 @@ def _write(queue: Queue, planned: Plan, turns: dict[str, Turn], reasons: dict[st
         row = Queue.objects.filter(pk=queue.pk)
         if not row.filter(version=queue.version).update(version=F("version") + 1, **changes):
             return False
-        last_events = _lock_queued([item.work_id for item in (*starts[:MOST_STARTS], *waits)])
+        last_events = _lock_queued([item.work_id for item in starts[:MOST_STARTS]] + [item.work_id for item in waits])
         started = _start([item for item in starts[:MOST_STARTS] if item.work_id in last_events])
         _explain([*started, *(item for item in waits if item.work_id in last_events)], last_events)
         put_off = {item.work_id for item in starts} - {item.work_id for item in started}

@@ -32,6 +32,7 @@ MOST_YIELDS = 8
 _RETRY_PAUSE = "Waiting a moment before the next attempt."
 _PREEMPTED = "Work of a higher priority needs these GPUs."
 _CHAT_GIVES_WAY = "Queued training needs it."
+_CHAT_GIVES_WAY_TO_EXPORT = "An export needs its memory."
 _CLEARING = "Waiting for other work to save its state and give up its GPUs."
 
 
@@ -144,7 +145,8 @@ class _Pass:
                 return self._clear(job, pool, room, found[1])
             if is_hub and (room := pool.to_clear_for(job, with_model=False)):
                 return self._downloading(job, pools, self._download(job, pool, room))
-        if not any(pool.suited(job) for pool in pools):
+        could_hold = any(pool.could_hold(job) for pool in pools)
+        if is_hub and not could_hold:
             for pool in pools:
                 if room := pool.busy_without_model(job):
                     return self._downloading(job, pools, self._download(job, pool, room))
@@ -153,7 +155,8 @@ class _Pass:
             self._plan.turns[job.id] = replace(job.turn, is_clearing=False)
         if self._hold(job, pools):
             return Wait(job.id, f"{reason} A machine is being kept for it.")
-        if (line := (job.team, job.region, job.gpu_type, job.priority)) not in self._reserving:
+        # Devices that another program occupies may never come free, and the quota must not wait for them.
+        if could_hold and (line := (job.team, job.region, job.gpu_type, job.priority)) not in self._reserving:
             self._reserving.add(line)
             self._accounts[job.team].reserve(job.gpus)
             # Only the team's first is told, since this changes often and each change is an event.
@@ -279,6 +282,8 @@ class _Pass:
     def _hold_for_export(self, worker_id: str) -> None:
         for pool, room in self._supply.rooms_of(worker_id):
             pool.hold(room, Hold(CHAT, seconds=0, spare=0))
+            for chat in [item for item in room.running if item.priority == CHAT and item.preemptible]:
+                self._tell(chat, _CHAT_GIVES_WAY_TO_EXPORT)
 
     def _number_places(self, levels: dict[int, list[QueuedJob]]) -> None:
         """The order in which they would start, each counting against its team as it did."""

@@ -139,7 +139,7 @@ class Pool:
         return self.first(self._unpromised.best(idle & self._downloading[job.model_key] or idle, max))
 
     def busy_without_model(self, job: QueuedJob) -> Room | None:
-        if not (among := self._may_download(job)):
+        if not (among := self._may_download(job) & self._usable.at_least(job.gpus)):
             return None
         among = among & self._downloading[job.model_key] or among & ~self._failed(job) or among
         return self.first(self._free.best(among, max))

@@ -59,7 +59,8 @@ class Hold:
             return False
         if job.has_yielded:
             return UNDISTURBED_SECONDS <= self.seconds < inf
-        return job.priority == CHAT or self.seconds >= _LOAD_AND_SAVE_SECONDS
+        # A chat's host stops being preemptible once a training loop joins it, so there must be a last time for one.
+        return self.seconds >= _LOAD_AND_SAVE_SECONDS and not (job.is_host and self.seconds == inf)
 
 
 @dataclass(slots=True, eq=False)

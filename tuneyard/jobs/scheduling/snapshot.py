@@ -107,7 +107,8 @@ def _queue(live: _Live, turns: dict[str, Turn]) -> tuple[list[QueuedJob | Queued
         job.is_host, job.not_before, job.turn = not progress, not_before, turns.get(id)
         job.downloading_to = live.downloading_to.get(id, "")
         if progress:
-            job.seconds = _seconds_left(*progress[:3], otherwise=progress[3] or inf)
+            step, total_steps, pace, estimate = progress
+            job.seconds = _seconds_left(step, total_steps, pace, otherwise=estimate or inf)
         entries[id] = job
     for _, id, _, model, not_before, region, ram_gib in export_rows:
         entries[id] = QueuedExport(id, region, ram_gib, models[model], not_before)
