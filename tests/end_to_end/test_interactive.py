@@ -1,7 +1,9 @@
-"""Interactive runs on a real platform, while their host idles, is stopped, dies and hangs."""
+"""Interactive runs on a real platform, while their host idles, is stopped, dies and hangs, and servers restart."""
 
 import json
 import socket
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
@@ -9,8 +11,9 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.platforms import Embedded
-from tests.support.processes import wait_for
+from tests.support import services
+from tests.support.platforms import Embedded, production_stack
+from tests.support.processes import Program, free_ports, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -48,10 +51,11 @@ class Trainer:
         assert "error" not in result, result
         return result
 
-    def forward(self, first):
+    def forward(self, first, count=1):
         inputs = {"target_tokens": {"data": list(range(first + 1, first + 9))}, "weights": {"data": [1.0] * 8}}
         datum = {"model_input": {"chunks": [{"tokens": list(range(first, first + 8))}]}, "loss_fn_inputs": inputs}
-        return self.call("forward_backward", forward_backward_input={"data": [datum], "loss_fn": "cross_entropy"})
+        batch = {"data": [datum] * count, "loss_fn": "cross_entropy"}
+        return self.call("forward_backward", forward_backward_input=batch)
 
     def step(self):
         return self.call("optim_step", adam_params={"learning_rate": 0.01})
@@ -63,6 +67,24 @@ class Trainer:
 
     def wait(self, status):
         return self.rest.wait(self.id, lambda job: job["status"] == status)
+
+
+class DoublingTrainer(Trainer):
+    """Sends each call to two web processes at once, and waits for results at the second."""
+
+    def __init__(self, platform, second_url):
+        self._routes = [f"{url}/finetunesdk/api/v1" for url in (platform.url, second_url)]
+        super().__init__(platform)
+        self.http.base_url = self._routes[1]
+
+    def post(self, route, **body):
+        headers = {"X-Idempotency-Key": str(uuid.uuid4())}
+        with ThreadPoolExecutor(2) as threads:
+            one, other = threads.map(
+                lambda at: self.http.post(f"{at}/{route}", json=body, headers=headers), self._routes
+            )
+        assert (one.status_code, other.status_code, one.text) == (200, 200, other.text)
+        return one.json()
 
 
 @pytest.fixture(scope="module")
@@ -153,3 +175,59 @@ def test_hundreds_of_waiting_polls_hold_no_threads_or_connections(platform):
         platform.rest.call("POST", f"jobs/{run.id}/cancel")
 
         assert all(b"The run was cancelled" in poll.makefile("rb").read() for poll in polls)
+
+
+def test_a_run_on_postgresql_and_s3_goes_on_bit_for_bit_through_two_web_processes_that_die(tmp_path, tiny_model):
+    large = 400  # Datums, whose request and whose result both go through the store.
+    with production_stack(tmp_path, services.compose_services(tmp_path)) as production:
+        [port] = free_ports(1)
+        second_url, programs = f"http://127.0.0.1:{port}", production.programs
+
+        def start_second_web():
+            command = [port if word == str(production.port) else word for word in production.command("web")]
+            programs["web-2"] = Program(command, tmp_path / "web-2.log", production.environment("web"))
+
+        def wait_for_webs():
+            for name, url in [("web", production.url), ("web-2", second_url)]:
+                programs[name].wait_until(lambda url=url: services.answers(f"{url}/healthz"), name)
+
+        production.settings = {"worker-cpu": {"TUNEYARD_MODELS": tiny_model.parent}}
+        production.start()
+        start_second_web()
+        wait_for_webs()
+        rest = production.rest
+        run, twin = DoublingTrainer(production, second_url), Trainer(production)
+        twin.forward(10), twin.step()
+        expected_result = twin.done(twin.forward(20, large))
+        twin.step(), twin.forward(30), twin.step()
+        expected = twin.state_hashes()
+
+        run.forward(10)
+        run.done(run.step())
+        process = programs["worker-cpu"].descendant("tuneyard.training")
+        process.suspend()
+        pending = run.forward(20, large)
+        run.step()
+        programs["web"].kill(), programs["web-2"].kill()
+        process.resume()
+        production.start_service("web"), start_second_web()
+        wait_for_webs()
+
+        assert run.done(pending) == expected_result
+        run.done(run.forward(30))
+        rest.call("POST", f"jobs/{run.id}/pause")
+        wait_for(lambda: rest.all(f"jobs/{run.id}/checkpoints"), "the run to be parked")
+        run.step()
+        rest.call("POST", f"jobs/{run.id}/resume")
+        assert run.state_hashes() == expected
+        assert [item["step"] for item in rest.all(f"jobs/{run.id}/metrics")] == [1, 2, 3]
+
+        rest.call("POST", f"jobs/{run.id}/pause")
+        wait_for(lambda: rest.log(run.id).count("Gave the GPU back") == 2, "the run to leave its host")
+        run.done(run.call("unload_model"))
+        assert rest.weights_sha256(run.id) == expected["adapter_model.safetensors"]
+        assert (rest.download(run.id, tmp_path / "result") / "adapter_config.json").exists()
+        rest.call("DELETE", f"jobs/{run.id}")
+
+        assert "deadlock" not in (tmp_path / "postgres.log").read_text()
+        assert not [name for name, program in programs.items() if "Traceback" in program.log.read_text()]

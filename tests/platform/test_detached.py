@@ -1,6 +1,7 @@
 """What a view leaves to the ASGI layer, with that layer and Django's handler as they are served."""
 
 import asyncio
+import json
 import threading
 
 import pytest
@@ -40,13 +41,18 @@ def endless(request):
     return detached(request, respond)
 
 
-urlpatterns = [path("answer", answer), path("endless", endless)]
+def echo(request):
+    return JsonResponse({"thread": threading.current_thread().name, "size": len(request.body)})
 
 
-def get(route, query=b"", leave_after=100):
+FREQUENT = "/finetunesdk/api/v1/forward"
+urlpatterns = [path("answer", answer), path("endless", endless), path(FREQUENT[1:], echo)]
+
+
+def get(route, query=b"", leave_after=100, body=b"", host=b"localhost"):
     async def call():
         incoming, sent = asyncio.Queue(), []
-        incoming.put_nowait({"type": "http.request"})
+        incoming.put_nowait({"type": "http.request", "body": body})
 
         async def send(message):
             sent.append(message)
@@ -55,7 +61,7 @@ def get(route, query=b"", leave_after=100):
                 await asyncio.Future()
 
         scope = {"type": "http", "method": "GET", "path": route, "query_string": query}
-        await application(scope | {"headers": [(b"host", b"localhost")]}, incoming.get, send)
+        await application(scope | {"headers": [(b"host", host)]}, incoming.get, send)
         return sent, list(closed)
 
     return asyncio.run(call())
@@ -78,3 +84,17 @@ def test_a_stream_is_closed_when_its_client_leaves():
     sent, closed_by_then = get("/endless", leave_after=3)
 
     assert ([message["body"] for message in sent[1:]], closed_by_then) == ([b"again"] * 2, ["/endless"])
+
+
+@pytest.mark.parametrize(("size", "threads"), [(100, "frequent"), (100_000, "store")])
+def test_a_body_that_may_wait_for_a_store_takes_no_thread_from_quick_calls(size, threads):
+    (_, body), _ = get(FREQUENT, body=b"x" * size)
+
+    seen = json.loads(body["body"])
+    assert (seen["thread"].partition("_")[0], seen["size"]) == (threads, size)
+
+
+def test_a_frequent_route_passes_the_same_guards_as_any_other():
+    assert get(FREQUENT, host=b"elsewhere.invalid")[0][0]["status"] == 400
+    assert get(FREQUENT, body=b"x" * (32 * 2**20 + 1))[0][0]["status"] == 413
+    assert (b"X-Content-Type-Options", b"nosniff") in get(FREQUENT)[0][0]["headers"]

@@ -13,7 +13,6 @@ from tuneyard.api.base import AuthenticatedView, reply
 from tuneyard.jobs import attempts, checkpoints, fleet, grants, leases
 from tuneyard.jobs.base_models import describe_folder_model
 from tuneyard.jobs.models import Attempt, Worker, WorkerToken
-from tuneyard.jobs.stores import worker_policy
 from tuneyard.spec import worker as protocol
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.events import Failure
@@ -95,8 +94,7 @@ class StartUpload(AttemptView):
 
 class SignPart(AttemptView):
     def post(self, request: Request) -> HttpResponse:
-        url = checkpoints.sign_part(self.attempt, self.body(protocol.PartRequest))
-        return reply(protocol.SignedUrl(url=url, policy=worker_policy(self.attempt.work.storage.bucket)))
+        return reply(checkpoints.sign_part(self.attempt, self.body(protocol.PartRequest)))
 
 
 class FinishUpload(AttemptView):

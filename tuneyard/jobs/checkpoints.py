@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from django.db.models import Q, QuerySet
 
 from tuneyard.jobs import attempts, events
-from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Event, Job, Operation, Work
+from tuneyard.jobs.models import AnyWork, Attempt, Bucket, Checkpoint, Event, Job, Operation, Work
 from tuneyard.jobs.models.attempts import SAVES
-from tuneyard.jobs.stores import open_store
+from tuneyard.jobs.stores import open_store, worker_policy
 from tuneyard.jobs.stores.base import Store, finish_upload_once, part_size_for
 from tuneyard.platform.celery import send_to_server
 from tuneyard.spec import tasks
 from tuneyard.spec.errors import ConflictError
 from tuneyard.spec.manifest import Manifest, StoredFile, manifest_folder
-from tuneyard.spec.worker import PartRequest, UploadEnd, UploadStart, UploadStarted
+from tuneyard.spec.worker import PartRequest, SignedUrl, UploadEnd, UploadStart, UploadStarted
 
 # A job that saved anything holds its start for good: an adapter is of no use without the weights under it.
 IN_USE = (
@@ -23,18 +23,20 @@ IN_USE = (
     | Q(export_sources__export__status__in=[status for status in Work.Status if status not in Work.ENDED])
     | Q(hosts_based_on__isnull=False)
     | Q(runs_resting_on__isnull=False)
+    | Q(results_sharing__isnull=False)
     | Q(pk__in=Operation.objects.filter(ended_at=None).values("weights_id"))
 )
 
 
-def _store(work: AnyWork) -> Store:
-    return open_store(work.storage.bucket)
-
-
 def _target(attempt: Attempt, path: str) -> tuple[Store, str]:
+    bucket, key = _destination(attempt, path)
+    return open_store(bucket), key
+
+
+def _destination(attempt: Attempt, path: str) -> tuple[Bucket, str]:
     """A host writes nothing but the saves that it has been asked for, each under its own run's prefix."""
     if attempt.host_id is None:
-        return _store(attempt.work), f"{attempt.prefix}/{path}"
+        return attempt.work.storage.bucket, f"{attempt.prefix}/{path}"
     top, checkpoint_id, name = [*path.split("/", 2), "", ""][:3]
     asked = Operation.objects.filter(
         host=attempt.host_id, ended_at=None, delivery__isnull=False, kind__in=Operation.SAVES
@@ -42,7 +44,7 @@ def _target(attempt: Attempt, path: str) -> tuple[Store, str]:
     save = asked.select_related("run__job__storage__bucket").filter(weights_id=checkpoint_id).first()
     if top != SAVES or not name or save is None or save.run is None:
         raise ConflictError(f"No save of this host's is waiting for {path}. Its run may have been cancelled.")
-    return _store(save.run.job), f"{save.run.job.prefix}/{path}"
+    return save.run.job.storage.bucket, f"{save.run.job.prefix}/{path}"
 
 
 def start_upload(attempt: Attempt, request: UploadStart) -> UploadStarted:
@@ -50,9 +52,10 @@ def start_upload(attempt: Attempt, request: UploadStart) -> UploadStarted:
     return UploadStarted(upload_id=store.start_upload(key), part_size=part_size_for(request.size))
 
 
-def sign_part(attempt: Attempt, part: PartRequest) -> str:
-    store, key = _target(attempt, part.path)
-    return store.sign_part(key, part.upload_id, part.number, part.md5)
+def sign_part(attempt: Attempt, part: PartRequest) -> SignedUrl:
+    bucket, key = _destination(attempt, part.path)
+    url = open_store(bucket).sign_part(key, part.upload_id, part.number, part.md5)
+    return SignedUrl(url=url, policy=worker_policy(bucket))
 
 
 def finish_upload(attempt: Attempt, end: UploadEnd) -> None:
@@ -108,6 +111,6 @@ def best_of(job: Job) -> Checkpoint | None:
 
 
 def signed_files(checkpoint: Checkpoint) -> Iterator[tuple[StoredFile, str]]:
-    store, prefix = _store(checkpoint.work), checkpoint.prefix
+    store, prefix = open_store(checkpoint.work.storage.bucket), checkpoint.prefix
     for file in checkpoint.manifest.files:
         yield file, store.sign_download(f"{prefix}/{file.name}", "browser", file.name.rpartition("/")[2])

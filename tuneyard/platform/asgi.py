@@ -18,7 +18,7 @@ from django.http import HttpResponse, StreamingHttpResponse
 
 from tuneyard.data.limits import MAX_FILE_BYTES
 from tuneyard.platform.static import static_files
-from tuneyard.platform.streaming import DETACHED, Respond, off_loop
+from tuneyard.platform.streaming import DETACHED, Respond, off_loop, store_threads
 from tuneyard.spec.relay import MAX_ANSWERS_BYTES
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tuneyard.platform.settings")
@@ -45,6 +45,8 @@ _FREQUENT = re.compile(
     r"|/api/worker/v1/attempt/(errands|answers)"
 )
 _frequent_threads = ThreadPoolExecutor(8, "frequent")
+# A larger body may be passed on to a store.
+_QUICK_BODY_BYTES = 16 * 2**10
 _in_one_go = BaseHandler()
 _in_one_go.load_middleware()
 
@@ -98,9 +100,11 @@ async def _handle_frequent(scope: Message, receive: Receive, send: Send) -> None
     except RequestAborted:
         return
     with body:
+        threads = _frequent_threads if body.seek(0, os.SEEK_END) <= _QUICK_BODY_BYTES else store_threads
+        body.seek(0)
         request, response = _django.create_request(scope, body)
         if request is not None:
-            response = await off_loop(partial(_in_one_go.get_response, request), _frequent_threads)
+            response = await off_loop(partial(_in_one_go.get_response, request), threads)
     await _django.send_response(response, send)
 
 

@@ -25,6 +25,9 @@ _has_own_thread = ContextVar("has_own_thread", default=False)
 # An event stream has no end of its own, and would hold up the web process's exit. Its clients reconnect.
 shutting_down = threading.Event()
 
+# A team's bucket may take minutes to fail. What waits for one must not use up the threads that everything else needs.
+store_threads = ThreadPoolExecutor(8, "store")
+
 
 async def off_loop(function: Callable[[], Result], threads: ThreadPoolExecutor | None = None) -> Result:
     """Run on a shared thread and give the database connection back, so that an open stream holds none."""

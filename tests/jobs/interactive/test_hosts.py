@@ -6,12 +6,14 @@ import pytest
 from django.utils import timezone
 
 from tests.support.hosts import HostSide, Loop, kinds, outcome_of
+from tests.support.server import Machine, Member
 from tuneyard.jobs import attempts, states
 from tuneyard.jobs.interactive import runs, samples, upkeep, weights
-from tuneyard.jobs.models import Attempt, Host, Operation
+from tuneyard.jobs.models import Attempt, Charge, Host, Operation, Quota, Worker
 from tuneyard.jobs.scheduling.passes import schedule
 from tuneyard.spec.interactive import Done, Sample, Sampled
 
+WEIGHTS = "adapter_model.safetensors"
 DRAWN = {"type": "drawn", "sequences": [{"tokens": [5], "logprobs": [-1]}]}
 
 
@@ -84,15 +86,19 @@ def test_a_run_that_cannot_be_saved_keeps_its_gpu(loop, side, settings):
     assert (loop.job["status"], loop.run.is_unsaved) == ("running", True)
 
 
-def test_closing_a_parked_run_needs_no_host(ada, loop, side, settings):
+@pytest.mark.parametrize("name", ["", "its own save"])
+def test_closing_a_parked_run_needs_no_host(ada, loop, side, settings, name):
     loop.train()
+    if name:
+        loop.save(name)
     side.work()
     idle(side, settings)
 
     assert outcome_of(runs.close(loop.run)) == Done()
 
     assert (loop.job["status"], Host.objects.count()) == ("succeeded", 1)
-    assert ada.call("GET", f"jobs/{loop.id}/artifacts")["results"]
+    assert [file["name"] for file in ada.call("GET", f"jobs/{loop.id}/artifacts")["results"]] == [WEIGHTS]
+    assert len(loop.names()) == 1, "The state stays, for a run that goes on from it"
 
 
 @pytest.mark.parametrize("asker", ["scheduler", "worker"])
@@ -144,7 +150,7 @@ def test_after_a_death_calls_fail_naming_the_last_state_until_one_is_loaded(ada,
 
     loop.load(loop.saved("late")), loop.train()
     assert kinds(HostSide(machine).work()) == ["load", "forward", "optim_step"]
-    assert (loop.job["status"], loop.run.loss) == ("running", "")
+    assert (loop.job["status"], loop.run.why_lost) == ("running", "")
 
 
 def test_calls_behind_a_load_that_fails_are_not_done_on_the_old_weights(loop, side):
@@ -277,3 +283,79 @@ def test_a_run_that_dies_while_it_is_being_closed_has_failed(loop, side):
 
     assert "weights are lost" in outcome_of(closing).message
     assert loop.job["status"] == "failed"
+
+
+@pytest.mark.parametrize(("calls_before", "status"), [(0, "succeeded"), (1, "failed")])
+def test_a_saved_run_that_dies_while_it_is_being_closed_still_ends(ada, loop, side, calls_before, status):
+    loop.train(), loop.save("all")
+    side.work()
+    for _ in range(calls_before):
+        loop.forward()
+    runs.close(loop.run)
+    side.poll()
+
+    die(side)
+
+    assert (loop.job["status"], loop.names()) == (status, ["all"])
+    assert loop.run.job.checkpoints.filter(kind="result").exists() == (status == "succeeded")
+
+
+def test_when_the_hours_run_out_calls_fail_with_the_reason_and_runs_can_be_closed(ada, loop, side):
+    closed = Loop(ada)
+    loop.train(), closed.train()
+    side.work()
+    attempts.ask_to_yield(Attempt.objects.get(), "The hours are used up.")
+    call, closing = loop.forward(), runs.close(closed.run)
+    side.work()
+    side.attempt.finish("stopped")
+    Charge.objects.update(gpu_hours=2)
+    Quota.objects.create(team=ada.team, gpu_hours=1)
+
+    upkeep.reconcile(timezone.now())
+
+    assert "has used this month's 1 GPU-hour" in outcome_of(call).message
+    assert "the run can go on" in outcome_of(call).message
+    assert (outcome_of(closing), outcome_of(runs.close(loop.run))) == (Done(), Done())
+    assert (loop.job["status"], closed.job["status"]) == ("succeeded", "succeeded")
+
+
+@pytest.mark.parametrize(("other", "chosen"), [("NVIDIA H200", "H200-80GB"), ("CPU", "H100")])
+def test_a_queued_host_takes_another_gpu_when_its_own_kind_is_drained(machine, loop, tiny_model, other, chosen):
+    Machine(tiny_model.parent, "other", product=other)
+    machine.beat()
+    upkeep.reconcile(timezone.now())
+    assert Host.objects.get().gpu_type_id == "H100"
+    Worker.objects.filter(pk=machine.id).update(draining=True)
+
+    upkeep.reconcile(timezone.now())
+
+    assert Host.objects.get().gpu_type_id == chosen
+
+
+def test_a_host_leaves_a_draining_worker_once_its_runs_have(loop, side):
+    Worker.objects.update(draining=True)
+    upkeep.reconcile(timezone.now())
+    assert Attempt.objects.get().order == ""
+    runs.close(loop.run)
+    side.work()
+
+    upkeep.reconcile(timezone.now())
+
+    assert Attempt.objects.get().order == "yield"
+
+
+@pytest.mark.parametrize("obstacle", ["quota", "model"])
+def test_an_idle_host_stays_for_a_rival_that_could_not_use_its_gpu(ada, machine, obstacle):
+    chat(ada)
+    side, bob = HostSide(machine), Member("bob")
+    side.work()
+    chat(bob)
+    bob.team.hosts.update(created_at=timezone.now() - timedelta(seconds=1))
+    if obstacle == "quota":
+        Quota.objects.create(team=bob.team, gpus=0)
+    else:
+        Worker.objects.update(model_keys=[])
+
+    side.poll()
+
+    assert not side.news["may_stop"]

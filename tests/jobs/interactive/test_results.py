@@ -1,15 +1,20 @@
 """Following a sample as it is drawn."""
 
+import asyncio
+import threading
 from contextlib import aclosing
 
 import pytest
 from asgiref.sync import sync_to_async
 from django.test import RequestFactory
+from django.utils import timezone
 
 from tests.support.hosts import outcome_of
-from tuneyard.jobs.interactive import results
+from tuneyard.jobs.interactive import payloads, results
+from tuneyard.jobs.models import Operation
 from tuneyard.platform.streaming import detached
 from tuneyard.spec.errors import UserError
+from tuneyard.spec.interactive import Refused
 
 
 def drawn(token):
@@ -52,6 +57,16 @@ def test_a_reader_that_leaves_abandons_the_sample(loop, side):
 
     assert side.host.row.get().version > side.news["version"]
     assert (side.poll(), side.news["awaited"]) == ([], [])
+
+
+def test_a_stored_result_is_fetched_on_the_threads_that_may_wait_for_a_store(monkeypatch):
+    def name_the_thread(*arguments):
+        return Refused(message=threading.current_thread().name).model_dump_json()
+
+    monkeypatch.setattr(payloads, "read", name_the_thread)
+    ended = Operation(outcome="operations/payload-1", ended_at=timezone.now())
+
+    assert asyncio.run(results.wait(ended, 0)).message.startswith("store")
 
 
 def test_a_stop_text_that_is_not_unicode_is_refused(loop):

@@ -2,10 +2,11 @@
 
 import pytest
 
-from tests.support.hosts import HostSide, Loop, kinds, outcome_of
+from tests.support.hosts import HostSide, Loop, kinds, outcome_of, plausible
 from tests.support.server import Machine, Member, add_region
 from tuneyard.jobs.interactive import delivery, operations, queueing, results, runs, weights
 from tuneyard.jobs.models import Host, Job, ModelVersion, Operation, Worker
+from tuneyard.jobs.storages import NewStorage, create_storage
 from tuneyard.jobs.stores.base import StoreError
 from tuneyard.jobs.stores.folder import FolderStore
 from tuneyard.spec.errors import UserError
@@ -26,6 +27,11 @@ def test_a_run_is_a_job_that_waits_for_its_host_and_then_charts_each_step(ada, m
     assert (loop.job["status"], loop.job["step"]) == ("running", 2)
     assert [item["step"] for item in ada.call("GET", f"jobs/{loop.id}/metrics")["results"]] == [1, 2]
     assert not Job.objects.get().attempts.exists()
+
+
+@pytest.mark.parametrize(("given", "shown"), [("a\tb\r\nc", "a b c"), ("\n", "tiny run")])
+def test_a_name_loses_its_control_characters(ada, machine, given, shown):
+    assert Loop(ada, name=given).job["name"] == shown
 
 
 def test_a_repeated_call_is_done_once_whenever_it_comes(ada, loop, side):
@@ -89,6 +95,12 @@ def test_a_teams_runs_share_a_host_and_other_teams_do_not(ada, loop, side):
     assert outcome_of(theirs.created).state == "queued"
 
 
+def test_a_new_run_goes_to_the_default_storage_whichever_job_started_its_host(ada, loop):
+    Host.objects.update(storage=create_storage(ada.team, NewStorage(name="other", region="local")))
+
+    assert Loop(ada).run.job.storage == ada.storage
+
+
 def test_a_refused_call_changes_nothing_and_a_step_without_a_gradient_is_not_counted(loop, side):
     bad, _ = loop.train()
     forward, step = side.poll()
@@ -125,6 +137,22 @@ def test_a_store_that_is_away_delays_a_call_and_one_that_lost_its_data_fails_onl
 
     assert [errand["id"] for errand in side.work()] == [delayed.id]
     assert "has lost this call's data" in outcome_of(lost).message
+
+
+def test_cancelling_a_run_frees_its_host_from_a_store_that_takes_no_results(loop, side, monkeypatch):
+    loop.forward(length=20_000)
+    [errand] = side.poll()
+    answers = {"answers": [{"id": errand["id"], "outcome": plausible(errand["operation"])}]}
+
+    def refuse(*arguments):
+        raise StoreError("Its key was revoked.")
+
+    monkeypatch.setattr(FolderStore, "put_file", refuse)
+    side.attempt.refusal("POST", "answers", answers, 503)
+
+    runs.cancel(loop.id)
+
+    assert side.attempt.send("POST", "answers", answers).status_code == 204
 
 
 def test_a_full_queue_refuses_new_calls_but_not_repeated_ones(loop, side, monkeypatch):

@@ -3,14 +3,18 @@
 from datetime import timedelta
 
 import pytest
+from django.test import Client
 from django.utils import timezone
 
 from tests.support.hosts import Loop, kinds, outcome_of
+from tests.support.server import streamed
 from tuneyard.jobs import discards, retention, validation
-from tuneyard.jobs.interactive import runs, saves, upkeep, weights
-from tuneyard.jobs.models import Checkpoint, Discard, Operation
+from tuneyard.jobs.interactive import operations, runs, saves, upkeep, weights
+from tuneyard.jobs.models import Bucket, Checkpoint, Discard, Operation, Quota
+from tuneyard.jobs.storages import NewStorage, create_storage
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.interactive import Adapter, Sampled
+from tuneyard.spec.manifest import content_md5
 from tuneyard.spec.worker import Grant
 
 
@@ -88,6 +92,33 @@ def test_a_host_can_write_only_the_saves_that_it_was_given(loop, side):
         side.attempt.refusal("POST", "start-upload", {"path": path, "size": 1}, 409)
 
 
+def test_a_save_has_the_address_policy_of_its_runs_bucket_and_not_of_its_hosts(ada, loop, side):
+    loop.save("own")
+    [errand] = side.poll()
+    storage = create_storage(ada.team, NewStorage(name="other", region="local"))
+    storage.bucket = Bucket.objects.create(kind="folder", name="own", team=ada.team, endpoint="http://127.0.0.1")
+    storage.save()
+    loop.run.job.row.update(storage=storage)
+    start = {"path": f"{errand['upload']}/a", "size": 1}
+    part = start | side.attempt.call("POST", "start-upload", start) | {"number": 1, "md5": content_md5(b"a")}
+
+    assert side.attempt.call("POST", "sign-part", part)["policy"] is not None
+
+
+def test_over_its_quota_a_run_can_keep_one_state_and_go_on_sampling(ada, loop, side):
+    Quota.objects.create(team=ada.team, storage_gib=0)
+
+    loop.save("latest"), loop.save("", "sampler")
+    for _ in ("while it is queued", "once it is stored"):
+        for purpose in ("state", "sampler"):
+            with pytest.raises(UserError, match="under a quota"):
+                loop.save("more", purpose)
+        loop.save("latest")
+        side.work()
+
+    assert loop.names() == ["latest"]
+
+
 def test_temporary_and_expiring_checkpoints_go_but_not_a_live_runs_newest(home, loop, side):
     _, newest, _ = loop.save("", "sampler"), loop.save("", "sampler"), loop.save("brief", "sampler", ttl_seconds=60)
     side.work()
@@ -115,6 +146,57 @@ def test_a_deleted_state_is_unlisted_at_once_and_kept_while_a_run_rests_on_it(ho
     newer = second.save("own")
     side.work()
     assert stored_folders(home, "saves/*") == {newer.weights_id}
+
+
+def test_a_result_outlives_the_state_whose_files_it_shares_and_goes_with_its_job(home, ada, loop, side):
+    loop.train()
+    save = loop.save("last")
+    side.work()
+    runs.pause(loop.id)
+    side.work()
+    runs.close(loop.run)
+
+    saves.delete(Checkpoint.objects.get(name="last"))
+    retention.tidy(loop.id)
+
+    assert stored_folders(home, "saves/*") == {save.weights_id}
+    assert saves.untidy_jobs(timezone.now()) == set(), "Every sweep would come back to it"
+    [file] = ada.call("GET", f"jobs/{loop.id}/artifacts")["results"]
+    assert streamed(Client().get(file["url"])) == save.id.encode()
+    ada.call("DELETE", f"jobs/{loop.id}")
+    assert stored_folders(home, "saves/*") == set()
+
+
+def test_a_refusal_that_comes_after_a_saves_commit_leaves_its_files(home, loop, side):
+    save = loop.save("kept")
+    [errand] = side.poll()
+    stale = Operation.objects.get(pk=save.pk)
+    side.answer(errand)
+
+    operations.refuse([stale], "Its host was lost.")
+
+    assert stored_folders(home, "saves/*") == {save.weights_id}
+
+
+def test_a_sample_keeps_no_gpu_waiting_for_the_save_of_a_paused_run(loop, side):
+    save = loop.save("", "sampler")
+    sample = loop.sample(weights.trained(loop.actor, save.weights_id))
+
+    runs.pause(loop.id)
+
+    assert side.work() == []
+    assert "their run is paused" in outcome_of(sample).message
+
+
+def test_a_large_request_is_deleted_when_a_poll_refuses_it(home, loop, side):
+    gone = weights.Weights(loop.run.job.model, loop.run.job, "ckpt_gone")
+    sample = loop.sample(gone, stop_texts=["x" * 40_000])
+    assert len(stored_folders(home, "operations/*")) == 1
+
+    side.work()
+
+    assert "were deleted" in outcome_of(sample).message
+    assert stored_folders(home, "operations/*") == set()
 
 
 def test_only_the_newest_automatic_state_is_kept(ada, loop, side):

@@ -66,7 +66,7 @@ class CatalogView(TrainingView):
             "model_owner": run.job.created_by.username,
             "is_lora": True,
             "lora_rank": run.adapter.rank,
-            "corrupted": bool(run.loss),
+            "corrupted": bool(run.why_lost),
             "last_request_time": run.last_used_at,
             "last_checkpoint": newest(Purpose.STATE),
             "last_sampler_checkpoint": newest(Purpose.SAMPLER),

@@ -80,8 +80,8 @@ def _rollouts(job: Job, asked: QueryDict) -> Rollout | None:
 
 def _can_resume(job: Job) -> bool:
     # A run that is only idle comes back with its next call.
-    is_held = job.status == Job.Status.PAUSED and (not job.is_interactive or job.run.is_held)
-    return is_held or job.is_resumable
+    is_paused = job.status == Job.Status.PAUSED and (not job.is_interactive or job.run.is_paused)
+    return is_paused or job.is_resumable
 
 
 def _activity(job: Job) -> str:

@@ -2,14 +2,13 @@
 
 from contextlib import ExitStack
 from datetime import datetime
-from functools import partial
 
 from django.conf import settings
 from django.utils import timezone
 
 from tuneyard.jobs import attempts, checkpoints, events, reports
 from tuneyard.jobs.interactive import operations, payloads, run_states, saves
-from tuneyard.jobs.models import Attempt, Checkpoint, Operation, Piece, Run, Storage
+from tuneyard.jobs.models import Attempt, Checkpoint, Host, Operation, Piece, Run
 from tuneyard.jobs.models.attempts import save_folder
 from tuneyard.spec import events as reported
 from tuneyard.spec.errors import ConflictError
@@ -23,24 +22,22 @@ _COMPUTING = (Kind.FORWARD, Kind.OPTIM_STEP, Kind.SAMPLE)
 
 def record(attempt: Attempt, received: Answers) -> None:
     """Safe to repeat: an answer counts only while its operation is waiting for one."""
-    assert attempt.host is not None
-    awaited = operations.pending(host=attempt.host, delivery__isnull=False)
+    ids = [answer.id for answer in received.answers]
+    awaited = operations.pending(host=attempt.host_id, delivery__isnull=False, pk__in=ids)
     with ExitStack() as stack:
-        # The store is dealt with before the lock is taken.
-        answers = [_verified(attempt, answer) if answer.files else answer for answer in received.answers]
+        # The store is dealt with before the lock is taken, and never for a call that has ended: if the store is
+        # broken, cancelling its run is what frees the host.
+        wanted = {operation.id: operation for operation in awaited.only("storage", "weights_id")}
+        answers = [_verified(attempt, wanted[item.id], item) for item in received.answers if item.id in wanted]
         outcomes = {
-            answer.id: stack.enter_context(
-                payloads.written(partial(_storage_of, attempt, answer), answer.outcome.model_dump_json())
-            )
+            answer.id: stack.enter_context(payloads.written(wanted[answer.id], answer.outcome.model_dump_json()))
             for answer in answers
             if not isinstance(answer.outcome, Drawn)
         }
         attempt = stack.enter_context(attempts.live(attempt))
-        host = attempt.host
-        assert host is not None
         if received.stopping:
             attempt.order = attempt.order or "yield"  # Not saved: the attempt's end has its own reason.
-        found = {item.id: item for item in awaited.filter(pk__in=[answer.id for answer in answers])}
+        found = {operation.id: operation for operation in awaited}
         for answer in answers:
             if (operation := found.get(answer.id)) is None or operation.ended_at:
                 continue
@@ -49,18 +46,23 @@ def record(attempt: Attempt, received: Answers) -> None:
             elif operation.run_id is None:
                 outcomes[answer.id].keep()
                 operations.end(operation, outcomes[answer.id].column)
-            elif (
-                run := run_states.lock(operation.run_id, with_progress=operation.kind == Kind.OPTIM_STEP)
-            ) and not run.job.has_ended:
-                _apply(attempt, run, operation, answer, outcomes[answer.id])
-        ended = [operation for operation in found.values() if operation.ended_at]
-        is_used = _is_stale(host.used_at) and any(operation.kind != Kind.PARK for operation in ended)
-        used = {"used_at": timezone.now()} if is_used else {}
-        unblocks = any(operation.kind not in _COMPUTING for operation in ended)
-        if received.stopping or unblocks or (ended and operations.pending(host=host, delivery=None).exists()):
-            operations.tell_supervisor(host, **used)
-        elif used:
-            host.row.update(**used)
+            else:
+                run = run_states.lock(operation.run_id, with_progress=operation.kind == Kind.OPTIM_STEP)
+                if run and not run.job.has_ended:
+                    _apply(attempt, run, operation, answer, outcomes[answer.id])
+        assert attempt.host is not None
+        _update_host(attempt.host, [item for item in found.values() if item.ended_at], received.stopping)
+
+
+def _update_host(host: Host, ended: list[Operation], stopping: bool) -> None:
+    """Its supervisor is woken only where there may now be something to hand out."""
+    is_used = _is_stale(host.used_at) and any(operation.kind != Kind.PARK for operation in ended)
+    used = {"used_at": timezone.now()} if is_used else {}
+    unblocks = any(operation.kind not in _COMPUTING for operation in ended)
+    if stopping or unblocks or (ended and operations.pending(host=host, delivery=None).exists()):
+        operations.tell_supervisor(host, **used)
+    elif used:
+        host.row.update(**used)
 
 
 def _is_stale(used_at: datetime) -> bool:
@@ -68,15 +70,10 @@ def _is_stale(used_at: datetime) -> bool:
     return (timezone.now() - used_at).total_seconds() > settings.IDLE_SECONDS / 100
 
 
-def _storage_of(attempt: Attempt, answer: Answer) -> Storage:
-    operation = Operation.objects.filter(pk=answer.id, host=attempt.host_id).select_related("storage__bucket").first()
-    return operation.storage if operation else attempt.work.storage
-
-
-def _verified(attempt: Attempt, answer: Answer) -> Answer:
-    checkpoint_id = Operation.objects.filter(pk=answer.id).values_list("weights_id", flat=True).first()
+def _verified(attempt: Attempt, operation: Operation, answer: Answer) -> Answer:
+    """A refusal in its place, if it names files that the store does not have."""
     try:
-        checkpoints.require_stored(attempt, save_folder(checkpoint_id or ""), answer.files)
+        checkpoints.require_stored(attempt, save_folder(operation.weights_id), answer.files)
     except ConflictError as error:
         return Answer(id=answer.id, outcome=Refused(message=f"{error.message} Save again.", blame="server"))
     return answer
@@ -124,9 +121,10 @@ def _adopt(run: Run, load: Operation) -> None:
     adapter, job = Adapter.model_validate(load.details["adapter"]), run.job
     state = Checkpoint.objects.filter(pk=load.weights_id).first()
     # If what it loaded has just been deleted, the host has the only copy.
-    run_states.change(run, is_unsaved=bool(load.weights_id) and state is None)
-    with_optimizer = load.details["with_optimizer"]
-    run_states.change(run, state=state, state_has_optimizer=with_optimizer, stored_adapter=adapter.model_dump())
+    is_unsaved, with_optimizer = bool(load.weights_id) and state is None, load.details["with_optimizer"]
+    run_states.change(
+        run, state=state, state_has_optimizer=with_optimizer, is_unsaved=is_unsaved, stored_adapter=adapter.model_dump()
+    )
     job.row.update(stored_spec=job.stored_spec | {"tuning": adapter.tuning.model_dump(mode="json")})
     if state:
         what = "weights and optimizer" if with_optimizer else "weights"
@@ -145,6 +143,6 @@ def _apply_refusal(attempt: Attempt, run: Run, operation: Operation, refused: Re
     else:
         # It stays where it is safe, and is tried again when it has been idle once more.
         events.log(run.job_id, f"The run could not be saved, so it keeps its GPU. {refused.message}", "warning")
-        run_states.change(run, is_held=False, last_used_at=timezone.now())
+        run_states.change(run, is_paused=False, last_used_at=timezone.now())
         operations.pending(run=run, host=None).update(host=attempt.host_id)
         run_states.show_status(run)

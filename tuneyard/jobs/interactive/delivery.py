@@ -3,15 +3,16 @@
 from collections import defaultdict
 from datetime import timedelta
 from functools import cache
+from typing import Literal
 
 from django.conf import settings
 from django.db.models import Exists, OuterRef, Q
 from django.utils import timezone
 from pydantic import TypeAdapter
 
-from tuneyard.jobs import attempts, grants, states
+from tuneyard.jobs import attempts, grants, states, usage
 from tuneyard.jobs.interactive import hosts, operations, payloads, run_states, saves
-from tuneyard.jobs.models import Attempt, Checkpoint, Host, Operation, Run
+from tuneyard.jobs.models import Attempt, Checkpoint, Host, Operation, Quota, Run
 from tuneyard.jobs.models.attempts import save_folder
 from tuneyard.platform.tokens import new_id
 from tuneyard.spec import interactive
@@ -28,6 +29,7 @@ _EMPTY_POLL_SECONDS, _LEAVING_POLL_SECONDS = 1, 0.1
 # Time for the scheduler to find a new host a free GPU, before an idle one gives up its own.
 _PLACING = timedelta(seconds=0.5)
 _GONE = "The weights that this call reads were deleted, have expired, or could not be saved. Save them again."
+_PAUSED = "The weights that this call reads are not saved yet, and their run is paused. Resume it, and call again."
 _QUEUE_COLUMNS = ("kind", "run", "weights_id", "details", "request_bytes", "place", "delivery", "version", "ended_at")
 _REQUEST: TypeAdapter[interactive.Operation] = TypeAdapter(interactive.Operation)
 
@@ -56,13 +58,15 @@ def _delivery(operation: Operation) -> int:
 
 
 class _Handout:
+    """One poll's decisions, under the host's lock. `choose` makes them, and `reply` says where they leave the host."""
+
     def __init__(self, attempt: Attempt, stopping: bool) -> None:
         assert attempt.host is not None
         self._attempt, self._host, self._now = attempt, attempt.host, timezone.now()
         self._is_stopping = stopping or bool(attempt.order) or self._host.has_ended
         self._wait_seconds: float = LONGEST_POLL_SECONDS
         self._last_delivery = self._host.last_delivery
-        self._weights_exist = cache(_weights_exist)
+        self._find_weights = cache(_find_weights)
         self._queues: dict[str | None, list[Operation]] = defaultdict(list)
         for operation in operations.pending(host=self._host).only(*_QUEUE_COLUMNS):
             self._queues[operation.run_id].append(operation)
@@ -102,6 +106,7 @@ class _Handout:
         )
 
     def _advance(self, run: Run, queue: list[Operation]) -> Run:
+        """Hands out what the run can do next, or parks or restores it. Returns the run as it then is."""
         in_flight = [item for item in queue if item.delivery]
         # What follows a load or a save depends on how that ends.
         if any(item.kind in (*Operation.LOADS, *Operation.SAVES) for item in in_flight):
@@ -111,7 +116,7 @@ class _Handout:
             # An earlier host is still stopping, and only its end tells what the run's weights are.
             self._look_again_in(_EMPTY_POLL_SECONDS)
             return run
-        if is_here and (self._is_stopping or run.is_held or (not queue and self._has_idled(run))):
+        if is_here and (self._is_stopping or run.is_paused or (not queue and self._has_idled(run))):
             if in_flight:
                 self._look_again_in(_LEAVING_POLL_SECONDS)
                 return run
@@ -121,11 +126,11 @@ class _Handout:
                 if self._can_read(operation):
                     self._deliver(operation)
             elif operation.kind == Kind.CLOSE and not is_here:
-                run = self._lock(run)
+                run = self._lock(run.pk)
                 run_states.close(run, operation)
-            elif run.loss:
-                operations.refuse([operation], run.loss)
-                run_states.show_status(self._lock(run))
+            elif run.why_lost:
+                operations.refuse([operation], run.why_lost)
+                run_states.show_status(self._lock(run.pk))
                 self._look_again_in(0)
             elif not is_here:
                 self._restore(run)
@@ -137,6 +142,7 @@ class _Handout:
         return run
 
     def _has_idled(self, run: Run) -> bool:
+        """If it has not, the next poll is timed for when it will have."""
         seconds_left = settings.IDLE_SECONDS - (self._now - run.last_used_at).total_seconds()
         self._look_again_in(seconds_left if seconds_left > 0 else LONGEST_POLL_SECONDS)
         return seconds_left <= 0
@@ -150,18 +156,28 @@ class _Handout:
         rivals = Host.objects.filter(status=Host.Status.QUEUED, region=host.region_id, gpu_type=host.gpu_type_id)
         rivals = rivals.filter(created_at__lt=self._now - _PLACING).exclude(not_before__gt=self._now - _PLACING)
         is_placed = Exists(Attempt.objects.filter(host=OuterRef("pk"), ended_at__isnull=True))
-        return rivals.filter(Exists(operations.pending(host=OuterRef("pk"))), ~is_placed).exists()
+        rivals = rivals.filter(Exists(operations.pending(host=OuterRef("pk"))), ~is_placed)
+        return any(map(self._could_take_over, rivals.select_related("model")))
+
+    def _could_take_over(self, rival: Host) -> bool:
+        """False if it waits for something other than a device."""
+        if rival.model.source == "folder" and rival.model.ref.key not in self._attempt.worker.model_keys:
+            return False
+        if (limit := Quota.of(rival.team_id).gpus) is None:
+            return True
+        freed = self._host.gpus if rival.team_id == self._host.team_id else 0
+        return usage.gpu_use(rival.team_id, self._now).gpus - freed < limit
 
     def _look_again_in(self, seconds: float) -> None:
         self._wait_seconds = min(self._wait_seconds, seconds)
 
-    def _lock(self, run: Run) -> Run:
-        locked = run_states.lock(run.pk)
+    def _lock(self, run_id: str) -> Run:
+        locked = run_states.lock(run_id)
         assert locked is not None, "A run is deleted only after it has ended, which takes its host's lock"
         return locked
 
     def _park(self, run: Run) -> Run:
-        run = self._lock(run)
+        run = self._lock(run.pk)
         if run.is_unsaved:
             checkpoint_id = new_id("ckpt")
             request = Save(folder=weights_folder(checkpoint_id), with_optimizer=True)
@@ -174,7 +190,7 @@ class _Handout:
         request: Open | Load = Open(adapter=run.adapter)
         if run.state_id:
             request = Load(folder=weights_folder(run.state_id), with_optimizer=run.state_has_optimizer)
-        self._deliver_own(self._lock(run), Kind.RESTORE, request, run.state_id or "", {})
+        self._deliver_own(self._lock(run.pk), Kind.RESTORE, request, run.state_id or "", {})
 
     def _deliver_own(self, run: Run, kind: Kind, request: Open | Load | Save, weights_id: str, details: dict) -> None:
         operation = Operation(run=run, kind=kind, host=self._host, weights_id=weights_id, details=details)
@@ -192,22 +208,23 @@ class _Handout:
         Operation.objects.filter(pk=operation.pk).update(delivery=operation.delivery, details=operation.details)
 
     def _can_read(self, operation: Operation) -> bool:
-        """False while its weights are being saved. If they never will be, it is refused too."""
-        exists = not operation.weights_id or self._weights_exist(operation.weights_id)
-        if exists is False:
+        """False while its weights are being saved. Where they are not coming, it is refused: it would keep the GPU."""
+        found = self._find_weights(operation.weights_id) if operation.weights_id else "stored"
+        if message := {"gone": _GONE, "paused": _PAUSED}.get(found):
             if operation.run_id:
-                run_states.refuse_load(self._lock(Run(pk=operation.run_id)), operation, _GONE, "user")
+                run_states.refuse_load(self._lock(operation.run_id), operation, message, "user")
             else:
-                operations.refuse([operation], _GONE, "user")
+                operations.refuse([operation], message, "user")
             self._look_again_in(0)
-        return bool(exists)
+        return found == "stored"
 
 
-def _weights_exist(checkpoint_id: str) -> bool | None:
-    """None: not yet."""
+def _find_weights(checkpoint_id: str) -> Literal["stored", "coming", "paused", "gone"]:
     if Checkpoint.objects.filter(pk=checkpoint_id).exists():
-        return True
-    return None if operations.pending(kind=Kind.SAVE, weights_id=checkpoint_id).exists() else False
+        return "stored"
+    if save := operations.pending(kind=Kind.SAVE, weights_id=checkpoint_id).first():
+        return "coming" if save.host_id else "paused"
+    return "gone"
 
 
 def _errands(attempt: Attempt, ids: list[str]) -> list[Errand]:

@@ -57,7 +57,7 @@ def _take_back(host: Host, attempt: Attempt) -> None:
     delivered.update(delivery=None)
     runs = runs_on(host)
     for run in runs:
-        if run.is_held:
+        if run.is_paused:
             operations.pending(run=run).update(host=None)
         if run.attempt_id and run.is_unsaved:
             run_states.fail_calls(run, f"{attempt.worker.name} had to stop before the run was saved.")

@@ -33,19 +33,28 @@ def tell_supervisor(host: Host, **fields: Any) -> None:
     host_news.announce(host.id, host.version)
 
 
-def end(operation: Operation, outcome: str) -> None:
-    """`outcome` is a `payloads.Payload`'s column."""
+def end(operation: Operation, outcome: str) -> bool:
+    """`outcome` is a `payloads.Payload`'s column. False, with nothing changed, if the operation had ended."""
+    request = operation.request  # Before it is blanked, since the column may not have been read yet.
     operation.outcome, operation.ended_at = outcome, timezone.now()
     operation.version += 1
     changes = {name: getattr(operation, name) for name in ("outcome", "ended_at", "version")}
-    if pending(pk=operation.pk).update(request="", **changes):
-        payloads.discard(operation, operation.request)
-        progress.announce(operation.id, operation.version)
+    if not pending(pk=operation.pk).update(request="", **changes):
+        return False
+    payloads.discard(operation, request)
+    progress.announce(operation.id, operation.version)
+    return True
 
 
 def refuse(doomed: Iterable[Operation], message: str, blame: Literal["user", "server"] = "server") -> None:
     outcome = Refused(message=events.storable(message)[:4000], blame=blame).model_dump_json()
     for operation in doomed:
-        if operation.details.get("may_have_files") and (run := operation.run):
-            discards.discard(run.job.storage, f"{run.job.prefix}/{save_folder(operation.weights_id)}")
-        end(operation, outcome)
+        # A save that has been committed meanwhile keeps its files.
+        if end(operation, outcome):
+            discard_uploads(operation)
+
+
+def discard_uploads(operation: Operation) -> None:
+    """Of a save that was handed out, and will not be committed."""
+    if operation.details.get("may_have_files") and (run := operation.run):
+        discards.discard(run.job.storage, f"{run.job.prefix}/{save_folder(operation.weights_id)}")

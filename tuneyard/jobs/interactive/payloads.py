@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from tuneyard.jobs import discards
-from tuneyard.jobs.models import Operation, Storage
+from tuneyard.jobs.models import Operation
 from tuneyard.jobs.stores import open_store
 from tuneyard.jobs.stores.base import StoreError
 from tuneyard.platform.tokens import new_id
@@ -23,11 +23,11 @@ class Payload:
 
 
 @contextmanager
-def written(storage: Callable[[], Storage], text: str) -> Iterator[Payload]:
+def written(operation: Operation, text: str) -> Iterator[Payload]:
     if len(text) <= INLINE_BYTES:
         yield Payload(text)
         return
-    home, data = storage(), text.encode()
+    home, data = operation.storage, text.encode()
     # The size saves a question to the store when it is read.
     folder = f"{home.prefix}/operations/{new_id('payload')}-{len(data)}"
     with discards.unless_kept(home, folder) as keep:

@@ -20,12 +20,17 @@ class _Offer:
     memory_gib: float
     is_free: bool
 
+    @property
+    def takes_work(self) -> bool:
+        return self.worker.online and not self.worker.draining
+
 
 def choose_storage(team: Team, model: ModelVersion) -> Storage:
     """For a base model, which is stored in no region: where the team has it loaded, or else where it is best off."""
     hosts = team.hosts.filter(model=model, base_weights=None).exclude(status__in=Host.ENDED)
-    if host := hosts.select_related("storage__bucket").order_by("-is_loaded").first():
-        return host.storage
+    if host := hosts.select_related("region").order_by("-is_loaded").first():
+        # Not the host's storage, which is that of whichever job happened to start it.
+        return default_storage(team, host.region, "model")
     default_storage(team, None, "model")  # For its refusal.
     regions = sorted(set(team.storages.values_list("region", flat=True)))
     return default_storage(team, _best_offer(model, regions).worker.region, "model")
@@ -35,9 +40,24 @@ def choose_gpu_type(model: ModelVersion, region: str) -> str:
     return _best_offer(model, [region]).gpu_type
 
 
+def choose_gpu_type_again(host: Host) -> str:
+    """Another only if no worker offers its own any more, and never the CPU: a GPU that restarts is worth the wait."""
+    try:
+        offers = [offer for offer in _fitting_offers(host.model, [host.region_id]) if offer.takes_work]
+    except UserError:
+        return host.gpu_type_id
+    own = [offer for offer in offers if offer.gpu_type == host.gpu_type_id]
+    choices = own or [offer for offer in offers if offer.gpu_type != CPU]
+    return max(choices, key=_merit).gpu_type if choices else host.gpu_type_id
+
+
 def _best_offer(model: ModelVersion, regions: list[str]) -> _Offer:
+    return max(_fitting_offers(model, regions), key=_merit)
+
+
+def _fitting_offers(model: ModelVersion, regions: list[str]) -> list[_Offer]:
     where = " or ".join(regions)
-    joined = Worker.objects.filter(region__in=regions, token__revoked=False, forgotten=False).select_related("token")
+    joined = fleet.known_workers().filter(region__in=regions).select_related("token")
     if not joined:
         raise _refusal(f"No worker has joined {where}, where your team's storage is. Ask the operator to start one.")
     if not (workers := [worker for worker in joined if worker.launcher == "local"]):
@@ -55,11 +75,11 @@ def _best_offer(model: ModelVersion, regions: list[str]) -> _Offer:
     if not (fitting := [offer for offer in offers if offer.memory_gib >= _gib(model, offer.gpu_type)]):
         size = f"{model.name} takes at least {_gib(model, ''):,.0f} GiB on one GPU"
         raise _refusal(f"{size}, and twice that on a CPU. No device in {where} has enough. Choose a smaller model.")
-    return max(fitting, key=_merit)
+    return fitting
 
 
 def _merit(offer: _Offer) -> tuple[bool, bool, bool, float]:
-    return offer.worker.online and not offer.worker.draining, offer.gpu_type != CPU, offer.is_free, offer.memory_gib
+    return offer.takes_work, offer.gpu_type != CPU, offer.is_free, offer.memory_gib
 
 
 def _gib(model: ModelVersion, gpu_type: str) -> float:

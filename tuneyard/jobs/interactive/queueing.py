@@ -13,6 +13,7 @@ from pydantic_core import PydanticSerializationError
 from tuneyard.jobs import events, quotas
 from tuneyard.jobs.interactive import hosts, operations, payloads, placement
 from tuneyard.jobs.models import Checkpoint, Host, Job, ModelVersion, Operation
+from tuneyard.platform.models import Team
 from tuneyard.spec import interactive
 from tuneyard.spec.errors import UserError
 
@@ -41,12 +42,17 @@ class Base:
 
 
 def lock_host(base: Base) -> Host | None:
+    """If there is none, the team is locked in its place, so that none appears while the caller locks a run."""
     locking = Host.objects.select_for_update().only("version", "priority", "is_loaded")
-    return locking.filter(team=base.team_id, idempotency_key=base.key).first()
+    locking = locking.filter(team=base.team_id, idempotency_key=base.key)
+    if host := locking.first():
+        return host
+    Team.objects.select_for_update(no_key=True).get(pk=base.team_id)
+    return locking.first()
 
 
 def make_host(base: Base) -> Host:
-    """Locked. Raises `UserError` if it could never run."""
+    """After `lock_host` has found none. Raises `UserError` if it could never run."""
     model = ModelVersion.objects.get(pk=base.model_id)
     if base.base_weights_id and not Checkpoint.objects.filter(pk=base.base_weights_id).exists():
         raise UserError("The fully tuned weights that this needs have been deleted. Choose others.")
@@ -68,14 +74,7 @@ def make_host(base: Base) -> Host:
     )
     quotas.require_allowed(host)
     quotas.require_hours(base.team_id)
-    try:
-        with transaction.atomic():
-            host.save(force_insert=True)
-    except IntegrityError:
-        # Another request has just made it.
-        if theirs := lock_host(base):
-            return theirs
-        raise
+    host.save(force_insert=True)
     return host
 
 
@@ -98,7 +97,7 @@ def submit(
     operation.note, operation.details = events.storable(operation.note), events.storable(operation.details)
     try:
         _require_room(operation.team_id, len(text))
-        with payloads.written(lambda: operation.storage, text) as payload, transaction.atomic():
+        with payloads.written(operation, text) as payload, transaction.atomic():
             operation.request = payload.column
             payload.keep()
             place(operation)

@@ -13,7 +13,7 @@ from tuneyard.jobs import events
 from tuneyard.jobs.interactive import operations, payloads, run_states, samples
 from tuneyard.jobs.models import Operation, Piece
 from tuneyard.platform.models import Team
-from tuneyard.platform.streaming import off_loop, shutting_down
+from tuneyard.platform.streaming import off_loop, shutting_down, store_threads
 from tuneyard.spec.interactive import Drawn, Outcome, Refused
 
 _OUTCOME: TypeAdapter[Outcome] = TypeAdapter(Outcome)
@@ -29,7 +29,7 @@ class Waiting:
 
 def find(team: Team, id: str) -> Operation | None:
     return (
-        Operation.objects.only("kind", "run", "weights_id", "note", "outcome", "version", "ended_at")
+        Operation.objects.only("kind", "run", "weights_id", "note", "outcome", "storage", "version", "ended_at")
         .filter(team=team, pk=events.storable(id))
         .first()
     )
@@ -37,14 +37,12 @@ def find(team: Team, id: str) -> Operation | None:
 
 async def wait(operation: Operation, seconds: float) -> Outcome | Waiting:
     """`Waiting` when the time is up, or the server is stopping."""
-    if operation.ended_at and not payloads.is_stored(operation.outcome):
-        return _OUTCOME.validate_json(operation.outcome)
+    if operation.ended_at:
+        return await _outcome(operation)
     deadline, seen = time.monotonic() + seconds, operation.version
     while True:
-        changed = not operation.ended_at and await operations.progress.wait(
-            operation.id, seen, deadline - time.monotonic()
-        )
-        seen, _, state = await off_loop(partial(_read, operation.id))
+        changed = await operations.progress.wait(operation.id, seen, deadline - time.monotonic())
+        seen, _, state = await _look(operation.id)
         if not changed or not isinstance(state, Waiting):
             return state
 
@@ -55,7 +53,7 @@ async def follow(operation: Operation) -> AsyncGenerator[Outcome | Waiting]:
     state: Outcome | Waiting = Waiting("queued")
     try:
         while not shutting_down.is_set():
-            seen, pieces, state = await off_loop(partial(_read, operation.id, pieces_after=seen))
+            seen, pieces, state = await _look(operation.id, pieces_after=seen)
             for piece in pieces:
                 yield piece
             if not isinstance(state, Waiting):
@@ -71,25 +69,38 @@ async def follow(operation: Operation) -> AsyncGenerator[Outcome | Waiting]:
             await asyncio.shield(off_loop(partial(samples.abandon, operation.id)))
 
 
-def _read(operation_id: str, pieces_after: int | None = None) -> tuple[int, list[Drawn], Outcome | Waiting]:
-    operation = Operation.objects.defer("request", "note").filter(pk=operation_id).first()
+async def _look(operation_id: str, pieces_after: int | None = None) -> tuple[int, list[Drawn], Outcome | Waiting]:
+    """The operation's version, its new pieces if they are asked for, and how it stands."""
+    operation, pieces, waiting = await off_loop(partial(_read, operation_id, pieces_after))
     if operation is None:
         return 0, [], _SWEPT
+    return operation.version, pieces, waiting or await _outcome(operation)
+
+
+def _read(operation_id: str, pieces_after: int | None) -> tuple[Operation | None, list[Drawn], Waiting | None]:
+    operation = Operation.objects.defer("request", "note").filter(pk=operation_id).first()
+    if operation is None:
+        return None, [], None
     pieces = []
     if pieces_after is not None and operation.version > pieces_after:
         newer = Piece.objects.filter(operation=operation, number__gt=pieces_after, number__lte=operation.version)
         pieces = [Drawn.model_validate_json(piece.drawn) for piece in newer.order_by("number")]
-    if operation.ended_at is None:
-        return operation.version, pieces, _waiting(operation)
-    text = payloads.read(operation, operation.outcome)
-    return operation.version, pieces, _SWEPT if text is None else _OUTCOME.validate_json(text)
+    return operation, pieces, None if operation.ended_at else _waiting(operation)
+
+
+async def _outcome(ended: Operation) -> Outcome:
+    def parse() -> Outcome:
+        text = payloads.read(ended, ended.outcome)
+        return _SWEPT if text is None else _OUTCOME.validate_json(text)
+
+    return await off_loop(parse, store_threads) if payloads.is_stored(ended.outcome) else parse()
 
 
 def _waiting(operation: Operation) -> Waiting:
     if operation.delivery:
         return Waiting("working")
     if (host := operation.host) is None:
-        return Waiting("queued", run_states.HELD)
+        return Waiting("queued", run_states.PAUSED_BY_A_PERSON)
     if host.is_loaded:
         return Waiting("working")
     return Waiting("queued" if host.status == host.Status.QUEUED else "loading", run_states.wait_reason(host))

@@ -6,14 +6,14 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from tuneyard.jobs import events, states
-from tuneyard.jobs.interactive import operations
+from tuneyard.jobs.interactive import operations, saves
 from tuneyard.jobs.models import Attempt, Checkpoint, Host, Job, Operation, Run, Work
 from tuneyard.spec.events import Failure
 from tuneyard.spec.interactive import Done
 
 Status = Work.Status
 
-HELD = "A person has paused the run. Its calls wait until it is resumed, on its job's page."
+PAUSED_BY_A_PERSON = "A person has paused the run. Its calls wait until it is resumed, on its job's page."
 _PARKED = "The run has given its GPU back. Its next call brings it back as it was."
 
 # Building a query's list of columns is most of what a call costs the server. Any other is read when it is used.
@@ -52,8 +52,8 @@ def show_status(run: Run) -> None:
     job = run.job
     if job.has_ended:
         return
-    if run.is_held:
-        _enter(job, Status.PAUSED, HELD)
+    if run.is_paused:
+        _enter(job, Status.PAUSED, PAUSED_BY_A_PERSON)
     elif run.attempt_id:
         if job.status == Status.PAUSED:
             _enter(job, Status.QUEUED)
@@ -61,7 +61,7 @@ def show_status(run: Run) -> None:
     elif (first := operations.pending(run=run).select_related("host").first()) and first.host:
         _enter(job, Status.QUEUED, wait_reason(first.host))
     else:
-        _enter(job, Status.PAUSED, run.loss or _PARKED)
+        _enter(job, Status.PAUSED, run.why_lost or _PARKED)
 
 
 def _enter(job: Job, status: Status, reason: str = "", **fields: Any) -> None:
@@ -80,12 +80,12 @@ def arrive(run: Run, attempt: Attempt) -> None:
         assert attempt.host is not None
         run.job.row.update(gpu_type=attempt.host.gpu_type_id)
         events.log(run.job_id, f"Running on {attempt.worker.name} with 1 × {attempt.host.gpu_type_id}.")
-    change(run, attempt=attempt, loss="")
+    change(run, attempt=attempt, why_lost="")
     show_status(run)
 
 
 def leave(run: Run) -> None:
-    """With nothing unsaved."""
+    """Its host may forget it, as nothing is unsaved."""
     change(run, attempt=None)
     events.log(run.job_id, f"Gave the GPU back at step {run.job.step}, with everything saved.")
     show_status(run)
@@ -97,13 +97,14 @@ def fail_calls(run: Run, cause: str) -> None:
         end(run, Status.FAILED, cause)
         return
     message = f"{cause} {_what_is_left(run)}"
-    if (run.is_unsaved or run.loss) and operations.pending(run=run, kind=Operation.Kind.CLOSE).exists():
-        # Its client has gone, and will load nothing.
-        end(run, Status.FAILED, message)
+    change(run, attempt=None, is_unsaved=False, why_lost=message if run.is_unsaved else run.why_lost)
+    if operations.pending(run=run, kind=Operation.Kind.CLOSE).exists():
+        # Its client has gone, and will neither load a state nor send a call again.
+        if run.why_lost or not close_if_next(run):
+            end(run, Status.FAILED, message if run.why_lost else f"{cause} The run's last calls were not done.")
         return
     operations.refuse(operations.pending(run=run), message)
-    change(run, attempt=None, is_unsaved=False, loss=message if run.is_unsaved else run.loss)
-    events.log(run.job_id, message, "error" if run.loss else "warning")
+    events.log(run.job_id, message, "error" if run.why_lost else "warning")
     show_status(run)
 
 
@@ -111,7 +112,7 @@ def _what_is_left(run: Run) -> str:
     listed = Checkpoint.objects.exclude(kind="temporary")
     own = listed.filter(job=run.job_id, purpose=Checkpoint.Purpose.STATE).order_by("created_at")
     state = listed.filter(pk=run.state_id or "").first() or own.last()
-    if not run.is_unsaved and not run.loss:
+    if not run.is_unsaved and not run.why_lost:
         saved = f"Its last saved state is {_address(run, state)}." if state else "It has no saved state."
         return f"Every call that has finished still counts, and the run can go on. {saved}"
     if state is None:
@@ -129,16 +130,24 @@ def _address(run: Run, state: Checkpoint) -> str:
     return f"{run.state_address.replace('{name}', state.name).replace('{run}', owner.alias)} (step {state.step})"
 
 
+def close_if_next(run: Run) -> bool:
+    """A run that is on no host needs none to be closed."""
+    first = operations.pending(run=run).first()
+    if run.attempt_id or first is None or first.kind != Operation.Kind.CLOSE:
+        return False
+    close(run, first)
+    return True
+
+
 def close(run: Run, closing: Operation) -> None:
-    """Whatever there was to save has been."""
+    """Once its host has done the closing save, or at once for a run that is on no host."""
     status, reason = Status(closing.details["status"]), closing.details["reason"]
-    if run.loss:
-        status, reason = Status.FAILED, run.loss
-    elif status == Status.SUCCEEDED and not run.is_unsaved:
-        # A run that is closed while it is parked has its final weights there.
-        final = run.job.checkpoints.filter(pk=run.state_id or "", is_automatic=True, kind="checkpoint")
-        if not run.job.checkpoints.filter(kind="result").exists():
-            final.update(kind="result", name="", purpose="", is_automatic=False)
+    if run.why_lost:
+        status, reason = Status.FAILED, run.why_lost
+    if run.attempt_id is None:
+        operations.discard_uploads(closing)
+        if status == Status.SUCCEEDED:
+            saves.commit_state_as_result(run)
     operations.end(closing, Done().model_dump_json())
     end(run, status, reason)
 
@@ -151,7 +160,7 @@ def end(run: Run, status: Status, reason: str = "") -> None:
             events.log(run.job_id, reason)
         states.move(run.job_id, status)
     run.job.refresh_from_db(fields=["status", "error"])
-    change(run, attempt=None, state=None, is_held=False)
+    change(run, attempt=None, state=None, is_paused=False)
     operations.refuse(operations.pending(run=run), why_ended(run), "server" if status == Status.FAILED else "user")
 
 

@@ -30,6 +30,7 @@ Status = Work.Status
 Note = dict[str, Any] | None
 
 _NAME = re.compile(r"[^/\\]{1,200}")
+_CONTROL = re.compile(r"[\x00-\x1f]+")
 
 
 def of_team(team: Team) -> QuerySet[Run]:
@@ -60,7 +61,7 @@ def create(
     job = Job(
         team=actor.team,
         created_by=actor.user,
-        name=events.storable(name or f"{weights.model.name.rpartition('/')[2]} run")[:200],
+        name=events.storable(_CONTROL.sub(" ", name).strip() or f"{weights.model.name.rpartition('/')[2]} run")[:200],
         method=Job.INTERACTIVE,
         model=weights.model,
         base_weights_id=base.base_weights_id,
@@ -142,12 +143,14 @@ def save(
     saves.expiry(ttl_seconds)  # For its refusal.
 
     def check(run: Run) -> None:
-        # A full storage must not cost a run its training.
-        if purpose != Purpose.STATE:
-            quotas.require_room(run.job.storage)
-        stored = saves.listed(run.job.team, run).filter(purpose=purpose, name=name)
-        if name and not overwrite and (stored.exists() or saves.queued(run, purpose, name).exists()):
+        if is_temporary:
+            return
+        names = saves.names(run, purpose)
+        if name in names and not overwrite:
             raise UserError(f"The run has a checkpoint named '{name}' already. Choose another name, or overwrite it.")
+        # A full storage must not cost a run its training, so it can always have one state, and replace what it has.
+        if name not in names and (names or purpose != Purpose.STATE):
+            quotas.require_room(run.job.storage)
 
     details = {
         "kind": "temporary" if is_temporary else "checkpoint",
@@ -181,16 +184,16 @@ def cancel(job_id: str) -> None:
 def pause(job_id: str) -> None:
     """The run is saved and leaves its host. Its calls wait, and hold no GPU, until it is resumed."""
     with _steering(job_id, "pause") as (run, _):
-        run_states.change(run, is_held=True)
+        run_states.change(run, is_paused=True)
         operations.pending(run=run, delivery=None).update(host=None)
         run_states.show_status(run)
 
 
 def resume(job_id: str) -> None:
     with _steering(job_id, "resume") as (run, host):
-        if run.loss and not run.is_held:
-            raise ConflictError(f"Only its client can bring this run back. {run.loss}")
-        run_states.change(run, is_held=False, last_used_at=timezone.now())
+        if run.why_lost and not run.is_paused:
+            raise ConflictError(f"Only its client can bring this run back. {run.why_lost}")
+        run_states.change(run, is_paused=False, last_used_at=timezone.now())
         if (waiting := operations.pending(run=run, host=None)).exists():
             host = host or queueing.make_host(Base.of(run.job))
             waiting.update(host=host)
@@ -239,9 +242,9 @@ def _call(
         operation.place = run.call_count
         if run.attempt_id is None and _ends_at_once(operation, run):
             return
-        if host and not host.is_loaded:
+        if host and not host.is_loaded and operation.kind != Kind.CLOSE:
             quotas.require_hours(run.job.team_id)
-        queueing.enqueue(operation, None if run.is_held else host or queueing.make_host(base))
+        queueing.enqueue(operation, None if run.is_paused else host or queueing.make_host(base))
         if run.attempt_id is None:
             run_states.show_status(run)
 
@@ -250,7 +253,7 @@ def _call(
 
 def _ends_at_once(operation: Operation, run: Run) -> bool:
     """For a run that is on no host: whether it need not wait for one."""
-    needs_none = operation.kind == Kind.CLOSE or (run.loss and operation.kind != Kind.LOAD)
+    needs_none = operation.kind == Kind.CLOSE or (run.why_lost and operation.kind != Kind.LOAD)
     if not needs_none or operations.pending(run=run).exists():
         return False
     queueing.enqueue(operation, None)
@@ -259,7 +262,7 @@ def _ends_at_once(operation: Operation, run: Run) -> bool:
     elif operation.kind == Kind.CLOSE:
         run_states.close(run, operation)
     else:
-        operations.refuse([operation], run.loss)
+        operations.refuse([operation], run.why_lost)
     return True
 
 

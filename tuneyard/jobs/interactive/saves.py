@@ -30,6 +30,13 @@ def queued(run: Run, purpose: str, name: str) -> QuerySet[Operation]:
     return operations.pending(run=run, kind=Operation.Kind.SAVE, details__purpose=purpose, details__name=name)
 
 
+def names(run: Run, purpose: str) -> set[str]:
+    """Those that its client has given to saves that are stored or queued."""
+    stored = listed(run.job.team, run).filter(purpose=purpose, is_automatic=False).values_list("name", flat=True)
+    waiting = operations.pending(run=run, kind=Operation.Kind.SAVE, details__purpose=purpose)
+    return {*stored, *(details["name"] for details in waiting.values_list("details", flat=True))}
+
+
 def expiry(ttl_seconds: float | None) -> datetime | None:
     if ttl_seconds is not None and not 0 < ttl_seconds <= _LONGEST_TTL_SECONDS:
         raise UserError("ttl_seconds must be above 0 and under a hundred years. Leave it out to keep it for good.")
@@ -63,11 +70,23 @@ def commit(run: Run, save: Operation, files: list[StoredFile]) -> Checkpoint:
         _retire(job.checkpoints.filter(purpose=checkpoint.purpose, name=checkpoint.name), job.id)
     if checkpoint.purpose == Checkpoint.Purpose.STATE or checkpoint.kind == "result":
         _retire(job.checkpoints.filter(is_automatic=True), job.id)
+    _add(checkpoint)
+    return checkpoint
+
+
+def commit_state_as_result(run: Run) -> None:
+    """For a run that is closed while it is parked. It takes no host, and adds no bytes to the storage."""
+    job = run.job
+    if state := job.checkpoints.filter(pk=run.state_id or "").first():
+        manifest = Manifest(kind="result", step=job.step, files=state.manifest.without_optimizer).model_dump()
+        _add(Checkpoint(job=job, kind="result", step=job.step, stored_manifest=manifest, size=0, files_of=state))
+
+
+def _add(checkpoint: Checkpoint) -> None:
     checkpoint.save(force_insert=True)
     if checkpoint.kind != "temporary":
-        data = {"id": checkpoint.id, "kind": checkpoint.kind, "step": job.step, "name": checkpoint.name}
-        events.record(job.id, [Event(type="checkpoint", data=data)])
-    return checkpoint
+        data = {"id": checkpoint.id, "kind": checkpoint.kind, "step": checkpoint.step, "name": checkpoint.name}
+        events.record(checkpoint.work_id, [Event(type="checkpoint", data=data)])
 
 
 def delete(checkpoint: Checkpoint, actor: Membership | None = None) -> None:
@@ -80,6 +99,13 @@ def delete(checkpoint: Checkpoint, actor: Membership | None = None) -> None:
 def _retire(unwanted: QuerySet[Checkpoint], job_id: str) -> None:
     if unwanted.update(kind="temporary", name="", purpose="", is_automatic=False, expires_at=timezone.now()):
         send_to_server(tasks.TIDY, job_id)
+
+
+def untidy_jobs(now: datetime) -> set[str]:
+    """Leaves out what has lost its name and is still in use, as that may be for good."""
+    expired = Checkpoint.objects.filter(expires_at__lte=now)
+    needed = expired.filter(checkpoints.IN_USE, name="").values("pk")
+    return set(expired.exclude(pk__in=needed).values_list("job", flat=True))
 
 
 def tidy(job_id: str, now: datetime | None = None) -> None:

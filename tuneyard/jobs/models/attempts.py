@@ -136,6 +136,8 @@ class Checkpoint(OfWork):
     is_automatic = models.BooleanField(default=False)
     expires_at = models.DateTimeField(null=True, db_index=True)
     metadata = models.JSONField(default=dict)
+    # For the result of a run that was closed while it was parked: the saved state whose files it shares.
+    files_of = models.ForeignKey("self", models.RESTRICT, null=True, related_name="results_sharing")
 
     class Meta:
         constraints = [
@@ -154,7 +156,7 @@ class Checkpoint(OfWork):
     @property
     def prefix(self) -> str:
         if self.attempt_id is None:
-            return f"{self.work.prefix}/{save_folder(self.id)}"
+            return f"{self.work.prefix}/{save_folder(self.files_of_id or self.id)}"
         return f"{self.work.prefix}/{self.attempt_id}/{manifest_folder(self.kind, self.step)}"
 
 

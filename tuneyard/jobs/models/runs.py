@@ -27,10 +27,10 @@ class Run(models.Model):
     state = models.ForeignKey(Checkpoint, models.RESTRICT, null=True, related_name="runs_resting_on")
     state_has_optimizer = models.BooleanField(default=False)
     is_unsaved = models.BooleanField(default=False)
-    # Paused by a person, so that its calls wait.
-    is_held = models.BooleanField(default=False)
+    # By a person, so that its calls wait. Its job's status is also `paused` while it is merely parked.
+    is_paused = models.BooleanField(default=False)
     # Why its unsaved weights are gone. It does nothing more until a state is loaded.
-    loss = models.TextField(blank=True)
+    why_lost = models.TextField(blank=True)
     call_count = models.BigIntegerField(default=0)
     last_used_at = models.DateTimeField(default=timezone.now)
 
