@@ -44,7 +44,11 @@ class Outcome:
     attempts: list
     metrics: list
     weights: dict
-    log: str
+    events: list
+
+    @property
+    def log(self):
+        return "\n".join(event["message"] for event in self.events if event["type"] == "log")
 
 
 @dataclass
@@ -146,8 +150,8 @@ class _User:
         return ended
 
     def outcome(self, job):
-        attempts, metrics, files = (
-            self._rest.all(f"jobs/{job['id']}/{part}") for part in ("attempts", "metrics", "artifacts")
+        attempts, metrics, files, events = (
+            self._rest.all(f"jobs/{job['id']}/{part}") for part in ("attempts", "metrics", "artifacts", "events")
         )
         # Downloaded and hashed, since the store has been killed too.
         weights = {
@@ -155,7 +159,7 @@ class _User:
             for file in files
             if file["name"].endswith(".safetensors")
         }
-        return Outcome(job, attempts, metrics, weights, self._rest.log(job["id"]))
+        return Outcome(job, attempts, metrics, weights, events)
 
 
 def _left_over(platform, census):

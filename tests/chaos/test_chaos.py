@@ -41,8 +41,13 @@ def sound_record():
     """A machine froze, and its job went on elsewhere."""
     job = {"id": "job", "name": "spec", "status": "succeeded", "error": None, "evaluation": None}
     metrics = [{"step": step, "loss": 1 / step} for step in range(1, STEPS + 1)]
-    twin = Outcome(job, [attempt("a", 0, 1, "finished")], metrics, {"weights": "hash"}, "")
+    twin = Outcome(job, [attempt("a", 0, 1, "finished")], metrics, {"weights": "hash"}, [])
     outcome = replace(deepcopy(twin), attempts=[attempt("a", 0, 20, "lost"), attempt("b", 20, 30, "finished")])
+    outcome.events = [
+        {"type": "checkpoint", "kind": "checkpoint", "step": 10},
+        {"type": "log", "message": "Took the checkpoint of step 10 from storage."},
+        {"type": "plan", "first_step": 11},
+    ]
     fault = faults.Fault("machine", "freeze", 1, 1, 0, FROZEN, began_at=5)
     return Record(0, [fault], {"spec": twin}, [outcome], trainers_together={(FROZEN, SUCCESSOR)})
 
@@ -60,6 +65,9 @@ def sound_record():
         (lambda record, job: record.trainers_together.add((FROZEN, replace(SUCCESSOR, began_at=9))), "had trainers"),
         (lambda record, job: record.trainers_together.add((FROZEN, replace(SUCCESSOR, worker="a"))), "one slot"),
         (lambda record, job: record.left_over.append("a trainer"), "Left over"),
+        (lambda record, job: job.events[-1].update(first_step=1), "began at step 1,"),
+        (lambda record, job: job.events.clear(), "No job resumed from a checkpoint"),
+        (lambda record, job: record.outcomes.extend([job] * 49), "No job resumed from the worker's own disk"),
     ],
 )
 def test_each_check_can_fail(spoil, problem):

@@ -8,6 +8,8 @@ from statistics import median
 from tests.chaos.faults import ON_MACHINES
 from tests.chaos.run import STEPS
 
+_FULL_RUN_JOBS = 50
+_RESUMES = ("from the worker's own disk", "from this worker's own disk."), ("from storage", "from storage.")
 # Those that a fault brings about by itself.
 _END_REASONS = {
     "kill trainer": "failed",
@@ -28,8 +30,9 @@ def problems(record):
         found.append("Twins with different settings have the same weights, so comparing them proves nothing.")
     for outcome in [*record.twins.values(), *record.outcomes]:
         of_job = [*_differences(outcome, record.twins[outcome.job["name"]]), *_wrong_attempts(outcome, record.faults)]
+        of_job += _wrong_starts(outcome)
         found += [f"{outcome.job['id']}: {problem}" for problem in of_job]
-    return [*found, *_misses(record), *_trainers_at_once(record)]
+    return [*found, *_misses(record), *_trainers_at_once(record), *_missing_resumes(record)]
 
 
 def _differences(outcome, twin):
@@ -44,6 +47,29 @@ def _differences(outcome, twin):
         yield "its losses are not its twin's."
     if outcome.job["evaluation"] != twin.job["evaluation"]:
         yield "its verdict is not its twin's."
+
+
+def _wrong_starts(outcome):
+    """Starting again from the beginning would end in the same weights too."""
+    committed = 0
+    for event in outcome.events:
+        if event["type"] == "checkpoint" and event["kind"] == "checkpoint":
+            committed = max(committed, event["step"])
+        elif event["type"] == "plan" and event["first_step"] != committed + 1:
+            yield f"an attempt began at step {event['first_step']}, and the last checkpoint was of step {committed}."
+
+
+def _resumes(record):
+    log = "\n".join(outcome.log for outcome in record.outcomes)
+    return {source: log.count(words) for source, words in _RESUMES}
+
+
+def _missing_resumes(record):
+    resumes = _resumes(record)
+    if not any(resumes.values()):
+        yield "No job resumed from a checkpoint."
+    elif len(record.outcomes) >= _FULL_RUN_JOBS:
+        yield from (f"No job resumed {source}." for source, count in resumes.items() if not count)
 
 
 def _wrong_attempts(outcome, faults):
@@ -112,7 +138,6 @@ def _seconds_to_restart(fault, record):
 def figures(record):
     outcomes, attempts = record.outcomes, [attempt for outcome in record.outcomes for attempt in outcome.attempts]
     same = [outcome for outcome in outcomes if outcome.weights == record.twins[outcome.job["name"]].weights]
-    log = "\n".join(outcome.log for outcome in outcomes)
     waits = [wait for fault in record.faults if fault.ends_the_attempt and (wait := _seconds_to_restart(fault, record))]
     return {
         "Seed": record.seed,
@@ -123,8 +148,7 @@ def figures(record):
         "Interrupted at least once": sum(len(outcome.attempts) > 1 for outcome in outcomes),
         "Faults": _counted(fault.target for fault in record.faults),
         "Attempts": _counted(attempt["end_reason"] for attempt in attempts),
-        "Resumes from the worker's own disk": log.count("from this worker's own disk."),
-        "Resumes from storage": log.count("from storage."),
+        **{f"Resumes {source}": count for source, count in _resumes(record).items()},
         "Seconds from a fault to the next attempt": f"median {median(waits):.0f}, most {max(waits):.0f}"
         if waits
         else "",

@@ -136,9 +136,22 @@ def test_a_users_mistake_is_not_retried_and_shows_its_traceback(ada, machine, jo
 def test_handing_back_never_counts_as_a_failure(ada, machine, job_id, settings):
     settings.MAX_FAILURES = 3
     for _ in range(4):
-        machine.take(job_id).finish("stopped")
+        machine.take(job_id).call("POST", "finish", {"outcome": "stopped", "reason": "worker_stopped"})
 
     assert ada.job(job_id)["status"] == "queued"
+
+
+def test_a_stop_that_nobody_ordered_counts_if_it_saved_nothing(ada, machine, job_id, settings):
+    settings.MAX_FAILURES = 2
+    run = machine.take(job_id)
+    run.commit("checkpoint", 1)
+    run.finish("stopped")
+    machine.take(job_id).finish("stopped")
+    assert ada.job(job_id)["status"] == "queued"
+
+    machine.take(job_id).finish("stopped")
+
+    assert ada.job(job_id)["error"]["code"] == "interrupted"
 
 
 def test_success_needs_a_result_and_a_commit_needs_its_files(machine, job_id):
@@ -354,3 +367,37 @@ def test_a_worker_keeps_a_checkpoint_only_while_the_job_may_continue_from_it(ada
     assert job_id not in forgotten()
     ada.call("POST", f"jobs/{job_id}/cancel")
     assert job_id in forgotten()
+
+
+def test_any_failure_after_a_checkpoint_can_be_resumed_and_that_trusts_every_checkpoint_again(machine, ada, job_id):
+    run = machine.take(job_id)
+    run.commit("checkpoint", 4)
+    run.finish("stopped")
+    machine.take(job_id).finish("failed", retry=True, code="checkpoint_unusable", unusable_step=4)
+    run = machine.take(job_id)
+    assert steps_offered(run) == []
+    run.commit("checkpoint", 1)
+    run.finish("failed")
+
+    ada.call("POST", f"jobs/{job_id}/resume")
+
+    assert steps_offered(machine.take(job_id)) == [4, 1]
+
+
+def test_a_job_that_slurm_refused_can_be_resumed(ada, machine, job_id):
+    machine.take(job_id).finish("failed", code="slurm_refused")
+
+    assert ada.job(job_id)["status"] == "failed"
+    assert ada.call("POST", f"jobs/{job_id}/resume")["status"] == "queued"
+
+
+def test_each_stall_since_the_last_checkpoint_doubles_the_limit(machine, job_id, settings):
+    limits = []
+    for saves in (False, False, True, False):
+        run = machine.take(job_id)
+        limits.append(run.grant["task"]["stall_seconds"] / settings.STALL_SECONDS)
+        if saves:
+            run.commit("checkpoint", 1)
+        run.finish("failed", retry=True, code="broke" if saves else "stalled")
+
+    assert limits == [1, 2, 4, 1]

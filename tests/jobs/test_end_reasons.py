@@ -37,14 +37,15 @@ def test_every_way_to_end_is_named_and_only_failures_count(ada, machine, job_id)
     run.finish("stopped")
     for reason in ("worker_stopped", "time_limit", "preempted", None):
         machine.take(job_id).call("POST", "finish", {"outcome": "stopped", "reason": reason})
+    Job.objects.update(not_before=None)
     schedule(timezone.now())
     attempts.expire_leases(timezone.now() + timedelta(days=1))
-    assert Job.objects.get().failure_count == 0
+    assert Job.objects.get().failure_count == 1
     machine.take(job_id).finish("failed", retry=True, code="stalled", message="It <stalled>.")
     machine.take(job_id).finish("failed", retry=True)
     machine.take(job_id)
     machine.beat(running=[])
-    assert Job.objects.get().failure_count == 3
+    assert Job.objects.get().failure_count == 4
 
     machine.complete(job_id)
 

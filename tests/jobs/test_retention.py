@@ -24,18 +24,23 @@ def test_the_newest_checkpoints_and_an_upload_in_flight_are_kept(machine, job_id
     assert folders_after_tidying(home, job_id) == [2, 3]
 
 
-def test_a_job_that_fell_back_keeps_its_new_checkpoints_over_the_damaged_ones(machine, job_id):
+def test_a_job_that_fell_back_keeps_the_higher_steps_until_it_has_passed_them(machine, job_id, home):
     first = machine.take(job_id)
     for step in (8, 9):
         first.commit("checkpoint", step)
     first.finish("stopped")
     second = machine.take(job_id)
-    second.commit("checkpoint", 3)
+    for step in (1, 2, 3):
+        second.commit("checkpoint", step)
     second.finish("stopped")
 
     retention.tidy(job_id)
 
-    assert [checkpoint["step"] for checkpoint in machine.take(job_id).grant["checkpoints"]] == [3, 9]
+    third = machine.take(job_id)
+    assert [checkpoint["step"] for checkpoint in third.grant["checkpoints"]] == [9, 8, 3, 2]
+    for step in (9, 10):
+        third.commit("checkpoint", step)
+    assert folders_after_tidying(home, job_id) == [9, 10]
 
 
 def test_the_best_checkpoint_is_kept_and_comes_with_a_resume_without_its_optimizer(ada, machine, job_id, home):

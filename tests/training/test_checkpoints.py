@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -140,6 +141,10 @@ def test_a_checkpoint_that_cannot_be_loaded_is_named_for_the_next_attempt(tmp_pa
     assert (failure.code, failure.retry, failure.unusable_step) == ("checkpoint_unusable", True, 2)
 
 
-def test_running_out_of_memory_while_loading_does_not_blame_the_checkpoint():
-    with pytest.raises(MemoryError), loading_checkpoint(2):
-        raise MemoryError
+@pytest.mark.parametrize(
+    "error",
+    [MemoryError(), ImportError(), *(OSError(number, "No.") for number in (errno.ESTALE, errno.EIO, errno.EACCES))],
+)
+def test_a_fault_of_the_worker_while_loading_does_not_blame_the_checkpoint(error):
+    with pytest.raises(type(error)), loading_checkpoint(2):
+        raise error

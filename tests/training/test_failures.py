@@ -1,3 +1,4 @@
+import errno
 import shutil
 from pathlib import Path
 
@@ -108,6 +109,9 @@ def test_a_folder_without_a_task_still_ends_with_an_event(tmp_path):
     [
         (OSError(28, "Full"), "disk_full", True),
         (torch.distributed.DistBackendError("NCCL timed out"), "device_failed", True),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"), "device_failed", True),
+        *((OSError(number, "No."), "machine_failed", True) for number in (errno.ESTALE, errno.EIO, errno.EAGAIN)),
+        (RuntimeError("Too many open files (os error 24)"), "machine_failed", True),
         (UserError("No DeepSpeed.", code="engine_missing"), "engine_missing", True),
         (UserError("No such layer."), "invalid", False),
         (KeyError("half a pair \ud800"), "trainer_error", False),

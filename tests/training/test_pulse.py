@@ -1,8 +1,10 @@
 import threading
 
 from tests.training.jobs import CHATS, Job
+from tuneyard.rewards.scorer import Scorer
 from tuneyard.spec.events import CheckpointSaved, Plan, Scored
 from tuneyard.training import recipe
+from tuneyard.training.decoding import Decoding
 from tuneyard.training.eventlog import EventLog
 from tuneyard.training.pulse import Pulser
 from tuneyard.training.sft import SftTrainer
@@ -46,6 +48,24 @@ def test_a_real_job_is_in_a_step_only_while_it_takes_one(tmp_path, tiny_model, m
     assert len({pulse.progress for pulse in in_passes}) == len(in_passes)
     assert "in training_step" in in_passes[0].stacks
     assert not job.folder.pulse(0).exists()
+
+
+def test_sampling_is_progress_and_scoring_is_not_timed(tmp_path, tiny_model, monkeypatch):
+    pulser, seen = Pulser(), {Decoding: [], Scorer: []}
+    monkeypatch.setattr("tuneyard.training.pulse.Pulser", lambda: pulser)
+
+    def watch(kind, name):
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *args: seen[kind].append(taken_from_aside(pulser)) or method(*args))
+
+    watch(Decoding, "step")
+    watch(Scorer, "score")
+
+    Job.of("grpo", tmp_path, tiny_model, training={"max_steps": 2, "batch_size": 1}).run()
+
+    progress = [pulse.progress for pulse in seen[Decoding] if pulse.step == 2]
+    assert len(set(progress)) == len(progress) > 1
+    assert {pulse.step for pulse in seen[Scorer]} == {None}
 
 
 def test_a_step_that_compiles_is_not_timed():

@@ -3,17 +3,22 @@
 import hashlib
 import itertools
 import json
+import os
+import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.http_server import serving
-from tests.support.processes import wait_for
+from tests.support.processes import is_alive, wait_for
 from tuneyard.spec.worker import Grant
 from tuneyard.spec.workfolder import WorkFolder
-from tuneyard.workers import disk, stalls, trainer_process
+from tuneyard.workers import disk, killing, stalls, trainer_process
 from tuneyard.workers.attempt import Launch
+from tuneyard.workers.shipper import Shipper
 from tuneyard.workers.supervisor import Supervisor
 from tuneyard.workers.trainer_process import TrainerProcess
 
@@ -81,7 +86,7 @@ def stored(name, *, damaged=False):
 def supervise(tmp_path, monkeypatch):
     folders = (WorkFolder(tmp_path / f"work-{number}") for number in itertools.count())
 
-    def supervise(task, program=PROGRAM, work_id="work", **fields):
+    def supervise(task, program=PROGRAM, work_id="work", before=lambda supervisor: None, **fields):
         folder = next(folders)
         monkeypatch.setattr(trainer_process, "_command", lambda *_: [sys.executable, "-c", program, str(folder.root)])
         model = {"source": "folder", "name": "tiny", "revision": "a"}
@@ -96,6 +101,7 @@ def supervise(tmp_path, monkeypatch):
                 server_url=url, grant=grant, home=tmp_path, model_folder=Path("/models/tiny"), stop_seconds=60
             )
             supervisor = Supervisor(launch, TrainerProcess(folder, 0, {}))
+            before(supervisor)
             supervisor.supervise()
             supervisor._reporter.stale.set()
         return server, folder
@@ -200,3 +206,60 @@ def test_a_cluster_queue_is_no_stall(tmp_path, monkeypatch):
         assert not found
         trainer.waiting_reason = None
         wait_for(lambda: found, "the stall")
+
+
+def test_a_stop_whose_checkpoint_was_not_stored_is_a_failure(supervise, monkeypatch):
+    monkeypatch.setattr(Shipper, "ship", lambda *_: 1 / 0)
+
+    server, _ = supervise(TRAINING, program=SAVING)
+
+    assert (server.finish["failure"]["code"], server.finish["failure"]["retry"]) == ("checkpoint_not_stored", True)
+
+
+@pytest.mark.parametrize("gains", [True, False])
+def test_a_hand_backs_deadline_cuts_off_only_an_upload_that_does_not_gain(supervise, monkeypatch, gains):
+    ship = Shipper.ship
+
+    def pass_the_deadline_while_uploading(supervisor):
+        def ship_late(shipper, *arguments):
+            wait_for(lambda: supervisor._reporter.devices_released, "the trainer to exit")
+            shipper._transfers.persist(lambda: None) if gains else None
+            supervisor._deadline = time.monotonic()
+            time.sleep(0.4)
+            return ship(shipper, *arguments) if gains else supervisor._reporter.stale.wait()
+
+        monkeypatch.setattr(Shipper, "ship", ship_late)
+
+    server, _ = supervise(TRAINING, program=SAVING, before=pass_the_deadline_while_uploading)
+
+    assert (server.finish["reason"], len(server.manifests)) == ("worker_stopped", gains)
+    assert any("seconds ran out" in line for line in server.lines) != gains
+
+
+def test_a_stalled_trainer_that_cannot_be_killed_is_abandoned(supervise, monkeypatch):
+    spared, kill = [], psutil.Process.kill
+    monkeypatch.setattr(killing, "DYING_SECONDS", 0.1)
+    monkeypatch.setattr(stalls, "_LEAST_START_SECONDS", 0)
+    monkeypatch.setattr(psutil.Process, "kill", lambda process: spared.append(process))
+    monkeypatch.setattr(os, "killpg", lambda *_: None)
+    try:
+        server, _ = supervise(TRAINING | {"stall_seconds": 0.05}, program="import time; time.sleep(600)")
+
+        assert (server.finish["failure"]["code"], is_alive(spared[0])) == ("stalled", True)
+    finally:
+        for process in spared:
+            kill(process)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has a death signal")
+def test_a_frozen_launcher_of_ranks_dies_with_its_supervisor(tmp_path):
+    (tmp_path / "launcher.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGSTOP)")
+    tether = trainer_process._command(WorkFolder(tmp_path), 2)[:3]
+    code = f"import subprocess; subprocess.run({[*tether, 'launcher']}, start_new_session=True)"
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as supervisor:
+        [launcher] = wait_for(psutil.Process(supervisor.pid).children, "the launcher")
+        wait_for(lambda: launcher.status() == psutil.STATUS_STOPPED, "it to freeze")
+
+        supervisor.kill()
+
+        wait_for(lambda: not is_alive(launcher), "it to die", 30)

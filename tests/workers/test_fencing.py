@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.http_server import serving
 from tests.support.processes import is_alive, wait_for
-from tuneyard.workers import supervisor_process
+from tuneyard.workers import killing, supervisor_process
 from tuneyard.workers.devices import CpuSlots
 from tuneyard.workers.worker import Worker, WorkerConfig
 
@@ -52,3 +52,22 @@ def test_a_lost_attempts_frozen_trainer_is_gone_before_its_device_is_used_again(
             for running in worker._running.values():
                 running.kill()
                 running.clear_away()
+
+
+def test_a_device_gets_no_job_while_a_process_that_cannot_be_killed_is_on_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor_process, "_COMMAND", [sys.executable, "-c", FROZEN_PAIR])
+    monkeypatch.setattr(killing, "DYING_SECONDS", 0.1)
+    with serving(server := Server()) as port:
+        config = WorkerConfig(f"http://127.0.0.1:{port}", "token", "name", None, tmp_path, None, None, 60)
+        worker, kill = Worker(config, CpuSlots(1)), psutil.Process.kill
+        worker.accept("old")
+        [trainer] = wait_for(psutil.Process(worker._running["old"]._process.pid).children, "the trainer")
+        monkeypatch.setattr(psutil.Process, "kill", lambda process: process == trainer or kill(process))
+        server.stale = ["old"]
+        try:
+            worker.accept("new")
+
+            assert (worker._state().running, worker._state().devices[0].occupied) == ([], True)
+        finally:
+            kill(trainer)
+        wait_for(lambda: not worker._state().devices[0].occupied, "the device to come free")

@@ -8,6 +8,7 @@ import pytest
 from tests.support.http_server import serving
 from tests.support.processes import wait_for
 from tuneyard.client.worker import AttemptClient
+from tuneyard.spec.errors import UnavailableError
 from tuneyard.spec.events import CheckpointSaved, RolloutGroup, Rollouts
 from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.workers.reporter import Reporter
@@ -101,9 +102,14 @@ class Saver:
     def __init__(self, server, root):
         self._folder = WorkFolder(root)
         transfers = Transfers(server.client, server.reporter.warn)
-        self.kept = []
+        self.kept, self.stop = [], threading.Event()
         self.shipper = Shipper(
-            self._folder, server.client, transfers, server.reporter, lambda step, *_: self.kept.append(step)
+            self._folder,
+            server.client,
+            transfers,
+            server.reporter,
+            lambda step, *_: self.kept.append(step),
+            self.stop.set,
         )
 
     def save(self, step, best_step=None):
@@ -176,3 +182,35 @@ def test_refused_checkpoints_do_not_fill_the_disk(server, saver):
     saver.shipper.drain()
 
     assert saver.on_disk() == [3, 4]
+
+
+def test_a_second_refused_checkpoint_in_a_row_stops_training_and_fails_the_attempt(server, saver):
+    server.store_is_open.set()
+    server.commits_to_refuse = [1, 2] * 2
+    saver.save(1)
+    wait_for_refusal(server, 1)
+    assert not saver.stop.is_set()
+
+    saver.save(2)
+    saver.shipper.drain()
+
+    assert saver.stop.is_set()
+    with pytest.raises(UnavailableError, match="step 2 could not be stored"):
+        saver.shipper.require_newest_stored()
+
+
+def test_no_error_ends_the_shipping(server, saver, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("can't start new thread")
+
+    server.store_is_open.set()
+    with monkeypatch.context() as broken:
+        broken.setattr(Transfers, "upload_folder", fail)
+        saver.save(1)
+        wait_for_refusal(server, 1)
+
+    saver.save(2)
+    saver.shipper.drain()
+
+    saver.shipper.require_newest_stored()
+    assert server.committed == [2]

@@ -22,6 +22,9 @@ from tuneyard.spec.worker import Finish, Report, ReportReply, StopReason
 Status = Work.Status
 Outcome = Attempt.Outcome
 
+# Trying again at once cannot help, but the same job can run once the cluster's settings are right.
+_FOR_THE_OPERATOR_TO_MEND = ("slurm_refused", "slurm_never_starts", "time_limit_too_short")
+
 
 @contextmanager
 def live(attempt: Attempt) -> Iterator[Attempt]:
@@ -155,6 +158,9 @@ def _end(
         worker.update(model_keys=[*attempt.worker.model_keys, work.model.ref.key])
     elif outcome == Outcome.SUCCEEDED:
         states.move(work.id, Status.SUCCEEDED)
+    elif _was_interrupted_in_vain(attempt):
+        message = f"Something on {attempt.worker.name} stopped the trainer before it saved. Ask its operator what."
+        _retry_or_fail(work, reported.Failure(code="interrupted", message=message, retry=True))
     elif failure is None or attempt.accepted_at is None:
         # An orderly stop, or a worker that never started it: neither counts against the work.
         events.log(work.id, f"Stopped on {attempt.worker.name}. {end_reasons.explanation(attempt)} {_next_start(work)}")
@@ -163,17 +169,24 @@ def _end(
         _retry_or_fail(work, failure)
 
 
+def _was_interrupted_in_vain(attempt: Attempt) -> bool:
+    """Nobody ordered it, so it could happen at every start."""
+    is_interrupted = attempt.end_reason == end_reasons.EndReason.INTERRUPTED
+    return is_interrupted and attempt.kind != "host" and not attempt.checkpoints.exists()
+
+
 def _retry_or_fail(work: AnyWork, failure: reported.Failure) -> None:
     count = work.failure_count + 1
     if not failure.retry:
-        states.fail(work.id, failure)
+        has_training = work.checkpoints.filter(kind="checkpoint").exists()
+        states.fail(work.id, failure, resumable=has_training or failure.code in _FOR_THE_OPERATOR_TO_MEND)
     elif failure.next_layout or failure.unusable_step:
         # Not counted, since both come to an end: there is a smallest layout, and an oldest checkpoint.
         events.log(work.id, f"{failure.message} {_next_start(work)}", "warning")
         states.move(work.id, Status.QUEUED, only_from=Status.RUNNING)
     elif count >= settings.MAX_FAILURES:
         message = f"{count} attempts in a row failed. The last one: {failure.message}"
-        states.fail(work.id, failure.model_copy(update={"message": message}), resumable=isinstance(work, Job))
+        states.fail(work.id, failure.model_copy(update={"message": message}), resumable=True)
     else:
         events.log(work.id, f"An attempt failed. {failure.message} {_next_start(work)}", "warning")
         not_before = timezone.now() + timedelta(seconds=min(600, 10 ** (count - 1)))
@@ -183,7 +196,7 @@ def _retry_or_fail(work: AnyWork, failure: reported.Failure) -> None:
 
 def _next_start(work: AnyWork) -> str:
     if usable := usable_checkpoints(work):
-        return f"The {work.NOUN} will continue from step {usable[0].step}."
+        return f"The {work.NOUN} will continue from step {max(checkpoint.step for checkpoint in usable)}."
     return f"The {work.NOUN} will start from the beginning."
 
 

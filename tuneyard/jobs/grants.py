@@ -7,6 +7,7 @@ from django.conf import settings
 from django.core import signing
 
 from tuneyard.jobs import attempts, checkpoints, trackers
+from tuneyard.jobs.end_reasons import EndReason
 from tuneyard.jobs.exports import hub_push_token
 from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Export, Host, Job, JobInput, Storage
 from tuneyard.jobs.sources import Source
@@ -21,6 +22,7 @@ from tuneyard.spec.workfolder import TrainerTask
 
 _TOKEN_SALT = "tuneyard.attempt"
 _RESUME_POINTS = 5
+_MOST_DOUBLINGS = 6
 
 
 def attempt_of_token(token: str) -> Attempt | None:
@@ -72,11 +74,20 @@ def _add_training(grant: Grant, job: Job) -> None:
         evaluation_file=next((_add_tokens(grant, item) for item in inputs if item.for_evaluation), None),
         layout=next(filter(None, (Failure.model_validate(item).next_layout for item in failures)), None),
         cpu=job.gpu_type_id == CPU,
-        stall_seconds=settings.STALL_SECONDS,
+        stall_seconds=_stall_seconds(job),
     )
     stored = attempts.usable_checkpoints(job)
-    grant.checkpoints = [_resume_point(grant, checkpoint, stored) for checkpoint in stored[:_RESUME_POINTS]]
+    furthest = sorted(stored, key=lambda checkpoint: -checkpoint.step)[:_RESUME_POINTS]
+    grant.checkpoints = [_resume_point(grant, checkpoint, stored) for checkpoint in furthest]
     grant.secrets = trackers.environment(job)
+
+
+def _stall_seconds(job: Job) -> float:
+    """Doubled by each stall since the last checkpoint, so that a step that is only slow gets through in the end."""
+    stalls = job.attempts.filter(end_reason=EndReason.STALLED)
+    if last := job.checkpoints.order_by("created_at").last():
+        stalls = stalls.filter(ended_at__gt=last.created_at)
+    return settings.STALL_SECONDS * (1 << min(stalls.count(), _MOST_DOUBLINGS))
 
 
 def _add_export(grant: Grant, export: Export) -> None:

@@ -92,6 +92,8 @@ def pause(job_id: str) -> None:
 
 def resume(job_id: str) -> None:
     with locked(job_id) as job:
+        if job.status == Status.PAUSED or job.is_resumable:
+            _trust_checkpoints_again(job)
         if job.status == Status.PAUSED:
             reason = "Waiting for the pause's checkpoint to be stored." if job.attempts.filter(ended_at=None) else ""
             move(job_id, Status.QUEUED, only_from=Status.PAUSED, waiting_reason=reason)
@@ -102,9 +104,16 @@ def resume(job_id: str) -> None:
             move(job_id, Status.QUEUED, only_from=Status.FAILED, **afresh)
         elif job.status not in (Status.QUEUED, Status.RUNNING):
             raise ConflictError(
-                "Only a job that is paused, or that ran out of retries, can be resumed, and this job's status is "
+                "Only a job that is paused, or that failed and can go on, can be resumed, and this job's status is "
                 f"{job.status}. Submit a new one; `start_from` can name one of this job's checkpoints."
             )
+
+
+def _trust_checkpoints_again(job: AnyWork) -> None:
+    """What kept one from loading may have been mended since."""
+    for attempt in job.attempts.filter(end_reason=end_reasons.EndReason.CHECKPOINT_UNUSABLE):
+        attempt.failure = (attempt.failure or {}) | {"unusable_step": None}
+        attempt.save(update_fields=["failure"])
 
 
 def _interrupt(work_id: str, target: Status, order: Order) -> None:

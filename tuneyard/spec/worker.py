@@ -114,7 +114,7 @@ class Grant(Message):
     files: list[SignedDownload] = []
     """What the task names, by their paths in the work folder."""
     checkpoints: list[ResumePoint] = []
-    """Newest first."""
+    """The highest step first."""
     secrets: dict[SecretVariable, str] = {}
     """For the environment of the trainer's program."""
 

@@ -46,7 +46,7 @@ class Pulse(Message):
 
     beat: int
     step: int | None = None
-    """The step that it is taking. None while it loads, compiles, saves or evaluates."""
+    """The step that it is taking. None while it loads, compiles, scores, saves or evaluates."""
     progress: int = 0
     """Changes whenever that step gets further."""
     slowest_step_seconds: float | None = None

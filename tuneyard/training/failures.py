@@ -1,6 +1,7 @@
 """Turns an exception into a Failure that says what happened and what to do."""
 
 import errno
+import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +13,15 @@ from tuneyard.spec.events import Failure, PassLayout
 MEMORY_TEXTS = ("out of memory", "can't allocate memory", "cannot allocate memory", "std::bad_alloc", "alloc_failed")
 DISK_TEXTS = ("no space left on device", "disk quota exceeded", "file write failed", "unexpected pos ")
 LOST_RANK_TEXTS = ("connection closed by peer", "connection reset by peer")
+DEVICE_TEXTS = ("cuda error", "cublas_status_", "cudnn_status_", "nccl error")
+# Of a mount that is away for a moment, or a machine that is short of something.
+MACHINE_ERRNOS = {errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.EAGAIN}
+MACHINE_TEXTS = (*(os.strerror(number).lower() for number in MACHINE_ERRNOS), "can't start new thread")
 # By name, so that a failure to import torch can be explained too.
 DEVICE_ERRORS = {"AcceleratorError", "DistError"}
 # What this worker lacks, another may have.
 WORKER_LACKS = {"no_sandbox", "engine_missing"}
-_MACHINE_FAULTS = {"out_of_memory", "disk_full", "device_failed"}
+_MACHINE_FAULTS = {"out_of_memory", "disk_full", "device_failed", "machine_failed"}
 
 
 class RestartSmallerError(Exception):
@@ -35,7 +40,8 @@ def loading_checkpoint(step: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if _diagnose(error)[0] in _MACHINE_FAULTS:
+        is_the_workers = any(isinstance(cause, ImportError | PermissionError) for cause in _causes(error))
+        if is_the_workers or _diagnose(error)[0] in _MACHINE_FAULTS:
             raise
         raise UnusableCheckpointError(step) from error
 
@@ -72,9 +78,13 @@ def _diagnose(error: BaseException) -> tuple[str, str, bool]:
         )
     if numbers & {errno.ENOSPC, errno.EDQUOT} or any(sign in text for sign in DISK_TEXTS):
         return "disk_full", "The worker's disk is full. Ask its operator to free space in its work folder.", True
+    # Before our own errors, one of which may have taken this for a fault in the model's files.
+    if numbers & MACHINE_ERRNOS or any(sign in text for sign in MACHINE_TEXTS):
+        fix = "If it recurs, have the worker's disks, mounts and limits checked."
+        return "machine_failed", f"The worker's machine failed the trainer ({summary_of(causes[-1])}). {fix}", True
     if isinstance(error, TuneyardError):
         return error.code, error.message, isinstance(error, UnavailableError) or error.code in WORKER_LACKS
-    if kinds & DEVICE_ERRORS or any(sign in text for sign in LOST_RANK_TEXTS):
+    if kinds & DEVICE_ERRORS or any(sign in text for sign in LOST_RANK_TEXTS + DEVICE_TEXTS):
         return (
             "device_failed",
             f"A device, or one of the job's processes, failed ({summary}). If it recurs, have the worker checked.",

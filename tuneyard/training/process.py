@@ -43,11 +43,16 @@ class StopSwitch:
             raise StopRequestedError
 
 
+def die_with_parent() -> None:
+    """Have the kernel kill this process when the thread that started it ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
 def die_with_supervisor() -> None:
     """Kill this process group when standard input ends, which it does however the supervisor died."""
-    if sys.platform == "linux":
-        # A frozen or stuck process would never run the thread below, and would keep its GPU.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    # A frozen or stuck process would never run the thread below, and would keep its GPU.
+    die_with_parent()
     # The pipe moves to a descriptor that children do not inherit, so that none of them reads from it or waits on it.
     lifeline = os.dup(0)
     nothing = os.open(os.devnull, os.O_RDONLY)

@@ -48,6 +48,16 @@ class Pulser:
     def advance(self) -> None:
         self._progress += 1
 
+    @contextlib.contextmanager
+    def untimed(self) -> Iterator[None]:
+        """For a part of a step that has time limits of its own."""
+        step, self._step = self._step, None
+        try:
+            yield
+        finally:
+            self._step = step
+            self.advance()
+
     def end_step(self) -> None:
         self._durations.append(time.monotonic() - self._began_at)
         self._step, self._slowest_seconds = None, max(self._durations)

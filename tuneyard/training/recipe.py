@@ -34,6 +34,7 @@ def train(task: TrainerTask, folder: WorkFolder, events: EventLog, stop: StopSwi
     with pulsing(folder, task.stall_seconds) as pulser, hardware.opened():
         _stop_if_requested(stop, hardware)
         session = replace(Session.load(task, folder, events, stop, hardware), pulser=pulser)
+        session.sampler.on_token = pulser.advance
         _describe(session)
         _stop_if_requested(stop, hardware)
         with session.scorer, tracking(task, events):

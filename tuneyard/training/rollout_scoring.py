@@ -31,7 +31,8 @@ def score_replies(session: Session, rows: Sequence[TokenRow], replies: Sequence[
         )
         for row, tokens in zip(rows, replies, strict=True)
     ]
-    scored = session.scorer.score([row.row or {} for row in rows], read)
+    with session.pulser.untimed():
+        scored = session.scorer.score([row.row or {} for row in rows], read)
     return [
         RolloutReply(
             text=reply.text,

@@ -23,6 +23,7 @@ class Sampler:
     warn: Callable[[str], None] = lambda message: None
     batch_size: int = SAMPLING_BATCH
     """Halved for good whenever memory runs out."""
+    on_token: Callable[[], None] = lambda: None
 
     def greedy(
         self,
@@ -80,6 +81,7 @@ class Sampler:
                 decoding = Decoding(model, replies[start : start + self.batch_size], hardware.device)
                 while decoding.replies:
                     decoding.step(choose)
+                    self.on_token()
                 # Free this cache before the next batch builds its own.
                 del decoding
         return [reply.tokens for reply in replies]

@@ -49,9 +49,13 @@ class AttemptRun:
         self._transfers = Transfers(server, reporter.warn)
         self._kept = KeptCheckpoints(launch.home)
         self._keep = partial(self._kept.keep, self._grant.work_id)
-        self._shipper = Shipper(self._folder, server, self._transfers, reporter, self._keep)
+        self._shipper = Shipper(self._folder, server, self._transfers, reporter, self._keep, trainer.request_stop)
         self._fetched_steps: list[int] = []
         self._stall: Failure | None = None
+
+    @property
+    def upload_gained_at(self) -> float:
+        return self._transfers.upload_gained_at
 
     def run(self) -> Finish:
         model_path = self._find_model()
@@ -69,6 +73,8 @@ class AttemptRun:
         self._shipper.drain()
         if ended.outcome == "succeeded":
             self._shipper.ship(self._folder.result, "result", ended.step)
+        elif ended.outcome == "stopped":
+            self._shipper.require_newest_stored()
         return Finish(outcome=ended.outcome, failure=ended.failure, reason=self._trainer.stop_reason)
 
     def _host(self, task: HostTask, model_path: Path) -> Finish:

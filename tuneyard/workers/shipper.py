@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from tuneyard.client.worker import AttemptClient
-from tuneyard.spec.errors import TuneyardError
+from tuneyard.spec.errors import UnavailableError
 from tuneyard.spec.events import CheckpointSaved
 from tuneyard.spec.manifest import Manifest, manifest_folder
 from tuneyard.spec.workfolder import WorkFolder
@@ -26,6 +26,7 @@ class Shipper:
         transfers: Transfers,
         reporter: Reporter,
         keep: Callable[[int, Path, int | None], None],
+        stop_training: Callable[[], None],
     ) -> None:
         """`keep` gets the step, folder and best step of each newest commit, before that folder is deleted."""
         self._folder = folder
@@ -33,6 +34,7 @@ class Shipper:
         self._transfers = transfers
         self._reporter = reporter
         self._keep = keep
+        self._stop_training = stop_training
         self._newest_stored = 0
         self._changed = threading.Condition()
         self._waiting: dict[int, CheckpointSaved] = {}
@@ -59,6 +61,15 @@ class Shipper:
         for step in sorted(self._unsent, reverse=True):
             if saved := self._unsent.get(step):
                 self._send(saved)
+
+    def require_newest_stored(self) -> None:
+        """After `drain`."""
+        if (step := max(self._unsent, default=0)) > self._newest_stored:
+            raise UnavailableError(
+                f"The checkpoint of step {step} could not be stored, so the training since the last one is lost. "
+                "The log says why. Check that the storage has room and takes writes.",
+                code="checkpoint_not_stored",
+            )
 
     def ship(
         self, source: Path, kind: Literal["checkpoint", "result"], step: int, best_step: int | None = None
@@ -87,8 +98,15 @@ class Shipper:
     def _send(self, saved: CheckpointSaved) -> None:
         try:
             self.ship(self._folder.checkpoint(saved.step), "checkpoint", saved.step, saved.best_step)
-        except (TuneyardError, OSError, ValueError) as error:
-            self._reporter.warn(f"The checkpoint of step {saved.step} was not stored: {error}")
+        except Exception as error:
+            # Whatever it is, it must not end this thread: no later checkpoint would be stored.
+            self._reporter.warn(
+                f"The checkpoint of step {saved.step} was not stored: {str(error) or type(error).__name__}"
+            )
+            is_second = saved.step not in self._unsent and any(step > self._newest_stored for step in self._unsent)
+            if is_second:
+                self._reporter.warn("Training stops, since nothing that it learns is being stored.")
+                self._stop_training()
             self._unsent[saved.step] = saved
             needless = sorted(step for step in self._unsent if step != self._best_step)[:-_MOST_UNSENT]
         else:

@@ -7,6 +7,7 @@ middle of a download.
 import contextlib
 import errno
 import logging
+import math
 import os
 import signal
 import sys
@@ -54,6 +55,11 @@ class Supervisor:
         while not wait([outcome], _WATCH_SECONDS).done and not self._must_stop_now():
             if self._should_stop():
                 self._trainer.request_stop()
+        if not outcome.done() and self._run.has_progress and self._is_out_of_time():
+            cause = f"The worker is stopping, and its {self._stop_seconds:g} seconds ran out before all was stored."
+            warning = f"{cause} What came after the last checkpoint is lost. Its operator can raise --stop-seconds."
+            logger.warning("%s", warning)
+            self._reporter.warn(warning)
         finish = outcome.result() if outcome.done() else Finish(outcome="stopped")
         if finish.outcome == "stopped" and self._deadline < float("inf"):
             finish.reason = finish.reason or "worker_stopped"
@@ -64,9 +70,14 @@ class Supervisor:
     def _should_stop(self) -> bool:
         return self._reporter.order in ("pause", "yield") or self._deadline < float("inf")
 
+    def _is_out_of_time(self) -> bool:
+        """An upload holds no device and is the only copy, so it goes on for as long as it gains."""
+        gained_at = self._run.upload_gained_at if self._reporter.devices_released else -math.inf
+        return time.monotonic() > max(self._deadline, gained_at + self._stop_seconds)
+
     def _must_stop_now(self) -> bool:
         unwanted = self._reporter.order == "cancel" or self._reporter.stale.is_set()
-        return unwanted or time.monotonic() > self._deadline or (self._should_stop() and not self._run.has_progress)
+        return unwanted or self._is_out_of_time() or (self._should_stop() and not self._run.has_progress)
 
     def _work(self) -> Finish:
         try:
@@ -89,7 +100,7 @@ class Supervisor:
                 time.sleep(1)
             except TuneyardError as error:
                 return logger.warning("The server did not take the attempt's end: %s", error.message)
-            if time.monotonic() > self._deadline:
+            if self._is_out_of_time():
                 break
         return None
 

@@ -6,13 +6,13 @@ import secrets
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 
 from tuneyard.spec.base import Message
 from tuneyard.workers.environment import make_temporary_folder, without_credentials
+from tuneyard.workers.killing import kill_family
 from tuneyard.workers.placement import Placement
 from tuneyard.workers.slurm.batch import Batch
 
@@ -20,8 +20,6 @@ _QUIET_HUB = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "
 _COMMAND = [sys.executable, "-m", "tuneyard.workers.supervisor"]
 _LINK_SUFFIX = ".temporary"
 _EXIT_SECONDS = 5
-# A process gives its GPU back only as it exits, and one that held much memory takes a while.
-_DYING_SECONDS = 30
 
 
 def clear_leftovers(parent_folder: Path) -> None:
@@ -43,13 +41,6 @@ def _remove_temporary_folder(link: Path) -> None:
         link.unlink()
 
 
-def _is_running(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
 class SupervisorProcess:
     def __init__(
         self,
@@ -60,6 +51,8 @@ class SupervisorProcess:
         batch: Batch | None = None,
     ) -> None:
         self.devices = devices
+        self.survivors: list[psutil.Process] = []
+        """Those that a kill did not end."""
         self.work_folder = parent_folder / secrets.token_hex(8)
         parent_folder.mkdir(parents=True, exist_ok=True)
         # A trainer that is killed cannot remove its own temporary files.
@@ -89,7 +82,7 @@ class SupervisorProcess:
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return not self.survivors and self._process.poll() is None
 
     def hand_back(self) -> None:
         assert self._process.stdin is not None
@@ -98,17 +91,8 @@ class SupervisorProcess:
 
     def kill(self) -> None:
         """With every process under it, since a frozen one would not notice that it is alone."""
-        if not self.alive:
-            return
-        family = psutil.Process(self._process.pid).children(recursive=True)
-        self._process.kill()
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        self._process.wait()
-        deadline = time.monotonic() + _DYING_SECONDS
-        while any(map(_is_running, family)) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        if self.alive:
+            self.survivors = kill_family(self._process)
 
     def clear_away(self) -> None:
         """For one that has exited, or a spare, which exits at once unless it is frozen."""

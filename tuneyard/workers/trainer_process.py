@@ -18,6 +18,7 @@ from typing import cast
 from tuneyard.spec.events import Event, Failure, Machine
 from tuneyard.spec.worker import SecretVariable
 from tuneyard.spec.workfolder import SUPERVISED_VARIABLE, WorkFolder
+from tuneyard.workers.killing import kill_family
 from tuneyard.workers.machine import sampling
 from tuneyard.workers.trainer import GrowingFile, Trainer
 
@@ -32,7 +33,8 @@ def _command(folder: WorkFolder, ranks: int) -> list[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     rendezvous = ["--master-addr", "127.0.0.1", "--master-port", str(port)]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *rendezvous, *program]
+    torchrun = [sys.executable, "-m", "tuneyard.training.tethered", "torch.distributed.run"]
+    return [*torchrun, "--nproc-per-node", str(ranks), *rendezvous, *program]
 
 
 class TrainerProcess(Trainer):
@@ -41,6 +43,7 @@ class TrainerProcess(Trainer):
         self.folder = folder
         self._ranks = ranks
         self.device_environment = environment
+        self._is_abandoned = False
         self._last_lines: deque[str] = deque(maxlen=60)
         self._process = self._spawn(["--wait"], {}) if ranks == 1 else None
 
@@ -96,7 +99,7 @@ class TrainerProcess(Trainer):
         assert self._process is not None
         written = GrowingFile(self.folder.events)
         while True:
-            exited = self._process.poll() is not None
+            exited = self._is_abandoned or self._process.poll() is not None
             yield from map(Event.model_validate_json, written.new_lines())
             if exited:
                 break
@@ -110,20 +113,25 @@ class TrainerProcess(Trainer):
             self.folder.stop_request.touch()
 
     def kill(self) -> None:
-        if self._process is None:
+        if self._process is None or self._is_abandoned:
             return
-        # torchrun gives each rank a group of its own; those end when the pipe does.
+        kill_family(self._process)
+        # These two reach what a trainer that has already exited left behind.
         assert self._process.stdin is not None
         self._process.stdin.close()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self._is_abandoned = self._process.poll() is None
 
     def death(self) -> Failure:
         assert self._process is not None
         code = self._process.returncode
         program = "trainer" if self._ranks else "export"
-        if code == -signal.SIGKILL:
+        if self._is_abandoned:
+            message = (
+                f"The {program} is stuck in the kernel, and cannot be killed. Check the worker's drivers and mounts."
+            )
+        elif code == -signal.SIGKILL:
             fix = "lower training.max_tokens or choose a smaller model" if self._ranks else "add a worker with more RAM"
             cause = f"The {program} was killed, most likely because the machine ran out of memory."
             message = f"{cause} If it happens again, {fix}."

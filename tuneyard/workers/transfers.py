@@ -68,6 +68,8 @@ class Transfers:
         self._warn = warn
         # Not the server's client, which would send the attempt's token to the store.
         self._store = http_client()
+        self.upload_gained_at = -math.inf
+        """On the monotonic clock."""
 
     def upload_folder(self, folder: Path, remote_folder: str) -> list[StoredFile]:
         def upload(path: Path) -> StoredFile:
@@ -107,7 +109,9 @@ class Transfers:
         return self.persist(send)
 
     def persist(self, call: Callable[[], Result]) -> Result:
-        return patiently(call, UPLOAD_PATIENCE_SECONDS, self._warn)
+        result = patiently(call, UPLOAD_PATIENCE_SECONDS, self._warn)
+        self.upload_gained_at = time.monotonic()
+        return result
 
     def download(
         self, files: list[SignedDownload], folder: Path, find_locally: Callable[[StoredFile, Path], bool] | None = None

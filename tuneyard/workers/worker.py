@@ -18,6 +18,7 @@ from tuneyard.workers.attempt import Launch
 from tuneyard.workers.celery import start_consuming
 from tuneyard.workers.devices import CpuSlots, Devices, beside_training
 from tuneyard.workers.kept_checkpoints import KeptCheckpoints
+from tuneyard.workers.killing import is_running
 from tuneyard.workers.model_cache import ModelCache
 from tuneyard.workers.model_folders import ModelFolders
 from tuneyard.workers.slurm.batch import Batch
@@ -61,6 +62,7 @@ class Worker:
         self._lock = threading.RLock()
         self._running: dict[str, SupervisorProcess] = {}
         self._spare: SupervisorProcess | None = None
+        self._undying: list[SupervisorProcess] = []
         self._started: set[str] = set()
         self._refused_models: set[str] = set()
         self._complaint = ""
@@ -130,10 +132,14 @@ class Worker:
         self._reap()
         ours = {index for running in self._running.values() for index in running.devices}
         folder_models = [model.ref for model in self._folders.scan() if model.ref.key not in self._refused_models]
+        blocked = self._blocked_devices()
         ram = self._cluster.ram if self._cluster else usable_ram()
         return WorkerState(
             instance=self._instance,
-            devices=self._devices.survey(ours),
+            devices=[
+                device.model_copy(update={"occupied": True}) if device.index in blocked else device
+                for device in self._devices.survey(ours)
+            ],
             models=folder_models + self._cache.models(),
             ram_gib=ram.total / 2**30,
             free_ram_gib=ram.available / 2**30,
@@ -141,6 +147,11 @@ class Worker:
             kept=self._kept.job_ids(),
             stopping=self.stop_requests > 0,
         )
+
+    def _blocked_devices(self) -> set[int]:
+        """Those that a process which could not be killed may still hold."""
+        self._undying = [killed for killed in self._undying if any(map(is_running, killed.survivors))]
+        return {index for killed in self._undying for index in killed.devices}
 
     def _beat(self) -> None:
         try:
@@ -161,7 +172,11 @@ class Worker:
     def _kill_stale(self, reply: WorkerReply) -> None:
         """A supervisor stops by itself when it hears that its attempt has ended, but a frozen one hears nothing."""
         for attempt_id in self._running.keys() & set(reply.stale):
-            self._running[attempt_id].kill()
+            (stale := self._running[attempt_id]).kill()
+            if stale.survivors:
+                pids = ", ".join(str(process.pid) for process in stale.survivors)
+                logger.error("Devices %s get no job until these processes have exited: %s", stale.devices, pids)
+                self._undying.append(stale)
         self._reap()
 
     def _describe_models(self, reply: WorkerReply) -> None:
@@ -212,6 +227,8 @@ class Worker:
         if any(set(grant.devices) & set(running.devices) for running in self._running.values()):
             # That attempt is only uploading, or else it lost its lease and its trainer is still on the devices.
             self._kill_stale(self._server.heartbeat(self._worker_id, self._state()))
+        if self._blocked_devices() & set(grant.devices):
+            raise UnavailableError("A process that could not be killed is still on its devices.")
         if self._spare and self._spare.alive and self._spare.devices == grant.devices:
             supervisor, self._spare = self._spare, None
         else:
