@@ -21,21 +21,24 @@ from tuneyard.platform.celery import send_to_worker
 from tuneyard.spec import tasks
 
 # A pass stays short however much has changed. What is left is written by the next ones, from the queue's front.
-MOST_STARTS = 100
-MOST_NEW_REASONS = 100
+MOST_STARTS = 50
+MOST_NEW_REASONS = 50
 _LONG_QUEUE, _LONG_QUEUE_RENUMBERED_EVERY = 1000, timedelta(seconds=5)
 
 _TURNS = TypeAdapter(dict[str, Turn])
 
 
 def schedule(now: datetime) -> None:
-    if not _anything_to_decide():
-        return
+    if _anything_to_decide():
+        with _collector_paused():
+            _decide(now)
+
+
+def _decide(now: datetime) -> None:
     queue, _ = Queue.objects.get_or_create(pk=1)
     turns = _TURNS.validate_python(queue.turns)
-    with _collector_paused():
-        seen = snapshot.read(turns, now)
-        planned = plan(seen.queue, seen.fleet, seen.usage, now)
+    seen = snapshot.read(turns, now)
+    planned = plan(seen.queue, seen.fleet, seen.usage, now)
     if _write(queue, planned, turns, seen.reasons, now):
         for order in planned.yields:
             _ask_to_yield(order)

@@ -6,8 +6,9 @@ from datetime import UTC, date, datetime, timedelta
 from math import inf
 from typing import Any
 
-from django.db.models import Sum
-from django.db.models.fields.json import KeyTransform
+from django.db.models import FloatField, Sum
+from django.db.models.fields.json import KT
+from django.db.models.functions import Cast
 
 from tuneyard.jobs import fleet, quotas, usage
 from tuneyard.jobs.models import Attempt, Charge, Export, Host, Job, ModelVersion, Quota, Work
@@ -92,7 +93,8 @@ def _live_attempts(now: datetime) -> _Live:
 def _queue(live: _Live, turns: dict[str, Turn]) -> tuple[list[QueuedJob | QueuedExport], dict[str, str]]:
     shared = ("created_at", "id", "waiting_reason", "model", "not_before", "region")
     jobs = Job.objects.filter(status=_QUEUED).exclude(method=Job.INTERACTIVE)
-    estimate = KeyTransform("seconds", "preflight")
+    # As a number, so that no JSON is parsed for each row.
+    estimate = Cast(KT("preflight__seconds"), FloatField())
     gpu_rows: list[tuple[Any, ...]] = [
         *jobs.values_list(*shared, "gpus", *_GPU_WORK, *_PROGRESS, estimate),
         *Host.objects.filter(status=_QUEUED).values_list(*shared, "gpus", *_GPU_WORK),
