@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import pages
+from tests.support.processes import wait_for
 from tests.support.rest import Rest, chat_rows, jsonl, loss_of_reply
 
 browser, page = pages.browser, pages.page
@@ -247,3 +248,22 @@ def test_the_api_docs_load_from_this_server_alone(page):
     page.get_by_role("link", name="API").click()
 
     expect(page.get_by_text("/api/v1/jobs/{id}/cancel").first).to_be_visible()
+
+
+@pytest.mark.slow
+def test_a_job_and_then_its_dataset_are_deleted_from_their_pages(page, embedded, tmp_path):
+    rest = embedded.rest
+    dataset = rest.upload(chat_rows(13))
+    job_id = rest.submit(dataset, training={"max_steps": 2}, evaluation={"fraction": 0})
+    rest.succeeded(job_id)
+    rest.exported(sources=[{"id": job_id}], format="adapter")
+
+    for path, listing in ((f"/jobs/{job_id}", "/jobs"), (f"/datasets/{dataset['id']}", "/datasets")):
+        page.goto(path)
+        page.screenshot(path=tmp_path / f"{listing[1:]}.png", full_page=True)
+        page.locator(".heading").get_by_role("button", name="Delete").click()
+        page.wait_for_url(listing)
+        expect(page.locator(f"a[href='{path}']")).to_have_count(0)
+
+    stored = embedded.home / "storage"
+    wait_for(lambda: not [*stored.rglob(job_id), *stored.rglob(dataset["id"])], "the storage to be freed")
