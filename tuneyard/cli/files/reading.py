@@ -62,6 +62,8 @@ def _explain(path: Path, error: MarkedYAMLError) -> str:
     if isinstance(error, DuplicateKeyError):
         # Not its values, which may be a tracker's key.
         return f"{where}: {problem.partition(' with value')[0]}. Keep one of the two."
+    if "\N{NO-BREAK SPACE}".encode() in path.read_bytes():
+        return f"{where} is not valid YAML. The file has no-break spaces, as text from a web page does. Use plain ones."
     if "'\\t'" in problem:
         return f"{where}: YAML does not allow a tab there. Use spaces."
     return f"{where} is not valid YAML: {problem}. Check its indentation, and put text that holds : or {{ in quotes."
