@@ -41,7 +41,7 @@ class Trainer:
 
     def result(self, request_id):
         def read():
-            response = self.http.post("retrieve_future", json={"request_id": request_id})
+            response = self.http.post("retrieve_future", json={"request_id": request_id}, timeout=400)
             return response.status_code != 408 and response.json().get("type") != "try_again" and [response.json()]
 
         return wait_for(read, "a result", 400)[0]
@@ -89,7 +89,8 @@ class DoublingTrainer(Trainer):
 
 @pytest.fixture(scope="module")
 def platform(tmp_path_factory, tiny_model):
-    settings = {"TUNEYARD_IDLE_SECONDS": 5, "TUNEYARD_STALL_SECONDS": 12}
+    # Polls are held for longer than a slow machine takes to receive hundreds of them.
+    settings = {"TUNEYARD_IDLE_SECONDS": 5, "TUNEYARD_STALL_SECONDS": 12, "TUNEYARD_POLL_SECONDS": 300}
     platform = Embedded(tmp_path_factory.mktemp("interactive"), tiny_model.parent, **settings)
     try:
         yield platform.start()

@@ -132,6 +132,8 @@ def _serve_web(host: str, port: int) -> None:
         access_log=False,
         timeout_graceful_shutdown=2,
         timeout_keep_alive=30,
+        # Or a request can inherit, from the last one on its connection, an executor that has ended, and fail.
+        reset_contextvars=True,
         forwarded_allow_ips=settings.TRUSTED_PROXIES,
         callback_notify=leases.tick,
         timeout_notify=int(settings.HEARTBEAT_SECONDS),

@@ -9,7 +9,6 @@ from django.db import OperationalError
 
 from tests.support.hosts import HostSide
 from tests.support.server import Caller, Machine, Member
-from tuneyard.api.training import futures
 from tuneyard.jobs.interactive import operations, results, samples
 from tuneyard.jobs.models import Operation, Run
 from tuneyard.platform.models import ApiKey
@@ -111,7 +110,7 @@ def test_a_conflict_is_not_a_409_and_a_full_queue_is_a_429(api, run, monkeypatch
 
 
 def test_each_client_is_told_to_wait_in_its_own_way(api, run, monkeypatch):
-    monkeypatch.setattr(futures, "HOLD_SECONDS", 0)
+    monkeypatch.setattr("django.conf.settings.POLL_SECONDS", 0)
     sample = api.call("POST", "asample", {"base_model": "tiny", "prompt": PROMPT})
 
     for_tinker = api.send("POST", "retrieve_future", run["future"])

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import orjson
+from django.conf import settings
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from rest_framework.request import Request
 
@@ -18,7 +19,6 @@ from tuneyard.platform.streaming import detached, off_loop
 from tuneyard.spec.errors import NotFoundError
 from tuneyard.spec.interactive import Done, Forwarded, Refused, Sampled, Stepped
 
-HOLD_SECONDS = 20
 """The clients give a poll up after 45."""
 
 
@@ -35,7 +35,7 @@ class RetrieveFuture(TrainingView):
             )
 
         async def respond() -> HttpResponse:
-            match outcome := await results.wait(operation, HOLD_SECONDS):
+            match outcome := await results.wait(operation, settings.POLL_SECONDS):
                 case Waiting():
                     return self._pending(operation, outcome)
                 case Refused():
