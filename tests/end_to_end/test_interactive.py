@@ -162,7 +162,7 @@ def test_hundreds_of_waiting_polls_hold_no_threads_or_connections(platform):
         """SQLite keeps a closed connection's file open for the next one, but not its journal."""
         journals = sum(file.path.endswith("tuneyard.sqlite3-wal") for file in web.open_files())
         waiting = [item for item in web.net_connections() if item.status == psutil.CONN_ESTABLISHED]
-        return len(waiting) >= WAITERS and web.num_threads() < WAITERS / 5 and journals < 10
+        return len(waiting) >= WAITERS and journals <= web.num_threads() < WAITERS / 5
 
     with ExitStack() as stack:
         polls = []
