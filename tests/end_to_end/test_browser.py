@@ -51,13 +51,14 @@ def test_from_signing_in_to_a_downloaded_adapter(page, embedded, tiny_model, tmp
     rest.wait(job_id, lambda job: job["step"] > 0)
     trainer = embedded.program.descendant("tuneyard.training")
     trainer.suspend()
-    page.wait_for_function(f"({CHART_POINTS}) > 0")
+    # Not `wait_for_function`: its second try is an `eval`, which the content security policy forbids.
+    wait_for(lambda: page.evaluate(CHART_POINTS), "the chart's first points")
     assert page.evaluate(CHART_POINTS) < 150
     expect(page.locator("#status")).to_have_text("Running")
     expect(page.get_by_role("img", name="RAM, GiB").locator(".trace")).to_be_attached()
     trainer.resume()
     expect(page.locator("#status")).to_have_text("Succeeded")
-    page.wait_for_function(f"({CHART_POINTS}) === 150")
+    wait_for(lambda: page.evaluate(CHART_POINTS) == 150, "the whole chart")
     expect(page.locator("#checkpoints")).to_contain_text("Adapter and tokenizer")
     expect(page.get_by_role("log")).to_contain_text("Stored the result.")
     assert page.evaluate("window.neverReloaded")
