@@ -1,6 +1,7 @@
 import functools
 
 import django.db.models.deletion
+import django.db.models.fields.json
 import django.utils.timezone
 from django.conf import settings
 from django.db import migrations, models
@@ -161,6 +162,8 @@ class Migration(migrations.Migration):
                 ("method", models.CharField(blank=True, max_length=16)),
                 ("encrypted_tracker_keys", models.JSONField(default=dict)),
                 ("tracker_urls", models.JSONField(default=dict)),
+                ("auto_settings", models.JSONField(default=list)),
+                ("openai_request", models.JSONField(null=True)),
                 ("step", models.PositiveIntegerField(default=0)),
                 ("total_steps", models.PositiveIntegerField(null=True)),
                 ("seconds_per_step", models.FloatField(null=True)),
@@ -296,6 +299,25 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="Receipt",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("receipt",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("request_sha256", models.CharField(db_index=True, max_length=64)),
+                ("tries", models.JSONField(default=list)),
+                ("tried_at", models.DateTimeField(db_index=True)),
+                ("answered_at", models.DateTimeField(null=True)),
+            ],
+        ),
+        migrations.CreateModel(
             name="Region",
             fields=[
                 (
@@ -366,6 +388,58 @@ class Migration(migrations.Migration):
                 ("size", models.BigIntegerField()),
                 ("sha256", models.CharField(max_length=64)),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="UnorderedPart",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("part",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("size", models.BigIntegerField()),
+                ("sha256", models.CharField(max_length=64)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="UnorderedUpload",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("upload",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("name", models.CharField(max_length=200)),
+                ("size", models.BigIntegerField()),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("pending", "Pending"),
+                            ("completed", "Completed"),
+                            ("cancelled", "Cancelled"),
+                            ("expired", "Expired"),
+                        ],
+                        default="pending",
+                        max_length=16,
+                    ),
+                ),
+                ("read_settings", models.JSONField()),
+                ("dataset_lifetime", models.DurationField(null=True)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("expires_at", models.DateTimeField(db_index=True)),
             ],
         ),
         migrations.CreateModel(
@@ -612,7 +686,9 @@ class Migration(migrations.Migration):
                 ("options", models.JSONField(default=dict)),
                 ("skip_bad_rows", models.BooleanField(default=False)),
                 ("failure", models.TextField(blank=True)),
+                ("idempotency_key", models.CharField(blank=True, max_length=255)),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("expires_at", models.DateTimeField(db_index=True, null=True)),
                 (
                     "copied_from",
                     models.ForeignKey(
@@ -1035,6 +1111,26 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="MetadataPair",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("key", models.CharField(max_length=64)),
+                ("value", models.CharField(blank=True, max_length=512)),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="metadata",
+                        to="jobs.job",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["pk"],
+            },
+        ),
+        migrations.CreateModel(
             name="ModelDescription",
             fields=[
                 (
@@ -1217,6 +1313,25 @@ class Migration(migrations.Migration):
             field=models.ForeignKey(null=True, on_delete=django.db.models.deletion.PROTECT, to="jobs.tokenization"),
         ),
         migrations.AddField(
+            model_name="unorderedupload",
+            name="storage",
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.storage"),
+        ),
+        migrations.AddField(
+            model_name="unorderedupload",
+            name="team",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.PROTECT, related_name="unordered_uploads", to="platform.team"
+            ),
+        ),
+        migrations.AddField(
+            model_name="unorderedpart",
+            name="upload",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.CASCADE, related_name="parts", to="jobs.unorderedupload"
+            ),
+        ),
+        migrations.AddField(
             model_name="upload",
             name="storage",
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.storage"),
@@ -1336,6 +1451,14 @@ class Migration(migrations.Migration):
             model_name="machinesample",
             constraint=models.UniqueConstraint(fields=("job", "number"), name="one_machine_sample_a_number"),
         ),
+        migrations.AddIndex(
+            model_name="metadatapair",
+            index=models.Index(fields=["key", "value"], name="jobs_metada_key_842ac7_idx"),
+        ),
+        migrations.AddConstraint(
+            model_name="metadatapair",
+            constraint=models.UniqueConstraint(fields=("job", "key"), name="one_metadata_value_a_key"),
+        ),
         migrations.AddConstraint(
             model_name="piece",
             constraint=models.UniqueConstraint(fields=("operation", "number"), name="one_piece_a_number"),
@@ -1359,6 +1482,32 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="job",
             index=models.Index(condition=models.Q(("is_tidy", False)), fields=["status"], name="untidy_jobs"),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=models.Index(fields=["team", "status", "-created_at", "-id"], name="jobs_by_status"),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=models.Index(fields=["team", "method", "-created_at", "-id"], name="jobs_by_method"),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=models.Index(fields=["team", "model", "-created_at", "-id"], name="jobs_by_model"),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=models.Index(fields=["team", "created_by", "-created_at", "-id"], name="jobs_by_created_by"),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=models.Index(
+                models.F("team"),
+                django.db.models.fields.json.KeyTextTransform("verdict", "evaluation"),
+                models.OrderBy(models.F("created_at"), descending=True),
+                models.OrderBy(models.F("id"), descending=True),
+                name="jobs_by_verdict",
+            ),
         ),
         migrations.AddConstraint(
             model_name="job",
@@ -1415,6 +1564,16 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="dataset",
             index=models.Index(fields=["status", "claim_due_at"], name="jobs_datase_status_7d9a87_idx"),
+        ),
+        migrations.AddConstraint(
+            model_name="dataset",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(
+                    models.Q(("idempotency_key", ""), _negated=True), models.Q(("status", "deleted"), _negated=True)
+                ),
+                fields=("team", "idempotency_key"),
+                name="one_dataset_an_idempotency_key",
+            ),
         ),
         migrations.AddConstraint(
             model_name="uploadpart",

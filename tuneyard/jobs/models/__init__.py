@@ -1,10 +1,19 @@
 from tuneyard.jobs.models.attempts import AnyWork, Attempt, Checkpoint, Event, kind_of
-from tuneyard.jobs.models.datasets import Dataset, Reading, Tokenization, Upload, UploadPart
+from tuneyard.jobs.models.datasets import (
+    Dataset,
+    Reading,
+    Tokenization,
+    UnorderedPart,
+    UnorderedUpload,
+    Upload,
+    UploadPart,
+)
 from tuneyard.jobs.models.exports import Export, ExportSource
 from tuneyard.jobs.models.fleet import GpuType, ModelDescription, ModelVersion, Region, Worker, WorkerToken
 from tuneyard.jobs.models.hosts import Host
-from tuneyard.jobs.models.jobs import Job, JobInput, MachineSample, Rollout
+from tuneyard.jobs.models.jobs import Job, JobInput, MachineSample, MetadataPair, Rollout
 from tuneyard.jobs.models.leases import LeaseClock
+from tuneyard.jobs.models.receipts import Receipt
 from tuneyard.jobs.models.runs import Operation, Piece, Run
 from tuneyard.jobs.models.sessions import ClientSession, Sampler
 from tuneyard.jobs.models.sharing import Charge, Queue, Quota
@@ -30,6 +39,7 @@ __all__ = [
     "JobInput",
     "LeaseClock",
     "MachineSample",
+    "MetadataPair",
     "ModelDescription",
     "ModelVersion",
     "Operation",
@@ -37,12 +47,15 @@ __all__ = [
     "Queue",
     "Quota",
     "Reading",
+    "Receipt",
     "Region",
     "Rollout",
     "Run",
     "Sampler",
     "Storage",
     "Tokenization",
+    "UnorderedPart",
+    "UnorderedUpload",
     "Upload",
     "UploadPart",
     "Work",

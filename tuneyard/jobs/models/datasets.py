@@ -39,13 +39,23 @@ class Dataset(Validated):
     reading = models.ForeignKey("Reading", models.SET_NULL, null=True, related_name="+")
     # Why there is no reading, when the file could not be fetched or read at all.
     failure = models.TextField(blank=True)
+    idempotency_key = models.CharField(max_length=255, blank=True)
     created_at = models.DateTimeField(auto_now_add=True)
+    # It is deleted then, or as soon after as no job needs it.
+    expires_at = models.DateTimeField(null=True, db_index=True)
 
     objects = _Undeleted()
     with_deleted = models.Manager["Dataset"]()
 
     class Meta:
         indexes = [models.Index(fields=["team", "-created_at"]), models.Index(fields=["status", "claim_due_at"])]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["team", "idempotency_key"],
+                condition=~models.Q(idempotency_key="") & ~models.Q(status="deleted"),
+                name="one_dataset_an_idempotency_key",
+            )
+        ]
 
     def __str__(self) -> str:
         return self.name
@@ -150,3 +160,48 @@ class UploadPart(models.Model):
 
     def __str__(self) -> str:
         return f"Part {self.number} of {self.upload}"
+
+
+class UnorderedUpload(models.Model):
+    """A file that is arriving in parts of any size, whose order is told only at the end. OpenAI's uploads are so."""
+
+    class Status(models.TextChoices):
+        PENDING = "pending"
+        COMPLETED = "completed"
+        CANCELLED = "cancelled"
+        EXPIRED = "expired"
+
+    id = id_field("upload")
+    team = models.ForeignKey(Team, models.PROTECT, related_name="unordered_uploads")
+    storage = models.ForeignKey(Storage, models.PROTECT)
+    name = models.CharField(max_length=200)
+    size = models.BigIntegerField()
+    status = models.CharField(max_length=16, choices=Status, default=Status.PENDING)
+    # For the dataset: a `jobs.datasets.create.ReadSettings`, and how long it is to be kept.
+    read_settings = models.JSONField()
+    dataset_lifetime = models.DurationField(null=True)
+    created_at = models.DateTimeField(auto_now_add=True)
+    expires_at = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.storage.prefix}/uploads/{self.id}"
+
+
+class UnorderedPart(models.Model):
+    id = id_field("part")
+    upload = models.ForeignKey(UnorderedUpload, models.CASCADE, related_name="parts")
+    size = models.BigIntegerField()
+    sha256 = models.CharField(max_length=64)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def key(self) -> str:
+        """By content, so that a part that is sent again takes no more room."""
+        return f"{self.upload.prefix}/{self.sha256}"

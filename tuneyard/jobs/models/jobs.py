@@ -1,6 +1,8 @@
 from typing import TYPE_CHECKING, Any
 
 from django.db import models
+from django.db.models import F
+from django.db.models.fields.json import KT
 
 from tuneyard.jobs.models.claims import Validated
 from tuneyard.jobs.models.datasets import Dataset, Reading, Tokenization
@@ -25,6 +27,10 @@ class Job(GpuWork, Validated):
     # Both by the tracker's name.
     encrypted_tracker_keys = models.JSONField(default=dict)
     tracker_urls = models.JSONField(default=dict)
+    # The dotted paths of the settings that `jobs.auto_settings` has yet to choose.
+    auto_settings = models.JSONField(default=list)
+    # Of a job that came through the OpenAI-compatible API: what that gives back as it was sent.
+    openai_request = models.JSONField(null=True)
 
     step = models.PositiveIntegerField(default=0)
     total_steps = models.PositiveIntegerField(null=True)
@@ -33,6 +39,19 @@ class Job(GpuWork, Validated):
     preflight = models.JSONField(null=True)
     evaluation = models.JSONField(null=True)
     early_stop_reason = models.TextField(blank=True)
+
+    class Meta(GpuWork.Meta):
+        # One for each filter of `jobs.listing`, so that a rare value is found without reading the other jobs.
+        indexes = [
+            *GpuWork.Meta.indexes,
+            *(
+                models.Index(fields=["team", column, "-created_at", "-id"], name=f"jobs_by_{column}")
+                for column in ("status", "method", "model", "created_by")
+            ),
+            models.Index(
+                "team", KT("evaluation__verdict"), F("created_at").desc(), F("id").desc(), name="jobs_by_verdict"
+            ),
+        ]
 
     @property
     def is_interactive(self) -> bool:
@@ -62,6 +81,22 @@ class Job(GpuWork, Validated):
     @classmethod
     def fields_on_entering(cls, status: Work.Status) -> dict[str, Any]:
         return super().fields_on_entering(status) | ({"encrypted_tracker_keys": {}} if status in cls.ENDED else {})
+
+
+class MetadataPair(models.Model):
+    """A user's own label on a job. Rows, since databases disagree on how to look up just any key of a JSON object."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="metadata", db_index=False)
+    key = models.CharField(max_length=64)
+    value = models.CharField(max_length=512, blank=True)
+
+    class Meta:
+        ordering = ["pk"]
+        constraints = [models.UniqueConstraint(fields=["job", "key"], name="one_metadata_value_a_key")]
+        indexes = [models.Index(fields=["key", "value"])]
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}"
 
 
 class JobInput(models.Model):

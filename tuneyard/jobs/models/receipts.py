@@ -1,0 +1,17 @@
+from django.db import models
+
+from tuneyard.platform.models import id_field
+
+
+class Receipt(models.Model):
+    """One call of a client that numbers its tries and sends no idempotency key. See `jobs.receipts`."""
+
+    id = id_field("receipt")
+    request_sha256 = models.CharField(max_length=64, db_index=True)
+    # The numbers of those that have arrived. The first is 0.
+    tries = models.JSONField(default=list)
+    tried_at = models.DateTimeField(db_index=True)
+    answered_at = models.DateTimeField(null=True)
+
+    def __str__(self) -> str:
+        return self.id
