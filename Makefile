@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install clients demo up test test-slow test-all chaos gpu-wheels test-gpu bench bench-gpu lint
+.PHONY: install clients demo up test test-slow test-all test-install api-snapshot chaos gpu-wheels test-gpu bench bench-gpu lint
 
 install: $(INSTALLED)
 
@@ -30,14 +30,26 @@ demo: install
 up: install
 	@$(BIN)/tuneyard up
 
+# By file, since a file's tests share its servers. PYTEST_FLAGS= runs them in one process.
+PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
+
 test: install
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: clients
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 test-all: clients
-	$(BIN)/pytest
+	$(PYTEST)
+
+# Installs a wheel and a git URL into empty environments outside the checkout, and trains with each.
+test-install: install
+	$(BIN)/python -m tests.install
+
+# Refuses a change that would break a client, unless FORCE=1.
+api-snapshot: install
+	$(BIN)/python -m tests.api.contract $(if $(FORCE),--force)
 
 chaos: install
 	$(BIN)/python -m tests.chaos
