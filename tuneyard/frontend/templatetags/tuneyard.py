@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from django import template
+from django.urls import reverse
 from django.utils.html import format_html
 
 from tuneyard.jobs.chat.names import tuned_name
@@ -50,6 +51,22 @@ def moment(value: datetime | None) -> str:
     if value is None:
         return "–"
     return format_html('<time datetime="{}">{} UTC</time>', value.isoformat(), f"{value:%Y-%m-%d %H:%M}")
+
+
+@register.filter
+def ago(value: datetime | None) -> str:
+    """The script on the page rewrites it as "5 minutes ago", and gives the viewer's own time on hover."""
+    if value is None:
+        return "–"
+    return format_html('<time datetime="{}" data-ago>{} UTC</time>', value.isoformat(), f"{value:%Y-%m-%d %H:%M}")
+
+
+@register.simple_tag(takes_context=True)
+def nav_link(context: template.RequestContext, route: str, label: str, *, exact: bool = False) -> str:
+    """Marked as current on its page, and unless `exact` on the pages under it."""
+    url, here = reverse(route), context.request.path
+    is_current = here == url or (not exact and here.startswith(f"{url}/"))
+    return format_html('<a href="{}" aria-current="{}">{}</a>', url, "page" if is_current else "false", label)
 
 
 @register.filter

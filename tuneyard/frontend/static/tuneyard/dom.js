@@ -29,7 +29,24 @@ export function onClick(selector, handle) {
   });
 }
 
+const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+const DAY = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+const FULL = new Intl.DateTimeFormat(undefined, { dateStyle: "full", timeStyle: "long" });
+const RELATIVE = new Intl.RelativeTimeFormat("en");
+
+function ago(date) {
+  const minutes = Math.floor((Date.now() - date) / 60_000);
+  if (minutes < 1) return "just now";
+  if (minutes < 60) return RELATIVE.format(-minutes, "minute");
+  if (minutes < 24 * 60) return RELATIVE.format(-Math.floor(minutes / 60), "hour");
+  return minutes < 7 * 24 * 60 ? RELATIVE.format(-Math.floor(minutes / (24 * 60)), "day") : DAY.format(date);
+}
+
 export function localiseTimes() {
-  const format = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
-  for (const time of $$("time[datetime]")) time.textContent = format.format(new Date(time.dateTime));
+  for (const time of $$("time[datetime]")) {
+    const date = new Date(time.dateTime);
+    const text = "ago" in time.dataset ? ago(date) : MOMENT.format(date);
+    // Writing the same text again would drop a selection.
+    if (time.textContent !== text) Object.assign(time, { textContent: text, title: FULL.format(date) });
+  }
 }

@@ -3,6 +3,7 @@ import { api, csrfToken } from "./api.js";
 import { $, localiseTimes, onClick, showError } from "./dom.js";
 
 localiseTimes();
+setInterval(localiseTimes, 30_000);
 document.addEventListener("htmx:afterSwap", localiseTimes);
 document.addEventListener("htmx:configRequest", (event) => (event.detail.headers["X-CSRFToken"] = csrfToken));
 document.addEventListener("htmx:sendError", () => showError("The server did not answer. Nothing you typed is lost."));
@@ -32,5 +33,7 @@ onClick("[data-copy]", async (button) => {
   // The clipboard API exists only over HTTPS and on localhost.
   if (navigator.clipboard) await navigator.clipboard.writeText(source.textContent);
   else document.execCommand("copy");
+  button.dataset.label ??= button.textContent;
   button.textContent = "Copied";
+  setTimeout(() => (button.textContent = button.dataset.label), 2000);
 });
