@@ -2,7 +2,7 @@
 
 from typing import Any, cast
 
-from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
 from django.shortcuts import get_object_or_404
 from django.urls import path
 from pydantic import Field
@@ -13,9 +13,12 @@ from tuneyard.api.base import AuthenticatedView, reply
 from tuneyard.jobs import attempts, checkpoints, fleet, grants, leases
 from tuneyard.jobs.base_models import describe_folder_model
 from tuneyard.jobs.models import Attempt, Worker, WorkerToken
+from tuneyard.platform.statements import Lookup
 from tuneyard.spec import worker as protocol
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.events import Failure
+
+_workers = Lookup(lambda id: Worker.objects.filter(pk=id))
 
 
 class WorkerView(AuthenticatedView):
@@ -34,7 +37,8 @@ class Register(WorkerView):
 
 class Heartbeat(WorkerView):
     def post(self, request: Request, worker_id: str) -> HttpResponse:
-        worker = get_object_or_404(Worker, pk=worker_id, token=self.token)
+        if (worker := _workers.first(worker_id)) is None or worker.token_id != self.token.id:
+            raise Http404
         return reply(fleet.heartbeat(worker, self.body(protocol.WorkerState)))
 
 

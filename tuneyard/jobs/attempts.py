@@ -13,6 +13,7 @@ from tuneyard.jobs import end_reasons, events, reports, states, usage
 from tuneyard.jobs.interactive import hosts
 from tuneyard.jobs.leases import new_lease
 from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, GpuWork, Host, Job, Work, Worker
+from tuneyard.platform import statements
 from tuneyard.platform.celery import send_to_server
 from tuneyard.spec import events as reported
 from tuneyard.spec import tasks
@@ -24,13 +25,16 @@ Outcome = Attempt.Outcome
 
 # Trying again at once cannot help, but the same job can run once the cluster's settings are right.
 _FOR_THE_OPERATOR_TO_MEND = ("slurm_refused", "slurm_never_starts", "time_limit_too_short")
+_CHANGED_BY_REPORTS = ("started_at", "reported_at", "devices_released_at", "last_event", "lease_expires_at")
+
+_by_id = statements.Lookup(lambda id: Attempt.objects.filter(pk=id))
 
 
 @contextmanager
 def live(attempt: Attempt) -> Iterator[Attempt]:
     """The attempt, read again under its work's lock. Every write on an attempt's behalf happens inside this."""
     with states.locked(attempt.work_id) as work:
-        current = Attempt.objects.get(pk=attempt.pk)
+        current = _by_id.get(attempt.pk)
         require_live(current)
         setattr(current, work.NOUN, work)
         yield current
@@ -78,7 +82,7 @@ def report(attempt: Attempt, report: Report) -> ReportReply:
                 reports.apply(attempt.work, fresh)
         # Last, since storing a backlog of events takes time.
         attempt.lease_expires_at = new_lease()
-        attempt.save()
+        statements.update(Attempt, {"id": attempt.id}, **{name: getattr(attempt, name) for name in _CHANGED_BY_REPORTS})
         return ReportReply.model_validate({"order": attempt.order or None})
 
 
@@ -121,15 +125,14 @@ def expire_leases(now: datetime) -> None:
                 lose(attempt, f"{why} Check that it is running and can reach the server.", expired_at=now)
 
 
-def needless_checkpoints(worker: Worker, job_ids: list[str]) -> list[str]:
-    """Of the jobs whose checkpoints a worker keeps: those that have ended, are gone, or have saved elsewhere since."""
+def needless_checkpoints(worker: Worker, job_ids: set[str]) -> list[str]:
+    """Of jobs that a worker keeps checkpoints of and does not run: those that are over, or have saved elsewhere."""
     if not job_ids:
         return []
     newest = Checkpoint.objects.filter(job=OuterRef("pk")).order_by(*Checkpoint.NEWEST_FIRST)
-    pending = Job.objects.filter(pk__in=events.storable(job_ids)).exclude(status__in=Work.ENDED)
+    pending = Job.objects.filter(pk__in=events.storable(list(job_ids))).exclude(status__in=Work.ENDED)
     saved_on = pending.annotate(saver=Subquery(newest.values("attempt__worker")[:1])).values_list("pk", "saver")
-    running = worker.attempts.filter(ended_at=None).values_list("job", flat=True)
-    return sorted(set(job_ids) - {job_id for job_id, saver in saved_on if saver == worker.id} - set(running))
+    return sorted(job_ids - {job_id for job_id, saver in saved_on if saver == worker.id})
 
 
 def _end(

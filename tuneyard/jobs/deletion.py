@@ -66,14 +66,14 @@ def delete_checkpoint(actor: Membership, checkpoint: Checkpoint) -> None:
 
 
 @transaction.atomic
-def delete_dataset(actor: Membership, dataset_id: str) -> None:
+def delete_dataset(actor: Membership | None, dataset_id: str) -> None:
     if (dataset := Dataset.objects.select_for_update().filter(pk=dataset_id).first()) is None:
         return
     if users := Job.objects.filter(inputs__dataset=dataset).exclude(status__in=Work.ENDED).distinct():
         raise ConflictError(f"The dataset is in use by {_names(users)}. Wait for the end, or cancel, and try again.")
     if dataset.copies.filter(size=None, status=Dataset.Status.VALIDATING).exists():
         raise ConflictError("The dataset is being copied to another storage. Try again once the copy is ready.")
-    audit.record(actor, "dataset.delete", dataset)
+    audit.record(actor, "dataset.delete", dataset, team=dataset.team)
     discards.discard(dataset.storage, dataset.prefix)
     Upload.objects.filter(dataset_id=dataset.id).delete()
     dataset.copies.update(copied_from=None)

@@ -1,12 +1,24 @@
 """The history of a job or an export: appending to it, and reading it back."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from django.db import transaction
-from django.db.models import F
+from django.db.models import Q, QuerySet
 
-from tuneyard.jobs.models import Event, kind_of
+from tuneyard.jobs.models import AnyWork, Event, Export, Host, Job, kind_of
+from tuneyard.platform import statements
+
+_STEPS_A_QUERY = 1000
+# SQLite takes at most 500.
+_RANGES_A_QUERY = 200
+
+
+def _counter(kind: type[AnyWork]) -> statements.Lookup[Any]:
+    return statements.Lookup(lambda id: kind.objects.select_for_update(no_key=True).only("last_event").filter(pk=id))
+
+
+_COUNTERS = {kind: _counter(kind) for kind in (Job, Export, Host)}
 
 
 def storable(value: Any) -> Any:
@@ -20,21 +32,70 @@ def storable(value: Any) -> Any:
     return value
 
 
-@transaction.atomic
-def record(work_id: str, events: Sequence[Event]) -> None:
-    # The update locks the work's row until commit, so numbers become visible in order.
+def record(work_id: str, events: Sequence[Event], **changes: Any) -> None:
+    """`changes` are to the work's own columns."""
     kind = kind_of(work_id)
-    work = kind.objects.filter(pk=work_id)
-    work.update(last_event=F("last_event") + len(events))
-    first = work.values_list("last_event", flat=True).get() - len(events) + 1
-    for number, event in enumerate(events, first):
-        event.number, event.data = number, storable(event.data)
-        setattr(event, f"{kind.NOUN}_id", work_id)
-    Event.objects.bulk_create(events)
+    with transaction.atomic(savepoint=False):
+        # The work's row stays locked until commit, so numbers become visible in order.
+        last = _COUNTERS[kind].get(work_id).last_event
+        for number, event in enumerate(events, last + 1):
+            event.number, event.data = number, storable(event.data)
+            setattr(event, f"{kind.NOUN}_id", work_id)
+        statements.update(kind, {"id": work_id}, last_event=last + len(events), **changes)
+        statements.insert(events)
 
 
 def log(work_id: str, message: str, level: str = "info") -> None:
     record(work_id, [Event(type="log", data={"level": level, "message": message})])
+
+
+def steps(job: Job) -> QuerySet[Event]:
+    return _by_step(job, "step")
+
+
+def scores(job: Job) -> QuerySet[Event]:
+    return _by_step(job, "score")
+
+
+def _by_step(job: Job, type: str) -> QuerySet[Event]:
+    # Each of these has a step, but only a query that says so may use their index.
+    return job.events.filter(type=type, step__isnull=False).order_by("step")
+
+
+def besides_steps(work: AnyWork) -> QuerySet[Event]:
+    """All but steps and scores, which may be millions."""
+    return work.events.filter(step=None)
+
+
+def log_entries(work: AnyWork, before: int | None = None, text: str = "") -> QuerySet[Event]:
+    """Newest first."""
+    entries = besides_steps(work).order_by("-number")
+    if text := storable(text):
+        entries = entries.filter(Q(data__message__icontains=text) | Q(data__reason__icontains=text))
+    return entries if before is None else entries.filter(number__lt=before)
+
+
+def every_step(job: Job) -> Iterator[dict[str, Any]]:
+    """It holds no cursor between its queries, so each may run on another connection."""
+    after = -1
+    while batch := list(steps(job).filter(step__gt=after)[:_STEPS_A_QUERY]):
+        yield from map(as_metrics, batch)
+        after = batch[-1].data["step"]
+
+
+def within(spans: dict[str, tuple[int, int]]) -> list[Event]:
+    """Of each work, the events with a number above its first, up to its second. In order of number."""
+    found: list[Event] = []
+    ranges = [(work_id, *span) for work_id, span in spans.items()]
+    for start in range(0, len(ranges), _RANGES_A_QUERY):
+        some = ranges[start : start + _RANGES_A_QUERY]
+        # A union, since each part of it is sure to use the index, which a join or a long OR is not.
+        sql = " UNION ALL ".join(
+            f"SELECT * FROM {Event._meta.db_table} WHERE {kind_of(id).NOUN}_id = %s AND number > %s AND number <= %s"
+            for id, _, _ in some
+        )
+        found += Event.objects.raw(sql, [value for values in some for value in values])
+    return sorted(found, key=lambda event: event.number)
 
 
 def as_dict(event: Event) -> dict[str, Any]:

@@ -14,11 +14,15 @@ from tuneyard.jobs import attempts
 from tuneyard.jobs.models import Attempt, GpuType, ModelVersion, Region, Worker, WorkerToken
 from tuneyard.jobs.models.fleet import online_since
 from tuneyard.jobs.storages import find_region
+from tuneyard.platform import statements
 from tuneyard.spec.errors import ConflictError, FieldError
 from tuneyard.spec.worker import CPU, Device, Registration, WorkerReply, WorkerState
 
 # Drivers report somewhat less than a card's nominal memory.
 _SAME_CARD_MEMORY_SHARE = 0.85
+
+_live_attempts = statements.Lookup(lambda worker_id: Attempt.objects.filter(worker=worker_id, ended_at=None))
+_folder_models = statements.Lookup(lambda _: ModelVersion.objects.filter(source="folder").only("name", "revision"))
 
 
 def gpu_type_of(device: Device) -> str:
@@ -61,7 +65,9 @@ def register(token: WorkerToken, registration: Registration) -> WorkerReply:
 
 def heartbeat(worker: Worker, state: WorkerState) -> WorkerReply:
     occupied = {device.index for device in state.devices if device.occupied}
-    updated = Worker.objects.filter(pk=worker.pk, instance=state.instance).update(
+    updated = statements.update(
+        Worker,
+        {"id": worker.id, "instance": state.instance},
         devices=[device | {"occupied": device["index"] in occupied} for device in worker.devices],
         model_keys=[model.key for model in state.models],
         ram_gib=state.ram_gib,
@@ -76,19 +82,20 @@ def heartbeat(worker: Worker, state: WorkerState) -> WorkerReply:
 
 
 def _reconcile(worker: Worker, state: WorkerState) -> WorkerReply:
-    live = list(worker.attempts.filter(ended_at=None))
+    live = _live_attempts.all(worker.id)
     for attempt in live:
         if attempt.reported_at is not None and attempt.id not in state.running:
             attempts.lose(attempt, f"Its supervisor on {worker.name} died, or the worker was restarted.")
         elif attempt.accepted_at is None and state.stopping:
             attempts.lose(attempt, f"{worker.name} stopped before it took the work.")
-    described = set(ModelVersion.objects.filter(source="folder").values_list("name", "revision"))
+    running = {attempt.work_id for attempt in live if attempt.id in state.running or attempt.reported_at is None}
+    described = {(model.name, model.revision) for model in _folder_models.all()} if state.models else set()
     return WorkerReply(
         worker_id=worker.id,
         heartbeat_seconds=settings.HEARTBEAT_SECONDS,
         assignments=[attempt.id for attempt in live if attempt.reported_at is None],
         stale=sorted(set(state.running) - {attempt.id for attempt in live}),
-        forget=attempts.needless_checkpoints(worker, state.kept),
+        forget=attempts.needless_checkpoints(worker, set(state.kept) - running),
         unknown_models=[
             model
             for model in state.models

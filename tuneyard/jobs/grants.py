@@ -12,6 +12,7 @@ from tuneyard.jobs.exports import hub_push_token
 from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Export, Host, Job, JobInput, Storage
 from tuneyard.jobs.sources import Source
 from tuneyard.jobs.stores import open_store, worker_policy
+from tuneyard.platform.statements import Lookup
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.events import Failure
 from tuneyard.spec.export import DataFacts, ExportInput, ExportTask
@@ -24,6 +25,12 @@ _TOKEN_SALT = "tuneyard.attempt"
 _RESUME_POINTS = 5
 _MOST_DOUBLINGS = 6
 
+_of_trusted_worker = Lookup(lambda id: Attempt.objects.filter(pk=id, worker__token__revoked=False))
+
+
+def token_of(attempt: Attempt) -> str:
+    return signing.Signer(salt=_TOKEN_SALT).sign(attempt.id)
+
 
 def attempt_of_token(token: str) -> Attempt | None:
     """Ended attempts too, so that they can be told that they are stale."""
@@ -31,7 +38,7 @@ def attempt_of_token(token: str) -> Attempt | None:
         attempt_id = signing.Signer(salt=_TOKEN_SALT).unsign(token)
     except signing.BadSignature:
         return None
-    return Attempt.objects.select_related("host").filter(pk=attempt_id, worker__token__revoked=False).first()
+    return _of_trusted_worker.first(attempt_id)
 
 
 def grant_for(attempt: Attempt) -> Grant:
@@ -40,7 +47,7 @@ def grant_for(attempt: Attempt) -> Grant:
         {
             "attempt_id": attempt.id,
             "kind": attempt.kind,
-            "token": signing.Signer(salt=_TOKEN_SALT).sign(attempt.id),
+            "token": token_of(attempt),
             "heartbeat_seconds": settings.HEARTBEAT_SECONDS,
             "devices": attempt.devices,
             "work_id": work.id,

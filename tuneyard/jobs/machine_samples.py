@@ -3,13 +3,15 @@
 import math
 from typing import Any
 
-from django.db.models import F, Max
-
 from tuneyard.jobs.models import Job, MachineSample
+from tuneyard.platform import statements
+
+_newest = statements.Lookup(lambda id: MachineSample.objects.filter(job=id).only("number").order_by("-number")[:1])
 
 
 def _count(job: Job) -> int:
-    return job.machine_samples.aggregate(last=Max("number"))["last"] or 0
+    newest = _newest.first(job.id)
+    return newest.number if newest else 0
 
 
 def record(job: Job, samples: list[MachineSample]) -> None:
@@ -17,13 +19,12 @@ def record(job: Job, samples: list[MachineSample]) -> None:
     if samples:
         for number, sample in enumerate(samples, _count(job) + 1):
             sample.job, sample.number = job, number
-        MachineSample.objects.bulk_create(samples)
+        statements.insert(samples)
 
 
 def thinned(job: Job, most: int = 500) -> list[dict[str, Any]]:
     """Every nth and the newest, oldest first. n is a power of two, so that a live chart's points stay put."""
     count = _count(job)
     stride = 2 ** math.ceil(math.log2(max(1, count / most)))
-    samples = job.machine_samples.filter(number__lte=count).alias(rest=F("number") % stride)
-    picked = samples.filter(rest=0) | samples.filter(number=count)
-    return [{"time": sample.time.timestamp(), **sample.data} for sample in picked.order_by("number")]
+    picked = job.machine_samples.filter(number__in=[*range(stride, count, stride), count]).order_by("number")
+    return [{"time": time.timestamp(), **data} for time, data in picked.values_list("time", "data")]

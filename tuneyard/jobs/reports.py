@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from tuneyard.jobs import events, machine_samples
+from tuneyard.jobs import events, machine_samples, series
 from tuneyard.jobs.interactive import hosts
 from tuneyard.jobs.models import AnyWork, Event, Export, Host, Job, MachineSample
 from tuneyard.spec import events as reported
@@ -11,6 +11,16 @@ from tuneyard.spec import events as reported
 # The weight of the newest step in the running mean behind "time left".
 _PACE_SMOOTHING = 0.2
 _LONGEST_URL = 1000
+_PROGRESS = (
+    "phase",
+    "step",
+    "total_steps",
+    "latest_metrics",
+    "seconds_per_step",
+    "evaluation",
+    "early_stop_reason",
+    "tracker_urls",
+)
 _EXPORT_PHASES = {
     "downloading_model": "Downloading the base model",
     "downloading_data": "Fetching the weights",
@@ -42,6 +52,7 @@ def _link(url: str | None) -> str:
 def _apply_to_job(job: Job, received: list[reported.Event]) -> None:
     rows: list[Event] = []
     samples: list[MachineSample] = []
+    step_before, progress_before = job.step, _progress(job)
     for event in received:
         body, row = event.body, _row(event)
         match body:
@@ -49,18 +60,26 @@ def _apply_to_job(job: Job, received: list[reported.Event]) -> None:
                 job.phase = body.phase
             case reported.Plan():
                 job.step, job.total_steps = body.first_step - 1, body.total_steps
+                rows = [row for row in rows if row.step is None or row.step < body.first_step]
                 _forget_from(job, body.first_step)
             case reported.Step():
+                if body.step <= job.step:
+                    # It replaces what it repeats, and whatever came after that.
+                    rows = [row for row in rows if row.type != "step" or row.data["step"] < body.step]
+                    series.forget_from(job, body.step)
                 _note_step(job, body.step, row.data["metrics"])
+                row.step, row.data["seconds_per_step"] = body.step, job.seconds_per_step
             case reported.Scored():
                 # The base model's score, and that of the checkpoint's own step, may come again after a resume.
-                job.events.filter(type="score", data__step=body.step).delete()
+                rows = [row for row in rows if (row.type, row.step) != ("score", body.step)]
+                events.scores(job).filter(step=body.step).delete()
+                row.step = body.step
             case reported.Evaluated():
                 job.evaluation = row.data
             case reported.EarlyStop():
                 job.early_stop_reason = row.data["reason"]
             case reported.TrackerStarted() if url := _link(body.url):
-                job.tracker_urls[body.tracker] = url
+                job.tracker_urls = job.tracker_urls | {body.tracker: url}
             case reported.Rollouts():
                 job.rollouts.update_or_create(step=body.step, defaults={"groups": row.data["groups"]})
                 continue
@@ -70,17 +89,23 @@ def _apply_to_job(job: Job, received: list[reported.Event]) -> None:
             case reported.CheckpointSaved() | reported.Ended():
                 continue  # Neither counts until the supervisor has committed or finished.
         rows.append(row)
-    progress = ["phase", "step", "total_steps", "latest_metrics", "seconds_per_step"]
-    job.save(update_fields=[*progress, "evaluation", "early_stop_reason", "tracker_urls"])
-    events.record(job.id, rows)
+    changes = {name: value for name, value in _progress(job).items() if value != progress_before[name]}
+    events.record(job.id, rows, **changes)
+    if series.completes_a_bucket(step_before, job.step):
+        series.summarise(job, job.step)
     machine_samples.record(job, samples)
+
+
+def _progress(job: Job) -> dict[str, Any]:
+    return {name: getattr(job, name) for name in _PROGRESS}
 
 
 def _forget_from(job: Job, step: int) -> None:
     """The steps after the checkpoint are about to be run again, and a chart shows each step once."""
-    job.events.filter(type__in=["step", "score"], data__step__gte=step).delete()
+    series.forget_from(job, step)
+    events.scores(job).filter(step__gte=step).delete()
     job.rollouts.filter(step__gte=step).delete()
-    job.events.filter(type__in=["evaluation", "early_stop"]).delete()
+    events.besides_steps(job).filter(type__in=["evaluation", "early_stop"]).delete()
     job.evaluation, job.early_stop_reason = None, ""
 
 

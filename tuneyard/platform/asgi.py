@@ -32,8 +32,8 @@ _static: Any = WsgiToAsgi(static_files())
 
 _SMALL_BODY_BYTES = 8 * 2**20
 _LARGE_BODIES = [
-    (re.compile(r"/api/v1/datasets"), MAX_FILE_BYTES + 2**20),
-    (re.compile(r"/api/v1/uploads/[^/]+/parts/\d+|/api/worker/v1/models|/storage/.+"), 2**30),
+    (re.compile(r"/api/v1/datasets|/v1/files"), MAX_FILE_BYTES + 2**20),
+    (re.compile(r"/api/v1/uploads/[^/]+/parts/\d+|/v1/uploads/[^/]+/parts|/api/worker/v1/models|/storage/.+"), 2**30),
     (re.compile(r"/finetunesdk/api/v1/forward(_backward)?"), 32 * 2**20),
     (re.compile(r"/api/worker/v1/attempt/answers"), MAX_ANSWERS_BYTES),
 ]
@@ -47,6 +47,9 @@ _FREQUENT = re.compile(
 _frequent_threads = ThreadPoolExecutor(8, "frequent")
 # A larger body may be passed on to a store.
 _QUICK_BODY_BYTES = 16 * 2**10
+# So do a fleet's reports and heartbeats, whatever their size. They have their own threads, since leases depend on them.
+_FROM_THE_FLEET = re.compile(r"/api/worker/v1/(attempt/report|workers/[^/]+/heartbeat)")
+_fleet_threads = ThreadPoolExecutor(8, "fleet")
 _in_one_go = BaseHandler()
 _in_one_go.load_middleware()
 
@@ -83,7 +86,8 @@ async def _serve(scope: Message, receive: Receive, send: Send) -> None:
         else:
             await send(message)
 
-    handle = _handle_frequent if _FREQUENT.fullmatch(scope["path"]) else _django
+    is_frequent = _FREQUENT.fullmatch(scope["path"]) or _FROM_THE_FLEET.fullmatch(scope["path"])
+    handle = _handle_frequent if is_frequent else _django
     await handle(scope | {DETACHED: left}, receive, send_unless_detached)
     # With no headers, the client left before the view was done.
     if not left or not headers:
@@ -100,12 +104,18 @@ async def _handle_frequent(scope: Message, receive: Receive, send: Send) -> None
     except RequestAborted:
         return
     with body:
-        threads = _frequent_threads if body.seek(0, os.SEEK_END) <= _QUICK_BODY_BYTES else store_threads
+        threads = _threads_for(scope["path"], body.seek(0, os.SEEK_END))
         body.seek(0)
         request, response = _django.create_request(scope, body)
         if request is not None:
             response = await off_loop(partial(_in_one_go.get_response, request), threads)
     await _django.send_response(response, send)
+
+
+def _threads_for(path: str, body_bytes: int) -> ThreadPoolExecutor:
+    if _FROM_THE_FLEET.fullmatch(path):
+        return _fleet_threads
+    return _frequent_threads if body_bytes <= _QUICK_BODY_BYTES else store_threads
 
 
 async def _leave(receive: Receive) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, FiniteFloat
 
 from tuneyard.spec.base import Message
+from tuneyard.spec.replies import Growing
 
 PhaseName = Literal[
     "downloading_model", "downloading_data", "loading", "training", "serving", "saving", "evaluating", "uploading"
@@ -28,14 +29,14 @@ class Plan(Message):
     """Sent once, before the attempt's first step."""
 
     type: Literal["plan"] = "plan"
-    first_step: int
+    first_step: int = Field(ge=1, lt=2**31)
     """1, or one more than the step of the checkpoint that training continues from."""
-    total_steps: int
+    total_steps: int = Field(ge=0, lt=2**31)
 
 
 class Step(Message):
     type: Literal["step"] = "step"
-    step: int
+    step: int = Field(ge=0, lt=2**31)
     metrics: dict[str, FiniteFloat]
     """Always `loss`, `learning_rate`, `grad_norm`, `epoch`, `seconds`, `tokens`, `tokens_per_second`,
     `samples_per_second`, `saved_share` and `data_wait_share`.
@@ -66,7 +67,7 @@ class Rollouts(Message):
     """Some of a GRPO step's groups, for a person to read."""
 
     type: Literal["rollouts"] = "rollouts"
-    step: int
+    step: int = Field(ge=0, lt=2**31)
     groups: list[RolloutGroup]
 
 
@@ -121,7 +122,7 @@ class Scored(Message):
     """An evaluation during training, on rows that the verdict does not use. Step 0 is the base model."""
 
     type: Literal["score"] = "score"
-    step: int
+    step: int = Field(ge=0, lt=2**31)
     metric: Metric
     value: FiniteFloat
     rows: int
@@ -131,8 +132,8 @@ class Evaluated(Message):
     """The verdict. The base model is the one that the job started with."""
 
     type: Literal["evaluation"] = "evaluation"
-    metric: Metric
-    verdict: Verdict = "too_few_rows"
+    metric: Growing[Metric]
+    verdict: Growing[Verdict] = "too_few_rows"
     step: int = 0
     """Of the weights that were judged, which are the result's."""
     rows: int

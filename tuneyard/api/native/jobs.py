@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-from django.db.models import IntegerField, QuerySet
-from django.db.models.fields.json import KT
-from django.db.models.functions import Cast
+from django.db.models import QuerySet
 from django.http import HttpResponse, StreamingHttpResponse
 from django.shortcuts import get_object_or_404
 from drf_spectacular.types import OpenApiTypes
@@ -16,22 +14,41 @@ from tuneyard.api.base import reply
 from tuneyard.api.native import schemas
 from tuneyard.api.native.base import TeamView, whole_list
 from tuneyard.api.native.openapi import PAGING, query_parameters
+from tuneyard.api.native.stream import progress_stream
 from tuneyard.api.native.work import IDEMPOTENCY_KEY, After, WorkView
-from tuneyard.jobs import checkpoints, deletion, events, machine_samples, previews, states
+from tuneyard.jobs import checkpoints, deletion, events, listing, machine_samples, previews, series, states
 from tuneyard.jobs.interactive import runs
 from tuneyard.jobs.models import Job
 from tuneyard.jobs.submission import submit
 from tuneyard.platform import audit
 from tuneyard.spec import api
-from tuneyard.spec.base import Message
+from tuneyard.spec.base import Message, parse
 from tuneyard.spec.events import Scored
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.preflight import Preflight
+from tuneyard.spec.series import Series
 
 
-class JobQuery(Message):
-    status: api.JobStatus | None = None
-    """Only the jobs that have it."""
+class ProgressQuery(Message):
+    id: list[str] = Field(min_length=1, max_length=100)
+    """Once for each job. One that is not the team's is passed over."""
+
+
+class SeriesQuery(Message):
+    first_step: int = Field(0, ge=0, lt=2**31)
+    last_step: int | None = Field(None, ge=0, lt=2**31)
+    """Default: the newest."""
+    points: int = Field(500, ge=2, le=2000)
+    """The most buckets to divide the range into."""
+    metric: list[str] = []
+    """Once for each metric that is wanted. Default: all."""
+
+
+class LogQuery(Message):
+    q: str = Field("", max_length=200)
+    """Only the lines that have this text, in any case."""
+    before: int | None = Field(None, ge=0, lt=2**63)
+    """Only the events with a lower number."""
 
 
 class RolloutQuery(Message):
@@ -47,21 +64,30 @@ class MachineQuery(Message):
 class JobView(WorkView):
     @property
     def jobs(self) -> QuerySet[Job]:
-        return self.actor.team.jobs.select_related("model").prefetch_related("inputs__reading")
+        return self.actor.team.jobs.all()
 
     @property
     def job(self) -> Job:
         return get_object_or_404(self.jobs, pk=self.kwargs["id"])
 
+    def job_reply(self) -> HttpResponse:
+        return reply(schemas.Job.of(get_object_or_404(_described(self.jobs), pk=self.kwargs["id"])))
+
+
+def _described(jobs: QuerySet[Job]) -> QuerySet[Job]:
+    return jobs.select_related("model").prefetch_related("inputs__reading")
+
 
 class Jobs(JobView):
     @extend_schema(
-        operation_id="list_jobs", parameters=[*PAGING, *query_parameters(JobQuery)], responses=schemas.Page[schemas.Job]
+        operation_id="list_jobs",
+        parameters=[*PAGING, *query_parameters(listing.JobFilter)],
+        responses=schemas.Page[schemas.Job],
     )
     def get(self, request: Request) -> HttpResponse:
         """The team's jobs, newest first."""
-        status = self.query(JobQuery).status
-        return self.page(self.jobs.filter(status=status) if status else self.jobs, schemas.Job.of)
+        jobs = listing.matching(self.actor.team, self.query(listing.JobFilter))
+        return self.page(_described(jobs), schemas.Job.of)
 
     @extend_schema(
         operation_id="create_job",
@@ -73,6 +99,18 @@ class Jobs(JobView):
         """Submit a job. Only `model` and `datasets` are required."""
         job = submit(self.actor, self.body(JobSpec), self.idempotency_key)
         return reply(schemas.Job.of(job), 201)
+
+
+class Progress(JobView):
+    @extend_schema(
+        operation_id="stream_progress",
+        parameters=query_parameters(ProgressQuery),
+        responses={(200, "text/event-stream"): OpenApiTypes.STR},
+    )
+    def get(self, request: Request) -> StreamingHttpResponse:
+        """Several jobs' `id`, `status`, `phase`, `step` and `total_steps` as server-sent events, until all end."""
+        asked = parse(ProgressQuery, {"id": events.storable(request.query_params.getlist("id"))})
+        return progress_stream(request, list(self.jobs.filter(pk__in=asked.id).values_list("pk", flat=True)))
 
 
 class QuickPreflight(TeamView):
@@ -91,7 +129,7 @@ class JobDetail(JobView):
     @extend_schema(operation_id="get_job", responses=schemas.Job)
     def get(self, request: Request, id: str) -> HttpResponse:
         """The job's status, progress and settings."""
-        return reply(schemas.Job.of(self.job))
+        return self.job_reply()
 
     @extend_schema(operation_id="delete_job", responses={204: None})
     def delete(self, request: Request, id: str) -> HttpResponse:
@@ -105,7 +143,7 @@ class ActionView(JobView):
         job = self.job
         (on_a_run if job.is_interactive else action)(job.id)
         audit.record(self.actor, f"job.{action.__name__}", job)
-        return reply(schemas.Job.of(self.job))
+        return self.job_reply()
 
 
 class Cancel(ActionView):
@@ -133,15 +171,22 @@ class Metrics(JobView):
     @extend_schema(operation_id="list_metrics", parameters=PAGING, responses=schemas.Page[api.StepMetrics])
     def get(self, request: Request, id: str) -> HttpResponse:
         """One entry for each training step, or for every `logging_steps` of them, in order."""
-        return self.page(self.job.events.filter(type="step"), events.as_metrics, "number", 1000)
+        return self.page(events.steps(self.job), events.as_metrics, "step", 1000)
+
+
+class MetricSeries(JobView):
+    @extend_schema(operation_id="get_series", parameters=query_parameters(SeriesQuery), responses=Series)
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """The metrics for a chart: each one's mean, lowest and highest value in equal buckets of steps."""
+        asked = parse(SeriesQuery, request.query_params.dict() | {"metric": request.query_params.getlist("metric")})
+        return reply(series.read(self.job, asked.first_step, asked.last_step, asked.points, asked.metric))
 
 
 class Scores(JobView):
     @extend_schema(operation_id="list_scores", parameters=PAGING, responses=schemas.Page[Scored])
     def get(self, request: Request, id: str) -> HttpResponse:
         """The evaluations during training, by step. Step 0 is the model that the job started with."""
-        scores = self.job.events.filter(type="score").annotate(step=Cast(KT("data__step"), IntegerField()))
-        return self.page(scores, lambda event: Scored(**event.data), "step", 1000)
+        return self.page(events.scores(self.job), lambda event: Scored(**event.data), "step", 1000)
 
 
 class Rollouts(JobView):
@@ -177,6 +222,18 @@ class Events(JobView):
     def get(self, request: Request, id: str) -> HttpResponse:
         """The job's history, in order: statuses, phases, log lines, steps, scores and checkpoints."""
         return self.history(self.job)
+
+
+class Log(JobView):
+    @extend_schema(
+        operation_id="list_log",
+        parameters=[*PAGING, *query_parameters(LogQuery)],
+        responses=schemas.Page[api.WorkEvent],
+    )
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """The job's events but for steps and scores, newest first."""
+        asked = self.query(LogQuery)
+        return self.page(events.log_entries(self.job, asked.before, asked.q), events.as_dict, "-number", 200)
 
 
 class Stream(JobView):

@@ -354,6 +354,15 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="StepSummary",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("width", models.PositiveIntegerField()),
+                ("first_step", models.PositiveIntegerField()),
+                ("metrics", models.JSONField()),
+            ],
+        ),
+        migrations.CreateModel(
             name="Storage",
             fields=[
                 (
@@ -1027,29 +1036,36 @@ class Migration(migrations.Migration):
                 ("number", models.BigIntegerField()),
                 ("time", models.DateTimeField(default=django.utils.timezone.now)),
                 ("type", models.CharField(max_length=32)),
+                ("step", models.PositiveIntegerField(null=True)),
                 ("data", models.JSONField()),
                 (
                     "export",
                     models.ForeignKey(
+                        db_index=False,
                         null=True,
                         on_delete=django.db.models.deletion.CASCADE,
-                        related_name="%(class)ss",
+                        related_name="events",
                         to="jobs.export",
                     ),
                 ),
                 (
                     "host",
                     models.ForeignKey(
+                        db_index=False,
                         null=True,
                         on_delete=django.db.models.deletion.CASCADE,
-                        related_name="%(class)ss",
+                        related_name="events",
                         to="jobs.host",
                     ),
                 ),
                 (
                     "job",
                     models.ForeignKey(
-                        null=True, on_delete=django.db.models.deletion.CASCADE, related_name="%(class)ss", to="jobs.job"
+                        db_index=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="events",
+                        to="jobs.job",
                     ),
                 ),
             ],
@@ -1254,6 +1270,16 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.AddField(
+            model_name="stepsummary",
+            name="job",
+            field=models.ForeignKey(
+                db_index=False,
+                on_delete=django.db.models.deletion.CASCADE,
+                related_name="step_summaries",
+                to="jobs.job",
+            ),
+        ),
+        migrations.AddField(
             model_name="storage",
             name="bucket",
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.bucket"),
@@ -1397,7 +1423,9 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="event",
-            index=models.Index(fields=["job", "type", "number"], name="jobs_event_job_id_57f9cb_idx"),
+            index=models.Index(
+                condition=models.Q(("step", None)), fields=["job", "number"], name="events_besides_steps"
+            ),
         ),
         migrations.AddConstraint(
             model_name="event",
@@ -1417,11 +1445,23 @@ class Migration(migrations.Migration):
         ),
         migrations.AddConstraint(
             model_name="event",
-            constraint=models.UniqueConstraint(fields=("export", "number"), name="one_export_event_a_number"),
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("export__isnull", False)),
+                fields=("export", "number"),
+                name="one_export_event_a_number",
+            ),
         ),
         migrations.AddConstraint(
             model_name="event",
-            constraint=models.UniqueConstraint(fields=("host", "number"), name="one_host_event_a_number"),
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("host__isnull", False)), fields=("host", "number"), name="one_host_event_a_number"
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="event",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("step__isnull", False)), fields=("job", "type", "step"), name="one_event_a_step"
+            ),
         ),
         migrations.AddConstraint(
             model_name="checkpoint",
@@ -1468,12 +1508,16 @@ class Migration(migrations.Migration):
             constraint=models.UniqueConstraint(fields=("job", "step"), name="one_rollout_a_step"),
         ),
         migrations.AddConstraint(
+            model_name="stepsummary",
+            constraint=models.UniqueConstraint(fields=("job", "width", "first_step"), name="one_summary_a_bucket"),
+        ),
+        migrations.AddConstraint(
             model_name="storage",
             constraint=models.UniqueConstraint(fields=("team", "region", "name"), name="one_storage_a_name"),
         ),
         migrations.AddIndex(
             model_name="job",
-            index=models.Index(fields=["team", "-created_at"], name="jobs_job_team_id_3c93cf_idx"),
+            index=models.Index(fields=["team", "-created_at", "-id"], name="jobs_job_team_id_6cd73a_idx"),
         ),
         migrations.AddIndex(
             model_name="job",
@@ -1519,7 +1563,7 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="host",
-            index=models.Index(fields=["team", "-created_at"], name="jobs_host_team_id_46d5b9_idx"),
+            index=models.Index(fields=["team", "-created_at", "-id"], name="jobs_host_team_id_59a14b_idx"),
         ),
         migrations.AddIndex(
             model_name="host",
@@ -1539,7 +1583,7 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="export",
-            index=models.Index(fields=["team", "-created_at"], name="jobs_export_team_id_6d771b_idx"),
+            index=models.Index(fields=["team", "-created_at", "-id"], name="jobs_export_team_id_a83441_idx"),
         ),
         migrations.AddIndex(
             model_name="export",
@@ -1578,6 +1622,10 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name="uploadpart",
             constraint=models.UniqueConstraint(fields=("upload", "number"), name="one_row_a_part"),
+        ),
+        migrations.AddIndex(
+            model_name="attempt",
+            index=models.Index(condition=models.Q(("ended_at", None)), fields=["worker"], name="live_attempts"),
         ),
         migrations.AddConstraint(
             model_name="attempt",

@@ -1,4 +1,4 @@
-from tuneyard.jobs.models.attempts import AnyWork, Attempt, Checkpoint, Event, kind_of
+from tuneyard.jobs.models.attempts import AnyWork, Attempt, Checkpoint, kind_of
 from tuneyard.jobs.models.datasets import (
     Dataset,
     Reading,
@@ -8,6 +8,7 @@ from tuneyard.jobs.models.datasets import (
     Upload,
     UploadPart,
 )
+from tuneyard.jobs.models.events import Event, StepSummary
 from tuneyard.jobs.models.exports import Export, ExportSource
 from tuneyard.jobs.models.fleet import GpuType, ModelDescription, ModelVersion, Region, Worker, WorkerToken
 from tuneyard.jobs.models.hosts import Host
@@ -52,6 +53,7 @@ __all__ = [
     "Rollout",
     "Run",
     "Sampler",
+    "StepSummary",
     "Storage",
     "Tokenization",
     "UnorderedPart",

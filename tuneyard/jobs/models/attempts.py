@@ -1,8 +1,7 @@
-"""What every kind of work leaves behind: attempts, committed files and events."""
+"""What every kind of work leaves behind: attempts and committed files."""
 
 from django.db import models
 from django.db.models import Q
-from django.utils import timezone
 
 from tuneyard.jobs.models.exports import Export
 from tuneyard.jobs.models.fleet import Worker
@@ -92,6 +91,7 @@ class Attempt(OfWork):
             models.UniqueConstraint(fields=["export"], condition=Q(ended_at=None), name="one_live_attempt_an_export"),
             models.UniqueConstraint(fields=["host"], condition=Q(ended_at=None), name="one_live_attempt_a_host"),
         ]
+        indexes = [models.Index(fields=["worker"], condition=Q(ended_at=None), name="live_attempts")]
 
     def __str__(self) -> str:
         return self.id
@@ -158,24 +158,3 @@ class Checkpoint(OfWork):
         if self.attempt_id is None:
             return f"{self.work.prefix}/{save_folder(self.files_of_id or self.id)}"
         return f"{self.work.prefix}/{self.attempt_id}/{manifest_folder(self.kind, self.step)}"
-
-
-class Event(OfWork):
-    """Numbered within its work in commit order, so that a number is a safe place to resume a stream from."""
-
-    number = models.BigIntegerField()
-    time = models.DateTimeField(default=timezone.now)
-    type = models.CharField(max_length=32)
-    data = models.JSONField()
-
-    class Meta:
-        constraints = [
-            *OfWork.Meta.constraints,
-            models.UniqueConstraint(fields=["job", "number"], name="one_event_a_number"),
-            models.UniqueConstraint(fields=["export", "number"], name="one_export_event_a_number"),
-            models.UniqueConstraint(fields=["host", "number"], name="one_host_event_a_number"),
-        ]
-        indexes = [models.Index(fields=["job", "type", "number"])]
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.number}"

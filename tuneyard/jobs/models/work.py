@@ -56,7 +56,7 @@ class Work(models.Model):
     class Meta:
         abstract = True
         indexes = [
-            models.Index(fields=["team", "-created_at"]),
+            models.Index(fields=["team", "-created_at", "-id"]),
             models.Index(fields=["status", "created_at"]),
             models.Index(fields=["status"], condition=Q(is_tidy=False), name="untidy_%(class)ss"),
         ]
