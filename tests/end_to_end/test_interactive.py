@@ -7,66 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
-import httpx
 import psutil
 import pytest
 
 from tests.support import services
+from tests.support.own_loop import Trainer
 from tests.support.platforms import Embedded, production_stack
 from tests.support.processes import Program, free_ports, wait_for
 
 pytestmark = pytest.mark.slow
 
 WAITERS = 200
-
-
-class Trainer:
-    """A run, in the training API's JSON."""
-
-    def __init__(self, platform):
-        self.rest = platform.rest
-        self.http = httpx.Client(
-            base_url=f"{platform.url}/finetunesdk/api/v1", headers=self.rest.http.headers, timeout=60, trust_env=False
-        )
-        self.post("create_model", base_model="tiny", lora_config={"rank": 4, "seed": 1})
-        self.id = self.rest.call("GET", "jobs")["results"][0]["id"]
-
-    def post(self, route, **body):
-        response = self.http.post(route, json=body)
-        assert response.is_success, response.text
-        return response.json()
-
-    def call(self, route, **body):
-        return self.post(route, model_id=self.id, **body)["request_id"]
-
-    def result(self, request_id):
-        def read():
-            response = self.http.post("retrieve_future", json={"request_id": request_id}, timeout=400)
-            return response.status_code != 408 and response.json().get("type") != "try_again" and [response.json()]
-
-        return wait_for(read, "a result", 400)[0]
-
-    def done(self, request_id):
-        result = self.result(request_id)
-        assert "error" not in result, result
-        return result
-
-    def forward(self, first, count=1):
-        inputs = {"target_tokens": {"data": list(range(first + 1, first + 9))}, "weights": {"data": [1.0] * 8}}
-        datum = {"model_input": {"chunks": [{"tokens": list(range(first, first + 8))}]}, "loss_fn_inputs": inputs}
-        batch = {"data": [datum] * count, "loss_fn": "cross_entropy"}
-        return self.call("forward_backward", forward_backward_input=batch)
-
-    def step(self):
-        return self.call("optim_step", adam_params={"learning_rate": 0.01})
-
-    def state_hashes(self):
-        self.done(self.call("save_weights", path="final"))
-        [saved] = [item for item in self.rest.all(f"jobs/{self.id}/checkpoints") if item["name"] == "final"]
-        return {file["name"]: file["sha256"] for file in saved["files"] if file["name"].endswith(".safetensors")}
-
-    def wait(self, status):
-        return self.rest.wait(self.id, lambda job: job["status"] == status)
 
 
 class DoublingTrainer(Trainer):
