@@ -31,7 +31,9 @@ def for_calls(runs: QuerySet[Run], *, with_progress: bool = False) -> QuerySet[R
 
 def lock(job_id: str, *, with_progress: bool = False) -> Run | None:
     """After its host, if it has one. None if it has been deleted."""
-    return for_calls(Run.objects.select_for_update(), with_progress=with_progress).filter(pk=job_id).first()
+    # PostgreSQL locks in this order. Deleting and tidying hold the job first too, and the other order would deadlock.
+    runs = Run.objects.select_for_update(of=("job", "self"))
+    return for_calls(runs, with_progress=with_progress).filter(pk=job_id).first()
 
 
 def change(run: Run, **fields: Any) -> None:
