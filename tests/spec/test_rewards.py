@@ -19,7 +19,7 @@ def nested(levels):
         ({"type": "regex"}, ".pattern", "required"),
         ({"type": "regex", "patern": "a"}, ".patern", "Did you mean 'pattern'?"),
         ({"type": "math", "name": "a/b"}, ".name", "not allowed"),
-        ({"type": "contains", "reference": "{{ item.answer }}"}, ".reference", "write row.COLUMN"),
+        ({"type": "contains", "reference": "{{ line.answer }}"}, ".reference", "write row.COLUMN"),
         ({"type": "contains", "input": "{{ reply.text }}" * 17}, ".input", "at most 16"),
         ({"type": "length", "free_tokens": 2000}, ".max_tokens", "more than free_tokens"),
         ({"type": "json_schema", "schema": "{'type': 1}"}, ".schema", "not valid JSON"),

@@ -14,13 +14,24 @@ from django.conf import settings
 from django.db import connection
 from pydantic import Field, field_validator
 
+from tuneyard.data.chat.tool_calls import COMMON_FORMAT
 from tuneyard.data.validate import validate
+from tuneyard.rewards.formula_reward import calculate
 from tuneyard.rewards.reply import Reply
-from tuneyard.rewards.scorer import CHECKED_SETTINGS, Scorer, check_reward
+from tuneyard.rewards.scorer import (
+    CHECKED_SETTINGS,
+    Scorer,
+    Scores,
+    check_formulas,
+    check_reward,
+    needs_original,
+    score_of,
+)
 from tuneyard.spec.base import Message, Settings
-from tuneyard.spec.dataset import ReadOptions
+from tuneyard.spec.dataset import ORIGINAL, ReadOptions
 from tuneyard.spec.errors import UnavailableError
-from tuneyard.spec.rewards import LengthReward, PythonReward, Reward, read_object
+from tuneyard.spec.formulas import Formula
+from tuneyard.spec.rewards import FormulaReward, LengthReward, PythonReward, Reward, read_object
 
 MOST_CHARACTERS = 500_000
 MOST_SECONDS = 10.0
@@ -38,6 +49,8 @@ class Trial(Settings):
     """The reply's length, for the `length` reward. Default: a guess from its characters."""
     cut_off: bool = False
     """Whether the reply was cut off, for the `length` reward."""
+    scores: dict[str, float | None] = Field({}, max_length=16)
+    """Of the rewards before it, by name, for the `formula` reward."""
 
     @field_validator("row", mode="before")
     @classmethod
@@ -86,39 +99,62 @@ def _acquired(semaphore: threading.Semaphore, wait_seconds: float) -> Iterator[N
 _trials, _checks = Slots(settings.REWARD_TRIALS), Slots(settings.REWARD_TRIALS)
 
 
-def require_runnable(rewards: list[Reward]) -> None:
+def require_runnable(rewards: list[Reward], path: str = "grpo.rewards") -> None:
+    check_formulas(rewards, path)
     for place, reward in enumerate(rewards):
         if reward.type in CHECKED_SETTINGS:
             with _checks.taken():
-                check_reward(reward, f"grpo.rewards.{place}")
+                check_reward(reward, f"{path}.{place}")
 
 
 def try_reward(trial: Trial) -> TrialResult:
     reward, tokens = trial.reward, trial.tokens
+    if isinstance(reward, FormulaReward):
+        outcome = calculate(Formula(reward.formula), trial.scores)
+        error = str(outcome) if isinstance(outcome, Exception) else None
+        return TrialResult(score=score_of(outcome), error=error, timed_out=False, row=trial.row, notes=[])
     with _trials.taken():
         check_reward(reward, "reward")
-        row, notes = _as_trained_on(trial.row)
-        if isinstance(reward, LengthReward) and tokens is None:
-            tokens = math.ceil(len(trial.completion) / _CHARACTERS_PER_TOKEN)
-            notes.append(f"The reply's length is guessed as {tokens:,} tokens. A job counts the model's own tokens.")
-        if isinstance(reward, PythonReward) and reward.seconds > MOST_SECONDS:
-            reward = reward.model_copy(update={"seconds": MOST_SECONDS})
-            notes.append(f"A trial gets {MOST_SECONDS:g} s. A job gets the reward's own time limit.")
-        with closing(Scorer([reward])) as scorer:
-            (result,) = scorer.score([row], [Reply(trial.completion, tokens, trial.cut_off)])
-    (name,) = scorer.names
+        row, notes = _as_trained_on(trial.row, needs_original([reward]))
+    if isinstance(reward, LengthReward) and tokens is None:
+        tokens = math.ceil(len(trial.completion) / _CHARACTERS_PER_TOKEN)
+        notes.append(f"The reply's length is guessed as {tokens:,} tokens. A job counts the model's own tokens.")
+    if isinstance(reward, PythonReward) and reward.seconds > MOST_SECONDS:
+        notes.append(f"A trial gets {MOST_SECONDS:g} s. A job gets the reward's own time limit.")
+    result = score_once([reward], row, typed_reply(trial.completion, row, tokens, trial.cut_off))
+    ((name, score),) = result.scores.items()
     return TrialResult(
-        score=result.scores[name], error=result.errors.get(name), timed_out=bool(result.timed_out), row=row, notes=notes
+        score=score, error=result.errors.get(name), timed_out=bool(result.timed_out), row=row, notes=notes
     )
 
 
-def _as_trained_on(row: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def typed_reply(text: str, row: dict[str, Any], tokens: int | None = None, cut_off: bool = False) -> Reply:
+    """With no model to say how tools are called, the common way counts."""
+    reply = Reply(text, tokens, cut_off)
+    return COMMON_FORMAT.with_calls(reply, None) if row.get("tools") else reply
+
+
+def score_once(rewards: list[Reward], row: dict[str, Any], reply: Reply) -> Scores:
+    limited = [
+        reward.model_copy(update={"seconds": min(reward.seconds, MOST_SECONDS)})
+        if isinstance(reward, PythonReward)
+        else reward
+        for reward in rewards
+    ]
+    with _trials.taken(), closing(Scorer(limited)) as scorer:
+        return scorer.score([row], [reply])[0]
+
+
+def _as_trained_on(row: dict[str, Any], keep_original: bool) -> tuple[dict[str, Any], list[str]]:
     """Through the reader of uploaded files, so that a trial scores what the job would."""
+    if ORIGINAL in row:
+        return row, []
     rows = BytesIO()
     with tempfile.TemporaryDirectory(prefix="tuneyard-trial-") as folder:
         file = Path(folder, "row.jsonl")
         file.write_text(json.dumps(row) + "\n")
-        report = validate(file, ReadOptions(method="grpo", answers="optional"), rows=rows)
+        report = validate(file, ReadOptions(method="grpo", answers="optional", keep_original=keep_original), rows=rows)
     if report.valid == 1:
         return json.loads(rows.getvalue()), [problem.message for problem in report.problems]
-    return row, ["A job could not train on this row by itself, so the reward saw it unchanged."] if row else []
+    notes = ["A job could not train on this row by itself, so the reward saw it unchanged."] if row else []
+    return row | {ORIGINAL: row} if keep_original else row, notes

@@ -10,6 +10,8 @@ Row = dict[str, Any]
 
 CPU_SECONDS = 5.0
 LOAD_SECONDS = 30.0
+# Weighted, summed and squared for a group's deviation, a score must still fit in fp32.
+LARGEST_SCORE = 1e9
 
 
 class RewardFunction(ABC):

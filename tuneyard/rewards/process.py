@@ -25,6 +25,10 @@ class ScoreError(Exception):
     """A reward gave no score, which is not the same as a wrong answer."""
 
 
+class ZeroScoreError(ScoreError):
+    """A fault that is put down to the reply, which scores 0. The message is kept."""
+
+
 class ProcessLostError(ScoreError):
     pass
 

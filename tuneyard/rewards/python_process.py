@@ -17,22 +17,22 @@ from tuneyard.rewards.serving import ExplainedError, lower_limit, serve
 _FILE = "<reward>"
 _OPEN_FILES = 64
 _PR_SET_PDEATHSIG = 1
-_NO_FUNCTION = "The source must define a function `reward(reply, row)` that returns a number."
+_SIGNATURES = {"reward": "reward(reply, row)", "grade": "grade(sample, item)"}
 
 
-def load(source: str, only_check: bool) -> Callable[..., Any]:
-    code = _compile(source)
+def load(source: str, name: str, only_check: bool) -> Callable[..., Any]:
+    code = _compile(source, name)
     # Dataclasses and pickle look a class's module up by its name.
     module = sys.modules["reward"] = ModuleType("reward")
     if not only_check:
         with _explained():
             exec(code, vars(module))
-        if not callable(getattr(module, "reward", None)):
-            raise ExplainedError(_NO_FUNCTION)
+        if not callable(getattr(module, name, None)):
+            raise _no_function(name)
 
-    def score(reply: str, row: dict[str, Any]) -> float:
+    def score(reply: Any, row: dict[str, Any]) -> float:
         with _explained():
-            value = module.reward(reply, row)
+            value = getattr(module, name)(reply, row)
             if not hasattr(value, "__float__"):
                 raise ExplainedError(f"The function returned {value!r:.80}. Return a number on every path.")
             return float(value)
@@ -40,17 +40,21 @@ def load(source: str, only_check: bool) -> Callable[..., Any]:
     return score
 
 
-def _compile(source: str) -> CodeType:
+def _no_function(name: str) -> ExplainedError:
+    return ExplainedError(f"The source must define a function `{_SIGNATURES[name]}` that returns a number.")
+
+
+def _compile(source: str, name: str) -> CodeType:
     """Finds what can be found without running anything."""
     try:
         code = compile(source, _FILE, "exec")
     except SyntaxError as error:
         raise ExplainedError(f"Line {error.lineno} is not valid Python: {error.msg}.") from None
-    if "reward" not in symtable.symtable(source, _FILE, "exec").get_identifiers():
-        raise ExplainedError(_NO_FUNCTION)
+    if name not in symtable.symtable(source, _FILE, "exec").get_identifiers():
+        raise _no_function(name)
     for node in ast.parse(source).body:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == "reward" and not _fits(node):
-            raise ExplainedError(f"Line {node.lineno} must read `def reward(reply, row):`.")
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == name and not _fits(node):
+            raise ExplainedError(f"Line {node.lineno} must read `def {_SIGNATURES[name]}:`.")
     return code
 
 

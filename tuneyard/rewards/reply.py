@@ -18,6 +18,10 @@ class Reply:
     cut_off: bool = False
     prompt_end: str | None = None
     """The end of the rendered prompt, where it is known."""
+    calls: tuple[tuple[str, str], ...] = ()
+    """The tools that it calls: each one's name, and its arguments as JSON."""
+    calls_opening: str = ""
+    """What those start with in the text."""
 
     @property
     def whole(self) -> str:
@@ -27,6 +31,13 @@ class Reply:
         else:
             is_opened = self.prompt_end.rstrip().endswith("<think>")
         return f"<think>{self.text}" if is_opened else self.text
+
+    @property
+    def content(self) -> str:
+        """What follows the reasoning, as chat would return it."""
+        if not self.whole.lstrip().startswith("<think>"):
+            return self.text
+        return self.whole.partition("</think>")[2].lstrip()
 
     @property
     def final(self) -> str:

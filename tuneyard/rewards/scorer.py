@@ -1,20 +1,22 @@
 """Scores replies with a job's rewards, from any thread."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Self
 
 from tuneyard.rewards import text_rewards
 from tuneyard.rewards.base import CPU_SECONDS, RewardFunction, Row
+from tuneyard.rewards.formula_reward import calculate, why_unknown
 from tuneyard.rewards.math_reward import Math
-from tuneyard.rewards.process import ProcessLostError, ScoreError, TimedOutError
-from tuneyard.rewards.python_reward import Python
+from tuneyard.rewards.process import ProcessLostError, ScoreError, TimedOutError, ZeroScoreError
+from tuneyard.rewards.python_reward import Python, PythonGrader
 from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.sandbox import NoSandboxError
 from tuneyard.spec import rewards as spec
 from tuneyard.spec.errors import FieldError, UserError
+from tuneyard.spec.formulas import Formula
 
 # A reward that hangs on every reply would otherwise hold a step for its time limit times the step's replies.
 LOSSES_IN_A_ROW = 8
@@ -31,6 +33,7 @@ class Scores:
     scores: dict[str, float | None]
     """Unweighted. None is not a wrong answer: `errors` says why there is no score."""
     errors: dict[str, str] = field(default_factory=dict)
+    """Also why a fault scored 0."""
     timed_out: frozenset[str] = frozenset()
 
 
@@ -40,11 +43,17 @@ class Scorer:
     def __init__(self, rewards: list[spec.Reward], *, cpu_seconds: float = CPU_SECONDS) -> None:
         self.names = spec.reward_names(rewards)
         self._weights = {name: reward.weight for name, reward in zip(self.names, rewards, strict=True) if reward.weight}
-        self._functions = [_function(reward, cpu_seconds) for reward in rewards]
+        self._functions: dict[str, RewardFunction] = {}
+        self._formulas: dict[str, Formula] = {}
+        for name, reward in zip(self.names, rewards, strict=True):
+            if isinstance(reward, spec.FormulaReward):
+                self._formulas[name] = Formula(reward.formula)
+            else:
+                self._functions[name] = _function(reward, cpu_seconds)
 
     def __enter__(self) -> Self:
         try:
-            for name, function in zip(self.names, self._functions, strict=True):
+            for name, function in self._functions.items():
                 try:
                     function.start()
                 except ScoreError as error:
@@ -59,28 +68,34 @@ class Scorer:
         self.close()
 
     def close(self) -> None:
-        for function in self._functions:
+        for function in self._functions.values():
             function.close()
 
     def score(self, rows: Sequence[Row], replies: Sequence[Reply]) -> list[Scores]:
         # A group's replies often repeat, and scoring one can take longer than sampling it.
         distinct = {(id(row), reply): (row, reply) for row, reply in zip(rows, replies, strict=True)}
-        columns = [_score_all(function, list(distinct.values())) for function in self._functions]
-        scored = {key: self._combine([column[place] for column in columns]) for place, key in enumerate(distinct)}
+        columns = {name: _score_all(function, list(distinct.values())) for name, function in self._functions.items()}
+        scored = {
+            key: self._combine({name: column[place] for name, column in columns.items()})
+            for place, key in enumerate(distinct)
+        }
         return [scored[id(row), reply] for row, reply in zip(rows, replies, strict=True)]
 
     def unreadable(self, rows: Sequence[Row]) -> list[str | None]:
         """Why the rewards cannot check replies against each row, or None where they can. No user's code runs."""
-        functions = sorted(self._functions, key=lambda function: function.needs())
+        functions = sorted(self._functions.values(), key=lambda function: function.needs())
         return [next(filter(None, (function.why_unreadable(row) for function in functions)), None) for row in rows]
 
-    def _combine(self, outcomes: list[float | ScoreError]) -> Scores:
-        named = dict(zip(self.names, outcomes, strict=True))
-        scores = {name: value for name, value in named.items() if not isinstance(value, ScoreError)}
+    def _combine(self, outcomes: Mapping[str, float | ScoreError]) -> Scores:
+        """From the outcomes of the rewards that are no formulas."""
+        named = dict(outcomes)
+        for name, formula in self._formulas.items():
+            named[name] = calculate(formula, {other: score_of(outcome) for other, outcome in named.items()})
+        scores = {name: score for name, outcome in named.items() if (score := score_of(outcome)) is not None}
         is_whole = scores.keys() >= self._weights.keys()
         return Scores(
             total=math.fsum(weight * scores[name] for name, weight in self._weights.items()) if is_whole else None,
-            scores={name: scores.get(name) for name in named},
+            scores={name: scores.get(name) for name in self.names},
             errors={name: _storable(error) for name, error in named.items() if isinstance(error, ScoreError)},
             timed_out=frozenset(name for name, error in named.items() if isinstance(error, TimedOutError)),
         )
@@ -88,16 +103,28 @@ class Scorer:
 
 def row_needs(rewards: list[spec.Reward]) -> list[str]:
     """Rewards with equal needs find the same rows unreadable."""
-    return sorted({need for reward in rewards for need in _function(reward, CPU_SECONDS).needs()})
+    readers = [reward for reward in rewards if not isinstance(reward, spec.FormulaReward)]
+    return sorted({need for reward in readers for need in _function(reward, CPU_SECONDS).needs()})
 
 
 def needs_answer(rewards: list[spec.Reward]) -> bool:
     return any(need.lower() in ("math", "row.answer") for need in row_needs(rewards))
 
 
+def needs_original(rewards: list[spec.Reward]) -> bool:
+    return any(need.partition(".")[0] == "item" for need in row_needs(rewards))
+
+
+def check_formulas(rewards: list[spec.Reward], path: str) -> None:
+    names = spec.reward_names(rewards)
+    for place, reward in enumerate(rewards):
+        if isinstance(reward, spec.FormulaReward) and (reason := why_unknown(Formula(reward.formula), names[:place])):
+            raise FieldError(f"{path}.{place}.formula", reason)
+
+
 def check_reward(reward: spec.Reward, path: str) -> None:
     """Refuses a pattern, a schema or a source that cannot work, as a field under `path`. No user's code runs."""
-    if (setting := CHECKED_SETTINGS.get(reward.type)) is None:
+    if isinstance(reward, spec.FormulaReward) or (setting := CHECKED_SETTINGS.get(reward.type)) is None:
         return
     function = _function(reward, CPU_SECONDS)
     if isinstance(reward, spec.PythonReward):
@@ -113,7 +140,7 @@ def check_reward(reward: spec.Reward, path: str) -> None:
             raise FieldError(f"{path}.{setting}", _storable(error)) from None
 
 
-def _function(reward: spec.Reward, cpu_seconds: float) -> RewardFunction:
+def _function(reward: spec.ReplyReward, cpu_seconds: float) -> RewardFunction:
     match reward:
         case spec.MathReward():
             return Math(cpu_seconds)
@@ -130,7 +157,13 @@ def _function(reward: spec.Reward, cpu_seconds: float) -> RewardFunction:
         case spec.LengthReward():
             return text_rewards.Length(reward)
         case spec.PythonReward():
-            return Python(reward)
+            return PythonGrader(reward) if reward.function == "grade" else Python(reward)
+
+
+def score_of(outcome: float | ScoreError) -> float | None:
+    if isinstance(outcome, ScoreError):
+        return 0.0 if isinstance(outcome, ZeroScoreError) else None
+    return outcome
 
 
 def _score_all(function: RewardFunction, pairs: list[tuple[Row, Reply]]) -> list[float | ScoreError]:

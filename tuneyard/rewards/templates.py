@@ -5,18 +5,23 @@ import re
 from typing import Any
 
 from tuneyard.rewards.reply import Reply, read_json
+from tuneyard.rewards.samples import sample_of
+from tuneyard.spec.dataset import ORIGINAL
 from tuneyard.spec.rewards import PLACEHOLDER, placeholder_paths
 
 _STEP = re.compile(r"[^.\[\]]+")
+_INDEX = re.compile(r"-?[0-9]{1,9}")
 
 
 def row_paths(template: str) -> list[str]:
-    return [path for path in placeholder_paths(template) if path.startswith("row.")]
+    return [path for path in placeholder_paths(template) if path.startswith(("row.", "item."))]
 
 
 def row_text(path: str, row: dict[str, Any]) -> str | None:
-    """None for a blank cell too, which every reply would contain."""
-    _, column, *steps = _STEP.findall(path)
+    """None for a blank cell of the `row` too, which every reply would contain."""
+    namespace, column, *steps = _STEP.findall(path)
+    if namespace == "item":
+        return _text_at(row.get(ORIGINAL), [column, *steps])
     # Reading a file puts its columns' names in lower case.
     text = _text_at(row, [column if column in row else column.lower(), *steps])
     return text if text and not text.isspace() else None
@@ -45,13 +50,15 @@ def _look_up(path: str, row: dict[str, Any], reply: Reply) -> str | None:
                 return _text_at(read_json(reply.final, code_fence=True), steps)
             except ValueError:
                 return None
+        case ["sample", *steps]:
+            return _text_at(sample_of(reply), steps)
     return row_text(path, row)
 
 
 def _text_at(value: Any, steps: list[str]) -> str | None:
     for step in steps:
         if isinstance(value, list):
-            value = value[int(step)] if step.isdecimal() and int(step) < len(value) else None
+            value = value[int(step)] if _INDEX.fullmatch(step) and -len(value) <= int(step) < len(value) else None
         else:
             value = value.get(step) if isinstance(value, dict) else None
     if value is None or isinstance(value, str):

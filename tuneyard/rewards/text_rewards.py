@@ -22,7 +22,7 @@ class _Templated(RewardFunction):
     def why_unreadable(self, row: Row) -> str | None:
         for path in self._row_paths:
             if row_text(path, row) is None:
-                column = path.removeprefix("row.")
+                column = path.partition(".")[2]
                 return f"the row has no '{column}' for a reward to check replies against. Add it, or change the reward."
         return None
 

@@ -7,12 +7,16 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from tuneyard.spec.base import Message, Settings
+from tuneyard.spec.replies import Growing
 
 Method = Literal["sft", "grpo", "dpo"]
 Level = Literal["error", "warning", "notice"]
 
 # `{{` and `}}` are literal braces. So is any brace that does not enclose a plain name, as in `\boxed{}` or JSON.
 TEMPLATE_PIECE = re.compile(r"""\{\{|\}\}|\{([^{}"'\n]*[^{}"'\s][^{}"'\n]*)\}""")
+
+ORIGINAL = "_original"
+"""With `keep_original`, the key under which a canonical row holds the file's."""
 
 ColumnPath = Annotated[str, Field(min_length=1, max_length=500)]
 TemplateText = Annotated[str, Field(min_length=1, max_length=20_000)]
@@ -69,6 +73,8 @@ class ReadOptions(Settings):
     """The method to read the rows for. Default: the first that suits their shape."""
     answers: Literal["required", "optional"] | None = None
     """For GRPO. `optional` keeps rows with no answer, for rewards that need none. Default: required."""
+    keep_original: bool | None = Field(None, title="Keep the original rows")
+    """For GRPO. Also keep each row as it is in the file. Default: only for a job whose rewards read the `item`."""
     columns: Columns = Columns()
     """Default: found by their usual names."""
     templates: Templates = Templates()
@@ -122,7 +128,7 @@ class ReadOptions(Settings):
 class Problem(Message):
     line: int | None = None
     """Where the row starts in the file, from 1. Empty for a problem of the whole file."""
-    level: Level
+    level: Growing[Level]
     """An error makes a row unusable; a warning is probably a mistake; a notice says what was changed."""
     message: str
     """The cause and the fix."""
@@ -138,9 +144,9 @@ class DataReport(Message):
     """The shape of the rows, such as `chat` or `alpaca`."""
     container: str | None = None
     """The kind of file, such as `jsonl` or `csv`."""
-    method: Method | None = None
+    method: Growing[Method] | None = None
     """The method that the rows were read for."""
-    methods: list[Method] = []
+    methods: list[Growing[Method]] = []
     """Every method that rows of this shape can serve."""
     columns: list[str] = []
     rows: int = 0

@@ -7,12 +7,16 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
-from tuneyard.spec.base import Settings, suggest
+from tuneyard.spec.base import Settings, parse, suggest
+from tuneyard.spec.formulas import Formula
 
 UNSANDBOXED_VARIABLE = "TUNEYARD_UNSANDBOXED_REWARDS"
 PLACEHOLDER = re.compile(r"\{\{([^{}]*)\}\}")
+TEMPLATE_CHARACTERS = 20_000
 
-_PATH = re.compile(r"(?:row(?=\.)|reply\.json)(?:\.[^.\[\]]+|\[[0-9]{1,9}\])*|reply\.(?:text|final|answer)")
+_STEPS = r"(?:\.[^.\[\]]+|\[-?[0-9]{1,9}\])*"
+GRADER_PATH = re.compile(rf"(?:item(?=\.)|sample\.(?:output_json|output_tools|choices)){_STEPS}|sample\.output_text")
+_PATH = re.compile(rf"(?:row(?=\.)|reply\.json){_STEPS}|reply\.(?:text|final|answer)|{GRADER_PATH.pattern}")
 _PATH_CHARACTERS = 500
 _MOST_PLACEHOLDERS = 16
 _SCHEMA_CHARACTERS = 100_000
@@ -47,18 +51,29 @@ def placeholder_paths(template: str) -> list[str]:
     return [path.strip() for path in PLACEHOLDER.findall(template)]
 
 
-def _check_placeholders(template: str) -> str:
+def check_placeholders(template: str, allowed: re.Pattern[str], known: str) -> str:
     # Each may stand for a whole reply, and filling them in must not use up the memory.
     if len(paths := placeholder_paths(template)) > _MOST_PLACEHOLDERS:
         raise ValueError(f"Use at most {_MOST_PLACEHOLDERS} placeholders")
     for path in paths:
-        if len(path) > _PATH_CHARACTERS or not _PATH.fullmatch(path):
-            known = "row.COLUMN, reply.text, reply.final, reply.answer or reply.json.KEY"
+        if len(path) > _PATH_CHARACTERS or not allowed.fullmatch(path):
             raise ValueError(f"{{{{ {path[:80]} }}}} stands for nothing. Between the braces, write {known}")
     return template
 
 
-Template = Annotated[str, Field(min_length=1, max_length=20_000), AfterValidator(_check_placeholders)]
+def _check_template(template: str) -> str:
+    return check_placeholders(template, _PATH, "row.COLUMN, reply.text, reply.final, reply.answer or reply.json.KEY")
+
+
+def _check_formula(text: str) -> str:
+    Formula(text)
+    return text
+
+
+Template = Annotated[str, Field(min_length=1, max_length=TEMPLATE_CHARACTERS), AfterValidator(_check_template)]
+FormulaText = Annotated[str, Field(min_length=1, max_length=2000), AfterValidator(_check_formula)]
+SimilarityMetric = Literal["fuzzy", "bleu", "gleu", "rouge_1", "rouge_2", "rouge_3", "rouge_4", "rouge_5", "rouge_l"]
+SIMILARITY_METRICS: tuple[str, ...] = get_args(SimilarityMetric)
 
 
 class BaseReward(Settings):
@@ -109,7 +124,7 @@ class SimilarityReward(Comparison):
     """From 0 to 1, by how alike the reply and the row's answer are."""
 
     type: Literal["similarity"]
-    metric: Literal["fuzzy", "bleu", "gleu", "rouge_1", "rouge_2", "rouge_3", "rouge_4", "rouge_5", "rouge_l"] = "fuzzy"
+    metric: SimilarityMetric = "fuzzy"
     """`fuzzy` compares characters, and the others compare words."""
     ignore_case: bool = True
     """Take upper and lower case as equal."""
@@ -186,11 +201,21 @@ class PythonReward(BaseReward):
         json_schema_extra={"multiline": True},
     )
     """Python that defines `reward(reply, row)`, which gets the reply as text and the row as a dict."""
+    function: Literal["reward", "grade"] = "reward"
+    """With `grade`, the source is an OpenAI grader: it defines `grade(sample, item)`, and an exception scores 0."""
     seconds: float = Field(5, ge=0.1, le=120, title="Time limit, in seconds")
     """Of CPU time, for one reply. A reply that takes longer is a scorer error."""
 
 
-AnyReward = (
+class FormulaReward(BaseReward):
+    """A formula over the scores of the rewards before it. Give those weight 0, unless they are to count twice."""
+
+    type: Literal["formula"]
+    formula: FormulaText
+    """Such as `math * (1 + format) / 2`. It may use + - * / ^, min, max, abs, floor, ceil, exp, sqrt and log."""
+
+
+ReplyReward = (
     MathReward
     | ExactMatchReward
     | ContainsReward
@@ -201,6 +226,7 @@ AnyReward = (
     | LengthReward
     | PythonReward
 )
+AnyReward = ReplyReward | FormulaReward
 REWARD_TYPES: dict[str, type[BaseReward]] = {
     get_args(model.model_fields["type"].annotation)[0]: model for model in get_args(AnyReward)
 }
@@ -219,6 +245,14 @@ def _as_its_type(value: Any) -> BaseReward:
 
 
 Reward = Annotated[AnyReward, Field(discriminator="type"), BeforeValidator(_as_its_type)]
+
+
+class _Listed(Settings):
+    rewards: list[Reward]
+
+
+def read_rewards(settings: list[dict[str, Any]]) -> list[Reward]:
+    return parse(_Listed, {"rewards": settings}).rewards
 
 
 def default_rewards() -> list[Reward]:

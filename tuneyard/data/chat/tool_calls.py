@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from tuneyard.data.chat_template import Tools
+from tuneyard.rewards.reply import Reply
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _BLOCK = re.compile(f"{_OPEN}(.*?){_CLOSE}", re.DOTALL)
@@ -30,6 +31,13 @@ class CallFormat:
             return list(self._read(text, tools))
         except (ValueError, RecursionError):
             return []
+
+    def with_calls(self, reply: Reply, tools: Tools) -> Reply:
+        """For rewards to read."""
+        _, opening, rest = reply.content.partition(self.opening)
+        calls = self.read(opening + rest, tools) if opening else []
+        written = tuple((call.name, json.dumps(call.arguments, ensure_ascii=False)) for call in calls)
+        return replace(reply, calls=written, calls_opening=opening) if calls else reply
 
 
 def _json_calls(text: str, tools: Tools, *, between: str) -> Iterator[ToolCall]:
@@ -83,9 +91,10 @@ def _allows_text(schema: Any) -> bool:
     return is_named or (isinstance(choices, list) and any(map(_allows_text, choices)))
 
 
+# Qwen2.5 and Qwen3, and what the renderer gives a template that has no tools.
+COMMON_FORMAT = CallFormat(_OPEN, partial(_json_calls, between=f"{_OPEN}|{_CLOSE}"))
 FORMATS = [
-    # Qwen2.5 and Qwen3, and what the renderer gives a template that has no tools.
-    CallFormat(_OPEN, partial(_json_calls, between=f"{_OPEN}|{_CLOSE}")),
+    COMMON_FORMAT,
     # Llama 3.
     CallFormat('{"name"', partial(_json_calls, between=";")),
     # Mistral.

@@ -12,6 +12,7 @@ from tuneyard.data.shapes.messages import Turn, is_messages, read_history, read_
 from tuneyard.data.shapes.pairs import split_shared_text, split_shared_turns, split_transcript
 from tuneyard.data.shapes.tools import ToolLists
 from tuneyard.data.values import carried, check_nesting, kind_of
+from tuneyard.spec.dataset import ORIGINAL
 
 Fields = dict[str, Any]
 
@@ -44,15 +45,16 @@ class RowBuilder:
             # Sorted and in lower case, so that the row is the same however the file was saved.
             by_name = {key.strip().lower(): key for key in self.unused if plain(key) not in _CANONICAL_KEYS}
             self._carried = sorted(by_name.items())
-            self.unused = [key for key in self.unused if key not in by_name.values()]
+            self.unused = [key for key in self.unused if key not in by_name.values() and not layout.keeps_original]
         self._verdict = next((key for key in self.unused if plain(key) in ("label", "kto_tag")), None)
         self._main = {"sft": self._sft, "grpo": self._grpo, "dpo": self._dpo}[layout.method]
         if "text" in layout.parts:
             self._main = self._plain_text
-        bare = not (self.unused or self._carried or "tools" in layout.parts)
+        bare = not (self.unused or self._carried or "tools" in layout.parts or layout.keeps_original)
         self.build: Callable[[Fields], Fields] = self._main if bare else self._with_other_columns
 
     def _with_other_columns(self, record: Fields) -> Fields:
+        original = {ORIGINAL: carried(record)} if self._layout.keeps_original else None
         row = self._main(record)
         if "tools" in self._get and (tools := self._tool_lists.read(self._get["tools"](record))):
             row["tools"] = tools
@@ -65,7 +67,7 @@ class RowBuilder:
         if self._verdict and (record[self._verdict] is False or record[self._verdict] in ("false", "False", "FALSE")):
             message = f"{quote(self._verdict)} is false. If that marks a bad reply, remove the row: it would be learnt."
             self._notes.append((Kind.MARKED_BAD, message))
-        return row
+        return row | original if original else row
 
     def _plain_text(self, record: Fields) -> Fields:
         value = self._get["text"](record)

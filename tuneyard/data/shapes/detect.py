@@ -31,6 +31,7 @@ class Layout:
     worked_answer: bool = False
     """The answer comes from a whole reply, and has to be picked out of it."""
     needs_answer: bool = True
+    keeps_original: bool = False
 
 
 class Shape:
@@ -75,8 +76,12 @@ class Shape:
         needs_answer = self._options.answers != "optional"
         if needs_answer and not answer and by_prompt and not self.has_replies():
             raise ShapeError(f"There is no answer for a reward to check. {self._ask('answer')} {WITHOUT_ANSWERS}")
+        keeps_original = bool(self._options.keep_original)
+        # The rewards name the fields that they read, so there is no need to ask which of two is the answer.
+        if keeps_original and not needs_answer and len(answer) > 1:
+            answer = []
         parts = self._one_each(wanted | {"answer": answer})
-        return Layout(method, parts, worked_answer=not found["answer"], needs_answer=needs_answer)
+        return Layout(method, parts, not found["answer"], needs_answer, keeps_original)
 
     def side_parts(self, layout: Layout) -> dict[str, Source]:
         """What adds to the main parts, where a row has it."""
