@@ -12,7 +12,7 @@ import typer
 
 from tuneyard.cli.connecting import some_server
 from tuneyard.cli.extras import require
-from tuneyard.cli.output import EXIT_CODES, INTERRUPTED, AsJson, say, say_json, tell
+from tuneyard.cli.output import INTERRUPTED, AsJson, exit_as, say, say_json, tell
 from tuneyard.cli.train import File, Overrides
 from tuneyard.spec.errors import TuneyardError, UserError
 
@@ -55,7 +55,7 @@ def _merge_on_server(asked: "ExportFile", target: Path) -> None:
             raise typer.Exit(INTERRUPTED) from None
         if ended.status != "succeeded":
             tell(ended.error.message if ended.error else f"The export was {ended.status}.")
-            raise typer.Exit(EXIT_CODES[ended.status])
+            raise exit_as(ended)
         client.download_export(ended, target)
         if ended.hub_url:
             tell(f"Pushed to {ended.hub_url}")

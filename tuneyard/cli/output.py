@@ -20,7 +20,7 @@ Limit = Annotated[int, typer.Option(min=1, help="How many to list, from the newe
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 # 2 is for a command line that makes no sense.
-EXIT_CODES = {"succeeded": 0, "failed": 1, "cancelled": 3}
+_EXIT_CODES = {"succeeded": 0, "failed": 1, "cancelled": 3}
 INTERRUPTED = 130
 
 
@@ -124,4 +124,5 @@ def describe_verdict(job: "Job") -> list[str]:
 
 
 def exit_as(work: "Job | Export") -> typer.Exit:
-    return typer.Exit(EXIT_CODES.get(work.status, 0))
+    """An end that this release does not know is no success."""
+    return typer.Exit(_EXIT_CODES.get(work.status, 1) if work.ended_at else 0)

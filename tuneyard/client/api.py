@@ -23,6 +23,7 @@ from tuneyard.spec.errors import ConflictError, NotFoundError, TuneyardError, Un
 from tuneyard.spec.export import ExportSpec
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.preflight import Preflight
+from tuneyard.spec.replies import read_reply
 
 Followed = TypeVar("Followed", api.Job, api.Export)
 
@@ -63,16 +64,16 @@ class Client:
         self.close()
 
     def me(self) -> api.Identity:
-        return api.Identity(**self._server.call("GET", "me"))
+        return read_reply(api.Identity, self._server.call("GET", "me"))
 
     def regions(self) -> list[api.Region]:
-        return [api.Region(**item) for item in self._server.listing("regions")]
+        return [read_reply(api.Region, item) for item in self._server.listing("regions")]
 
     def storages(self) -> list[api.Storage]:
-        return [api.Storage(**item) for item in self._server.listing("storages")]
+        return [read_reply(api.Storage, item) for item in self._server.listing("storages")]
 
     def models(self) -> list[api.BaseModelChoice]:
-        return [api.BaseModelChoice(**item) for item in self._server.listing("models")]
+        return [read_reply(api.BaseModelChoice, item) for item in self._server.listing("models")]
 
     def storage(self, storage: str | None = None, region: str | None = None) -> api.Storage:
         """The one with this id or name, or else the team's first, in `region` if one is given."""
@@ -117,7 +118,7 @@ class Client:
         source = {"hub": hub, "config": config, "split": split, "storage": self.storage(storage).id}
         dataset = self._server.call("POST", "datasets", json=source | _read_settings(options, skip_bad_rows))
         with showing(self._progress) as show:
-            return self._checked(api.Dataset(**dataset), show)
+            return self._checked(read_reply(api.Dataset, dataset), show)
 
     def _checked(self, dataset: api.Dataset, show: Callable[[float, str], None]) -> api.Dataset:
         while dataset.status == "validating":
@@ -128,40 +129,42 @@ class Client:
         return dataset
 
     def dataset(self, dataset: str | api.Dataset) -> api.Dataset:
-        return api.Dataset(**self._server.call("GET", _path("datasets", dataset)))
+        return read_reply(api.Dataset, self._server.call("GET", _path("datasets", dataset)))
 
     def datasets(self) -> Iterator[api.Dataset]:
         """Newest first."""
-        return (api.Dataset(**item) for item in self._server.listing("datasets"))
+        return (read_reply(api.Dataset, item) for item in self._server.listing("datasets"))
 
     def delete_dataset(self, dataset: str | api.Dataset) -> None:
         self._delete(_path("datasets", dataset))
 
     def preflight(self, spec: JobSpec | Mapping[str, Any] | None = None, /, **settings: Any) -> Preflight:
         """What `submit` would train on and what would go wrong, from a sample of the rows."""
-        return Preflight(**self._server.call("POST", "jobs/preflight", json=_body(spec, settings), timeout=600))
+        return read_reply(
+            Preflight, self._server.call("POST", "jobs/preflight", json=_body(spec, settings), timeout=600)
+        )
 
     def submit(
         self, spec: JobSpec | Mapping[str, Any] | None = None, /, *, idempotency_key: str = "", **settings: Any
     ) -> api.Job:
         """A JobSpec, a dict or keywords. However often the request must be sent, it starts one job."""
-        return api.Job(**self._create("jobs", _body(spec, settings), idempotency_key))
+        return read_reply(api.Job, self._create("jobs", _body(spec, settings), idempotency_key))
 
     def job(self, job: str | api.Job) -> api.Job:
-        return api.Job(**self._server.call("GET", _path("jobs", job)))
+        return read_reply(api.Job, self._server.call("GET", _path("jobs", job)))
 
     def jobs(self, status: api.JobStatus | None = None) -> Iterator[api.Job]:
         """Newest first."""
-        return (api.Job(**item) for item in self._server.listing("jobs", status=status))
+        return (read_reply(api.Job, item) for item in self._server.listing("jobs", status=status))
 
     def pause(self, job: str | api.Job) -> api.Job:
-        return api.Job(**self._server.call("POST", f"{_path('jobs', job)}/pause"))
+        return read_reply(api.Job, self._server.call("POST", f"{_path('jobs', job)}/pause"))
 
     def resume(self, job: str | api.Job) -> api.Job:
-        return api.Job(**self._server.call("POST", f"{_path('jobs', job)}/resume"))
+        return read_reply(api.Job, self._server.call("POST", f"{_path('jobs', job)}/resume"))
 
     def cancel(self, job: str | api.Job) -> api.Job:
-        return api.Job(**self._server.call("POST", f"{_path('jobs', job)}/cancel"))
+        return read_reply(api.Job, self._server.call("POST", f"{_path('jobs', job)}/cancel"))
 
     def delete_job(self, job: str | api.Job) -> None:
         self._delete(_path("jobs", job))
@@ -172,7 +175,7 @@ class Client:
 
     def checkpoints(self, job: str | api.Job) -> list[api.Checkpoint]:
         """Oldest first."""
-        return [api.Checkpoint(**item) for item in self._server.listing(f"{_path('jobs', job)}/checkpoints")]
+        return [read_reply(api.Checkpoint, item) for item in self._server.listing(f"{_path('jobs', job)}/checkpoints")]
 
     def events(self, job: str | api.Job, *, after: int = 0, follow: bool = True) -> Iterator[api.WorkEvent]:
         """Each event once and in order, across broken connections. With `follow`, until the job ends."""
@@ -180,7 +183,7 @@ class Client:
         while True:
             for item in self._server.listing(f"{path}/events", after=after):
                 after = item["number"]
-                yield api.WorkEvent(**item)
+                yield read_reply(api.WorkEvent, item)
             if not follow:
                 return
             try:
@@ -188,7 +191,7 @@ class Client:
                     if not item:
                         return
                     after = item["number"]
-                    yield api.WorkEvent(**item)
+                    yield read_reply(api.WorkEvent, item)
             except UnavailableError as error:
                 logger.info("%s", error.message)
             time.sleep(_POLL_SECONDS)
@@ -221,7 +224,7 @@ class Client:
     def submit_export(
         self, spec: ExportSpec | Mapping[str, Any] | None = None, /, *, idempotency_key: str = "", **settings: Any
     ) -> api.Export:
-        return api.Export(**self._create("exports", _body(spec, settings), idempotency_key))
+        return read_reply(api.Export, self._create("exports", _body(spec, settings), idempotency_key))
 
     def wait_for_export(
         self, export: str | api.Export, *, timeout_seconds: float | None = None, check: bool = True
@@ -266,7 +269,7 @@ class Client:
         with showing(self._progress) as show:
             while True:
                 patience = min(_FOLLOWING_PATIENCE_SECONDS, deadline - time.monotonic())
-                work = kind(**self._server.call("GET", path, patience))
+                work = read_reply(kind, self._server.call("GET", path, patience))
                 show(*describe(work))
                 if work.ended_at:
                     break
@@ -278,7 +281,7 @@ class Client:
         return work
 
     def _result(self, path: str) -> list[api.Artifact]:
-        if files := [api.Artifact(**item) for item in self._server.listing(f"{path}/artifacts")]:
+        if files := [read_reply(api.Artifact, item) for item in self._server.listing(f"{path}/artifacts")]:
             return files
         work = self._server.call("GET", path)
         raise ConflictError(f"{work['id']} has no result: its status is {work['status']}. Only a success leaves one.")

@@ -8,20 +8,23 @@ from tuneyard.client.session import Session
 from tuneyard.spec.api import Dataset, Upload
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.manifest import file_sha256
+from tuneyard.spec.replies import read_reply
 
 
 def upload(server: Session, file: Path, name: str, storage_id: str, read: dict[str, Any], show: Show) -> Dataset:
     """`read` has `options` and `skip_bad_rows`."""
     try:
         show(None, f"Reading {name}")
-        known = [Dataset(**item) for item in server.listing("datasets", sha256=file_sha256(file))]
+        known = [read_reply(Dataset, item) for item in server.listing("datasets", sha256=file_sha256(file))]
         # One that was not read at all may have failed only because its store was away.
         known = [dataset for dataset in known if dataset.format or dataset.status == "validating"]
         for dataset in known:
             if dataset.storage == storage_id and _is_read_so(dataset, read):
                 return dataset
         if known:
-            return Dataset(**server.call("POST", f"datasets/{known[0].id}/copy", json=read | {"storage": storage_id}))
+            return read_reply(
+                Dataset, server.call("POST", f"datasets/{known[0].id}/copy", json=read | {"storage": storage_id})
+            )
         return _send(server, file, name, storage_id, read, show)
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from None
@@ -38,9 +41,11 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 def _send(server: Session, file: Path, name: str, storage_id: str, read: dict[str, Any], show: Show) -> Dataset:
     size = file.stat().st_size
-    started = Upload(**server.call("POST", "uploads", json={"name": name, "size": size, "storage": storage_id}))
+    started = read_reply(
+        Upload, server.call("POST", "uploads", json={"name": name, "size": size, "storage": storage_id})
+    )
     with file.open("rb") as source:
         for number in range(1, started.part_count + 1):
             show(source.tell() / (size or 1), f"Uploading {name}: {source.tell() / 1e6:,.1f} of {size / 1e6:,.1f} MB")
             server.call("PUT", f"uploads/{started.id}/parts/{number}", content=source.read(started.part_size))
-    return Dataset(**server.call("POST", f"uploads/{started.id}/complete", json=read))
+    return read_reply(Dataset, server.call("POST", f"uploads/{started.id}/complete", json=read))

@@ -1,6 +1,6 @@
 """What the REST API answers with, as far as the Python client reads it.
 
-Settings are plain dicts here, so that a client goes on working when a later server has more of them.
+Settings are plain dicts here and choices are `Growing`, so that a client goes on working when a later server has more.
 """
 
 from datetime import datetime
@@ -13,6 +13,7 @@ from tuneyard.spec.dataset import DataReport
 from tuneyard.spec.events import Evaluated
 from tuneyard.spec.manifest import StoredFile
 from tuneyard.spec.preflight import Preflight
+from tuneyard.spec.replies import Growing
 
 JobStatus = Literal["validating", "queued", "running", "paused", "succeeded", "failed", "cancelled"]
 
@@ -55,7 +56,7 @@ class Region(Message):
 class BaseModelChoice(Message):
     name: str
     """What to give as a job's `model`."""
-    source: Literal["template", "folder"]
+    source: Growing[Literal["template", "folder"]]
     note: str = ""
     defaults: dict[str, Any] = {}
     """By method, the settings that differ from a JobSpec's own defaults."""
@@ -64,7 +65,7 @@ class BaseModelChoice(Message):
 class Dataset(DataReport):
     id: str
     name: str
-    status: Literal["validating", "ready", "invalid"]
+    status: Growing[Literal["validating", "ready", "invalid"]]
     progress: float
     """Of validation, from 0 to 1."""
     storage: str
@@ -76,6 +77,8 @@ class Dataset(DataReport):
     options: dict[str, Any]
     skip_bad_rows: bool
     created_at: datetime
+    expires_at: datetime | None
+    """When it will be deleted, for a file that came through the OpenAI API with `expires_after`."""
 
 
 class Upload(Message):
@@ -108,7 +111,7 @@ class JobData(Message):
 class Job(Message):
     id: str
     name: str
-    status: JobStatus
+    status: Growing[JobStatus]
     phase: str | None
     """What a running job is doing."""
     waiting_reason: str | None
@@ -199,7 +202,7 @@ class ExportedFrom(Message):
 class Export(Message):
     id: str
     name: str
-    status: Literal["queued", "running", "succeeded", "failed", "cancelled"]
+    status: Growing[Literal["queued", "running", "succeeded", "failed", "cancelled"]]
     waiting_reason: str | None
     progress: float
     """From 0 to 1."""

@@ -3,6 +3,7 @@
 from tuneyard.spec.base import Message
 from tuneyard.spec.dataset import Problem
 from tuneyard.spec.job import Strategy
+from tuneyard.spec.replies import Growing
 
 
 class PreflightProblem(Problem):
@@ -35,7 +36,7 @@ class Preflight(Message):
     lengths: list[LengthBin] = []
     """A histogram of row lengths in tokens, before cutting."""
     steps: int = 0
-    strategy: Strategy | None = None
+    strategy: Growing[Strategy] | None = None
     """How several GPUs share the work: the job's own choice, or else the quickest that fits."""
     memory_gib: float | None = None
     """Estimated need on each GPU. The trainer uses more where there is room."""
