@@ -64,6 +64,7 @@ ANSWERS = {
     403: ["* /storage/*", "* /admin/autocomplete/"],
     409: ["* /api/v1/uploads/{id}/complete", "* /api/v1/exports/{id}/cancel"],
     400: [
+        *("POST /v1/files", "* /v1/uploads/{id}/parts", "* /v1/uploads/{id}/complete"),
         *("* /api/worker/*", "* /api/v1/datasets/{id}/copy", f"DELETE {TRAINING}/training_runs/{{run_id}}"),
         *(f"* {TRAINING}/{route}" for route in NOT_OFFERED),
     ],

@@ -50,6 +50,8 @@ class Estate:
         self.dataset = owner.upload(jsonl([row, {text: text}]), name=text, skip_bad_rows=True)
         self.spare_dataset = owner.upload(jsonl([row]))
         self.upload = owner.call("POST", "uploads", {"name": text, "size": 1})["id"]
+        openai_upload = {"filename": text, "bytes": 1, "purpose": "fine-tune"}
+        self.openai_upload = Caller(owner.token, "/v1").call("POST", "uploads", openai_upload)["id"]
 
     def _add_jobs(self, machine):
         owner, text = self.owner, self.text
@@ -94,7 +96,8 @@ def paths_to(route, method, estate, machine):
         "datasets": [estate.spare_dataset if method == "DELETE" else estate.dataset],
         "exports": [estate.export],
         "storages": [estate.storage],
-        "uploads": [estate.upload],
+        "uploads": [estate.openai_upload if route.text.startswith("/v1/") else estate.upload],
+        "files": [estate.spare_dataset if method == "DELETE" else estate.dataset, f"results_{estate.trained}"],
         "keys": [estate.key],
         "invitations": [estate.invitation.pk],
         "members": [estate.colleague],
@@ -185,8 +188,18 @@ def bodies(ours, theirs):
         "/api/v1/uploads/{id}/parts/{number}": [b"x"],
         "/api/v1/rewards/test": [{"reward": {"type": "format"}, "row": {"prompt": "1+1"}, "completion": "2"}],
         "/v1/chat/completions": [chat | {"model": name} for name in (theirs.trained, f"ft:tiny:::{theirs.checkpoint}")],
+        "/v1/uploads": [{"filename": "rows", "bytes": 1, "purpose": "fine-tune", "storage": theirs.storage}],
+        "/v1/fine_tuning/jobs": [
+            {"model": "tiny", "training_file": ours.dataset} | each
+            for each in (
+                {"training_file": theirs.dataset},
+                {"validation_file": theirs.spare_dataset},
+                {"model": f"ft:tiny:::{theirs.checkpoint}"},
+                {"resources": {"storage": theirs.storage}},
+            )
+        ],
         "/team/switch": [{"team": theirs.team}],
-        **{f"/jobs/new{part}": forms for part in ("", "/preflight", "/resources", "/data", "/trial/row")},
+        **{f"/jobs/new{part}": forms for part in ("", "/preflight", "/code", "/resources", "/data", "/trial/row")},
         "/jobs/{id}/exports/new": [{"sources.0.id": theirs.checkpoint}],
         "/jobs/{id}/playground": [{"side": "tuned", "weights": theirs.checkpoint, "prompt": "Hello"}],
     }
@@ -198,7 +211,9 @@ def queries(theirs):
         "/api/v1/datasets/{id}/tokens": {"model": "tiny"},
         "/datasets/{id}/tokens": {"model": "tiny"},
         "/api/v1/exports": {"job": theirs.trained},
+        "/api/v1/jobs/progress": {"id": theirs.trained},
         "/api/v1/jobs/{id}/download": {"checkpoint": theirs.checkpoint},
         "/jobs/new": {"start_from": theirs.trained, "datasets": theirs.dataset},
+        "/jobs": {"q": theirs.trained},
         "/jobs/new/defaults": {"start_from": theirs.trained},
     }

@@ -145,6 +145,9 @@ class StepPlan:
         epochs, position = divmod(step * self._training.batch_size, self._epoch_slots)
         return epochs + position / self._row_count
 
+    def ends_epoch(self, step: int) -> bool:
+        return math.floor(self.epoch(step)) > math.floor(self.epoch(step - 1))
+
     def _row(self, epoch: int, position: int) -> int:
         if not self._training.shuffle:
             return position

@@ -16,7 +16,7 @@ from tuneyard.jobs.reward_trials import require_runnable
 from tuneyard.jobs.starts import find_start, pin_start
 from tuneyard.jobs.storages import default_storage, find_region, find_storage
 from tuneyard.platform.models import Membership
-from tuneyard.rewards.scorer import needs_answer
+from tuneyard.rewards.scorer import needs_answer, needs_original
 from tuneyard.spec.base import suggest
 from tuneyard.spec.combinations import require_supported
 from tuneyard.spec.dataset import DataReport
@@ -70,7 +70,7 @@ def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False) ->
     if draft.data_is_read:
         freeze(draft)
     elif method := spec.method or spec.implied_method:
-        _resolve(job, method)  # Only for its refusals, which need not wait for the data.
+        with_defaults(job, method)  # Only for its refusals, which need not wait for the data.
     return draft
 
 
@@ -135,9 +135,11 @@ def freeze(draft: Draft) -> None:
         if item.dataset.reading is None:
             require_usable(item, item.dataset.report)
     method = given.method or given.implied_method or _method_of(draft.inputs)
-    spec = _resolve(job, method)
+    spec = with_defaults(job, method)
     for item in draft.inputs:
         item.options = item.options | {"method": method}
+        if spec.grpo and needs_original(spec.grpo.rewards):
+            item.options |= {"keep_original": True}
         reading = find_reading(item.dataset, item.options)
         # Where every row has its answer anyway, reading them again would give the same rows.
         if spec.grpo and not needs_answer(spec.grpo.rewards) and not (reading and reading.report.usable):
@@ -149,7 +151,7 @@ def freeze(draft: Draft) -> None:
     job.method, job.stored_spec = method, spec.model_dump(mode="json")
 
 
-def _resolve(job: Job, method: TrainingMethod) -> JobSpec:
+def with_defaults(job: Job, method: TrainingMethod) -> JobSpec:
     given = job.spec
     defaults = template_defaults(given.model, method, gpus=job.gpus, is_adapter=given.tuning.is_adapter)
     spec = given.resolved(method, defaults)
@@ -176,13 +178,16 @@ def _method_of(inputs: list[JobInput]) -> TrainingMethod:
 
 
 def require_usable(item: JobInput, report: DataReport) -> None:
-    if is_usable(report, item.skip_bad_rows):
-        return
+    if not is_usable(report, item.skip_bad_rows):
+        field = "evaluation.dataset" if item.for_evaluation else "datasets"
+        raise FieldError(field, f"{item.dataset.name}: {why_unusable(report)}", code="invalid_dataset")
+
+
+def why_unusable(report: DataReport) -> str:
     errors = [problem for problem in report.problems if problem.level == "error"]
     listed = " ".join(f"Line {error.line}: {error.message}" if error.line else error.message for error in errors[:3])
     purpose = f" for {report.method.upper()}" if report.method else ""
     counted = f"{report.rows - report.valid:,} of {report.rows:,} rows are unusable{purpose}. " if report.rows else ""
     can_skip = report.complete and report.valid > 0
     fix = " Mend them, or choose to go on with the good rows (skip_bad_rows)." if can_skip else ""
-    field = "evaluation.dataset" if item.for_evaluation else "datasets"
-    raise FieldError(field, f"{item.dataset.name}: {counted}{listed}{fix}", code="invalid_dataset")
+    return f"{counted}{listed}{fix}"

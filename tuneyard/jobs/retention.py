@@ -3,6 +3,7 @@
 from django.core.exceptions import ObjectDoesNotExist
 from django.db import transaction
 
+from tuneyard.data.plan import StepPlan
 from tuneyard.jobs import checkpoints, events, states
 from tuneyard.jobs.interactive import saves
 from tuneyard.jobs.models import AnyWork, Attempt, Checkpoint, Export, Host, Job, Work, kind_of
@@ -11,6 +12,7 @@ from tuneyard.jobs.stores import open_store
 from tuneyard.platform.celery import send_to_server
 from tuneyard.spec import tasks
 from tuneyard.spec.manifest import manifest_folder
+from tuneyard.spec.preflight import Preflight
 
 
 def request_tidying(work_id: str) -> None:
@@ -68,8 +70,18 @@ def _surplus(job: Job) -> set[str]:
         newest += [item for item in stored if item.step > stored[0].step]
     # Until the job ends it may fall back to any of these, and each needs the best that it knew of.
     best = [checkpoints.best_known_to(item, stored) for item in (newest[:1] if job.has_ended else newest)]
-    kept = {item.pk for item in (*newest, *best, *job.checkpoints.filter(checkpoints.IN_USE).only("pk")) if item}
+    in_use = job.checkpoints.filter(checkpoints.IN_USE).only("pk")
+    kept = {item.pk for item in (*newest, *best, *_kept_epochs(job, stored), *in_use) if item}
     return {item.pk for item in stored} - kept
+
+
+def _kept_epochs(job: Job, stored: list[Checkpoint]) -> list[Checkpoint]:
+    spec = job.spec
+    if not (stored and spec.training.keep_epochs):
+        return []
+    plan = StepPlan(Preflight.model_validate(job.preflight).train_rows, spec)
+    by_step = {item.step: item for item in reversed(stored) if plan.ends_epoch(item.step)}
+    return [by_step[step] for step in sorted(by_step)[-spec.training.keep_epochs :]]
 
 
 def _delete_unnamed_folders(work: AnyWork, attempt: Attempt) -> None:

@@ -49,6 +49,8 @@ def find_source(team: Team, id: str, field: str) -> Source:
         if result := checkpoints.result_of(job):
             return Source(job, result)
         newest = checkpoints.newest_first(job).first()
+        if job.status == Job.Status.SUCCEEDED and not job.is_interactive:
+            raise FieldError(field, f"The weights of '{job.name}' have been deleted. Choose another job.")
         fixes = [] if job.has_ended else ["wait for it to finish"]
         fixes += [f"give one of its checkpoints, such as {newest.id} (step {newest.step})"] if newest else []
         fix = " or ".join(fixes) or "choose another job"

@@ -1,37 +1,57 @@
 """`submit`: the one way in for every job, from any front door."""
 
+from typing import Any
+
 from django.db import transaction
 
 from tuneyard.jobs import events, idempotency, sources, trackers
 from tuneyard.jobs.claims import request_validation
 from tuneyard.jobs.datasets.create import begin_validation, hold
 from tuneyard.jobs.drafts import Draft, draft_job
-from tuneyard.jobs.models import Event, Job
+from tuneyard.jobs.models import Event, Job, MetadataPair
 from tuneyard.platform import audit
 from tuneyard.platform.models import Membership
+from tuneyard.spec.base import Message
 from tuneyard.spec.job import JobSpec
 
 
-def submit(actor: Membership, spec: JobSpec, idempotency_key: str = "") -> Job:
+class Extras(Message):
+    """What a job may be given beside its spec."""
+
+    metadata: dict[str, str] = {}
+    auto_settings: list[str] = []
+    openai_request: dict[str, Any] | None = None
+
+
+class _Request(Message):
+    spec: JobSpec
+    extras: Extras
+
+
+def submit(actor: Membership, spec: JobSpec, idempotency_key: str = "", extras: Extras | None = None) -> Job:
+    given = extras or Extras()
+
     def start(request_sha256: str) -> Job:
         keys = trackers.encrypted_keys(actor.user, spec)
         draft = draft_job(actor, spec)
         job = draft.job
         job.idempotency_key, job.request_sha256, job.encrypted_tracker_keys = idempotency_key, request_sha256, keys
-        _save(draft)
+        job.auto_settings, job.openai_request = given.auto_settings, given.openai_request
+        _save(draft, given.metadata)
         audit.record(actor, "job.submit", job)
         return job
 
-    return idempotency.once(actor.team.jobs.all(), idempotency_key, spec, start)
+    return idempotency.once(actor.team.jobs.all(), idempotency_key, _Request(spec=spec, extras=given), start)
 
 
 @transaction.atomic
-def _save(draft: Draft) -> None:
+def _save(draft: Draft, metadata: dict[str, str]) -> None:
     job = draft.job
     if job.start:
         sources.hold([job.start], "start_from")
     hold([item.dataset for item in draft.inputs if not item.dataset._state.adding], "datasets")
     job.save()
+    MetadataPair.objects.bulk_create(MetadataPair(job=job, key=key, value=value) for key, value in metadata.items())
     for item in draft.inputs:
         if item.dataset._state.adding:
             begin_validation(item.dataset)

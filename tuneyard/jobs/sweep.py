@@ -7,10 +7,11 @@ from datetime import datetime
 from django.conf import settings
 from django.contrib.sessions.models import Session
 
-from tuneyard.jobs import discards, retention
-from tuneyard.jobs.datasets import uploads
+from tuneyard.jobs import discards, receipts, retention
+from tuneyard.jobs.datasets import expiry, unordered_uploads, uploads
 from tuneyard.jobs.interactive import upkeep
 from tuneyard.jobs.models import Discard, Export, Job, Work
+from tuneyard.jobs.webhooks import outbox
 from tuneyard.platform.models import Invitation
 from tuneyard.spec.errors import TuneyardError
 
@@ -22,6 +23,10 @@ _MOST = 100
 
 def sweep(now: datetime) -> None:
     uploads.delete_abandoned(now)
+    unordered_uploads.expire(now)
+    expiry.delete_expired(now)
+    receipts.delete_old(now)
+    outbox.delete_old(now)
     upkeep.clean_up(now)
     for discard_id in Discard.objects.filter(due_at__lte=now).order_by("due_at").values_list("pk", flat=True)[:_MOST]:
         discards.purge(discard_id, now)

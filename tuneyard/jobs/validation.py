@@ -9,7 +9,7 @@ from tuneyard.data.layers import read_layers
 from tuneyard.data.preflight import preflight
 from tuneyard.data.preflight_memory import Hardware
 from tuneyard.data.tokens import TokenFile, token_file_key, write_token_file
-from tuneyard.jobs import discards, events, fleet, states
+from tuneyard.jobs import auto_settings, discards, events, fleet, states
 from tuneyard.jobs.base_models import description_folder
 from tuneyard.jobs.claims import Claim, Progress, run_claimed, within
 from tuneyard.jobs.datasets import readings, rows
@@ -54,20 +54,33 @@ def _validate(claim: Claim) -> None:
         for index, item in enumerate(draft.inputs):
             progress = within(claim.progress, index / len(draft.inputs), (index + 1) / len(draft.inputs))
             files.append(_prepare(job, item, model_folder, Path(scratch), progress))
+        chosen = auto_settings.choose(draft, files)
         report = check(draft, files, model_folder)
 
     with transaction.atomic():
         if claim.row.select_for_update().first() is None:
             return
         stored = events.storable(report.model_dump())
+        if job.openai_request:
+            # Its user follows the events, and may never see the preflight.
+            _log_warnings(job, report)
         if report.errors:
             message = " ".join(problem.message for problem in report.errors[:3])
             states.fail(job.id, Failure(code="preflight_failed", message=message), preflight=stored)
         else:
             if report.strategy:
                 job.stored_spec["resources"]["strategy"] = report.strategy
-                claim.row.update(stored_spec=job.stored_spec)
+            if chosen:
+                events.log(job.id, f"Chosen by the size of the data: {chosen}.")
+            claim.row.update(stored_spec=job.stored_spec, auto_settings=[])
             states.move(job.id, Job.Status.QUEUED, preflight=stored, total_steps=report.steps)
+
+
+def _log_warnings(job: Job, report: Preflight) -> None:
+    for problem in report.problems:
+        if problem.level == "warning":
+            place = ", ".join(filter(None, [problem.dataset, problem.line and f"line {problem.line}"]))
+            events.log(job.id, f"{place}: {problem.message}" if place else problem.message, "warning")
 
 
 def _prepare(job: Job, item: JobInput, model_folder: Path, scratch: Path, progress: Progress) -> TokenFile:

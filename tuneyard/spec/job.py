@@ -103,6 +103,8 @@ class Training(Settings):
     """Default: a checkpoint every 10 minutes."""
     keep_checkpoints: int = Field(2, ge=1, le=1000, title="Checkpoints kept")
     """Older checkpoints are deleted from storage, except the best one of a job that stops early."""
+    keep_epochs: int = Field(0, ge=0, le=1000, title="Epochs kept")
+    """Also save a checkpoint at the end of each epoch, and keep the newest this many of those."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the adapter's first weights, the order of the data and GRPO's sampling."""
     shuffle: bool = True

@@ -27,8 +27,9 @@ class Milestones:
         training, state = session.spec.training, session.state
         is_last = step == session.plan.total_steps or state.early_stop_reason is not None
         every = session.spec.evaluation.steps
-        scoring = bool(every and session.split.watched) and (is_last or step % (every or 1) == 0)
-        self._report(step, metrics, now=is_last or scoring or step % training.logging_steps == 0)
+        keeps_epoch = training.keep_epochs > 0 and session.plan.ends_epoch(step)
+        scoring = bool(every and session.split.watched) and (is_last or keeps_epoch or step % (every or 1) == 0)
+        self._report(step, metrics, now=is_last or keeps_epoch or scoring or step % training.logging_steps == 0)
         if scoring and (reason := self._watcher.score(session, step)) and not is_last:
             self.end_early(reason)
 
@@ -39,7 +40,7 @@ class Milestones:
         any_due, any_stop = map(any, zip(*session.hardware.gather((due, session.stop.requested)), strict=True))
         stop = any_stop or is_last or state.early_stop_reason is not None
         # The last step is saved too, so that a crash in evaluation or upload costs no training.
-        return any_due or stop or (state.best is not None and state.best.step == step), stop
+        return any_due or stop or keeps_epoch or (state.best is not None and state.best.step == step), stop
 
     def saved(self, step: int, seconds: float) -> None:
         best = self._session.state.best

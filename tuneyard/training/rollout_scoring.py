@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+from tuneyard.data.chat.reply_format import reply_format
 from tuneyard.data.tokens import TokenRow
 from tuneyard.rewards.reply import Reply
 from tuneyard.spec.events import RolloutReply
 from tuneyard.training.session import Session
 
 # Some tokenizers count these among their special tokens, but the rewards must see them.
-TAGS = frozenset({"<think>", "</think>", "<answer>", "</answer>"})
+TAGS = frozenset({"<think>", "</think>", "<answer>", "</answer>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]"})
 # Enough to show whether the chat template has opened the reasoning itself.
 PROMPT_END_TOKENS = 16
 
@@ -31,6 +32,9 @@ def score_replies(session: Session, rows: Sequence[TokenRow], replies: Sequence[
         )
         for row, tokens in zip(rows, replies, strict=True)
     ]
+    for place, row in enumerate(rows):
+        if (tools := (row.row or {}).get("tools")) and (calls := reply_format(session.renderer).calls):
+            read[place] = calls.with_calls(read[place], tools)
     with session.pulser.untimed():
         scored = session.scorer.score([row.row or {} for row in rows], read)
     return [

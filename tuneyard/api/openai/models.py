@@ -5,10 +5,12 @@ from rest_framework.request import Request
 
 from tuneyard.api.openai.base import Json, OpenAIView, listing, seconds
 from tuneyard.api.training import paths
+from tuneyard.jobs import deletion
 from tuneyard.jobs.chat.names import ListedModel, describe_model, find_model, listed_models
 from tuneyard.jobs.interactive.weights import Weights
+from tuneyard.jobs.models import Checkpoint
 from tuneyard.platform.models import Membership
-from tuneyard.spec.errors import NotFoundError, UserError
+from tuneyard.spec.errors import ConflictError, NotFoundError, UserError
 
 
 def weights_named(actor: Membership, name: str) -> Weights:
@@ -38,3 +40,16 @@ class Models(OpenAIView):
 class OneModel(OpenAIView):
     def get(self, request: Request, name: str) -> HttpResponse:
         return JsonResponse(_model(describe_model(name, weights_named(self.actor, name))))
+
+    def delete(self, request: Request, name: str) -> HttpResponse:
+        """As at OpenAI, the job stays."""
+        weights = weights_named(self.actor, name)
+        if weights.job is None:
+            raise UserError(f"{name} is a base model, and only a model that your team has tuned can be deleted.")
+        if (checkpoint := Checkpoint.objects.filter(pk=weights.checkpoint_id or "").first()) is None:
+            raise ConflictError(f"{name} is still being saved. Try again in a moment.")
+        if checkpoint.kind == "result" and not weights.job.is_interactive:
+            deletion.delete_weights(self.actor, weights.job.id)
+        else:
+            deletion.delete_checkpoint(self.actor, checkpoint)
+        return JsonResponse({"id": name, "object": "model", "deleted": True})

@@ -33,9 +33,13 @@ def tuned_name(job: Job, checkpoint: Checkpoint | None = None) -> str:
     return f"ft:{job.model.name}:{team}:{suffix}:{id}"
 
 
+def trained_id(name: str) -> str | None:
+    """Of the job or the checkpoint that is named. None for a base model."""
+    return name.rpartition(":")[2] if name.startswith("ft:") or _ID.fullmatch(name) else None
+
+
 def find_model(actor: Membership, name: str) -> Weights:
-    id = name.rpartition(":")[2] if name.startswith("ft:") else name
-    return trained(actor, id) if id != name or _ID.fullmatch(id) else base_model(actor, name)
+    return base_model(actor, name) if (id := trained_id(name)) is None else trained(actor, id)
 
 
 def describe_model(name: str, weights: Weights) -> ListedModel:

@@ -1,13 +1,15 @@
 """Making datasets, and changing how they are read."""
 
 import re
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from django.db import transaction
+from django.utils import timezone
 
 from tuneyard.data.limits import MAX_FILE_BYTES
-from tuneyard.jobs import discards, quotas
+from tuneyard.jobs import discards, idempotency, quotas
 from tuneyard.jobs.claims import request_validation
 from tuneyard.jobs.datasets import catalog
 from tuneyard.jobs.events import storable
@@ -18,6 +20,7 @@ from tuneyard.spec.base import Settings, suggest
 from tuneyard.spec.dataset import ReadOptions
 from tuneyard.spec.errors import ConflictError, FieldError
 from tuneyard.spec.job import HubDataset
+from tuneyard.spec.manifest import file_sha256
 
 
 class ReadSettings(Settings):
@@ -59,16 +62,36 @@ def hold(datasets: list[Dataset], field: str) -> None:
         raise FieldError(field, "The dataset has just been deleted. Upload it again, or choose another.")
 
 
-def create_from_file(actor: Membership, storage: Storage, name: str, file: Path, read: ReadSettings) -> Dataset:
+def create_from_file(
+    actor: Membership,
+    storage: Storage,
+    name: str,
+    file: Path,
+    read: ReadSettings,
+    *,
+    idempotency_key: str = "",
+    sha256: str = "",
+    lifetime: timedelta | None = None,
+) -> Dataset:
+    """`sha256` is the file's, where the caller has it already."""
     size = file.stat().st_size
     check_size(size, "file")
-    quotas.require_room(storage, size)
     dataset = Dataset(team=actor.team, created_by=actor.user, storage=storage, name=name, size=size, **read.as_fields())
-    with discards.unless_kept(storage, dataset.prefix) as keep:
-        open_store(storage.bucket).put_file(dataset.key("original"), file)
-        with transaction.atomic():
-            keep()
-            return begin_validation(dataset)
+    dataset.idempotency_key, dataset.sha256 = idempotency_key, sha256 or (idempotency_key and file_sha256(file))
+
+    def store() -> Dataset:
+        quotas.require_room(storage, size)
+        with discards.unless_kept(storage, dataset.prefix) as keep:
+            open_store(storage.bucket).put_file(dataset.key("original"), file)
+            with transaction.atomic():
+                keep()
+                dataset.expires_at = timezone.now() + lifetime if lifetime else None
+                return begin_validation(dataset)
+
+    stored = idempotency.find_or_make(actor.team.datasets.all(), idempotency_key, store)
+    if stored.sha256 != dataset.sha256:
+        raise idempotency.key_reused(stored, "another file")
+    return stored
 
 
 def hub_dataset(actor: Membership, storage: Storage, source: HubDataset, read: ReadSettings, field: str) -> Dataset:

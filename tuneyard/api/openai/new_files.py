@@ -1,0 +1,107 @@
+"""What a file and an upload share on their way to becoming a dataset."""
+
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal
+
+from django.core.files.uploadedfile import TemporaryUploadedFile
+from django.core.files.uploadhandler import TemporaryFileUploadHandler
+from django.http import HttpRequest
+from pydantic import Field, field_validator
+from rest_framework.parsers import JSONParser, MultiPartParser
+from rest_framework.request import Request
+
+from tuneyard.api.openai.base import Body, Json, OpenAIView
+from tuneyard.data.validate import preview
+from tuneyard.jobs import fleet
+from tuneyard.jobs.datasets.create import ReadSettings
+from tuneyard.jobs.models import Storage
+from tuneyard.jobs.storages import default_storage, find_storage
+from tuneyard.platform.models import Team
+from tuneyard.spec.dataset import ReadOptions
+from tuneyard.spec.errors import FieldError
+from tuneyard.spec.fields import Name
+from tuneyard.spec.worker import CPU
+
+PURPOSE = "fine-tune"
+_ROWS_LOOKED_AT = 20
+
+
+class Expiry(Body):
+    anchor: Literal["created_at"]
+    seconds: int = Field(ge=3600, le=30 * 86_400)
+
+
+class NewFile(Body, ReadSettings):
+    purpose: str
+    expires_after: Expiry | None = None
+    storage: Name | None = None
+
+    @field_validator("purpose")
+    @classmethod
+    def _is_for_fine_tuning(cls, purpose: str) -> str:
+        if purpose != PURPOSE:
+            raise ValueError(f"The purpose '{purpose}' is not supported. Tuneyard keeps files for '{PURPOSE}' only")
+        return purpose
+
+    @property
+    def lifetime(self) -> timedelta | None:
+        return timedelta(seconds=self.expires_after.seconds) if self.expires_after else None
+
+    def home(self, team: Team) -> Storage:
+        """A job runs where its file is, so by default that is the team's first storage with GPUs near it."""
+        if self.storage:
+            return find_storage(team, self.storage, "storage")
+        storages = team.storages.select_related("bucket").order_by("created_at")
+        return max(storages, key=_devices_near, default=None) or default_storage(team, None, "storage")
+
+
+def _devices_near(storage: Storage) -> tuple[bool, bool]:
+    # Online or not, so that a restart cannot part a training file from its validation file.
+    types = {offer.gpu_type for offer in fleet.availability(storage.region_id) if offer.largest_machine}
+    return bool(types - {CPU}), bool(types)
+
+
+def suited_to(file: Path, read: ReadSettings) -> ReadSettings:
+    """A file does not name its method. One for reinforcement has no replies, and would be found faulty for SFT."""
+    if read.options != ReadOptions():
+        return read
+    start = preview(file, read.options, _ROWS_LOOKED_AT)
+    if not start.records or not all(map(_ends_with_a_prompt, start.records)):
+        return read
+    return ReadSettings(options=ReadOptions(method="grpo", answers="optional"), skip_bad_rows=read.skip_bad_rows)
+
+
+def _ends_with_a_prompt(record: Json) -> bool:
+    match record:
+        case {"messages": [*_, {"role": "user" | "developer" | "system" | "tool"}]}:
+            return True
+    return False
+
+
+class MultipartView(OpenAIView):
+    parser_classes = [MultiPartParser, JSONParser]
+
+    def initialize_request(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Request:
+        request.upload_handlers = [TemporaryFileUploadHandler(request)]
+        return super().initialize_request(request, *args, **kwargs)
+
+    def uploaded(self, field: str) -> TemporaryUploadedFile:
+        if not isinstance(file := self.request.FILES.get(field), TemporaryUploadedFile):
+            raise FieldError(
+                field, f"Send the bytes as the multipart field `{field}`, as `curl -F {field}=@PATH` does."
+            )
+        return file
+
+    def form(self) -> Json:
+        """The other fields. The SDK writes a nested one as `expires_after[seconds]`."""
+        fields: Json = {}
+        for name, value in self.request.POST.items():
+            *groups, last = re.findall(r"[^\[\]]+", name) or [name]
+            group = fields
+            for part in groups:
+                if not isinstance(group := group.setdefault(part, {}), dict):
+                    raise FieldError(part, f"{part} is given both as a value and as a group. Give it once.")
+            group[last] = value
+        return fields

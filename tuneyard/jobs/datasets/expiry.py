@@ -1,0 +1,18 @@
+"""Datasets that were uploaded to be kept for a while only."""
+
+from contextlib import suppress
+from datetime import datetime
+
+from tuneyard.jobs import deletion
+from tuneyard.jobs.models import Dataset, Job, JobInput
+from tuneyard.spec.errors import ConflictError
+
+_MOST = 100
+
+
+def delete_expired(now: datetime) -> None:
+    needed = JobInput.objects.exclude(job__status__in=Job.ENDED).values("dataset")
+    expired = Dataset.objects.filter(expires_at__lte=now).exclude(pk__in=needed)
+    for dataset_id in expired.values_list("pk", flat=True)[:_MOST]:
+        with suppress(ConflictError):  # It is in use after all, and a later sweep comes back to it.
+            deletion.delete_dataset(None, dataset_id)
