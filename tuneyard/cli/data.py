@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
-from tuneyard.cli import read_options as read
+from tuneyard.cli.extras import require
 from tuneyard.cli.output import describe_problem, say, tell
+from tuneyard.cli.read_options import with_read_flags
 from tuneyard.spec.errors import UserError
 
 if TYPE_CHECKING:
-    from tuneyard.spec.dataset import DataReport
+    from tuneyard.spec.dataset import DataReport, ReadOptions
 
 app = typer.Typer(help="Check and convert data files, with no server.", no_args_is_help=True)
 
@@ -27,31 +28,23 @@ FullReport = Annotated[Path | None, typer.Option("--report", help="Write every p
 
 
 @app.command()
+@with_read_flags
 def check(
     file: File,
-    method: read.MethodName = None,
-    answers: read.Answers = None,
+    options: "ReadOptions",
     model: Annotated[
         str | None, typer.Option(help="Also tokenise the rows with this model: an id or a folder.")
     ] = None,
     max_tokens: Annotated[int | None, typer.Option(min=8, help="With --model: the longest row, in tokens.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     report_path: FullReport = None,
-    column: read.Columns = None,
-    template: read.Templates = None,
-    encoding: read.Encoding = None,
-    delimiter: read.Delimiter = None,
-    header: read.Header = None,
-    skip_lines: read.SkipLines = None,
-    sheet: read.Sheet = None,
 ) -> None:
     """Say what would go wrong in training. Exits with 0 when every row is usable, else with 1."""
-    options = read.options(method, answers, column, template, encoding, delimiter, header, skip_lines, sheet)
+    require("data")
     if max_tokens is not None and model is None:
         raise UserError("--max-tokens needs a tokenizer to count with. Add --model.")
     preflight = None
     with (
-        _data_extra(),
         _seekable(file) as source,
         _created(report_path, source) as problems,
         tempfile.TemporaryDirectory() as scratch,
@@ -90,22 +83,15 @@ def check(
 
 
 @app.command()
+@with_read_flags
 def convert(
     file: File,
-    method: read.MethodName = None,
-    answers: read.Answers = None,
+    options: "ReadOptions",
     report_path: FullReport = None,
-    column: read.Columns = None,
-    template: read.Templates = None,
-    encoding: read.Encoding = None,
-    delimiter: read.Delimiter = None,
-    header: read.Header = None,
-    skip_lines: read.SkipLines = None,
-    sheet: read.Sheet = None,
 ) -> None:
     """Print the rows as canonical JSONL. Problems go to standard error, and a dropped row makes the exit status 1."""
-    options = read.options(method, answers, column, template, encoding, delimiter, header, skip_lines, sheet)
-    with _data_extra(), _seekable(file) as source, _created(report_path, source) as problems:
+    require("data")
+    with _seekable(file) as source, _created(report_path, source) as problems:
         from tuneyard.data.validate import validate
 
         try:
@@ -119,14 +105,6 @@ def convert(
     if not report.usable:
         tell(f"{_summary(report)} Dropped: {report.rows - report.valid:,}.")
         raise typer.Exit(1)
-
-
-@contextmanager
-def _data_extra() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise UserError(f"This command needs {error.name}. Run: pip install 'tuneyard[data]'") from None
 
 
 @contextmanager

@@ -2,13 +2,16 @@
 
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tuneyard.cli import read_options as read
 from tuneyard.cli.connecting import connect
 from tuneyard.cli.output import AsJson, Limit, Yes, describe_dataset, moment, say, say_json, table
+from tuneyard.cli.read_options import with_read_flags
+
+if TYPE_CHECKING:
+    from tuneyard.spec.dataset import ReadOptions
 
 app = typer.Typer(help="The team's datasets. With no command, lists them.")
 
@@ -40,24 +43,16 @@ def show(dataset: DatasetId, as_json: AsJson = False) -> None:
 
 
 @app.command()
+@with_read_flags
 def upload(
     file: Annotated[Path, typer.Argument(help="JSONL, JSON, CSV, Parquet or xlsx.")],
+    options: "ReadOptions",
     name: Annotated[str | None, typer.Option(help="Default: the file's name.")] = None,
     storage: Annotated[str | None, typer.Option(help="An id or a name. Default: the team's first.")] = None,
     skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Go on with the good rows.")] = False,
     as_json: AsJson = False,
-    method: read.MethodName = None,
-    answers: read.Answers = None,
-    column: read.Columns = None,
-    template: read.Templates = None,
-    encoding: read.Encoding = None,
-    delimiter: read.Delimiter = None,
-    header: read.Header = None,
-    skip_lines: read.SkipLines = None,
-    sheet: read.Sheet = None,
 ) -> None:
     """Upload a file, unless the team has it, and check it. Exits with 1 if it cannot be trained on."""
-    options = read.options(method, answers, column, template, encoding, delimiter, header, skip_lines, sheet)
     found = connect().upload(file, name=name, storage=storage, options=options, skip_bad_rows=skip_bad_rows)
     if as_json:
         say_json(found)

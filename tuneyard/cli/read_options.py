@@ -1,5 +1,8 @@
 """The flags that say how a data file is read."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -31,16 +34,30 @@ SkipLines = Annotated[int | None, _read_option(help="How many lines stand above 
 Sheet = Annotated[str | None, _read_option(help="The workbook's sheet to read.")]
 
 
-def options(
-    method: str | None,
-    answers: str | None,
-    columns: list[str] | None,
-    templates: list[str] | None,
-    encoding: str | None,
-    delimiter: str | None,
-    header: bool | None,
-    skip_lines: int | None,
-    sheet: str | None,
+def with_read_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets these flags in place of its parameter `options`, which they then fill."""
+    flags = inspect.signature(_options).parameters
+    own = {name: item for name, item in inspect.signature(command).parameters.items() if name != "options"}
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(options=_options(**{name: given.pop(name) for name in flags}), **given)
+
+    run.__signature__ = inspect.Signature([*own.values(), *flags.values()])  # type: ignore[attr-defined]
+    run.__annotations__ = {name: item.annotation for name, item in (own | dict(flags)).items()}
+    return run
+
+
+def _options(
+    method: MethodName = None,
+    answers: Answers = None,
+    columns: Columns = None,
+    templates: Templates = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    header: Header = None,
+    skip_lines: SkipLines = None,
+    sheet: Sheet = None,
 ) -> "ReadOptions":
     from tuneyard.spec.base import parse
     from tuneyard.spec.dataset import ReadOptions
