@@ -5,6 +5,7 @@ import sys
 import typer
 
 from tuneyard.cli import chat, connecting, data, datasets, demo, export, jobs, login, models, server, train, up, worker
+from tuneyard.cli.doctor.command import doctor
 from tuneyard.cli.output import tell
 from tuneyard.spec.errors import TuneyardError
 
@@ -17,7 +18,7 @@ for command in (train.train, export.export, chat.chat, models.models, login.logi
 app.add_typer(jobs.app, name="jobs", rich_help_panel="Use")
 app.add_typer(datasets.app, name="datasets", rich_help_panel="Use")
 app.add_typer(data.app, name="data", rich_help_panel="Use")
-for service in (up.up, demo.demo, server.server, worker.worker):
+for service in (up.up, demo.demo, server.server, worker.worker, doctor):
     app.command(rich_help_panel="Run")(service)
 
 

@@ -27,7 +27,11 @@ _LINE_BYTES = 16_384
 
 
 def _command(folder: WorkFolder, ranks: int) -> list[str]:
-    program = ["-m", "tuneyard.training", str(folder.root)]
+    return command_on_ranks(ranks, "tuneyard.training", str(folder.root))
+
+
+def command_on_ranks(ranks: int, module: str, *arguments: str) -> list[str]:
+    program = ["-m", module, *arguments]
     if ranks <= 1:
         return [sys.executable, *program]
     with socket.create_server(("127.0.0.1", 0)) as probe:
