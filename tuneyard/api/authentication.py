@@ -13,10 +13,12 @@ from tuneyard.jobs.models import Attempt, WorkerToken
 from tuneyard.platform import audit, rate_limits
 from tuneyard.platform.models import VIEWERS_ONLY_LOOK, ApiKey, Membership, User
 from tuneyard.platform.sessions import current_membership
+from tuneyard.platform.statements import Lookup
 from tuneyard.platform.tokens import hash_token
 
 # The `tinker` client refuses a key that does not start with this.
 _TINKER_PREFIX = "tml-"
+_worker_tokens = Lookup(lambda token_hash: WorkerToken.objects.filter(token_hash=token_hash, revoked=False))
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class BrowserAuthentication(authentication.SessionAuthentication):
 
 class WorkerAuthentication(BearerAuthentication):
     def identify(self, token: str) -> tuple[None, WorkerToken]:
-        if found := WorkerToken.objects.filter(token_hash=hash_token(token), revoked=False).first():
+        if found := _worker_tokens.first(hash_token(token)):
             return None, found
         raise AuthenticationFailed("The worker token is unknown or revoked. Ask a site admin for one.", "invalid_token")
 
