@@ -65,6 +65,18 @@ def delete_checkpoint(actor: Membership, checkpoint: Checkpoint) -> None:
         checkpoint.delete()
 
 
+def delete_weights(actor: Membership, job_id: str) -> None:
+    """The result and every checkpoint of a job that is not interactive. Its history and its exports stay."""
+    _unload(job_id)
+    with states.locked(job_id) as job:
+        _require_over(job)
+        _release(job.checkpoints.all(), "this job")
+        audit.record(actor, "job.delete_weights", job)
+        for checkpoint in job.checkpoints.all():
+            discards.discard(job.storage, checkpoint.prefix)
+            checkpoint.delete()
+
+
 @transaction.atomic
 def delete_dataset(actor: Membership | None, dataset_id: str) -> None:
     if (dataset := Dataset.objects.select_for_update().filter(pk=dataset_id).first()) is None:
