@@ -13,8 +13,6 @@ from tests.support.rest import Rest, chat_rows, jsonl, loss_of_reply
 
 browser, page = pages.browser, pages.page
 
-CHART_POINTS = "document.querySelector('#chart-loss')?.data?.[0].x.length ?? 0"
-
 
 def choose_file(page, name, content):
     page.locator("#file").set_input_files({"name": name, "mimeType": "application/octet-stream", "buffer": content})
@@ -51,14 +49,14 @@ def test_from_signing_in_to_a_downloaded_adapter(page, embedded, tiny_model, tmp
     rest.wait(job_id, lambda job: job["step"] > 0)
     trainer = embedded.program.descendant("tuneyard.training")
     trainer.suspend()
-    # Not `wait_for_function`: its second try is an `eval`, which the content security policy forbids.
-    wait_for(lambda: page.evaluate(CHART_POINTS), "the chart's first points")
-    assert page.evaluate(CHART_POINTS) < 150
+    chart = page.locator("#chart-loss")
+    expect(chart).to_have_attribute("aria-label", re.compile("steps 1 to (?!150:)"))
     expect(page.locator("#status")).to_have_text("Running")
-    expect(page.get_by_role("img", name="RAM, GiB").locator(".trace")).to_be_attached()
     trainer.resume()
     expect(page.locator("#status")).to_have_text("Succeeded")
-    wait_for(lambda: page.evaluate(CHART_POINTS) == 150, "the whole chart")
+    expect(chart).to_have_attribute("aria-label", re.compile("steps 1 to 150:"))
+    page.locator("#machine").scroll_into_view_if_needed()
+    expect(page.get_by_role("img", name="RAM, GiB").locator(".line")).to_be_attached()
     expect(page.locator("#checkpoints")).to_contain_text("Adapter and tokenizer")
     expect(page.get_by_role("log")).to_contain_text("Stored the result.")
     assert page.evaluate("window.neverReloaded")
@@ -133,8 +131,9 @@ def test_from_editing_rewards_to_rollouts_a_verdict_and_an_export(page):
     expect(page.locator("#verdict")).to_contain_text("Too few rows for a verdict")
     expect(page.locator("#verdict")).to_contain_text("On 4 held-out rows, the reward went from")
     for title in ("Reward: contains", "Reward: vowel", "Groups with signal", "Scorer errors"):
-        expect(page.get_by_role("img", name=title).locator(".trace").first).to_be_attached()
+        expect(page.get_by_role("img", name=title).locator(".line").first).to_be_attached()
     rollouts = page.locator("#rollouts")
+    page.locator("#job-rollouts").scroll_into_view_if_needed()
     rollouts.get_by_role("button", name="First").click()
     expect(rollouts.get_by_label("Step", exact=True)).to_have_value("1")
     expect(rollouts).to_contain_text("Say <i>")
@@ -207,7 +206,7 @@ def test_a_new_storage_an_example_and_a_gpu_type_that_is_offline(page):
 
     page.get_by_role("button", name="Start the job").click()
 
-    expect(page.locator("#activity")).to_contain_text("No H100 worker is online in local")
+    expect(page.locator("#detail")).to_contain_text("No H100 worker is online in local")
     expect(page.get_by_role("heading", level=1)).to_contain_text("Waits for an H100")
     page.get_by_role("button", name="Cancel").click()
     expect(page.locator("#status")).to_have_text("Cancelled")
@@ -252,7 +251,7 @@ def test_the_api_docs_load_from_this_server_alone(page):
 
 
 @pytest.mark.slow
-def test_a_job_and_then_its_dataset_are_deleted_from_their_pages(page, embedded, tmp_path):
+def test_a_job_and_then_its_dataset_are_deleted_from_their_pages(page, embedded):
     rest = embedded.rest
     dataset = rest.upload(chat_rows(13))
     job_id = rest.submit(dataset, training={"max_steps": 2}, evaluation={"fraction": 0})
@@ -261,7 +260,6 @@ def test_a_job_and_then_its_dataset_are_deleted_from_their_pages(page, embedded,
 
     for path, listing in ((f"/jobs/{job_id}", "/jobs"), (f"/datasets/{dataset['id']}", "/datasets")):
         page.goto(path)
-        page.screenshot(path=tmp_path / f"{listing[1:]}.png", full_page=True)
         page.locator(".heading").get_by_role("button", name="Delete").click()
         page.wait_for_url(listing)
         expect(page.locator(f"a[href='{path}']")).to_have_count(0)

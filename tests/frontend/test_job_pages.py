@@ -7,7 +7,6 @@ from django.utils.html import strip_tags
 from tests.support.hosts import HostSide
 from tests.support.server import Member
 from tuneyard.frontend.templatetags.verdicts import explanation
-from tuneyard.jobs.events import thin
 from tuneyard.jobs.interactive import runs, weights
 from tuneyard.jobs.models import Export
 from tuneyard.jobs.scheduling.passes import schedule
@@ -39,7 +38,7 @@ def test_a_verdict_is_put_in_plain_words(metric, verdict, interval, said):
     assert said in explanation(Evaluated(metric=metric, verdict=verdict, interval=interval, rows=9, base=1, tuned=1))
 
 
-def test_a_job_that_stopped_early_shows_as_complete_with_its_best_checkpoint(ada, machine):
+def test_a_job_that_stopped_early_says_why_and_shows_its_best_checkpoint(ada, machine):
     job_id = ada.validated_job(evaluation={"steps": 1, "patience": 1, "fraction": 0.25})
     run = machine.take(job_id)
     run.train(1, 3)
@@ -55,10 +54,9 @@ def test_a_job_that_stopped_early_shows_as_complete_with_its_best_checkpoint(ada
 
     page = ada.browser().get(f"/jobs/{job_id}")
 
-    assert "Stopped early. No gain." in words(page)
+    assert "Stopped early, after 3 steps No gain." in words(page)
     for said in ("Better than the base model", "tokenizer of step 2", "Checkpoint of step 2 Best"):
         assert said in words(page)
-    assert 'value="10" max="10"' in page.text
     assert MARKUP not in page.text
     assert "Succeeded Better 3, stopped early" in words(ada.browser().get("/jobs"))
 
@@ -109,13 +107,17 @@ def test_an_interactive_run_shows_its_loss_and_its_named_checkpoints_and_no_data
     runs.save(run, "sampler", "", key="")
     host = HostSide(machine)
     host.work()
+    host.attempt.report({"type": "machine", "host": {"cpu_percent": 12}})
 
     page = browser.get(url)
 
-    for said in ("Interactive run (LoRA) of tiny", "Step1 Loss1 Learning rate0.002", "of step 1 With optimizer"):
+    for said in ("Interactive run (LoRA) of tiny", "Loss1 Learning rate0.002", "of step 1 With optimizer"):
         assert said in words(page)
-    assert not re.search("Time left|No worker has taken it|Weights only", words(page))
-    assert [point["loss"] for point in page.context["state"]["points"]] == [1]
+    assert not re.search("training left|No worker has taken it|Weights only", words(page))
+    assert ada.call("GET", f"jobs/{run.job_id}/series")["metrics"]["loss"]["mean"] == [1]
+    assert [sample["host"] for sample in ada.call("GET", f"jobs/{run.job_id}/machine")["results"]] == [
+        {"cpu_percent": 12}
+    ]
     assert f"?start_from={saved}" in page.text
     assert MARKUP not in page.text
     assert "&lt;img src=x&gt;" in browser.get(f"{url}/exports/new").text
@@ -127,6 +129,24 @@ def test_an_interactive_run_shows_its_loss_and_its_named_checkpoints_and_no_data
     assert "Resume" not in words(browser.get(url))
     runs.pause(run.job_id)
     assert "Resume" in words(browser.get(url))
+
+
+def test_the_page_opens_with_what_the_job_is_doing_and_how_long_it_has_left(ada, machine):
+    job_id = ada.validated_job()
+
+    def shown():
+        page = ada.browser().get(f"/jobs/{job_id}/progress")
+        return words(page), "".join(re.findall('aria-current="step">(.+?)<', page.text))
+
+    assert shown()[1] == "Queue"
+    run = machine.take(job_id)
+    run.report({"type": "phase", "phase": "loading"})
+    assert (shown()[0].startswith("Loading the model"), shown()[1]) == (True, "Load")
+    run.report({"type": "phase", "phase": "training"})
+    run.train(1, 4)
+    assert ("12 s of training left" in shown()[0], shown()[1]) == (True, "Train")
+    run.finish("failed", message="It broke.")
+    assert shown()[0].startswith("Failed at step 4 It broke.")
 
 
 def test_a_queued_job_shows_its_place_and_its_priority(ada, machine):
@@ -144,21 +164,12 @@ def test_a_viewer_is_offered_only_downloads(ada, machine):
 
     def offered():
         pages = "".join(ada.browser().get(path).text for path in paths)
-        return set(re.findall(">(New job|Pause|Cancel|Delete|Export|Continue from here|Send|Download)<", pages))
+        return set(re.findall(">(New job|Pause|Cancel|Clone|Delete|Export|Continue from here|Send|Download)<", pages))
 
-    assert len(offered()) == 8
+    assert len(offered()) == 9
     ada.membership.role = Role.VIEWER
     ada.membership.save()
     assert offered() == {"Download"}
-
-
-def test_a_long_chart_is_thinned_without_hiding_a_spike():
-    points = [{"step": step, "loss": 9 if step == 777 else 1} for step in range(1, 10_001)]
-
-    kept = thin(points, 100, "loss")
-
-    assert len(kept) < 210
-    assert {"step": 777, "loss": 9} in kept
 
 
 def test_an_admin_sees_every_list(ada):

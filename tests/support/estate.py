@@ -10,6 +10,7 @@ from tuneyard.platform.models import ApiKey, Invitation, Membership, Team, User
 
 TRAINING = "/finetunesdk/api/v1"
 MARKUP = "\"'><x-markup>"
+GRADER = {"type": "string_check", "operation": "eq", "input": "{{ sample.output_text }}", "reference": "2"}
 PROMPT = {"chunks": [{"tokens": [5, 6]}]}
 BATCH = {
     "loss_fn": "cross_entropy",
@@ -32,6 +33,7 @@ class Estate:
         self.colleague = self.join(text, "member").pk
         self.key = ApiKey.issue(owner.membership, text)[0].pk
         self.invitation, self.invitation_token = Invitation.issue(owner.membership, "viewer")
+        self._add_webhook()
         self._add_data()
         self._add_jobs(machine)
         self._add_run(machine)
@@ -40,9 +42,15 @@ class Estate:
         self.attempt.report({"type": "log", "level": "warning", "message": text})
         self.ids = [self.team, self.storage, self.dataset, self.upload, self.trained, self.checkpoint, self.failed]
         self.ids += [self.export, self.running, self.session, self.run, self.run_job, self.operation, self.key]
+        self.ids += [self.webhook, self.delivery]
 
     def join(self, username, role):
         return Membership.objects.create(user=User.objects.create(username=username), team_id=self.team, role=role)
+
+    def _add_webhook(self):
+        """Nothing dispatches its deliveries."""
+        self.webhook = self.owner.call("POST", "webhooks", {"url": "https://receiver.invalid", "name": self.text})["id"]
+        self.delivery = self.owner.call("POST", f"webhooks/{self.webhook}/test")["id"]
 
     def _add_data(self):
         owner, text = self.owner, self.text
@@ -98,6 +106,7 @@ def paths_to(route, method, estate, machine):
         "storages": [estate.storage],
         "uploads": [estate.openai_upload if route.text.startswith("/v1/") else estate.upload],
         "files": [estate.spare_dataset if method == "DELETE" else estate.dataset, f"results_{estate.trained}"],
+        "webhooks": [estate.webhook],
         "keys": [estate.key],
         "invitations": [estate.invitation.pk],
         "members": [estate.colleague],
@@ -115,6 +124,7 @@ def paths_to(route, method, estate, machine):
     values = {
         "name": names.get(route.noun),
         "checkpoint_id": estate.checkpoint if route.noun == "jobs" else "weights/saved",
+        "delivery_id": estate.delivery,
         "run_id": estate.run,
         "session_id": estate.session,
         "sampler_id": estate.sampler,
@@ -198,6 +208,9 @@ def bodies(ours, theirs):
                 {"resources": {"storage": theirs.storage}},
             )
         ],
+        "/api/v1/webhooks": [{"url": "https://receiver.invalid"}],
+        "/v1/fine_tuning/alpha/graders/validate": [{"grader": GRADER}],
+        "/v1/fine_tuning/alpha/graders/run": [{"grader": GRADER, "model_sample": "2"}],
         "/team/switch": [{"team": theirs.team}],
         **{f"/jobs/new{part}": forms for part in ("", "/preflight", "/code", "/resources", "/data", "/trial/row")},
         "/jobs/{id}/exports/new": [{"sources.0.id": theirs.checkpoint}],
@@ -215,5 +228,6 @@ def queries(theirs):
         "/api/v1/jobs/{id}/download": {"checkpoint": theirs.checkpoint},
         "/jobs/new": {"start_from": theirs.trained, "datasets": theirs.dataset},
         "/jobs": {"q": theirs.trained},
+        "/jobs/compare": {"job": theirs.trained},
         "/jobs/new/defaults": {"start_from": theirs.trained},
     }

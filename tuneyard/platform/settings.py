@@ -1,7 +1,6 @@
 """Django settings, all from the environment. docs/deployment.md lists the variables."""
 
 import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -9,7 +8,6 @@ from urllib.parse import urlsplit
 import dj_database_url
 
 from tuneyard import __version__
-from tuneyard.platform import content_policy
 from tuneyard.spec.addresses import AddressPolicy
 from tuneyard.spec.base import parse
 from tuneyard.spec.errors import UserError
@@ -156,10 +154,18 @@ LOGIN_REDIRECT_URL = "jobs"
 LOGOUT_REDIRECT_URL = "sign-in"
 
 STATIC_URL = "/static/"
-_plotly = find_spec("plotly")
-_plotly_folder = Path(_plotly.origin).parent / "package_data" if _plotly and _plotly.origin else None
-STATICFILES_DIRS = [("plotly", _plotly_folder)] if _plotly_folder else []
-CONTENT_SECURITY_POLICY = {"DIRECTIVES": content_policy.directives(_plotly_folder)}
+CONTENT_SECURITY_POLICY = {
+    "DIRECTIVES": {
+        "default-src": ["'none'"],
+        "script-src": ["'self'"],
+        "style-src": ["'self'"],
+        "img-src": ["'self'", "data:"],
+        "connect-src": ["'self'"],
+        "form-action": ["'self'"],
+        "base-uri": ["'none'"],
+        "frame-ancestors": ["'none'"],
+    }
+}
 DATA_UPLOAD_MAX_MEMORY_SIZE = 8 * 2**20
 
 REST_FRAMEWORK = {

@@ -84,7 +84,8 @@ class AttemptRun:
         with Relay(self._trainer, self._server, self._transfers, note_ready) as relay:
             task.socket = relay.address
             self._write_task(task, model_path)
-            ended = self._run_program()
+            with self._trainer.charting(self._reporter.emit):
+                ended = self._run_program()
             self._reporter.devices_released = True
         return relay.finish(ended)
 

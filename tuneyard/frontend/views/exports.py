@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.db.models import Prefetch, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import get_object_or_404, redirect
 from django_htmx.http import trigger_client_event
@@ -11,7 +12,7 @@ from tuneyard.frontend.views.base import member_page, require_change, show
 from tuneyard.frontend.weights import weights_of
 from tuneyard.jobs import checkpoints
 from tuneyard.jobs.exports import submit_export
-from tuneyard.jobs.models import Export, Job
+from tuneyard.jobs.models import Checkpoint, Export, Job
 from tuneyard.jobs.sources import partners_of
 from tuneyard.platform.models import Membership, Secret
 from tuneyard.platform.tokens import new_token
@@ -22,13 +23,17 @@ from tuneyard.spec.export import ExportSpec, HubTarget
 _MOST_LISTED = 20
 
 
-def _with_result(export: Export) -> dict[str, Any]:
-    return {"export": export, "result": checkpoints.result_of(export)}
+def _rows(exports: QuerySet[Export]) -> list[dict[str, Any]]:
+    results = Prefetch("checkpoints", Checkpoint.objects.filter(kind="result").order_by("-created_at"))
+    listed = exports.select_related("created_by").prefetch_related("sources", results).order_by("-created_at")
+    return [
+        {"export": export, "result": export.checkpoints.first() if export.status == Export.Status.SUCCEEDED else None}
+        for export in listed[:_MOST_LISTED]
+    ]
 
 
 def exports_of(job: Job) -> list[dict[str, Any]]:
-    exports = Export.objects.filter(sources__job=job).distinct().select_related("created_by")
-    return [_with_result(export) for export in exports.order_by("-created_at")[:_MOST_LISTED]]
+    return _rows(Export.objects.filter(pk__in=job.export_sources.values("export")))
 
 
 def _spec_from(posted: QueryDict) -> ExportSpec:
@@ -67,7 +72,9 @@ def new_export(request: HttpRequest, actor: Membership, id: str) -> HttpResponse
 
 @member_page
 def row(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
-    return show(request, actor, "exports/row.html", **_with_result(get_object_or_404(actor.team.exports, pk=id)))
+    if not (rows := _rows(actor.team.exports.filter(pk=id))):
+        raise Http404
+    return show(request, actor, "exports/row.html", **rows[0])
 
 
 @member_page

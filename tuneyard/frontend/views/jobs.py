@@ -1,70 +1,64 @@
-"""The list of jobs, and the job page."""
+"""The job page, its parts and its log."""
 
-import json
 from functools import cache
 from typing import Any
 
-from django.contrib.humanize.templatetags.humanize import ordinal
-from django.db.models.fields.json import KT
-from django.http import HttpRequest, HttpResponse, QueryDict
+from django.http import HttpRequest, HttpResponse, JsonResponse, QueryDict, StreamingHttpResponse
 from django.shortcuts import get_object_or_404
+from django.utils.http import content_disposition_header
+from pydantic import Field
 
-from tuneyard.frontend.views.base import member_page, page_of, show
+from tuneyard.frontend import job_log
+from tuneyard.frontend.job_progress import Progress
+from tuneyard.frontend.setting_texts import by_section, setting_texts
+from tuneyard.frontend.views.base import member_page, show
 from tuneyard.frontend.views.exports import exports_of
-from tuneyard.jobs import checkpoints, end_reasons, events
-from tuneyard.jobs.models import Job, Rollout
-from tuneyard.jobs.scheduling.places import queue_place
+from tuneyard.jobs import checkpoints, end_reasons
+from tuneyard.jobs.models import Checkpoint, Job, Rollout
 from tuneyard.jobs.sources import Source
 from tuneyard.jobs.trackers import TRACKERS
 from tuneyard.platform.models import Membership
+from tuneyard.platform.streaming import stream
+from tuneyard.spec.base import Settings, parse
+from tuneyard.spec.errors import TuneyardError
 from tuneyard.spec.events import Evaluated
 
-_LOG_LINES = 1000
-_CHART_POINTS = 2000
 _LISTED_CHECKPOINTS = 50
 
-PHASES = {
-    "downloading_model": "Downloading the model",
-    "downloading_data": "Fetching the data",
-    "loading": "Loading the model",
-    "training": "Training",
-    "saving": "Saving",
-    "evaluating": "Comparing with the base model",
-    "uploading": "Uploading to storage",
-}
 
-
-@member_page
-def job_list(request: HttpRequest, actor: Membership) -> HttpResponse:
-    jobs = actor.team.jobs.select_related("model", "created_by").defer("stored_spec", "preflight", "evaluation")
-    page = page_of(request, jobs.annotate(verdict=KT("evaluation__verdict")).order_by("-created_at"))
-    return show(request, actor, "jobs/list.html", page=page, is_live=any(not job.has_ended for job in page))
+class LogQuery(Settings):
+    q: str = Field("", max_length=200)
+    before: int | None = Field(None, ge=0, lt=2**63)
+    after: int = Field(0, ge=0, lt=2**63)
 
 
 def _context(request: HttpRequest, actor: Membership, id: str) -> dict[str, Any]:
     """What costs a query is a function, which runs only for the parts that show it."""
     job = get_object_or_404(actor.team.jobs.select_related("team", "model", "created_by", "storage"), pk=id)
+    result = cache(lambda: checkpoints.result_of(job))
+    newest = cache(lambda: list(checkpoints.newest_first(job)[:_LISTED_CHECKPOINTS]))
     return {
         "job": job,
-        "activity": _activity(job),
+        "progress": Progress(job),
         "can_resume": _can_resume(job),
         "is_adapter": job.spec.tuning.is_adapter,
         "trackers": [(TRACKERS[name].label, url) for name, url in job.tracker_urls.items()],
         "verdict": lambda: job.evaluation and Evaluated.model_validate(job.evaluation),
         "rollouts": lambda: _rollouts(job, request.GET),
-        "result": lambda: checkpoints.result_of(job),
-        "stored": cache(lambda: _stored(job)),
-        "best": lambda: checkpoints.best_of(job),
+        "result": result,
+        "stored": lambda: [Source(job, checkpoint) for checkpoint in (result(), *newest()) if checkpoint],
+        "most_listed": _LISTED_CHECKPOINTS,
+        "best": lambda: _best(newest()),
         "exports": lambda: exports_of(job),
         "attempts": lambda: end_reasons.history(job),
         "inputs": job.inputs.select_related("dataset"),
-        "settings": lambda: json.dumps(job.spec.model_dump(exclude_none=True), indent=2),
+        "settings": lambda: job.spec.model_dump(mode="json", exclude_none=True),
+        "sections": lambda: by_section(setting_texts(job)),
     }
 
 
-def _stored(job: Job) -> list[Source]:
-    stored = [checkpoints.result_of(job), *checkpoints.newest_first(job)[:_LISTED_CHECKPOINTS]]
-    return [Source(job, checkpoint) for checkpoint in stored if checkpoint]
+def _best(newest: list[Checkpoint]) -> Checkpoint | None:
+    return checkpoints.best_known_to(newest[0], newest) if newest else None
 
 
 def _rollouts(job: Job, asked: QueryDict) -> Rollout | None:
@@ -84,48 +78,35 @@ def _can_resume(job: Job) -> bool:
     return is_paused or job.is_resumable
 
 
-def _activity(job: Job) -> str:
-    match job.status:
-        case Job.Status.VALIDATING:
-            return "Checking the data with the model's tokenizer. No GPU is held meanwhile."
-        case Job.Status.QUEUED:
-            reason, place = job.waiting_reason or "Waiting for a worker.", queue_place(job)
-            queue = f"the queue for {job.gpu_type_id} in {job.region_id}"
-            return f"{reason} It is {ordinal(place)} in {queue}." if place else reason
-        case Job.Status.RUNNING if job.is_interactive:
-            return "Loaded, and doing what its script asks."
-        case Job.Status.PAUSED if job.is_interactive:
-            return job.waiting_reason or "Paused."
-        case Job.Status.RUNNING:
-            return PHASES.get(job.phase, "Starting")
-        case Job.Status.PAUSED:
-            return "Paused. It continues from its last checkpoint when you resume it."
-        case Job.Status.SUCCEEDED if job.stopped_early:
-            return f"Stopped early. {job.early_stop_reason}"
-    return job.get_status_display()
-
-
 @member_page
 def job_page(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
     context = _context(request, actor, id)
     job: Job = context["job"]
     # The stream goes on from exactly this event, so nothing is missed and nothing comes twice.
-    past = job.events.filter(number__lte=job.last_event)
-    steps = (events.as_metrics(event) for event in past.filter(type="step").order_by("number").iterator())
-    lines = past.exclude(type__in=["step", "score"]).order_by("-number")[:_LOG_LINES]
-    state = {
-        "id": job.id,
-        "lastEvent": job.last_event,
-        "hasEnded": job.has_ended,
-        "isInteractive": job.is_interactive,
-        "points": events.thin(steps, 1 + job.step // _CHART_POINTS, "reward" if job.method == "grpo" else "loss"),
-        "scores": list(past.filter(type="score").order_by("number").values_list("data", flat=True)),
-        "events": [events.as_dict(event) for event in reversed(lines)],
-        "phases": PHASES,
-    }
+    log = job_log.page(job, before=job.last_event + 1)
+    state = {"id": job.id, "lastEvent": job.last_event, "hasEnded": job.has_ended, "log": log}
     return show(request, actor, "jobs/page.html", state=state, **context)
 
 
 @member_page
 def part(request: HttpRequest, actor: Membership, id: str, template: str) -> HttpResponse:
     return show(request, actor, template, **_context(request, actor, id))
+
+
+@member_page
+def log_lines(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
+    job = get_object_or_404(actor.team.jobs.only("team"), pk=id)
+    try:
+        asked = parse(LogQuery, request.GET.dict())
+    except TuneyardError as error:
+        return JsonResponse({"error": {"message": error.message}}, status=400)
+    return JsonResponse(job_log.page(job, search=asked.q, before=asked.before, after=asked.after))
+
+
+@member_page
+def log_file(request: HttpRequest, actor: Membership, id: str) -> StreamingHttpResponse:
+    job = get_object_or_404(actor.team.jobs, pk=id)
+    headers = {"Content-Disposition": content_disposition_header(True, f"{job.id}.log")}
+    return StreamingHttpResponse(
+        stream(job_log.as_file(job)), content_type="text/plain; charset=utf-8", headers=headers
+    )

@@ -1,8 +1,10 @@
 """What a host's attempts, and its end, do to the runs and operations on it. All under the host's lock."""
 
-from tuneyard.jobs import events, states
+from datetime import UTC, datetime
+
+from tuneyard.jobs import events, machine_samples, states
 from tuneyard.jobs.interactive import operations, run_states
-from tuneyard.jobs.models import Attempt, Event, Host, Operation, Run
+from tuneyard.jobs.models import Attempt, Event, Host, MachineSample, Operation, Run
 from tuneyard.spec import events as reported
 
 Status = Host.Status
@@ -26,9 +28,18 @@ def note_events(host: Host, received: list[reported.Event]) -> None:
     logs = [event.body for event in received if isinstance(event.body, reported.Log)]
     if phases := [event.body.phase for event in received if isinstance(event.body, reported.Phase)]:
         host.row.update(phase=phases[-1])
-    # No page shows a host's own history, so each of its runs gets the lines.
+    # No page shows a host's own history, so each of its runs gets the lines, and while it is loaded the readings.
     for work_id in [host.id, *(run.job_id for run in runs_on(host))] if logs else []:
         events.record(work_id, [Event(type="log", data=log.model_dump(exclude={"type"})) for log in logs])
+    readings = [event for event in received if isinstance(event.body, reported.Machine)]
+    for run in runs_on(host) if readings else []:
+        if run.attempt_id:
+            machine_samples.record(run.job, [_sample(event) for event in readings])
+
+
+def _sample(event: reported.Event) -> MachineSample:
+    data = events.storable(event.body.model_dump(exclude={"type"}))
+    return MachineSample(time=datetime.fromtimestamp(event.time, UTC), data=data)
 
 
 def attempt_ended(host: Host, attempt: Attempt) -> None:

@@ -1,105 +1,153 @@
-// Draws line charts into a grid of cards. Plotly is large, so it loads only once there is something to draw.
+// A grid of line charts that share a range and a cursor.
+//
+// A chart is {key, title, lines: [{name, label?, tone, points: [{x, y, low?, high?}]}]}. It may have note, size, ring (a point to
+// mark), fromZero, byTime, isExact (never smoothed), isShare (from 0 to 100%) and isRare (a share that needs a closer look).
 import { element } from "./dom.js";
+import { count } from "./format.js";
+import { extent, plot, svg, valueText } from "./plot.js";
 
-const LINE_COLOURS = ["accent", "violet", "warn", "busy", "bad", "good", "text", "muted"];
-const MOST_MARKERS = 40;
-const CONFIG = { displayModeBar: false, showTips: false, responsive: true };
-let plotlyLoaded;
+const LEAST_DRAG_PIXELS = 6;
+const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
 
-function loadPlotly() {
-  const src = document.querySelector("meta[name=plotly]").content;
-  plotlyLoaded ??= new Promise((onload, onerror) => document.head.append(element("script", { src, onload, onerror })));
-  return plotlyLoaded.catch((error) => {
-    plotlyLoaded = null;
-    throw error;
-  });
+const swatch = ({ name, tone }) => element("span", { className: `swatch tone-${tone}` }, name);
+
+function nearest(points, x) {
+  return points.reduce((best, point) => (Math.abs(point.x - x) < Math.abs(best.x - x) ? point : best), points[0]);
 }
 
-// Plotly needs plain colours, and ours depend on the colour scheme.
-function colour(name) {
-  const probe = document.body.appendChild(element("span"));
-  probe.style.color = `var(--${name})`;
-  const { color } = getComputedStyle(probe);
-  probe.remove();
-  return color;
+class Card {
+  constructor(grid, key) {
+    this.grid = grid;
+    this.area = element("div", { className: "chart", id: `chart-${key}`, role: "img", tabIndex: 0 });
+    [this.title, this.legend, this.note] = [element("h3"), element("span", { className: "legend" }), element("small")];
+    this.root = element("div", {}, element("header", {}, this.title, this.legend), this.note, this.area);
+    this.tip = element("div", { className: "tip", hidden: true });
+    this.cursor = svg("g", {});
+    this.listen();
+  }
+
+  listen() {
+    const { area, grid } = this;
+    const pixelOf = ({ clientX }) => clientX - area.getBoundingClientRect().left;
+    area.addEventListener("pointerdown", (event) => {
+      if (event.button) return;
+      this.draggedFrom = pixelOf(event);
+      area.setPointerCapture(event.pointerId);
+      grid.point(this, this.drawn.xAt(pixelOf(event)));
+    });
+    area.addEventListener("pointermove", (event) => grid.point(this, this.drawn.xAt(pixelOf(event))));
+    area.addEventListener("pointerup", (event) => {
+      const ends = [this.draggedFrom, pixelOf(event)];
+      this.draggedFrom = undefined;
+      if (Math.abs(ends[0] - ends[1]) >= LEAST_DRAG_PIXELS) grid.onZoom(extent(ends.map(this.drawn.xAt)));
+    });
+    area.addEventListener("pointercancel", () => (this.draggedFrom = undefined));
+    // A finger leaves as soon as it lifts, and its values should stay to be read.
+    area.addEventListener("pointerleave", ({ pointerType }) => pointerType !== "touch" && grid.point(null));
+    area.addEventListener("blur", () => grid.pointed === this && grid.point(null));
+    area.addEventListener("dblclick", () => grid.onZoom(null));
+    area.addEventListener("keydown", (event) => this.moveByKey(event));
+  }
+
+  moveByKey(event) {
+    const xs = [...new Set(this.drawn.lines.flatMap(({ points }) => points.map(({ x }) => x)))].sort((a, b) => a - b);
+    const here = this.grid.pointed === this ? xs.indexOf(this.x) : xs.length;
+    const stride = event.shiftKey ? 10 : 1;
+    const place = { ArrowLeft: here - stride, ArrowRight: here + stride, Home: 0, End: xs.length }[event.key];
+    if (event.key === "Escape") this.grid.point(null);
+    if (place === undefined || event.altKey || !xs.length) return;
+    event.preventDefault();
+    this.grid.point(this, xs[Math.min(xs.length - 1, Math.max(0, place))]);
+  }
+
+  describe(chart) {
+    this.chart = chart;
+    this.root.className = `card ${chart.size ?? ""}`;
+    this.title.textContent = chart.title;
+    this.note.textContent = chart.note ?? "";
+    const isNamed = chart.lines.length > 1 || chart.lines[0].label;
+    this.legend.replaceChildren(...(isNamed ? chart.lines.map(({ tone, name, label = name }) => swatch({ tone, name: label })) : []));
+  }
+
+  draw(view) {
+    this.drawn = plot(this.chart, view);
+    this.drawn.picture.append(this.cursor);
+    this.area.replaceChildren(this.drawn.picture, this.tip);
+    this.area.ariaLabel = this.drawn.summary;
+  }
+
+  showCursor(wanted, hasTip) {
+    const { lines, xOf, yOf, top, bottom, width } = this.drawn;
+    const closest = lines.flatMap((line) => (wanted !== null && line.points.length ? { line, ...nearest(line.points, wanted) } : []));
+    this.tip.hidden = !hasTip || !closest.length;
+    if (!closest.length) return this.cursor.replaceChildren();
+    const { x } = nearest(closest, wanted);
+    this.x = x;
+    // A job that ended earlier has no value here.
+    const here = closest.filter(({ line }) => x >= line.extremes[0].x && x <= line.points.at(-1).x);
+    const ends = this.draggedFrom === undefined ? null : extent([xOf(this.drawn.xAt(this.draggedFrom)), xOf(wanted)]);
+    this.cursor.replaceChildren(
+      ...(ends ? [svg("rect", { class: "selection", x: ends[0], y: top, width: ends[1] - ends[0], height: bottom - top })] : []),
+      svg("path", { class: "cursor", d: `M${xOf(x)} ${top}V${bottom}` }),
+      ...here.map((point) => svg("circle", { class: `dot tone-${point.line.tone}`, cx: xOf(point.x), cy: yOf(point.y), r: 3.5 })),
+    );
+    if (this.tip.hidden) return;
+    this.tip.replaceChildren(element("b", {}, this.placeText(x)), ...here.map((point) => this.tipRow(point)));
+    const pixel = xOf(x) + (xOf(x) > width / 2 ? -12 - this.tip.offsetWidth : 12);
+    this.tip.style.left = `${Math.max(0, Math.min(pixel, width - this.tip.offsetWidth))}px`;
+  }
+
+  placeText(x) {
+    if (this.chart.byTime) return MOMENT.format(x * 1000);
+    return `Step ${count(x)}${this.grid.view.checkpoints?.includes(x) ? ", a checkpoint" : ""}`;
+  }
+
+  tipRow({ line, y, low, high }) {
+    const text = (value) => valueText(this.chart, value);
+    const spread = low && low.y !== high.y ? [element("span", { className: "muted" }, `${text(low.y)} to ${text(high.y)}`)] : [];
+    return element("div", {}, swatch(line), element("b", {}, text(y)), ...spread);
+  }
 }
 
-function newCard({ key, title, size }) {
-  const plot = element("div", { className: "chart", id: `chart-${key}`, role: "img", ariaLabel: `Chart: ${title}` });
-  const heading = element("header", {}, element("h3", {}, title), element("span", { className: "legend" }));
-  return element("section", { className: `card ${size ?? ""}` }, heading, element("small"), plot);
-}
+export class ChartGrid {
+  #cards = new Map();
+  #charts = [];
+  #x = null;
+  view = {};
 
-// Plotly reads names as markup, so the legend is ours.
-function legendOf(lines) {
-  if (lines.length < 2) return [];
-  return lines.map(({ name }, place) => {
-    const entry = element("span", {}, name);
-    entry.style.setProperty("--tone", `var(--${LINE_COLOURS[place % LINE_COLOURS.length]})`);
-    return entry;
-  });
-}
+  // `onZoom` gets the range that was dragged over, or null for the whole.
+  constructor(container, onZoom) {
+    Object.assign(this, { container, onZoom });
+    let width;
+    new ResizeObserver(([{ contentRect }]) => {
+      // In a later frame, since drawing changes the height that is being observed.
+      if (width !== contentRect.width) requestAnimationFrame(() => this.draw(this.#charts, this.view));
+      width = contentRect.width;
+    }).observe(container);
+  }
 
-function tracesOf({ lines, mark, isShare, byTime }, colours) {
-  const value = isShare ? "%{y:.1~%}" : "%{y:.4~g}";
-  const traces = lines.map(({ name, x, y }, place) => ({
-    x,
-    y,
-    name: name?.replaceAll("&", "&amp;").replaceAll("<", "&lt;"),
-    mode: x.length > (byTime ? 1 : MOST_MARKERS) ? "lines" : "lines+markers",
-    line: { color: colours[LINE_COLOURS[place % LINE_COLOURS.length]], width: 1.8 },
-    marker: { size: 5 },
-    cliponaxis: false,
-    hovertemplate: lines.length > 1 ? value : `${value}<extra></extra>`,
-  }));
-  if (!mark) return traces;
-  const marker = { size: 13, symbol: "circle-open", color: colours.text, line: { width: 2 } };
-  return [...traces, { x: [mark.x], y: [mark.y], mode: "markers", marker, cliponaxis: false, hoverinfo: "skip" }];
-}
+  // `view` may have range, smoothing (0 to 1), isLog and checkpoints (steps). A chart with no points is left out.
+  draw(charts, view) {
+    [this.#charts, this.view] = [charts, view];
+    const filled = charts.filter(({ lines }) => lines.some(({ points }) => points.length));
+    this.#cards = new Map(filled.map(({ key }) => [key, this.#cards.get(key) ?? new Card(this, key)]));
+    const cards = [...this.#cards.values()];
+    cards.forEach((card, place) => card.describe(filled[place]));
+    const { children } = this.container;
+    if (cards.length !== children.length || cards.some((card, place) => card.root !== children[place])) {
+      this.container.replaceChildren(...cards.map((card) => card.root));
+    }
+    const ends = filled.flatMap(({ lines }) => lines.flatMap(({ points }) => [points[0]?.low, points[0]?.high, points[0], points.at(-1)]));
+    const [first, last] = extent(ends.flatMap((point) => point?.x ?? []));
+    const range = [view.range?.[0] ?? first, view.range?.[1] ?? last];
+    // All are measured before any is drawn, so that the page is laid out once.
+    const sizes = cards.map(({ area }) => ({ width: area.clientWidth, height: area.clientHeight }));
+    cards.forEach((card, place) => card.draw({ ...view, ...sizes[place], range }));
+    this.point(this.pointed, this.#x);
+  }
 
-function layoutOf({ key, lines, isShare, isRare, byTime, fromZero = true }, colours) {
-  const axis = { gridcolor: colours.line, zeroline: false, automargin: true, ticklabelstandoff: 4 };
-  const pointer = { spikethickness: 1, spikedash: "solid", spikecolor: colours.edge };
-  const steps = lines[0].x;
-  const byStep = { tickformat: ",d", unifiedhovertitle: { text: "Step %{x:,d}" }, dtick: steps.at(-1) - steps[0] < 8 ? 1 : undefined };
-  const largest = lines.flatMap(({ y }) => y).reduce((most, value) => Math.max(most, Math.abs(value)), 0);
-  const values = {
-    exponentformat: largest > 1 ? "SI" : "e",
-    tickformat: isShare ? ".1~%" : "",
-    rangemode: fromZero ? "tozero" : "normal",
-    ...((isShare && !isRare) || largest === 0 ? { range: [-0.02, 1.02], autorange: false } : { autorange: true }),
-  };
-  return {
-    margin: { l: 8, r: 12, t: 8, b: 24 },
-    paper_bgcolor: "rgba(0,0,0,0)",
-    plot_bgcolor: "rgba(0,0,0,0)",
-    font: { color: colours.muted, size: 11, family: "system-ui, sans-serif" },
-    xaxis: { ...axis, ...pointer, showgrid: false, ...(byTime ? { type: "date", nticks: 4, tickangle: 0 } : byStep) },
-    yaxis: { ...axis, ...values },
-    showlegend: false,
-    hovermode: "x unified",
-    hoverdistance: -1,
-    hoverlabel: { bgcolor: colours.card, bordercolor: colours.edge, font: { color: colours.text } },
-    // Keeps the viewer's zoom while new steps arrive.
-    uirevision: key,
-  };
-}
-
-// A chart is {key, title, lines: [{name, x, y}]}, and may have note, size, mark, fromZero, byTime, isShare
-// (drawn from 0 to 100%) and isRare (a share that needs a closer look). One with no values is left out.
-export async function drawCharts(container, charts) {
-  const filled = charts.filter(({ lines }) => lines.some(({ y }) => y.some((value) => value !== null)));
-  if (!filled.length) return container.replaceChildren();
-  await loadPlotly();
-  const cards = filled.map((chart) => document.getElementById(`chart-${chart.key}`)?.parentElement ?? newCard(chart));
-  const isRearranged = cards.length !== container.children.length || cards.some((card) => !card.isConnected);
-  if (isRearranged) container.replaceChildren(...cards);
-  const colours = Object.fromEntries([...LINE_COLOURS, "line", "edge", "card"].map((name) => [name, colour(name)]));
-  for (const [place, chart] of filled.entries()) {
-    const [heading, note, plot] = cards[place].children;
-    heading.lastChild.replaceChildren(...legendOf(chart.lines));
-    note.textContent = chart.note ?? "";
-    await Plotly.react(plot, tracesOf(chart, colours), layoutOf(chart, colours), CONFIG);
-    if (isRearranged) Plotly.Plots.resize(plot);
+  point(card, x = null) {
+    [this.pointed, this.#x] = [card, x];
+    for (const each of this.#cards.values()) each.showCursor(x, each === card);
   }
 }

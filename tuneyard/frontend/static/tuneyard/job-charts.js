@@ -1,8 +1,10 @@
 // Which charts a job has, in the form that charts.js draws.
+import { count } from "./format.js";
 
+const TONES = 8;
 const SPEED_AND_OPTIMIZER = [
   { key: "tokens_per_second", title: "Tokens/s" },
-  { key: "learning_rate", title: "Learning rate" },
+  { key: "learning_rate", title: "Learning rate", isExact: true },
   { key: "grad_norm", title: "Gradient norm" },
 ];
 const LOSS = { key: "loss", title: "Loss", fromZero: false };
@@ -11,7 +13,7 @@ const SCORES = { loss: "Held-out loss", reward: "Held-out reward", accuracy: "He
 function grpoCharts(rewards) {
   const several = rewards.length > 1;
   return [
-    { key: "reward", title: "Reward", note: `The mean over each step's replies${several ? ", of the weighted sum" : ""}.` },
+    { key: "reward", title: "Reward", fromZero: false, note: `The mean over each step's replies${several ? ", of the weighted sum" : ""}.` },
     ...(several ? rewards : []).map((name) => ({ key: `reward/${name}`, title: `Reward: ${name}`, note: "Before its weight." })),
     { key: "signal_share", title: "Groups with signal", isShare: true, note: "Only a group whose rewards differ teaches anything." },
     { key: "cut_off_share", title: "Replies cut off", isShare: true, note: "They reached the longest reply allowed." },
@@ -42,43 +44,58 @@ const DPO = [
   },
 ];
 
-function methodCharts(point) {
+// The method's own chart comes first.
+function methodCharts(metrics) {
   // A reward that failed on a whole step has no score there, but it has a share of errors.
-  const names = Object.keys(point).flatMap((metric) => metric.match(/^scorer_error_share\/(.+)/)?.[1] ?? []);
-  return "signal_share" in point ? grpoCharts(names.sort()) : "margin" in point ? DPO : [LOSS];
+  const names = [...metrics.keys()].flatMap((metric) => metric.match(/^scorer_error_share\/(.+)/)?.[1] ?? []);
+  return metrics.has("signal_share") ? grpoCharts(names.sort()) : metrics.has("margin") ? DPO : [LOSS];
 }
 
-function scoreChart(scores, bestStep) {
+const byStep = (scores) => [...scores.values()].sort((a, b) => a.step - b.step);
+const scorePoint = ({ step, value }) => ({ x: step, y: value });
+
+function scoreChart(metric, lines) {
+  return { key: `score-${metric}`, title: SCORES[metric], isShare: metric === "accuracy", isExact: true, fromZero: false, lines };
+}
+
+function ringedScoreChart(scores, bestStep) {
   const [{ metric, rows }] = scores;
   const sign = metric === "loss" ? -1 : 1;
   const kept = scores.find((score) => score.step === bestStep);
   const best = kept ?? scores.reduce((best, score) => (sign * score.value > sign * best.value ? score : best));
-  const marked = `The ring marks the best ${kept ? "checkpoint" : "score"}, at step ${best.step.toLocaleString()}.`;
+  const marked = `The ring marks the best ${kept ? "checkpoint" : "score"}, at step ${count(best.step)}.`;
   return {
-    key: "score",
-    title: SCORES[metric],
-    note: `On ${rows.toLocaleString()} row${rows === 1 ? "" : "s"}. Step 0 is the base model. ${marked}`,
-    size: "half",
-    isShare: metric === "accuracy",
-    fromZero: false,
-    lines: [{ x: scores.map((score) => score.step), y: scores.map((score) => score.value) }],
-    mark: { x: best.step, y: best.value },
+    ...scoreChart(metric, [{ name: SCORES[metric], tone: 0, points: scores.map(scorePoint) }]),
+    note: `On ${count(rows)} row${rows === 1 ? "" : "s"}. Step 0 is the base model. ${marked}`,
+    ring: scorePoint(best),
   };
 }
 
-export function trainingCharts(points, scores, bestStep) {
-  if (!points.length) return [];
-  const x = points.map((point) => point.step);
-  const [main, ...others] = [...methodCharts(points[0]), ...SPEED_AND_OPTIMIZER].map((chart) => ({
+export function trainingCharts({ metrics, scores }, bestStep) {
+  const [main, ...others] = [...methodCharts(metrics), ...SPEED_AND_OPTIMIZER].map((chart) => ({
     ...chart,
-    lines: Object.entries(chart.metrics ?? { [chart.key]: chart.title }).map(([metric, name]) => ({
+    lines: Object.entries(chart.metrics ?? { [chart.key]: chart.title }).map(([metric, name], place) => ({
       name,
-      x,
-      y: points.map((point) => point[metric] ?? null),
+      tone: place % TONES,
+      points: metrics.get(metric) ?? [],
     })),
   }));
-  if (!scores.length) return [{ ...main, size: "full" }, ...others];
-  return [{ ...main, size: "half" }, scoreChart(scores.toSorted((a, b) => a.step - b.step), bestStep), ...others];
+  if (!scores.size) return [{ ...main, size: "full" }, ...others];
+  return [{ ...main, size: "large" }, { ...ringedScoreChart(byStep(scores), bestStep), size: "large" }, ...others];
+}
+
+// Each of `jobs` is {name, label, tone, curves}, and has one line in each chart of a metric that it has.
+export function comparisonCharts(jobs) {
+  const linesOf = (pointsOf) => jobs.map((job) => ({ ...job, points: pointsOf(job.curves) })).filter(({ points }) => points.length);
+  const ofMethods = jobs.filter(({ curves }) => curves.metrics.size).map(({ curves }) => methodCharts(curves.metrics));
+  const overlaid = (chart) => ({ ...chart, note: null, lines: linesOf(({ metrics }) => metrics.get(chart.key) ?? []) });
+  const scored = Object.keys(SCORES).map((metric) =>
+    scoreChart(metric, linesOf(({ scores }) => byStep(scores).filter((score) => score.metric === metric).map(scorePoint))),
+  );
+  const leading = [...ofMethods.map(([main]) => overlaid(main)), ...scored].filter(({ lines }) => lines.length);
+  const distinct = (charts) => charts.filter(({ key }, place) => charts.findIndex((chart) => chart.key === key) === place);
+  const size = distinct(leading).length > 1 ? "large" : "full";
+  return distinct([...leading.map((chart) => ({ ...chart, size })), ...[...ofMethods.flat(), ...SPEED_AND_OPTIMIZER].map(overlaid)]);
 }
 
 const GPU = {
@@ -96,19 +113,22 @@ const HOST = [
 ];
 
 export function machineCharts(samples) {
-  const x = samples.map((sample) => new Date(sample.time * 1000));
-  const line = (name, read) => ({ name, x, y: samples.map((sample) => read(sample) ?? null) });
+  const line = (name, place, read) => ({
+    name,
+    tone: place % TONES,
+    points: samples.map((sample) => ({ x: sample.time, y: read(sample) })).filter(({ y }) => y !== undefined),
+  });
   const gpus = [...Array(samples.reduce((most, sample) => Math.max(most, sample.gpus.length), 0)).keys()];
   return [
     ...Object.entries(GPU).map(([key, title]) => ({
       key: `gpu-${key}`,
       title,
-      lines: gpus.map((gpu) => line(`GPU ${gpu}`, (sample) => sample.gpus[gpu]?.[key])),
+      lines: gpus.map((gpu) => line(`GPU ${gpu}`, gpu, (sample) => sample.gpus[gpu]?.[key])),
     })),
     ...HOST.map(([key, title, metrics]) => ({
       key,
       title,
-      lines: Object.entries(metrics).map(([metric, name]) => line(name, (sample) => sample.host[metric])),
+      lines: Object.entries(metrics).map(([metric, name], place) => line(name, place, (sample) => sample.host[metric])),
     })),
   ].map((chart) => ({ ...chart, byTime: true }));
 }

@@ -1,142 +1,131 @@
-// Keeps the job page live from the job's event stream.
+// Keeps the job page live. Steps, scores and log lines come whole in the stream; rarer events fetch the parts they change.
 import { api } from "./api.js";
-import { drawCharts } from "./charts.js";
-import { $, element } from "./dom.js";
+import { ChartGrid } from "./charts.js";
+import { Curves } from "./curves.js";
+import { $, $$ } from "./dom.js";
 import { machineCharts, trainingCharts } from "./job-charts.js";
+import { addLine, catchUp, showLines } from "./job-log.js";
+import { progressFacts, showProgress } from "./job-progress.js";
+import { follow } from "./job-stream.js";
+import { throttled, whenSeen } from "./pacing.js";
+import { fetchPart } from "./responses.js";
+import { stepCharts } from "./step-charts.js";
 
+const SLOW_PARTS_MILLISECONDS = 15_000;
+// After a longer absence, fetching the page's parts again is quicker than replaying the events.
+const MOST_REPLAYED = 2000;
 const state = JSON.parse($("#job-state").textContent);
-const log = $("#log");
-const MOST_LINES = 5000;
-const MACHINE_MILLISECONDS = 5000;
-let isReadingRollouts = false;
 
-// Runs at once, then at most once an interval, and never misses the last call.
-function throttled(run, milliseconds) {
-  let [busy, wanted] = [false, false];
-  return async () => {
-    wanted = true;
-    if (busy) return;
-    busy = true;
-    while (wanted) {
-      wanted = false;
-      await run().catch(() => (wanted = true));
-      await new Promise((resolve) => setTimeout(resolve, milliseconds));
-    }
-    busy = false;
-  };
+const shownHtml = new Map();
+async function refresh(name, isWanted = () => true) {
+  const part = $(`#job-${name}`);
+  // A viewer has no playground, and an interactive run's settings never change.
+  if (!part?.dataset.url) return;
+  const html = await fetchPart(part.dataset.url);
+  if (html === shownHtml.get(name) || !isWanted()) return;
+  shownHtml.set(name, html);
+  // Unlike innerHTML, this keeps the focus and sets up the new part's buttons.
+  htmx.swap(part, html, { swapStyle: "innerHTML" });
 }
 
-function refresher(id, { milliseconds = 700, isWanted = () => true, then } = {}) {
-  const part = $(`#job-${id}`);
-  let shown;
-  return throttled(async () => {
-    // A viewer has no playground, and an interactive run's settings never change.
-    if (!part?.dataset.url || !isWanted()) return;
-    const response = await fetch(part.dataset.url, { headers: { "HX-Request": "true" } });
-    if (response.headers.has("HX-Refresh")) return location.reload();
-    if (!response.ok) throw new Error(response.statusText);
-    const html = await response.text();
-    if (html === shown || !isWanted()) return;
-    // Unlike innerHTML, this keeps the focus and sets up the new part's buttons.
-    htmx.swap(part, (shown = html), { swapStyle: "innerHTML" });
-    then?.();
-  }, milliseconds);
-}
+const refresher = (name, then) => throttled(() => refresh(name).then(then), 700);
+
+const curves = new Curves(state.id);
+const charts = stepCharts(
+  [curves],
+  () => trainingCharts(curves, parseInt($("#weights").dataset.bestStep)),
+  () => $$("[data-checkpoint-step]").map((row) => Number(row.dataset.checkpointStep)),
+);
+
+let samples = [];
+const machineGrid = new ChartGrid($("#machine .charts"), (range) => machineGrid.draw(machineCharts(samples), { range }));
+const machine = whenSeen(
+  $("#machine"),
+  throttled(async () => {
+    samples = (await api("GET", `jobs/${state.id}/machine`)).results;
+    $("#machine-status").hidden = samples.length > 0;
+    machineGrid.draw(machineCharts(samples), machineGrid.view);
+  }, 1000),
+);
 
 // New steps must not replace the replies that someone is reading.
+let isBrowsingRollouts = false;
 function mayReplaceRollouts() {
   const shown = $("#rollouts");
-  // The method is not known until the data has been read.
-  if (!shown) return !state.points.length || "signal_share" in state.points[0];
-  const { top, bottom } = shown.getBoundingClientRect();
-  return "empty" in shown.dataset || !(isReadingRollouts || (bottom > 0 && top < innerHeight));
+  if (!shown || "empty" in shown.dataset) return true;
+  return !isBrowsingRollouts && !shown.matches(":hover, :focus-within") && !$(".rollouts", shown).scrollTop;
 }
+const rollouts = whenSeen(
+  $("#job-rollouts"),
+  throttled(() => mayReplaceRollouts() && refresh("rollouts", mayReplaceRollouts), 1000),
+);
+$("#job-rollouts").addEventListener("htmx:beforeRequest", ({ target }) => {
+  isBrowsingRollouts = target.id !== "rollouts-latest";
+  shownHtml.delete("rollouts");
+});
 
-const charts = throttled(() => {
-  const { bestStep } = $("#weights").dataset;
-  return drawCharts($("#charts"), trainingCharts(state.points, state.scores, bestStep ? Number(bestStep) : null));
-}, 1000);
-const machine = throttled(async () => {
-  if (state.isInteractive) return;
-  const { results } = await api("GET", `jobs/${state.id}/machine`);
-  $("#machine").hidden = !results.length;
-  await drawCharts($("#machine .charts"), machineCharts(results));
-}, MACHINE_MILLISECONDS / 2);
-const [heading, verdict, progress, choices, inputs] = ["heading", "verdict", "progress", "choices", "inputs"].map((id) => refresher(id));
-const outputs = refresher("outputs", { then: charts });
-const rollouts = refresher("rollouts", { milliseconds: 2000, isWanted: mayReplaceRollouts });
-
-const LINES = {
-  log: (event) => event.message,
-  status: (event) => `The job is now ${event.status}.`.replace(/is now (succeeded|failed)/, "has $1"),
-  waiting: (event) => event.reason,
-  phase: (event) => `${state.phases[event.phase]}.`,
-  plan: (event) => event.first_step > 1 && `Continuing after step ${event.first_step - 1}.`,
-  checkpoint: ({ kind, name, step }) =>
-    kind === "result" ? "Stored the result." : `Stored ${name ? `“${name}”` : "the checkpoint"} of step ${step}.`,
-};
-const REDRAWN_BY = {
-  log: [],
-  status: [heading, verdict, progress, rollouts, choices, outputs, inputs, machine],
+const [heading, verdict, choices, inputs] = ["heading", "verdict", "choices", "inputs"].map((name) => refresher(name));
+const progress = refresher("progress", () => showProgress());
+const outputs = refresher("outputs", charts.draw);
+const EVERY_PART = [heading, progress, verdict, rollouts, machine, choices, outputs, inputs];
+const CHANGED_BY = {
+  status: EVERY_PART,
   waiting: [heading, progress],
   phase: [progress],
-  plan: [verdict, progress, charts, rollouts],
-  step: [progress, charts, rollouts],
-  score: [charts],
+  plan: [progress, verdict, charts.load, rollouts],
   checkpoint: [choices, outputs],
   evaluation: [verdict],
   tracker: [heading],
 };
 
-function addLines(events) {
-  const isFollowing = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  for (const event of events) {
-    const text = LINES[event.type]?.(event);
-    const time = new Date(event.time * 1000).toLocaleTimeString(undefined, { hour12: false });
-    if (text) log.append(element("div", { className: event.level ?? "" }, element("span", {}, time), element("span", {}, text)));
+function onEvent(event) {
+  if (event.type === "log") return addLine({ ...event, text: event.message });
+  if (event.type === "step") showProgress(event);
+  if (event.type === "step" || event.type === "score") {
+    curves.add(event);
+    return curves.isCrowded ? charts.load() : charts.draw();
   }
-  while (log.children.length > MOST_LINES) log.firstChild.remove();
-  if (isFollowing) log.scrollTop = log.scrollHeight;
+  catchUp(event.number - 1);
+  for (const part of CHANGED_BY[event.type] ?? []) part();
 }
 
-function receive({ data }) {
-  const event = JSON.parse(data);
-  state.lastEvent = event.number;
-  if (event.type === "step") state.points.push({ step: event.step, ...event.metrics });
-  else addLines([event]);
-  if (event.type === "score") state.scores = [...state.scores.filter(({ step }) => step !== event.step), event];
-  if (event.type === "plan") {
-    for (const series of ["points", "scores"]) state[series] = state[series].filter(({ step }) => step < event.first_step);
-  }
-  for (const redraw of REDRAWN_BY[event.type]) redraw();
+async function resume(after) {
+  await refresh("progress");
+  showProgress();
+  const lastEvent = Number(progressFacts().lastEvent);
+  if (lastEvent - after <= MOST_REPLAYED) return after;
+  for (const part of [...EVERY_PART, charts.load]) part();
+  catchUp(after);
+  return lastEvent;
 }
 
-// Our own reconnect, since the browser's gives up for good on a proxy's 502.
-function follow() {
-  const stream = new EventSource(`/api/v1/jobs/${state.id}/stream?after=${state.lastEvent}`);
-  for (const type of Object.keys(REDRAWN_BY)) stream.addEventListener(type, receive);
-  stream.addEventListener("end", () => stream.close());
-  stream.onopen = () => ($("#offline").hidden = true);
-  stream.onerror = () => {
-    stream.close();
-    $("#offline").hidden = false;
-    progress();
-    setTimeout(follow, 2000);
-  };
+function onConnection(error) {
+  const notice = $("#connection");
+  const lost = "This page is cut off from the server, and is trying again. The job goes on, and the page will catch up.";
+  const said = { 401: "You are signed out, so this page has stopped. Sign in again in another tab.", 404: "This job has been deleted." };
+  notice.textContent = error ? (said[error.status] ?? lost) : "";
 }
 
-addLines(state.events);
-for (const draw of [charts, machine]) {
-  draw();
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
+// For what changes without an event.
+function whileStatus(status, milliseconds, update) {
+  setInterval(() => progressFacts().status === status && !document.hidden && update(), milliseconds);
 }
-$("#job-rollouts").addEventListener("htmx:beforeRequest", ({ target }) => (isReadingRollouts = target.id !== "rollouts-latest"));
+
+function markSection() {
+  const links = $$(".sections a").filter((link) => link.offsetParent);
+  const isAtEnd = scrollY > 0 && scrollY + innerHeight >= document.documentElement.scrollHeight - 2;
+  const passed = links.filter((link) => isAtEnd || $(link.hash).getBoundingClientRect().top < 120);
+  for (const link of links) link.ariaCurrent = link === (passed.at(-1) ?? links[0]) ? "location" : null;
+}
+
+showLines(state.log);
+machine();
+markSection();
+addEventListener("scroll", markSection, { passive: true });
 if (!state.hasEnded) {
-  follow();
-  // Validation's progress is not an event, as it would only clutter the job's history.
-  setInterval(() => $("#activity").dataset.status === "validating" && progress(), 1000);
-  // Nor is its place in the queue.
-  setInterval(() => $("#activity").dataset.status === "queued" && !document.hidden && progress(), 3000);
-  // Nor are the machine's samples, which are many.
-  setInterval(() => $("#activity").dataset.status === "running" && !document.hidden && machine(), MACHINE_MILLISECONDS);
+  follow(state.id, state.lastEvent, { onEvent, onConnection, resume });
+  whileStatus("validating", 2000, progress);
+  whileStatus("queued", 10_000, progress);
+  whileStatus("running", SLOW_PARTS_MILLISECONDS, machine);
+  whileStatus("running", SLOW_PARTS_MILLISECONDS, () => $("#rollouts") && rollouts());
 }

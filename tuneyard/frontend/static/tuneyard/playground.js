@@ -1,6 +1,7 @@
 // The job page's playground: one prompt to two models, whose replies are streamed side by side.
 import { ApiError, csrfToken } from "./api.js";
 import { $, $$ } from "./dom.js";
+import { linesOf } from "./responses.js";
 
 const form = $("#playground form");
 const weights = form.elements.weights;
@@ -36,16 +37,6 @@ function show(side, update) {
   if (status.textContent !== textContent) Object.assign(status, { textContent, className });
 }
 
-async function* linesOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let read; !(read = await reader.read()).done; ) {
-    const lines = (rest + read.value).split("\n");
-    rest = lines.pop();
-    yield* lines.map((line) => JSON.parse(line));
-  }
-}
-
 async function ask(side, signal) {
   for (const part of $$(".reply > *", side)) part.replaceChildren();
   show(side, { state: "sending" });
@@ -56,7 +47,7 @@ async function ask(side, signal) {
     const response = await fetch(form.action, { method: "POST", headers, body, signal });
     if (response.headers.has("HX-Refresh")) throw new ApiError(401, "");
     if (!response.ok) throw new ApiError(response.status, await response.text());
-    for await (const update of linesOf(response)) show(side, update);
+    for await (const line of linesOf(response)) show(side, JSON.parse(line));
   } catch (error) {
     if (signal.aborted) end = { state: "stopped" };
     else if (error instanceof ApiError) end.reason = error.message;

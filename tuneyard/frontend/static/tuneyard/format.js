@@ -1,0 +1,19 @@
+// How numbers read when a script writes them. They match the template filters of the same names.
+
+export const count = (value) => value.toLocaleString("en-US");
+
+export function figure(value) {
+  if (typeof value !== "number") return "–";
+  if (Math.abs(value) >= 100) return count(Math.round(value));
+  const rounded = Number(value.toPrecision(3));
+  return rounded && Math.abs(rounded) < 1e-4 ? rounded.toExponential().replace(/-(\d)$/, "-0$1") : String(rounded);
+}
+
+export const percent = (share) => (typeof share === "number" ? `${Math.round(share * 100)}%` : "–");
+
+export function duration(time) {
+  const whole = Math.max(0, Math.round(time));
+  const [days, hours, minutes, seconds] = [whole / 86_400, (whole / 3600) % 24, (whole / 60) % 60, whole % 60].map(Math.floor);
+  if (days) return `${days} d ${hours} h`;
+  return hours ? `${hours} h ${minutes} min` : minutes ? `${minutes} min ${seconds} s` : `${seconds} s`;
+}
