@@ -8,7 +8,7 @@ from tests.support.server import Member, add_region
 from tuneyard.frontend.job_settings import spec_from
 from tuneyard.frontend.settings_form import nested
 from tuneyard.spec.errors import UserError
-from tuneyard.spec.job import Dpo, Evaluation, Grpo, Resources, Swanlab, Training, Tuning, Wandb
+from tuneyard.spec.job import Dpo, Evaluation, Grpo, JobSpec, Resources, Swanlab, Tracking, Training, Tuning, Wandb
 from tuneyard.spec.rewards import REWARD_TYPES
 
 SUMS = [{"prompt": f"What is {number} + 7?", "answer": str(number + 7)} for number in range(9)]
@@ -23,7 +23,7 @@ def rewards(*listed):
 
 
 def test_every_setting_has_a_control(ada, machine):
-    ada.upload()
+    machine.complete(ada.validated_job())
     sections = {
         "resources": Resources,
         "tuning": Tuning,
@@ -35,11 +35,12 @@ def test_every_setting_has_a_control(ada, machine):
         "tracking.swanlab": Swanlab,
     }
     wanted = {f"{path}.{name}" for path, model in sections.items() for name in model.model_fields}
+    wanted |= {*JobSpec.model_fields, *(f"tracking.{name}" for name in Tracking.model_fields)} - {*sections}
     wanted |= {f"grpo.rewards.new.{name}" for model in REWARD_TYPES.values() for name in model.model_fields}
 
     offered = set(re.findall(r' name="([^"]+)"', ada.browser().get("/jobs/new").text))
 
-    assert wanted - offered == {"grpo.rewards"}
+    assert wanted - offered == {"grpo.rewards", "tracking", "datasets"}
 
 
 def test_empty_controls_leave_the_defaults_to_the_template():

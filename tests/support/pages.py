@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 import pytest
+from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.processes import find_program
@@ -47,6 +48,25 @@ def _is_fault(line, page):
     # Chromium also logs a request that a test breaks on purpose, and the status of an error page.
     is_own_status = "status of 40" in line.text and line.location["url"] == page.url
     return line.type == "error" and "net::ERR" not in line.text and not is_own_status
+
+
+def flaws(page):
+    """Serious findings of axe, wide and light and then at 390 px and dark, and any sideways overflow."""
+    found, size, axe = [], page.viewport_size, Axe()
+    # The other rules do not depend on the colours or on the width.
+    again = {"runOnly": ["color-contrast", "link-in-text-block", "scrollable-region-focusable", "link-name"]}
+    for scheme, width, rules in (("light", 1280, {}), ("dark", 390, again)):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.emulate_media(color_scheme=scheme)
+        for violation in axe.run(page, options={"resultTypes": ["violations"], **rules}).response["violations"]:
+            if violation["impact"] in ("serious", "critical"):
+                found.append(f"{page.url} {scheme}: {violation['id']} at {violation['nodes'][0]['html'][:200]}")
+        if page.evaluate("document.documentElement.scrollWidth") > width:
+            found.append(f"{page.url} is wider than {width} px")
+        axe = Axe(axe_script="null")  # It is on the page now.
+    page.set_viewport_size(size)
+    page.emulate_media(color_scheme="light")
+    return found
 
 
 @pytest.fixture

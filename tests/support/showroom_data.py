@@ -33,6 +33,8 @@ def seed(models, more_jobs):
     machine = Machine(models, "gpu-1", count=8)
     away = Machine(models, "gpu-2", "singapore", "NVIDIA A100-SXM4-80GB", count=4)
     Worker.objects.filter(pk=away.id).update(last_seen_at=timezone.now() - timedelta(days=9))
+    # The showroom has no scheduler, so its deliveries stay pending.
+    ids["webhook"] = ada.call("POST", "webhooks", {"url": "https://receiver.invalid/hook", "name": LONG_NAME})["id"]
     ids |= _datasets(ada)
     ids |= _jobs(ada, machine, ids)
     _crowd(ids, more_jobs)

@@ -30,13 +30,14 @@ class SecretForm(forms.Form):
 
 
 class RoleForm(forms.Form):
-    role = forms.ChoiceField(choices=Role, initial=Role.MEMBER)
+    role = forms.ChoiceField(label="Invite someone as", choices=Role, initial=Role.MEMBER)
 
 
 class TeamForm(forms.ModelForm):
     class Meta:
         model = Team
         fields = ["name"]
+        labels = {"name": "Name of a new team"}
 
 
 class SignUpForm(UserCreationForm):

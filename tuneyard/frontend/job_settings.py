@@ -5,12 +5,14 @@ from typing import Any
 
 from django.http import QueryDict
 
-from tuneyard.frontend.settings_form import Control, as_default, controls, nested, plain
+from tuneyard.frontend.settings_form import Control, as_default, as_list, controls, nested, plain
 from tuneyard.jobs.model_templates import template_defaults
-from tuneyard.spec.base import parse
+from tuneyard.spec.base import Settings, parse
 from tuneyard.spec.errors import FieldError
 from tuneyard.spec.job import Dpo, Evaluation, Grpo, JobSpec, Resources, Swanlab, Training, Tuning, Wandb
 from tuneyard.spec.rewards import REWARD_TYPES, BaseReward
+
+_TRACKER_SETTINGS: dict[str, type[Settings]] = {"wandb": Wandb, "swanlab": Swanlab}
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,10 @@ class Group:
     title: str
     controls: list[Control]
     when: str = ""
+
+    @property
+    def is_filled(self) -> bool:
+        return any(control.value for control in self.controls)
 
 
 @dataclass(frozen=True)
@@ -29,21 +35,28 @@ class RewardCard:
     own_controls: list[Control]
 
 
-GROUPS = [
-    Group("GRPO", controls(Grpo, "grpo", without=["rewards"]), when="method=grpo"),
-    Group("DPO", controls(Dpo, "dpo"), when="method=dpo"),
-    Group("LoRA", controls(Tuning, "tuning", without=["type"], when={"dropout": "method=sft"}), "tuning.type!=full"),
-    Group("Training", controls(Training, "training")),
-    Group(
-        "Evaluation", controls(Evaluation, "evaluation", without=["dataset"], when={"sample_tokens": "method!=grpo"})
-    ),
-]
-TRACKER_CONTROLS = {"wandb": controls(Wandb, "tracking.wandb"), "swanlab": controls(Swanlab, "tracking.swanlab")}
+def groups(settings: dict[str, Any]) -> list[Group]:
+    """The hyperparameters' controls, filled in from a part of a JobSpec."""
+
+    def of(model: type[Settings], section: str, without: str = "", **when: str) -> list[Control]:
+        return controls(model, section, without=[without], values=settings.get(section), when=when)
+
+    return [
+        Group("GRPO", of(Grpo, "grpo", without="rewards"), when="method=grpo"),
+        Group("DPO", of(Dpo, "dpo"), when="method=dpo"),
+        Group("LoRA", of(Tuning, "tuning", without="type", dropout="method=sft"), when="tuning.type!=full"),
+        Group("Training", of(Training, "training")),
+        Group("Evaluation", of(Evaluation, "evaluation", without="dataset", sample_tokens="method!=grpo")),
+    ]
+
+
+def tracker_controls(name: str, values: dict[str, Any] | None) -> list[Control]:
+    return controls(_TRACKER_SETTINGS[name], f"tracking.{name}", values=values)
 
 
 def sharing_controls(chosen: QueryDict) -> list[Control]:
     """How several GPUs share the work, and how the job shares the fleet."""
-    when = {"strategy": "resources.gpus!=1,", "offload": "resources.strategy=zero1,zero2"}
+    when = {"strategy": "resources.gpus!=1,", "offload": "resources.gpus!=1, resources.strategy=,zero1,zero2"}
     values = nested(chosen, ["resources"]).get("resources")
     return controls(Resources, "resources", only=[*when, "priority", "preemptible"], values=values, when=when)
 
@@ -86,7 +99,7 @@ def spec_from(posted: QueryDict) -> JobSpec:
     for name in posted.getlist("trackers"):
         tracker = _given(posted, "tracking").get("tracking", {}).get(name, {})
         if "tags" in tracker:
-            tracker["tags"] = [tag.strip() for tag in tracker["tags"].split(",") if tag.strip()]
+            tracker["tags"] = as_list(tracker["tags"])
         given.setdefault("tracking", {})[name] = tracker
     return parse(JobSpec, given)
 
@@ -103,7 +116,7 @@ def defaults_for(chosen: QueryDict, start: JobSpec | None) -> dict[str, str]:
     )
     resolved = spec.resolved(method, template).model_dump()
     defaults = {}
-    for control in (control for group in GROUPS for control in group.controls):
+    for control in (control for group in groups({}) for control in group.controls):
         section, name = control.name.split(".")
         if resolved[section] and control.name not in chosen:
             defaults[control.name] = as_default(resolved[section][name])

@@ -1,5 +1,6 @@
 """Form controls made from a settings model, so that labels, help and defaults are written only on the spec."""
 
+import csv
 import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -35,10 +36,16 @@ def as_text(value: Any) -> str:
         case float():
             return repr(value).removesuffix(".0")
         case list():
-            return ", ".join(value)
+            return ", ".join('"{}"'.format(item.replace('"', '""')) if {*item} & {*',"'} else item for item in value)
         case dict():
             return json.dumps(value, ensure_ascii=False, indent=2)
     return "" if value is None else str(value)
+
+
+def as_list(text: str) -> list[str]:
+    """Items with commas between them. One that holds a comma stands in double quotes."""
+    items = next(csv.reader([" ".join(text.splitlines())[: csv.field_size_limit()]], skipinitialspace=True), [])
+    return [item.strip() for item in items if item.strip()]
 
 
 def as_default(value: Any) -> str:
@@ -79,7 +86,8 @@ def _control(path: str, field: FieldInfo, value: Any, when: str) -> Control:
         choices=_choices(members),
         value=as_text(value),
         default=as_default(default),
-        is_long=is_long,
+        # A control of one line would drop a value's line breaks.
+        is_long=is_long or "\n" in as_text(value),
         is_secret=SecretStr in members,
         when=when,
     )

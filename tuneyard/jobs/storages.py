@@ -1,4 +1,4 @@
-"""Creating and choosing a team's storage."""
+"""Creating, choosing and removing a team's storage."""
 
 import secrets
 from pathlib import Path
@@ -7,20 +7,25 @@ from typing import Annotated
 
 from django.conf import settings
 from django.db import IntegrityError, transaction
+from django.db.models import Q
+from django.template.defaultfilters import pluralize
 from pydantic import Field, SecretStr
 
-from tuneyard.jobs.models import Bucket, Region, Storage
+from tuneyard.jobs.models import Attempt, Bucket, Dataset, Export, Host, Job, Operation, Region, Storage, Upload
 from tuneyard.jobs.stores import open_store
 from tuneyard.jobs.stores.base import StoreError
 from tuneyard.jobs.stores.s3 import S3Store
+from tuneyard.platform import audit
 from tuneyard.platform.encryption import encrypt
-from tuneyard.platform.models import Team
+from tuneyard.platform.models import Membership, Team
 from tuneyard.spec.addresses import AddressRefusedError, host_and_port
 from tuneyard.spec.base import Settings, suggest
-from tuneyard.spec.errors import FieldError
+from tuneyard.spec.errors import ConflictError, FieldError, TuneyardError
 from tuneyard.spec.fields import Name
 
 Endpoint = Annotated[str, Field(max_length=500, pattern=r"^https?://[\w.\[\]:-]+(/[\w./-]*)?$")]
+AccessKeyId = Annotated[str, Field(pattern=r"^[!-~]{1,255}$")]
+SecretAccessKey = Annotated[SecretStr, Field(min_length=1, max_length=500)]
 
 
 class OwnBucket(Settings):
@@ -35,8 +40,13 @@ class OwnBucket(Settings):
     """Where users reach the store under another address."""
     s3_region: str = Field("us-east-1", pattern=r"^[a-zA-Z0-9]([a-zA-Z0-9-]{0,60}[a-zA-Z0-9])?$")
     """Found by itself on AWS. Most other stores accept the default, us-east-1."""
-    access_key_id: str = Field(pattern=r"^[!-~]{1,255}$")
-    secret_access_key: SecretStr = Field(min_length=1, max_length=500)
+    access_key_id: AccessKeyId
+    secret_access_key: SecretAccessKey
+
+
+class BucketKeys(Settings):
+    access_key_id: AccessKeyId
+    secret_access_key: SecretAccessKey
 
 
 class NewStorage(Settings):
@@ -67,7 +77,7 @@ def default_storage(team: Team, region: Region | None, field: str) -> Storage:
     if storage := storages.select_related("bucket").order_by("created_at").first():
         return storage
     where = f" in {region}" if region else ""
-    raise FieldError(field, f"Your team has no storage{where}. Create one in the job form, or POST /api/v1/storages.")
+    raise FieldError(field, f"Your team has no storage{where}. Create one under Storage, or POST /api/v1/storages.")
 
 
 def create_storage(team: Team, request: NewStorage) -> Storage:
@@ -93,6 +103,61 @@ def create_storage(team: Team, request: NewStorage) -> Storage:
     except IntegrityError:
         raise FieldError("name", f"There is a storage of this name in {storage.region}. Choose another.") from None
     return storage
+
+
+def replace_keys(actor: Membership, storage: Storage, keys: BucketKeys) -> None:
+    """The old ones stay unless the new ones work."""
+    bucket = storage.bucket
+    if bucket.team_id is None:
+        raise ConflictError(f"{storage.name} is on the region's store, whose keys are the operator's.")
+    bucket.access_key_id = keys.access_key_id
+    bucket.encrypted_secret_key = encrypt(keys.secret_access_key.get_secret_value())
+    check_bucket(bucket, storage.prefix)
+    with transaction.atomic():
+        bucket.save(update_fields=["access_key_id", "encrypted_secret_key"])
+        audit.record(actor, "storage.replace_keys", storage)
+
+
+def remove_storage(actor: Membership, storage: Storage) -> str:
+    """Only an empty one. A bucket that is out of reach does not prevent it: a sentence on that is returned."""
+    _require_empty(storage)
+    bucket, prefix = storage.bucket, storage.prefix
+    live = Attempt.objects.filter(ended_at=None).exclude(host=None).values("host")
+    try:
+        with transaction.atomic():
+            audit.record(actor, "storage.remove", storage, bucket=str(bucket))
+            Operation.objects.filter(storage=storage).exclude(ended_at=None).delete()
+            Host.objects.filter(storage=storage, status__in=Host.ENDED).exclude(pk__in=live).delete()
+            storage.discard_set.all().delete()
+            storage.delete()
+            if bucket.team_id:
+                Bucket.objects.filter(pk=bucket.pk, storage=None).delete()
+    except IntegrityError:
+        # The foreign keys decide, so that nothing which arrives meanwhile loses its storage.
+        raise ConflictError(
+            f"{storage.name} is in use by a chat or a new upload. Try again in a few minutes."
+        ) from None
+    try:
+        # In place of the discards, which no task can carry out any more.
+        open_store(bucket).delete_folder(prefix)
+    except TuneyardError as error:
+        return f"Files of deleted jobs and datasets may be left under {prefix} in {bucket}. {error.message}"
+    return ""
+
+
+def _require_empty(storage: Storage) -> None:
+    datasets = Dataset.objects.filter(storage=storage)
+    jobs = Job.objects.filter(team=storage.team_id)
+    counts = {
+        "dataset": datasets.count(),
+        # A job keeps a record of each dataset that it used, even of a deleted one in another storage.
+        "job": jobs.filter(Q(storage=storage) | Q(inputs__dataset__storage=storage)).values("pk").distinct().count(),
+        "export": Export.objects.filter(storage=storage).count(),
+    }
+    if held := ", ".join(f"{count:,} {noun}{pluralize(count)}" for noun, count in counts.items() if count):
+        raise ConflictError(f"{storage.name} is still used by {held}. Delete those first.")
+    if Upload.objects.filter(storage=storage).exists():
+        raise ConflictError(f"{storage.name} holds an unfinished upload. Try again once it has finished or expired.")
 
 
 def check_bucket(bucket: Bucket, prefix: str) -> None:

@@ -1,9 +1,10 @@
 """What teams have used: GPU-hours, from a ledger that outlives jobs, and storage."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
+from typing import Any
 
 from django.db.models import Q, QuerySet, Sum
 
@@ -75,21 +76,33 @@ def gpu_use(team_id: str, now: datetime) -> GpuUse:
 
 def stored_by_owner(team_id: str) -> dict[str, int]:
     """Bytes in the regions' own stores, by the id of the job, export, dataset or upload."""
-
-    def at(storage: str) -> Q:
-        return Q(**{f"{storage}__team": team_id, f"{storage}__bucket__team": None})
-
-    completed = Dataset.objects.filter(team=team_id).values("pk")
-    parts = [
-        Checkpoint.objects.filter(at("job__storage")).values_list("job"),
-        Checkpoint.objects.filter(at("export__storage")).values_list("export"),
-        Dataset.objects.filter(at("storage")).values_list("pk"),
-        Reading.objects.filter(at("dataset__storage")).values_list("dataset"),
-        Tokenization.objects.filter(at("reading__dataset__storage")).values_list("reading__dataset"),
-        Upload.objects.filter(at("storage")).exclude(dataset_id__in=completed).values_list("pk"),
-    ]
     sizes: dict[str, int] = defaultdict(int)
-    for part in parts:
-        for owner_id, size in part.annotate(total=Sum("size")).order_by():
+    for _, rows, owner, storage in _stored(team_id):
+        counted = rows.filter(**{f"{storage}__bucket__team": None})
+        for owner_id, size in counted.values_list(owner).annotate(total=Sum("size")).order_by():
             sizes[owner_id] += size or 0
     return dict(sizes)
+
+
+def stored_by_storage(team_id: str) -> dict[str, Counter[str]]:
+    """Bytes by the id of the storage, and then by what they belong to: `job`, `export`, `dataset` or `upload`."""
+    sizes: dict[str, Counter[str]] = defaultdict(Counter)
+    for kind, rows, _, storage in _stored(team_id):
+        for storage_id, size in rows.values_list(storage).annotate(total=Sum("size")).order_by():
+            sizes[storage_id][kind] += size or 0
+    return sizes
+
+
+def _stored(team_id: str) -> Iterator[tuple[str, QuerySet[Any], str, str]]:
+    """Whatever has a size: the kind of its owner, its rows, and the paths from them to the owner and the storage."""
+    completed = Dataset.objects.filter(team=team_id).values("pk")
+    parts: list[tuple[str, QuerySet[Any], str, str]] = [
+        ("job", Checkpoint.objects.all(), "job", "job__storage"),
+        ("export", Checkpoint.objects.all(), "export", "export__storage"),
+        ("dataset", Dataset.objects.all(), "pk", "storage"),
+        ("dataset", Reading.objects.all(), "dataset", "dataset__storage"),
+        ("dataset", Tokenization.objects.all(), "reading__dataset", "reading__dataset__storage"),
+        ("upload", Upload.objects.exclude(dataset_id__in=completed), "pk", "storage"),
+    ]
+    for kind, rows, owner, storage in parts:
+        yield kind, rows.filter(**{f"{storage}__team": team_id}), owner, storage

@@ -10,6 +10,7 @@ from django.utils.html import format_html
 
 from tuneyard.jobs.chat.names import tuned_name
 from tuneyard.jobs.models import Job
+from tuneyard.jobs.quotas import size_text
 from tuneyard.jobs.sources import Source
 from tuneyard.spec.dataset import Problem, by_level
 
@@ -23,9 +24,11 @@ def duration(seconds: float | None) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
-    if days:
-        return f"{days} d {hours} h"
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+    if days or hours:
+        parts = [(days, "d"), (hours, "h")] if days else [(hours, "h"), (minutes, "min")]
+    else:
+        parts = [(minutes, "min"), (seconds if minutes < 10 else 0, "s")]
+    return " ".join(f"{count} {unit}" for count, unit in parts if count) or "0 s"
 
 
 @register.filter
@@ -38,6 +41,11 @@ def figure(value: Any) -> str:
     if not isinstance(value, int | float):
         return "–"
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+@register.filter
+def size(byte_count: int | None) -> str:
+    return "–" if byte_count is None else size_text(byte_count)
 
 
 @register.filter

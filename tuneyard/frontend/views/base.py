@@ -64,6 +64,8 @@ def _guarded(view: View, check: Callable[[HttpRequest, Membership], None]) -> Vi
             response = view(request, actor, **arguments)
         except PermissionDenied as refusal:
             response = render(request, "403.html", {"actor": actor, "exception": refusal}, status=403)
+        except Http404:
+            response = render(request, "404.html", {"actor": actor}, status=404)
         add_never_cache_headers(response)
         return response
 

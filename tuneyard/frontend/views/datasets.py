@@ -1,5 +1,6 @@
 """The list of datasets, and the dataset page: its problems, how it is read, and its tokens."""
 
+from django.db.models import Q
 from django.http import Http404, HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import get_object_or_404
 from django.utils.http import content_disposition_header
@@ -12,12 +13,15 @@ from tuneyard.frontend.views.base import member_page, page_of, show, viewer_page
 from tuneyard.jobs import previews
 from tuneyard.jobs.base_models import folder_models
 from tuneyard.jobs.datasets import catalog, create, rows
+from tuneyard.jobs.events import storable
 from tuneyard.jobs.model_templates import TEMPLATES
 from tuneyard.jobs.models import Dataset
 from tuneyard.platform.models import Membership
 from tuneyard.spec.base import parse
 from tuneyard.spec.dataset import Columns, ReadOptions, Templates
 from tuneyard.spec.errors import TuneyardError
+
+_LISTED_USES = 5
 
 
 def _dataset(actor: Membership, id: str) -> Dataset:
@@ -26,10 +30,13 @@ def _dataset(actor: Membership, id: str) -> Dataset:
 
 @member_page
 def dataset_list(request: HttpRequest, actor: Membership) -> HttpResponse:
-    page = page_of(request, actor.team.datasets.select_related("storage", "reading").order_by("-created_at"))
+    datasets = actor.team.datasets.select_related("storage", "reading").order_by("-created_at")
+    if search := storable(request.GET.get("q", "")).strip():
+        datasets = datasets.filter(Q(name__icontains=search) | Q(pk=search))
+    page = page_of(request, datasets)
     is_live = any(dataset.status == Dataset.Status.VALIDATING for dataset in page)
     storages = actor.team.storages.order_by("created_at")
-    return show(request, actor, "datasets/list.html", page=page, is_live=is_live, storages=storages)
+    return show(request, actor, "datasets/list.html", page=page, is_live=is_live, storages=storages, search=search)
 
 
 @member_page
@@ -39,7 +46,7 @@ def dataset_page(request: HttpRequest, actor: Membership, id: str) -> HttpRespon
     templates = {item.label: item for item in controls(Templates, "templates", values=options.get("templates"))}
     columns = controls(Columns, "columns", values=options.get("columns"))
     models = [version.name for version in folder_models()] + [template.hub_id for template in TEMPLATES]
-    last_used = dataset.uses.order_by("pk").values_list("job__model__name", flat=True).last()
+    uses = list(dataset.uses.select_related("job__model").order_by("-pk")[:_LISTED_USES])
     return show(
         request,
         actor,
@@ -50,7 +57,8 @@ def dataset_page(request: HttpRequest, actor: Membership, id: str) -> HttpRespon
         parts=[(column, templates.get(column.label)) for column in columns],
         file_controls=controls(ReadOptions, without=["columns", "templates"], values=options),
         models=models,
-        model=request.GET.get("model") or last_used or "",
+        model=request.GET.get("model") or (uses[0].job.model.name if uses else ""),
+        uses=uses,
         other_storages=actor.team.storages.exclude(region=dataset.storage.region_id),
     )
 

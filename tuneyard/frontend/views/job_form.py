@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from django.contrib import messages
 from django.http import HttpRequest, HttpResponse, JsonResponse, QueryDict
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 from django_htmx.http import HttpResponseClientRedirect
 
 from tuneyard.frontend import job_settings
+from tuneyard.frontend.job_prefill import Prefill, carried_over, find_start, prefill
 from tuneyard.frontend.job_settings import reward_card, spec_from
-from tuneyard.frontend.settings_form import controls
+from tuneyard.frontend.job_snippets import snippets
+from tuneyard.frontend.settings_form import as_text
 from tuneyard.frontend.views.base import member_page, require_change, show
+from tuneyard.frontend.views.storages import storage_dialog
 from tuneyard.frontend.weights import weights_of
 from tuneyard.jobs import fleet
 from tuneyard.jobs.base_models import folder_models
@@ -19,18 +21,16 @@ from tuneyard.jobs.datasets import catalog
 from tuneyard.jobs.model_templates import TEMPLATES, find_template
 from tuneyard.jobs.models import Dataset, Region
 from tuneyard.jobs.previews import quick_preflight
-from tuneyard.jobs.sources import Source, find_source
-from tuneyard.jobs.storages import OwnBucket
 from tuneyard.jobs.submission import submit
 from tuneyard.jobs.trackers import TRACKERS
 from tuneyard.platform.models import Membership
 from tuneyard.platform.tokens import new_token
 from tuneyard.spec.errors import ConflictError, TuneyardError
-from tuneyard.spec.rewards import REWARD_TYPES, default_rewards
+from tuneyard.spec.rewards import REWARD_TYPES, default_rewards, read_rewards
 from tuneyard.spec.worker import CPU
 
 _OFFERED_DATASETS = 100
-_INHERITED = ("gpu_type", "gpus", "region", "storage")
+_JOBS_WITH_OFFERED_WEIGHTS = 100
 _EXAMPLES = {"sft": "support-tickets.jsonl", "grpo": "arithmetic.jsonl", "dpo": "support-preferences.jsonl"}
 
 
@@ -39,80 +39,84 @@ def _refusal(request: HttpRequest, actor: Membership, error: TuneyardError, *, s
     return show(request, actor, "job_form/check.html", error=error, is_fault=is_fault)
 
 
-def _start(actor: Membership, chosen: QueryDict) -> Source | None:
-    id = chosen.get("start_from", "")
-    return find_source(actor.team, id, "start_from") if id and id.isprintable() else None
-
-
 @member_page
 def new_job(request: HttpRequest, actor: Membership) -> HttpResponse:
     require_change(actor)
     if request.method == "POST":
+        posted = request.POST
         try:
-            job = submit(actor, spec_from(request.POST), request.POST.get("idempotency_key", ""))
+            job = submit(actor, spec_from(posted), posted.get("idempotency_key", ""), carried_over(actor, posted))
         except TuneyardError as error:
             return _refusal(request, actor, error, submitted=True)
         return HttpResponseClientRedirect(reverse("job", args=[job.id]))
-    try:
-        start = _start(actor, request.GET)
-    except TuneyardError as error:
-        start = None
-        messages.error(request, error.message)
-    saved_secrets = set(actor.user.secrets.values_list("kind", flat=True))
     return show(
         request,
         actor,
         "job_form/page.html",
-        **_first_choices(actor, request.GET, start),
+        **_first_choices(actor, prefill(actor, request.GET)),
+        **storage_dialog(),
         templates=TEMPLATES,
         examples=_EXAMPLES,
-        groups=job_settings.GROUPS,
         new_reward_cards=[reward_card("new", kind) for kind in REWARD_TYPES],
-        trackers=[
-            {
-                "name": name,
-                "label": tracker.label,
-                "has_key": tracker.secret in saved_secrets,
-                "controls": job_settings.TRACKER_CONTROLS[name],
-            }
-            for name, tracker in TRACKERS.items()
-        ],
-        bucket_controls=controls(OwnBucket, "s3"),
         idempotency_key=new_token("form"),
     )
 
 
-def _first_choices(actor: Membership, asked: QueryDict, start: Source | None) -> dict[str, Any]:
-    """With `start`, those of its job. Its hyperparameters are left out, as they would not suit another method."""
-    folders, weights = [version.name for version in folder_models()], weights_of(actor.team.jobs.all())
-    if start is None:
-        choices = _choices(actor, asked)
-        template = TEMPLATES[-1] if choices["gpu_type"] == CPU else TEMPLATES[0]
-        model, method, tuning_type, rewards = folders[0] if folders else template.hub_id, "sft", "lora", None
-    else:
-        job, spec, asked = start.job, start.job.spec, asked.copy()
-        asked.setlist("datasets", [str(id) for id in spec.datasets])
-        asked.update({f"resources.{name}": str(value) for name, value in spec.resources if name in _INHERITED})
-        asked.update({"shown_region": job.region_id, "evaluation.dataset": str(spec.evaluation.dataset or "")})
-        choices = _choices(actor, asked)
-        model, method, tuning_type, rewards = spec.model, job.method, spec.tuning.type, spec.grpo and spec.grpo.rewards
-        weights = weights if start.checkpoint in weights else [*weights, start.checkpoint]
+def _first_choices(actor: Membership, filled: Prefill) -> dict[str, Any]:
+    settings, folders = filled.settings, [version.name for version in folder_models()]
+    choices = _choices(actor, _as_chosen(settings))
+    suited = TEMPLATES[-1] if choices["gpu_type"] == CPU else TEMPLATES[0]
+    model = settings["model"] or (folders[0] if folders else suited.hub_id)
+    template = None if model in folders else find_template(model)
+    newest = actor.team.jobs.order_by("-created_at").values_list("pk", flat=True)[:_JOBS_WITH_OFFERED_WEIGHTS]
+    weights = weights_of(actor.team.jobs.filter(pk__in=list(newest)))
+    if filled.start and filled.start.checkpoint not in weights:
+        weights.append(filled.start.checkpoint)
+    rewards = read_rewards(settings.get("grpo", {}).get("rewards", [])) or default_rewards()
+    groups = job_settings.groups(settings)
     return choices | {
+        "prefill": filled,
         "folders": folders,
-        "model": model,
-        "other_model": "" if model in folders or find_template(model) else model,
-        "method": method,
-        "tuning_type": tuning_type,
-        "start": start,
+        "model": template.hub_id if template else model,
+        "other_model": "" if template or model in folders else model,
+        "method": settings["method"] if settings.get("method") in _EXAMPLES else "",
+        "tuning_type": settings.get("tuning", {}).get("type", "lora"),
         "weights": weights,
-        "reward_cards": [reward_card(place, reward) for place, reward in enumerate(rewards or default_rewards())],
+        "reward_cards": [reward_card(place, reward) for place, reward in enumerate(rewards)],
+        "groups": groups,
+        "has_hyperparameters": any(group.is_filled for group in groups),
+        "trackers": _trackers(actor, settings.get("tracking", {})),
     }
+
+
+def _as_chosen(settings: dict[str, Any]) -> QueryDict:
+    """The resources and the data, as the form would post them."""
+    chosen, resources = QueryDict(mutable=True), settings.get("resources", {})
+    chosen.update({f"resources.{name}": as_text(value) for name, value in resources.items()})
+    chosen["shown_region"] = resources.get("region", "")
+    chosen["evaluation.dataset"] = settings.get("evaluation", {}).get("dataset", "")
+    chosen.setlist("datasets", settings["datasets"])
+    return chosen
+
+
+def _trackers(actor: Membership, tracking: dict[str, Any]) -> list[dict[str, Any]]:
+    saved_secrets = set(actor.user.secrets.values_list("kind", flat=True))
+    return [
+        {
+            "name": name,
+            "label": tracker.label,
+            "is_on": name in tracking,
+            "has_key": tracker.secret in saved_secrets,
+            "controls": job_settings.tracker_controls(name, tracking.get(name)),
+        }
+        for name, tracker in TRACKERS.items()
+    ]
 
 
 @member_page
 def defaults(request: HttpRequest, actor: Membership) -> HttpResponse:
     try:
-        start = _start(actor, request.GET)
+        start = find_start(actor, request.GET.get("start_from", ""))
         return JsonResponse(job_settings.defaults_for(request.GET, start.job.spec if start else None))
     except TuneyardError:
         return JsonResponse({})  # The preflight names what is wrong.
@@ -130,6 +134,18 @@ def preflight(request: HttpRequest, actor: Membership) -> HttpResponse:
 
 @require_POST
 @member_page
+def code(request: HttpRequest, actor: Membership) -> HttpResponse:
+    try:
+        spec = spec_from(request.POST)
+    except TuneyardError as error:
+        return show(request, actor, "parts/error.html", error=error)
+    written = snippets(spec, request.build_absolute_uri("/").rstrip("/"))
+    is_tracked = bool(spec.tracking.model_fields_set)
+    return show(request, actor, "job_form/code.html", snippets=written, is_tracked=is_tracked)
+
+
+@require_POST
+@member_page
 def part(request: HttpRequest, actor: Membership, template: str) -> HttpResponse:
     return show(request, actor, template, **_choices(actor, request.POST))
 
@@ -138,7 +154,11 @@ def _choices(actor: Membership, chosen: QueryDict) -> dict[str, Any]:
     """What the resources and the data sections offer, given what has been chosen so far."""
     ids = list(dict.fromkeys(chosen.getlist("datasets")))
     datasets = actor.team.datasets.select_related("storage", "reading").order_by("-created_at")
-    by_id = datasets.in_bulk([id for id in ids if id.isprintable()])
+    evaluation_id = chosen.get("evaluation.dataset", "")
+    by_id = datasets.in_bulk([id for id in (*ids, evaluation_id) if id and id.isprintable()])
+    offered = list(datasets.exclude(status=Dataset.Status.INVALID)[:_OFFERED_DATASETS])
+    if evaluation_id in by_id and by_id[evaluation_id] not in offered:
+        offered.append(by_id[evaluation_id])
     picked = [by_id[id] for id in ids if id in by_id]
     storages = list(actor.team.storages.order_by("created_at"))
     regions = {region.name: region for region in Region.objects.all()}
@@ -159,7 +179,7 @@ def _choices(actor: Membership, chosen: QueryDict) -> dict[str, Any]:
         "storage_id": chosen.get("new_storage") or chosen.get("resources.storage"),
         "picked": picked,
         "is_reading": any(item.status == Dataset.Status.VALIDATING for item in picked),
-        "datasets": datasets.exclude(status=Dataset.Status.INVALID)[:_OFFERED_DATASETS],
-        "evaluation_id": chosen.get("evaluation.dataset"),
+        "datasets": offered,
+        "evaluation_id": evaluation_id,
         "built_in": catalog.BUILT_IN,
     }

@@ -14,6 +14,7 @@ from tuneyard.jobs.datasets.readings import find_reading
 from tuneyard.jobs.reward_trials import Trial, try_reward
 from tuneyard.platform.models import Membership
 from tuneyard.spec.base import parse
+from tuneyard.spec.dataset import ORIGINAL
 from tuneyard.spec.errors import FieldError, TuneyardError, UserError
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.rewards import reward_names
@@ -23,7 +24,9 @@ def _row(actor: Membership, posted: QueryDict) -> dict[str, Any]:
     if not (ids := posted.getlist("datasets")):
         raise UserError("Add data above, and its rows appear here.")
     dataset = find_dataset(actor.team, ids[0], "datasets")
-    reading = find_reading(dataset, dataset.options | {"method": "grpo"}) or rows.current_reading(dataset)
+    options = dataset.options | {"method": "grpo"}
+    for_graders = {"answers": "optional"} | options | {"keep_original": True}
+    reading = find_reading(dataset, for_graders) or find_reading(dataset, options) or rows.current_reading(dataset)
     try:
         number = int(posted.get("trial_row") or 1)
     except ValueError:
@@ -35,9 +38,10 @@ def _row(actor: Membership, posted: QueryDict) -> dict[str, Any]:
 @member_page
 def row(request: HttpRequest, actor: Membership) -> HttpResponse:
     try:
-        columns = [(name, _readable(name, value)) for name, value in _row(actor, request.POST).items()]
+        found = _row(actor, request.POST)
     except TuneyardError as error:
         return show(request, actor, "job_form/trial_row.html", error=error)
+    columns = [(name, _readable(name, value)) for name, value in found.items() if name != ORIGINAL]
     return show(request, actor, "job_form/trial_row.html", columns=columns)
 
 
@@ -62,10 +66,11 @@ def _try_each(actor: Membership, posted: QueryDict) -> list[dict[str, Any]]:
     spec = parse(JobSpec, {"model": "any", "datasets": ["any"], "grpo": {"rewards": rewards_from(posted)}})
     assert spec.grpo is not None
     trial = {"row": _row(actor, posted), "completion": posted.get("trial_reply", "").replace("\r\n", "\n")}
-    results = []
+    results: list[dict[str, Any]] = []
     for place, (name, reward) in enumerate(zip(reward_names(spec.grpo.rewards), spec.grpo.rewards, strict=True)):
+        earlier = {item["name"]: item["result"].score for item in results}
         try:
-            result = try_reward(parse(Trial, trial | {"reward": reward}))
+            result = try_reward(parse(Trial, trial | {"reward": reward, "scores": earlier}))
         except UserError as error:
             path = f"grpo.rewards.{place}"
             error.fields = {

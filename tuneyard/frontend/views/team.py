@@ -27,7 +27,6 @@ def _page(request: HttpRequest, actor: Membership, **context: Any) -> HttpRespon
         invitations=Invitation.usable().filter(team=actor.team).order_by("expires_at"),
         other_teams=actor.user.memberships.exclude(pk=actor.pk).select_related("team"),
         roles=Role,
-        storages=actor.team.storages.select_related("bucket").order_by("created_at"),
         **{"invite_form": RoleForm(), "team_form": TeamForm(), **context},
     )
 

@@ -12,6 +12,7 @@ export class ApiError extends Error {
     }
     super(status === 401 ? "You are signed out. Sign in again in another tab, then retry." : error.message);
     this.status = status;
+    this.fields = Object.keys(error.fields ?? {}).length ? error.fields : null;
     this.temporary = status === 0 || status >= 500;
   }
 }

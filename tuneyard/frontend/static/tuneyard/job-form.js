@@ -1,16 +1,20 @@
 import { api } from "./api.js";
-import { $, $$, element, onClick, showError } from "./dom.js";
+import { onDialogSubmit } from "./dialogs.js";
+import { $, $$, element, onClick } from "./dom.js";
 import { addItem, markErrors, removeItem, showWhatApplies } from "./settings.js";
+import { offerNewStorage } from "./storage-dialog.js";
 import { isUploading, onFilesChosen, uploadFile } from "./upload.js";
 
 const DECIDE_DEFAULTS = ["model", "other_model", "start_from", "method", "tuning.type", "tuning.rank", "resources.gpus"];
+// Long enough that half of a number is seldom checked.
+const TYPING_MS = 900;
 
 const form = $("#job-form");
 const control = (name) => form.elements.namedItem(name);
 const storage = () => control("resources.storage")?.value;
 // The parts whose request, if one is under way, is about a form that has changed since.
 const outdated = new Set();
-let methodWasChosen = false;
+let methodWasChosen = "hasMethod" in form.dataset;
 let wasSubmitted = false;
 let defaultsQuery, checkTimer;
 
@@ -19,10 +23,10 @@ function refresh(id) {
   htmx.trigger(`#${id}`, "refresh");
 }
 
-function checkSoon() {
+function checkSoon(milliseconds = 300) {
   wasSubmitted = false;
   clearTimeout(checkTimer);
-  checkTimer = setTimeout(() => refresh("check"), 300);
+  checkTimer = setTimeout(() => refresh("check"), milliseconds);
 }
 
 async function showDefaults() {
@@ -56,16 +60,20 @@ function followStart() {
 }
 
 function addDataset(id) {
-  $("#data").append(element("input", { type: "hidden", name: "datasets", value: id }));
+  const pending = element("input", { type: "hidden", name: "datasets", value: id });
+  pending.dataset.reading = "";
+  $("#data").append(pending);
   refresh("data");
 }
 
 async function upload(file) {
-  $("#submit").disabled = true;
   const dataset = await uploadFile(file, storage());
-  $("#submit").disabled = isUploading();
   if (dataset) addDataset(dataset.id);
+  else $("#waiting").hidden = true;
 }
+
+// The method follows the data, so a job that is started early has to wait until that has been read.
+const mustWait = () => isUploading() || (!methodWasChosen && $("#data [data-reading]"));
 
 function followData() {
   showWhatApplies(form);
@@ -75,15 +83,24 @@ function followData() {
   followChoices();
   checkSoon();
   if ($("#trial").open) refresh("trial-row");
+  if (!$("#waiting").hidden) form.requestSubmit();
 }
 
+const isSetting = (target) => target.name && target.name !== "name" && !target.closest("#trial");
+
+form.addEventListener("input", ({ target }) => {
+  // Half of a model's id would be looked up on the Hub.
+  if (!target.matches("input:not([type]), textarea") || !isSetting(target) || target.name === "other_model") return;
+  followChoices();
+  checkSoon(TYPING_MS);
+});
 form.addEventListener("change", ({ target }) => {
   if (target.id === "add-dataset") return addDataset(target.value);
   if (target.name === "resources.region") return refresh("resources");
   if (target.name === "start_from") followStart();
   methodWasChosen ||= target.name === "method";
   followChoices();
-  if (target.name && target.name !== "name" && !target.closest("#trial")) checkSoon();
+  if (isSetting(target)) checkSoon();
 });
 form.addEventListener("htmx:afterSwap", ({ target, detail }) => {
   if (target.id === "resources") {
@@ -101,7 +118,15 @@ form.addEventListener("htmx:afterSwap", ({ target, detail }) => {
 form.addEventListener("htmx:configRequest", ({ target, detail }) => {
   if (target !== form) for (const { name } of $$("[type=password]", form)) delete detail.parameters[name];
 });
-form.addEventListener("submit", () => (wasSubmitted = true));
+form.addEventListener("htmx:confirm", (event) => {
+  if (event.target !== form) return;
+  wasSubmitted = $("#waiting").hidden = !mustWait();
+  if (wasSubmitted) return;
+  event.preventDefault();
+  // In case a lost request has ended the polling.
+  if (!isUploading()) refresh("data");
+});
+onClick("[data-stop-waiting]", () => ($("#waiting").hidden = true));
 form.addEventListener("htmx:beforeRequest", ({ target }) => outdated.delete(target.id));
 form.addEventListener("htmx:beforeSwap", ({ detail }) => {
   const { id } = detail.requestConfig.elt;
@@ -150,47 +175,19 @@ $("#trial_row").addEventListener("input", () => refresh("trial-row"));
 // Enter would start the job.
 $("#trial_row").addEventListener("keydown", (event) => event.key === "Enter" && event.preventDefault());
 
-function onDialogSubmit(id, handle) {
-  const dialog = $(`#${id}`);
-  dialog.addEventListener("submit", async (event) => {
-    event.preventDefault();
-    const button = $(".primary", dialog);
-    const filled = [...new FormData(event.target)].map(([name, value]) => [name, value.trim()]).filter(([, value]) => value);
-    button.disabled = true;
-    showError(null, $(".error", dialog));
-    try {
-      await handle(Object.fromEntries(filled));
-      event.target.reset();
-      dialog.close();
-    } catch (error) {
-      showError(error.message, $(".error", dialog));
-    }
-    button.disabled = false;
-  });
-}
+$("#code").addEventListener("htmx:afterSwap", () => $("#code-dialog").showModal());
+$("#code").addEventListener("change", () => showWhatApplies($("#code")));
 
-function showBucketControls() {
-  const kind = $("#storage-dialog form").elements.kind;
-  kind[0].disabled = !control("shown_region").dataset.hasStore;
-  if (kind[0].disabled) kind.value = "s3";
-  $("#own-bucket").hidden = kind.value !== "s3";
-  $("#storage-dialog [data-region]").textContent = control("resources.region").value;
-}
-
-onClick("[data-open]", (button) => {
-  showBucketControls();
-  $(`#${button.dataset.open}`).showModal();
-});
-onClick("[data-built-in]", (button) => ($("#hub").value = button.dataset.builtIn));
-$("#storage-dialog").addEventListener("change", showBucketControls);
-onDialogSubmit("storage-dialog", async ({ name, kind, ...bucket }) => {
-  const s3 = Object.fromEntries(Object.entries(bucket).map(([key, value]) => [key.replace("s3.", ""), value]));
-  const region = control("resources.region").value;
-  const created = await api("POST", "storages", { name, region, s3: kind === "s3" ? s3 : null });
-  $("#resources").append(element("input", { type: "hidden", name: "new_storage", value: created.id }));
-  refresh("resources");
-});
-onDialogSubmit("hub-dialog", async (source) => {
+offerNewStorage(
+  (created) => {
+    control("resources.region").value = created.region;
+    $("#resources").append(element("input", { type: "hidden", name: "new_storage", value: created.id }));
+    refresh("resources");
+  },
+  () => control("resources.region").value,
+);
+onClick("[data-built-in]", (button) => ($("[name='hub.hub']").value = button.dataset.builtIn));
+onDialogSubmit("hub", async (source) => {
   if (!storage()) throw new Error("Create a storage for it first.");
   addDataset((await api("POST", "datasets", { ...source, storage: storage() })).id);
 });

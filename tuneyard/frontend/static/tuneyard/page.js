@@ -1,6 +1,6 @@
 // What every page does.
 import { api, csrfToken } from "./api.js";
-import { $, localiseTimes, onClick, showError } from "./dom.js";
+import { $, element, localiseTimes, onClick, showError } from "./dom.js";
 
 localiseTimes();
 setInterval(localiseTimes, 30_000);
@@ -26,13 +26,20 @@ onClick("button[data-delete]", async (button) => {
   if (button.dataset.then) location.assign(button.dataset.then);
   else location.reload();
 });
+onClick("button[data-open]", (button) => $(button.dataset.open).showModal());
 onClick("[data-close]", (button) => button.closest("dialog").close());
-onClick("[data-copy]", async (button) => {
-  const source = $(button.dataset.copy);
-  getSelection().selectAllChildren(source);
+onClick("[data-copy], [data-copy-text]", async (button) => {
+  const text = button.dataset.copyText ?? $(button.dataset.copy).textContent;
   // The clipboard API exists only over HTTPS and on localhost.
-  if (navigator.clipboard) await navigator.clipboard.writeText(source.textContent);
-  else document.execCommand("copy");
+  if (navigator.clipboard) await navigator.clipboard.writeText(text);
+  else {
+    const source = element("textarea", { className: "hidden", value: text });
+    button.after(source);
+    source.select();
+    document.execCommand("copy");
+    source.remove();
+    button.focus();
+  }
   button.dataset.label ??= button.textContent;
   button.textContent = "Copied";
   setTimeout(() => (button.textContent = button.dataset.label), 2000);

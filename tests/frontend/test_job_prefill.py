@@ -1,0 +1,113 @@
+"""Cloning. A browser's own handling of the same form is in end_to_end/test_pages."""
+
+from html.parser import HTMLParser
+
+import pytest
+from django.http import QueryDict
+
+from tests.support.rest import answer_rows, chat_rows
+from tests.support.server import Member
+from tuneyard.jobs.models import Job, Worker
+
+
+class Form(HTMLParser):
+    """What the job form would post as it was drawn."""
+
+    def __init__(self, page):
+        super().__init__()
+        self.posted, self._open, self._in_template = QueryDict(mutable=True), None, False
+        self.feed(page.partition('id="job-form"')[2].partition("</form>")[0])
+
+    def handle_starttag(self, tag, attributes):
+        given = dict(attributes)
+        self._in_template |= tag == "template"
+        if self._in_template:
+            return
+        if tag in ("select", "textarea"):
+            self._open = tag, given.get("name", "")
+        elif tag == "option" and "selected" in given and "value" in given:
+            self.posted[self._open[1]] = given["value"]
+        elif (
+            tag == "input"
+            and "name" in given
+            and (given.get("type") not in ("radio", "checkbox") or "checked" in given)
+        ):
+            self.posted.appendlist(given["name"], given.get("value", "").replace("\n", ""))
+
+    def handle_data(self, text):
+        if self._open and self._open[0] == "textarea":
+            self.posted[self._open[1]] = text.removeprefix("\n")
+
+    def handle_endtag(self, tag):
+        self._in_template &= tag != "template"
+        self._open = None if tag in ("select", "textarea") else self._open
+
+
+def clone_page(member, job_id):
+    return member.browser().get("/jobs/new", {"clone": job_id}).text
+
+
+def clone(member, job_id):
+    posted = Form(clone_page(member, job_id)).posted
+    hidden = "grpo." if posted["method"] != "grpo" else "dpo."
+    response = member.browser().post("/jobs/new", {key: value for key, value in posted.lists() if hidden not in key})
+    assert "HX-Redirect" in response, response.text
+    return Job.objects.get(pk=response["HX-Redirect"].rpartition("/")[2])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"tuning": {"type": "full"}, "resources": {"gpus": 2, "strategy": "fsdp2", "preemptible": True}},
+        {"tuning": {"rank": 8, "alpha": 32, "dropout": 0.1}, "training": {"pad_tokens": 64, "max_tokens": 32}},
+        {"training": {"shuffle": False, "max_grad_norm": 0, "seed": 7}, "evaluation": {"fraction": 0, "samples": 0}},
+        {"tracking": {"wandb": {"project": "p", "tags": ["a, b", 'the "best"', "c"]}, "swanlab": {}}},
+        {"grpo": {"rewards": [{"type": "contains", "reference": " one\ntwo ", "weight": 0}, {"type": "math"}]}},
+    ],
+)
+def test_a_clone_has_the_originals_spec(ada, machine, given):
+    for kind in ("wandb", "swanlab"):
+        ada.user.save_secret(kind, "a-key")
+    datasets = [ada.upload(answer_rows() if "grpo" in given else chat_rows())]
+    original = Job.objects.get(pk=ada.call("POST", "jobs", ada.spec(name="First", datasets=datasets, **given))["id"])
+
+    assert clone(ada, original.id).stored_spec == original.stored_spec | {"name": "First (clone)"}
+
+
+def test_a_clone_keeps_its_start_its_evaluation_data_and_its_metadata_and_leaves_defaults_empty(ada, machine):
+    datasets, held_out = [ada.upload(), ada.upload(chat_rows(5))], ada.upload(chat_rows(3))
+    first = machine.complete(ada.validated_job(datasets=datasets, tuning={"rank": 4}))
+    original = Job.objects.get(
+        pk=ada.validated_job(datasets=datasets, start_from=first, evaluation={"dataset": held_out})
+    )
+    original.metadata.create(key="sweep", value="7")
+
+    copy = clone(ada, original.id)
+
+    assert (copy.start, copy.spec.datasets, copy.spec.evaluation.dataset) == (original.start, datasets, held_out)
+    assert (copy.spec.tuning, copy.metadata.get().value) == (original.spec.tuning, "7")
+    posted = Form(clone_page(ada, original.id)).posted
+    assert (posted["training.learning_rate"], posted["tuning.alpha"], posted["tuning.rank"]) == ("", "", "4")
+
+
+def test_what_has_gone_since_is_said(ada, machine):
+    kept, doomed = ada.upload(), ada.upload(chat_rows(5), name="old.jsonl")
+    first = machine.complete(ada.validated_job(datasets=[kept]))
+    tracking = {"wandb": {"api_key": "for-this-job"}}
+    job_id = machine.complete(ada.validated_job(datasets=[kept, doomed], start_from=first, tracking=tracking))
+    ada.call("DELETE", f"datasets/{doomed}")
+    ada.call("DELETE", f"jobs/{first}")
+    ada.call("PATCH", f"datasets/{kept}", {"options": {"templates": {"system": "Be brief."}}})
+    Worker.objects.update(forgotten=True)
+
+    page = clone_page(ada, job_id)
+
+    for said in ("old.jsonl has been deleted", "has H100 any more", "tiny is on no worker", "started from are gone"):
+        assert said in page
+    assert "is now read with other options" in page
+    assert "key is not copied" in page
+    assert "for-this-job" not in page
+    assert Form(page).posted.getlist("datasets") == [kept]
+    assert Form(page).posted["resources.gpu_type"] == "H100"
+    assert "no such job to clone" in clone_page(Member("bo"), job_id)

@@ -1,0 +1,26 @@
+import re
+
+from tests.support.server import Member
+
+
+def test_only_the_teams_finished_results_are_listed_with_names_that_the_api_knows(ada, machine):
+    dataset = ada.upload()
+    done = machine.complete(ada.validated_job(name="Tickets", datasets=[dataset]))
+    unfinished = ada.validated_job(datasets=[dataset])
+    machine.take(unfinished).commit("result", 3)
+
+    page = ada.browser().get("/models").text
+
+    [name] = re.findall(r'data-copy-text="([^"]+)"', page)
+    assert name.endswith(done)
+    assert ada.client.get(f"/v1/models/{name}").status_code == 200
+    assert "No model matches" in ada.browser().get("/models", {"q": "sums"}).text
+    assert done not in Member("bo").browser().get("/models").text
+
+
+def test_a_base_model_opens_the_form_with_itself_chosen(ada, machine):
+    browser = ada.browser()
+    links = re.findall(r'href="(/jobs/new\?model=([^"]+))"', browser.get("/models").text)
+
+    for link, model in (links[0], links[-1]):
+        assert re.search(f'<option value="{model}"[^>]* selected', browser.get(link).text)

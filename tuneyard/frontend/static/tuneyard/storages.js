@@ -1,0 +1,3 @@
+import { offerNewStorage } from "./storage-dialog.js";
+
+offerNewStorage(() => location.reload());

@@ -1,0 +1,57 @@
+"""The list of jobs. Its search, filters and page are all in its address."""
+
+from typing import Any, get_args
+
+from django.db.models import F, QuerySet
+from django.db.models.fields.json import KT
+from django.http import HttpRequest, HttpResponse
+
+from tuneyard.frontend.settings_form import nested
+from tuneyard.frontend.views.base import PAGE_SIZE, member_page, show
+from tuneyard.jobs import listing
+from tuneyard.jobs.models import Job
+from tuneyard.platform.models import Membership
+from tuneyard.spec.base import parse
+from tuneyard.spec.errors import UserError
+from tuneyard.spec.events import Verdict
+from tuneyard.spec.job import TrainingMethod
+
+_LARGE_COLUMNS = ("stored_spec", "preflight", "evaluation", "error", "latest_metrics", "openai_request")
+
+
+def page_of_jobs(request: HttpRequest, jobs: QuerySet[Job], size: int = PAGE_SIZE) -> listing.Page:
+    """With only what a row shows of each job's JSON."""
+    jobs = jobs.select_related("model", "created_by").defer(*_LARGE_COLUMNS)
+    jobs = jobs.annotate(
+        verdict=KT("evaluation__verdict"),
+        verdict_metric=KT("evaluation__metric"),
+        base_score=F("evaluation__base"),
+        tuned_score=F("evaluation__tuned"),
+        tuning=KT("stored_spec__tuning__type"),
+        error_message=KT("error__message"),
+    )
+    return listing.page(jobs, request.GET.get("before", ""), request.GET.get("after", ""), size)
+
+
+@member_page
+def job_list(request: HttpRequest, actor: Membership) -> HttpResponse:
+    wanted = nested(request.GET, listing.JobFilter.model_fields)
+    context: dict[str, Any] = {"wanted": wanted}
+    try:
+        context["page"] = page_of_jobs(request, listing.matching(actor.team, parse(listing.JobFilter, wanted)))
+    except UserError as error:
+        context["error"] = error
+    if "HX-Request" in request.headers:
+        return show(request, actor, "job_list/rows.html", **context)
+    people = set(actor.team.memberships.values_list("user__username", flat=True))
+    return show(
+        request,
+        actor,
+        "job_list/page.html",
+        statuses=Job.Status,
+        methods=[*get_args(TrainingMethod), Job.INTERACTIVE],
+        verdicts=[(verdict, verdict.replace("_", " ")) for verdict in get_args(Verdict)],
+        # A link may name someone who has left.
+        people=sorted((people | {request.GET.get("user", "")}) - {""}),
+        **context,
+    )
