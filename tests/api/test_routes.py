@@ -47,11 +47,12 @@ NEEDS = {
     Rank.ATTEMPT: ["* /api/worker/v1/attempt/*"],
     Rank.WORKER: ["* /api/worker/*"],
     Rank.SITE_ADMIN: ["* /admin/*", "* /fleet/*", "* /usage/teams*", "* /team/new"],
-    Rank.OWNER: ["* /team/invitations*", "* /team/members/*", "* /team/audit", "* /api/v1/audit*"],
+    Rank.OWNER: ["* /team/invitations*", "* /team/members/*", "* /team/audit", "* /api/v1/audit*", "* */webhooks*"],
     Rank.MEMBER: ["GET /jobs/new", "GET /jobs/{id}/exports/new"],
     Rank.VIEWER: [
         *("GET *", "* /account*", "* /team/switch", "* /datasets/{id}/preview", "* /v1/"),
         *(f"POST /api/v1/{route}" for route in ("jobs/preflight", "datasets/{id}/preview", "rewards/test")),
+        "POST /v1/fine_tuning/alpha/graders/*",
         *(f"* {TRAINING}/{route}" for route in ("healthz", "telemetry", "client/*", "session_heartbeat", "get_info")),
         *(f"* {TRAINING}/{route}" for route in ("retrieve_future", "weights_info")),
     ],

@@ -12,8 +12,10 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from tuneyard.jobs import end_reasons, events
-from tuneyard.jobs.models import AnyWork, Attempt, Event, Job, Work, kind_of
+from tuneyard.jobs.models import AnyWork, Attempt, Event, Export, Host, Job, Work, kind_of
+from tuneyard.jobs.webhooks import outbox
 from tuneyard.platform.celery import send_to_server
+from tuneyard.platform.statements import Lookup
 from tuneyard.spec import tasks
 from tuneyard.spec.errors import ConflictError
 from tuneyard.spec.events import Failure
@@ -34,10 +36,17 @@ _SOURCES = {
 _RETRIED_BY_USER = Status.FAILED, Status.QUEUED
 
 
+def _locking(kind: type[AnyWork]) -> Lookup[Any]:
+    return Lookup(lambda id: kind.objects.select_for_update().filter(pk=id))
+
+
+_LOCKING = {kind: _locking(kind) for kind in (Job, Export, Host)}
+
+
 @contextmanager
 def locked(work_id: str) -> Iterator[AnyWork]:
     with transaction.atomic():
-        yield kind_of(work_id).objects.select_for_update().get(pk=work_id)
+        yield _LOCKING[kind_of(work_id)].get(work_id)
 
 
 def lock_if_free(work_id: str) -> bool:
@@ -58,6 +67,8 @@ def move(work_id: str, target: Status, *, only_from: Status | None = None, **fie
     if not kind.objects.filter(pk=work_id, status__in=sources).update(status=target, **fields):
         return False
     events.record(work_id, [Event(type="status", data={"status": target.value})])
+    if kind is Job:
+        outbox.announce(work_id)
     if target in Work.ENDED:
         send_to_server(tasks.TIDY, work_id)
     return True

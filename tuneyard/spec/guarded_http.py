@@ -11,7 +11,7 @@ from httpcore._backends.sync import SyncStream
 from tuneyard.spec.addresses import AddressPolicy, host_and_port
 
 
-class _GuardedBackend(httpcore.SyncBackend):
+class GuardedBackend(httpcore.SyncBackend):
     def __init__(self, policy: AddressPolicy) -> None:
         self._policy = policy
 
@@ -25,9 +25,18 @@ class _GuardedBackend(httpcore.SyncBackend):
             raise kind(error) from error
 
 
+def proxy_for(url: httpx.URL, policy: AddressPolicy) -> str | None:
+    """A proxy looks the name up by itself, unchecked, so only a host that the operator names may go through one."""
+    host, port = host_and_port(str(url))
+    proxy = policy.names(host, port) and not proxy_bypass(host) and getproxies().get(url.scheme)
+    if not proxy:
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
 @lru_cache
 def _through(proxy: str) -> httpx.HTTPTransport:
-    return httpx.HTTPTransport(proxy=proxy if "://" in proxy else f"http://{proxy}")
+    return httpx.HTTPTransport(proxy=proxy)
 
 
 class _GuardedTransport(httpx.HTTPTransport):
@@ -35,13 +44,11 @@ class _GuardedTransport(httpx.HTTPTransport):
         super().__init__()
         self._policy = policy
         self._pool = httpcore.ConnectionPool(
-            httpx.create_ssl_context(), max_connections=100, keepalive_expiry=5, network_backend=_GuardedBackend(policy)
+            httpx.create_ssl_context(), max_connections=100, keepalive_expiry=5, network_backend=GuardedBackend(policy)
         )
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        # A proxy looks the name up by itself, unchecked, so only a host that the operator names may go through one.
-        host, port = host_and_port(str(request.url))
-        proxy = self._policy.names(host, port) and not proxy_bypass(host) and getproxies().get(request.url.scheme)
+        proxy = proxy_for(request.url, self._policy)
         return _through(proxy).handle_request(request) if proxy else super().handle_request(request)
 
 

@@ -1,6 +1,6 @@
 from django.urls import path
 
-from tuneyard.api.native import attempts, audit, datasets, exports, fleet, jobs, resources, rewards, uploads
+from tuneyard.api.native import attempts, audit, datasets, exports, fleet, jobs, resources, rewards, uploads, webhooks
 
 urlpatterns = [
     path("me", resources.Me.as_view()),
@@ -49,6 +49,13 @@ urlpatterns = [
     path("exports/<str:id>/stream", exports.Stream.as_view()),
     path("exports/<str:id>/artifacts", exports.Artifacts.as_view()),
     path("exports/<str:id>/download", exports.Download.as_view()),
+    path("webhooks", webhooks.Webhooks.as_view()),
+    path("webhooks/<str:id>", webhooks.WebhookDetail.as_view()),
+    path("webhooks/<str:id>/secret", webhooks.Secret.as_view()),
+    path("webhooks/<str:id>/test", webhooks.SendTest.as_view()),
+    path("webhooks/<str:id>/deliveries", webhooks.Deliveries.as_view()),
+    path("webhooks/<str:id>/deliveries/<str:delivery_id>", webhooks.DeliveryDetail.as_view()),
+    path("webhooks/<str:id>/deliveries/<str:delivery_id>/resend", webhooks.Resend.as_view()),
     path("audit", audit.Audit.as_view()),
     path("audit/csv", audit.AuditCsv.as_view()),
 ]

@@ -481,6 +481,58 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="Webhook",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("hook",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("name", models.CharField(max_length=200)),
+                ("encrypted_url", models.TextField()),
+                ("origin", models.TextField()),
+                ("events", models.JSONField()),
+                ("enabled", models.BooleanField(default=True)),
+                ("encrypted_secret", models.TextField()),
+                ("encrypted_old_secret", models.TextField(blank=True)),
+                ("old_secret_expires_at", models.DateTimeField(null=True)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="WebhookDelivery",
+            fields=[
+                (
+                    "id",
+                    models.CharField(
+                        default=functools.partial(tuneyard.platform.tokens.new_id, *("msg",), **{}),
+                        editable=False,
+                        max_length=32,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("body", models.TextField()),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[("pending", "Pending"), ("succeeded", "Succeeded"), ("failed", "Failed")],
+                        default="pending",
+                        max_length=16,
+                    ),
+                ),
+                ("due_at", models.DateTimeField(null=True)),
+                ("failure_count", models.PositiveSmallIntegerField(default=0)),
+                ("tries", models.JSONField(default=list)),
+                ("created_at", models.DateTimeField(db_index=True)),
+            ],
+        ),
+        migrations.CreateModel(
             name="Worker",
             fields=[
                 (
@@ -1377,6 +1429,24 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.AddField(
+            model_name="webhook",
+            name="team",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.CASCADE, related_name="webhooks", to="platform.team"
+            ),
+        ),
+        migrations.AddField(
+            model_name="webhookdelivery",
+            name="webhook",
+            field=models.ForeignKey(
+                db_constraint=False,
+                db_index=False,
+                on_delete=django.db.models.deletion.CASCADE,
+                related_name="deliveries",
+                to="jobs.webhook",
+            ),
+        ),
+        migrations.AddField(
             model_name="worker",
             name="region",
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, to="jobs.region"),
@@ -1622,6 +1692,14 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name="uploadpart",
             constraint=models.UniqueConstraint(fields=("upload", "number"), name="one_row_a_part"),
+        ),
+        migrations.AddIndex(
+            model_name="webhookdelivery",
+            index=models.Index(fields=["webhook", "-created_at"], name="jobs_webhoo_webhook_2b65e4_idx"),
+        ),
+        migrations.AddIndex(
+            model_name="webhookdelivery",
+            index=models.Index(condition=models.Q(("due_at__isnull", False)), fields=["due_at"], name="due_deliveries"),
         ),
         migrations.AddIndex(
             model_name="attempt",

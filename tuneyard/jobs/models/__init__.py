@@ -19,6 +19,7 @@ from tuneyard.jobs.models.runs import Operation, Piece, Run
 from tuneyard.jobs.models.sessions import ClientSession, Sampler
 from tuneyard.jobs.models.sharing import Charge, Queue, Quota
 from tuneyard.jobs.models.storage import Bucket, Discard, Storage
+from tuneyard.jobs.models.webhooks import Webhook, WebhookDelivery
 from tuneyard.jobs.models.work import GpuWork, Work
 
 __all__ = [
@@ -60,6 +61,8 @@ __all__ = [
     "UnorderedUpload",
     "Upload",
     "UploadPart",
+    "Webhook",
+    "WebhookDelivery",
     "Work",
     "Worker",
     "WorkerToken",

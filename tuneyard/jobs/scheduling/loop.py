@@ -1,6 +1,7 @@
 """The scheduler's own process, so that scheduling and the lease sweep never wait behind a slow task."""
 
 import logging
+import threading
 import time
 
 from django.db import connections
@@ -9,6 +10,7 @@ from django.utils import timezone
 from tuneyard.jobs import attempts, claims, leases
 from tuneyard.jobs.interactive import upkeep
 from tuneyard.jobs.scheduling.passes import schedule
+from tuneyard.jobs.webhooks.dispatcher import Dispatcher
 from tuneyard.platform.celery import send_to_server
 from tuneyard.spec import tasks
 from tuneyard.spec.liveness import mark_alive
@@ -21,6 +23,8 @@ STORAGE_SWEEP_SECONDS = 60
 
 
 def run_forever() -> None:
+    # Not among the server's tasks, where a receiver that hangs and a validation would wait for each other.
+    threading.Thread(target=Dispatcher().run_forever, name="webhooks", daemon=True).start()
     swept_at, storage_swept_at = 0.0, time.monotonic()
     while True:
         try:

@@ -1,0 +1,103 @@
+"""A team's webhooks and their deliveries, for its owners."""
+
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404
+from drf_spectacular.utils import extend_schema
+from rest_framework.request import Request
+
+from tuneyard.api.base import reply
+from tuneyard.api.native.base import OwnerView, whole_list
+from tuneyard.api.native.openapi import PAGING
+from tuneyard.api.native.schemas import Page
+from tuneyard.jobs import models
+from tuneyard.jobs.webhooks import management
+from tuneyard.jobs.webhooks.outbox import describe_delivery
+from tuneyard.spec.webhooks import NewWebhook, Webhook, WebhookChange, WebhookDelivery, WebhookWithSecret
+
+
+def _present(webhook: models.Webhook) -> Webhook:
+    return Webhook.model_validate(vars(webhook))
+
+
+def _with_secret(webhook: models.Webhook, secret: str) -> WebhookWithSecret:
+    return WebhookWithSecret.model_validate(vars(webhook) | {"secret": secret})
+
+
+class WebhookView(OwnerView):
+    @property
+    def webhook(self) -> models.Webhook:
+        return get_object_or_404(self.actor.team.webhooks, pk=self.kwargs["id"])
+
+    @property
+    def delivery(self) -> models.WebhookDelivery:
+        return get_object_or_404(self.webhook.deliveries, pk=self.kwargs["delivery_id"])
+
+
+class Webhooks(WebhookView):
+    @extend_schema(operation_id="list_webhooks", responses=Page[Webhook])
+    def get(self, request: Request) -> HttpResponse:
+        """The team's webhooks, newest first. Only owners may use these routes."""
+        return whole_list(map(_present, self.actor.team.webhooks.order_by("-created_at")))
+
+    @extend_schema(operation_id="create_webhook", request=NewWebhook, responses={201: WebhookWithSecret})
+    def post(self, request: Request) -> HttpResponse:
+        """Have a URL told when a job's status changes. The reply holds the secret, this once."""
+        return reply(_with_secret(*management.create(self.actor, self.body(NewWebhook))), 201)
+
+
+class WebhookDetail(WebhookView):
+    @extend_schema(operation_id="get_webhook", responses=Webhook)
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """The webhook, without its secret or its whole URL."""
+        return reply(_present(self.webhook))
+
+    @extend_schema(operation_id="change_webhook", request=WebhookChange, responses=Webhook)
+    def patch(self, request: Request, id: str) -> HttpResponse:
+        """Change it, or turn it on or off. Pending deliveries go to the new URL."""
+        webhook = self.webhook
+        management.change(self.actor, webhook, self.body(WebhookChange))
+        return reply(_present(webhook))
+
+    @extend_schema(operation_id="delete_webhook", responses={204: None})
+    def delete(self, request: Request, id: str) -> HttpResponse:
+        """Delete it, with its deliveries."""
+        management.delete(self.actor, self.webhook)
+        return reply()
+
+
+class Secret(WebhookView):
+    @extend_schema(operation_id="replace_webhook_secret", request=None, responses=WebhookWithSecret)
+    def post(self, request: Request, id: str) -> HttpResponse:
+        """Make a new secret. For 24 hours, messages are signed with the old one too."""
+        webhook = self.webhook
+        return reply(_with_secret(webhook, management.replace_secret(self.actor, webhook)))
+
+
+class SendTest(WebhookView):
+    @extend_schema(operation_id="test_webhook", request=None, responses={202: WebhookDelivery})
+    def post(self, request: Request, id: str) -> HttpResponse:
+        """Queue a `webhook.test` message, which is tried once. Read the delivery for the outcome."""
+        return reply(describe_delivery(management.send_test(self.actor, self.webhook)), 202)
+
+
+class Deliveries(WebhookView):
+    @extend_schema(operation_id="list_webhook_deliveries", parameters=PAGING, responses=Page[WebhookDelivery])
+    def get(self, request: Request, id: str) -> HttpResponse:
+        """The deliveries of the last 30 days, newest first."""
+        return self.page(self.webhook.deliveries.all(), describe_delivery)
+
+
+class DeliveryDetail(WebhookView):
+    @extend_schema(operation_id="get_webhook_delivery", responses=WebhookDelivery)
+    def get(self, request: Request, id: str, delivery_id: str) -> HttpResponse:
+        """Its message and its tries."""
+        return reply(describe_delivery(self.delivery))
+
+
+class Resend(WebhookView):
+    @extend_schema(operation_id="resend_webhook_delivery", request=None, responses={202: WebhookDelivery})
+    def post(self, request: Request, id: str, delivery_id: str) -> HttpResponse:
+        """Send the same message again now, with the same `webhook-id` and a new round of retries."""
+        delivery = self.delivery
+        management.resend(self.actor, delivery)
+        return reply(describe_delivery(delivery), 202)

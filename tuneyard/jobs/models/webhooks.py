@@ -1,0 +1,51 @@
+from django.db import models
+from django.db.models import Q
+
+from tuneyard.platform.models import Team, id_field
+
+
+class Webhook(models.Model):
+    id = id_field("hook")
+    team = models.ForeignKey(Team, models.CASCADE, related_name="webhooks")
+    name = models.CharField(max_length=200)
+    # A URL's path or password is often a secret, so only its origin is ever shown.
+    encrypted_url = models.TextField()
+    origin = models.TextField()
+    events = models.JSONField()
+    enabled = models.BooleanField(default=True)
+    encrypted_secret = models.TextField()
+    encrypted_old_secret = models.TextField(blank=True)
+    old_secret_expires_at = models.DateTimeField(null=True)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class WebhookDelivery(models.Model):
+    """One message for one webhook. Its id is the `webhook-id` of every try."""
+
+    class Status(models.TextChoices):
+        PENDING = "pending"
+        SUCCEEDED = "succeeded"
+        FAILED = "failed"
+
+    id = id_field("msg")
+    # With a constraint, deleting a webhook could fail a job's change of status. The sweep takes what that race leaves.
+    webhook = models.ForeignKey(Webhook, models.CASCADE, related_name="deliveries", db_constraint=False, db_index=False)
+    body = models.TextField()
+    status = models.CharField(max_length=16, choices=Status, default=Status.PENDING)
+    # Set while it is pending. During a try, it is when another process may take over.
+    due_at = models.DateTimeField(null=True)
+    failure_count = models.PositiveSmallIntegerField(default=0)
+    tries = models.JSONField(default=list)
+    created_at = models.DateTimeField(db_index=True)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["webhook", "-created_at"]),
+            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="due_deliveries"),
+        ]
+
+    def __str__(self) -> str:
+        return self.id

@@ -1,0 +1,1 @@
+"""Telling the receivers that a team names about changes in its jobs."""

@@ -1,0 +1,124 @@
+"""What a team's owners can do with its webhooks. Nothing here looks a name up or opens a connection."""
+
+import base64
+import secrets
+from datetime import timedelta
+from ipaddress import ip_address
+from typing import Any
+
+import httpx
+from django.conf import settings
+from django.db import transaction
+from django.utils import timezone
+
+from tuneyard.jobs.models import Webhook, WebhookDelivery
+from tuneyard.jobs.webhooks.outbox import new_delivery
+from tuneyard.platform import audit
+from tuneyard.platform.encryption import encrypt
+from tuneyard.platform.models import Membership, Team
+from tuneyard.spec.addresses import AddressRefusedError, host_and_port
+from tuneyard.spec.errors import ConflictError, FieldError
+from tuneyard.spec.webhooks import JOB_EVENT_TYPES, TEST_EVENT_TYPE, JobEventType, NewWebhook, WebhookChange
+
+MOST_WEBHOOKS = 10
+OLD_SECRET_LIFETIME = timedelta(hours=24)
+
+
+@transaction.atomic
+def create(actor: Membership, request: NewWebhook) -> tuple[Webhook, str]:
+    """The secret is returned this once."""
+    url, secret = _read_url(request.url), _new_secret()
+    team = Team.objects.select_for_update(no_key=True).get(pk=actor.team_id)
+    if team.webhooks.count() >= MOST_WEBHOOKS:
+        raise ConflictError(f"A team can have {MOST_WEBHOOKS} webhooks. Delete one first.")
+    name, events = request.name or url.raw_host.decode()[:200], _in_order(request.events)
+    webhook = team.webhooks.create(name=name, events=events, encrypted_secret=encrypt(secret), **_url_columns(url))
+    audit.record(actor, "webhook.create", webhook, origin=webhook.origin, events=" ".join(events))
+    return webhook, secret
+
+
+@transaction.atomic
+def change(actor: Membership, webhook: Webhook, request: WebhookChange) -> None:
+    columns: dict[str, Any] = request.model_dump(include={"name", "enabled"}, exclude_none=True)
+    if request.events:
+        columns["events"] = _in_order(request.events)
+    if request.url:
+        columns |= _url_columns(_read_url(request.url))
+    Webhook.objects.filter(pk=webhook.pk).update(**columns)
+    vars(webhook).update(columns)
+    if request.enabled is False:
+        turn_off(webhook.pk)
+    audit.record(actor, "webhook.change", webhook, **{key: columns[key] for key in columns if key != "encrypted_url"})
+
+
+def turn_off(webhook_id: str) -> None:
+    """Inside a transaction. Lock a webhook before its deliveries."""
+    Webhook.objects.filter(pk=webhook_id).update(enabled=False)
+    pending = WebhookDelivery.objects.filter(webhook=webhook_id, due_at__isnull=False)
+    pending.update(status=WebhookDelivery.Status.FAILED, due_at=None)
+
+
+@transaction.atomic
+def replace_secret(actor: Membership, webhook: Webhook) -> str:
+    """The old one signs too for a while, so that a receiver can change over without refusing a message."""
+    secret, expiry = _new_secret(), timezone.now() + OLD_SECRET_LIFETIME
+    Webhook.objects.filter(pk=webhook.pk).update(
+        encrypted_old_secret=webhook.encrypted_secret, old_secret_expires_at=expiry, encrypted_secret=encrypt(secret)
+    )
+    audit.record(actor, "webhook.replace_secret", webhook)
+    return secret
+
+
+@transaction.atomic
+def delete(actor: Membership, webhook: Webhook) -> None:
+    audit.record(actor, "webhook.delete", webhook)
+    Webhook.objects.select_for_update().filter(pk=webhook.pk).first()
+    webhook.delete()
+
+
+@transaction.atomic
+def send_test(actor: Membership, webhook: Webhook) -> WebhookDelivery:
+    delivery = new_delivery(webhook, TEST_EVENT_TYPE, None)
+    delivery.save(force_insert=True)
+    audit.record(actor, "webhook.test", webhook)
+    return delivery
+
+
+@transaction.atomic
+def resend(actor: Membership, delivery: WebhookDelivery) -> None:
+    afresh = {"status": WebhookDelivery.Status.PENDING, "due_at": timezone.now(), "failure_count": 0}
+    WebhookDelivery.objects.filter(pk=delivery.pk).update(**afresh)
+    vars(delivery).update(afresh)
+    audit.record(actor, "webhook.resend", delivery.webhook, delivery=delivery.pk)
+
+
+def _new_secret() -> str:
+    return "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
+
+
+def _in_order(events: list[JobEventType]) -> list[str]:
+    return [kind for kind in JOB_EVENT_TYPES if kind in events]
+
+
+def _read_url(text: str) -> httpx.URL:
+    """No message quotes it."""
+    try:
+        url = httpx.URL(text.strip())
+        host, port = host_and_port(str(url))
+        is_sound = url.scheme in ("http", "https") and host and "%" not in host and url.port != 0
+    except (httpx.InvalidURL, ValueError):
+        is_sound = False
+    if not is_sound:
+        raise FieldError("url", "Give a whole http or https URL, such as https://example.com/hooks/tuneyard.")
+    try:
+        ip_address(host)
+        settings.ADDRESS_POLICY.resolve(host, port)
+    except ValueError:
+        pass  # A name is checked at each try, since where it leads can change.
+    except AddressRefusedError as refusal:
+        raise FieldError("url", refusal.message, code=refusal.code) from None
+    return url
+
+
+def _url_columns(url: httpx.URL) -> dict[str, str]:
+    return {"encrypted_url": encrypt(str(url)), "origin": f"{url.scheme}://{url.netloc.decode()}"}
