@@ -44,7 +44,7 @@ class PythonGrader(Python):
         except ProcessLostError:
             raise
         except ScoreError as error:
-            raise ZeroScoreError(str(error)) from None
+            raise ZeroScoreError(f"{str(error).removesuffix('.')}. The reply scores 0.") from None
 
     def why_unreadable(self, row: Row) -> str | None:
         return None if ORIGINAL in row else "the row was read without `keep_original`, so a grader has no item."

@@ -2,11 +2,15 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tuneyard.rewards.answers import answer_in, final_part
+from tuneyard.spec.rewards import is_deeper
 
+# Far enough from Python's own limit that a value can be written out again, from any depth of calls.
+_JSON_LEVELS = 200
 _FENCED = re.compile(r"```(?:json)?[ \t]*\r?\n(.*)```", re.DOTALL | re.IGNORECASE)
 _TAG = re.compile(r"(</?(?:think|answer)>)")
 
@@ -60,10 +64,10 @@ def read_json(text: str, *, code_fence: bool) -> Any:
     """Raises `ValueError` for anything but strict JSON."""
     if code_fence and (fenced := _FENCED.fullmatch(text)):
         text = fenced[1]
-    try:
-        return json.loads(text, parse_constant=_refuse)
-    except RecursionError:
-        raise ValueError("It is nested too deeply") from None
+    with suppress(RecursionError):
+        if not is_deeper(value := json.loads(text, parse_constant=_refuse), _JSON_LEVELS):
+            return value
+    raise ValueError("It is nested too deeply")
 
 
 def _refuse(constant: str) -> None:

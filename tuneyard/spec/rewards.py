@@ -33,18 +33,18 @@ def read_object(value: Any, example: str, most_characters: int) -> dict[str, Any
         raise ValueError(f"This is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ValueError(f"Give a JSON object, such as {example}")
-    if len(text) > most_characters or _is_deeper(value, _JSON_DEPTH):
+    if len(text) > most_characters or is_deeper(value, _JSON_DEPTH):
         raise ValueError(f"Keep it within {most_characters:,} characters and {_JSON_DEPTH} levels")
     if r"\u0000" in text.replace(r"\\", ""):
         raise ValueError("It holds a NUL. Remove it")
     return json.loads(text)
 
 
-def _is_deeper(value: Any, levels: int) -> bool:
+def is_deeper(value: Any, levels: int) -> bool:
     if not isinstance(value, dict | list):
         return False
     inner = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_is_deeper(item, levels - 1) for item in inner)
+    return levels == 0 or any(is_deeper(item, levels - 1) for item in inner)
 
 
 def placeholder_paths(template: str) -> list[str]:

@@ -89,6 +89,7 @@ def test_templates_reach_into_the_item_the_json_and_the_choices(run):
 
     not_json, no_field = run(grader, "Oslo", Facts={"list": [True]}), run(check("ne"), "Oslo", town="Oslo")
     assert (not_json.reward, faults(not_json)) == (0, {"invalid_variable_error", "sample_parse_error"})
+    assert faults(run(check(input="{{ sample.output_json }}"), "[" * 300 + "]" * 300)) == faults(not_json)
     assert (no_field.reward, faults(no_field)) == (0, {"invalid_variable_error"})
 
 
@@ -119,7 +120,7 @@ def test_a_python_grader_gets_the_sample_and_the_item_and_an_exception_scores_ze
 
     assert (right.reward, faults(right)) == (1.5, set())
     assert (raised.reward, faults(raised)) == (1, {"python_grader_runtime_error"})
-    assert raised.metadata.errors.python_grader_runtime_error_details == "Line 2 raised KeyError: 'output_json'"
+    assert "Line 2 raised KeyError: 'output_json'" in raised.metadata.errors.python_grader_runtime_error_details
 
 
 def test_a_sound_grader_is_returned(graders):
