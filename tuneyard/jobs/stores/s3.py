@@ -1,8 +1,9 @@
 """Any S3-compatible store, through boto3."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,10 @@ def policy_for(bucket: Bucket, endpoint: str) -> AddressPolicy | None:
     return policy if bucket.team_id and endpoint else None
 
 
+# One for all clients, since each session parses S3's description anew. It is not safe across threads.
+_session, _making_a_client = cache(Session), threading.Lock()
+
+
 @lru_cache(maxsize=64)
 def _client(
     endpoint: str, region: str, access_key_id: str, encrypted_secret_key: str, policy: AddressPolicy | None
@@ -54,8 +59,15 @@ def _client(
         retries={"total_max_attempts": 3, "mode": "standard"},
     )
     secret_key = decrypt(encrypted_secret_key) if encrypted_secret_key else None
-    session = Session(access_key_id or None, secret_key, region_name=region)
-    client = session.client("s3", endpoint_url=endpoint or None, config=config)
+    with _making_a_client:
+        client = _session().client(
+            "s3",
+            region_name=region,
+            endpoint_url=endpoint or None,
+            aws_access_key_id=access_key_id or None,
+            aws_secret_access_key=secret_key,
+            config=config,
+        )
     if policy:
         guard(client, policy)
     return client
