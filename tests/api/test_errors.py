@@ -11,6 +11,7 @@ from django.core.management import call_command
         ("POST", "jobs", b"[" * 100_000, 400, "nested too deeply"),
         ("POST", "jobs", b"", 400, "model: This is required"),
         ("POST", "datasets", b"{}", 400, "multipart field `file`"),
+        ("POST", "uploads", b'{"name": "rows", "size": 1%b}' % (b"0" * 400), 400, "size: Input should be less"),
         ("GET", "jobs/", None, 404, "no trailing slash"),
         ("GET", "jobs/%00", None, 404, "nothing with this id"),
         ("GET", "jobs?cursor=cD14", None, 400, "cursor"),

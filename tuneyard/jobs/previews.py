@@ -101,9 +101,9 @@ def _sample_rows(item: JobInput, reading: Reading, scratch: Path) -> tuple[Path,
 
 class TokenQuery(Settings):
     model: Name
-    row: int = Field(1, ge=1)
+    row: int = Field(1, ge=1, lt=2**63)
     """Among the usable rows, from 1."""
-    line: int | None = Field(None, ge=1)
+    line: int | None = Field(None, ge=1, lt=2**63)
     """A line of the file, in place of `row`."""
     method: Method | None = None
     """Default: the method that the dataset was read for."""

@@ -20,7 +20,7 @@ from tuneyard.spec.fields import Name
 
 class NewUpload(Settings):
     name: Name
-    size: int = Field(ge=0)
+    size: int = Field(ge=0, lt=2**63)
     """In bytes."""
     storage: Name | None = None
     """Default: the team's first storage."""
