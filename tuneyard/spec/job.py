@@ -151,7 +151,7 @@ class Dpo(Settings):
 
 
 class Wandb(Settings):
-    project: Name = Field("tuneyard", max_length=128, pattern=r"^[^/\\#?%:\x00-\x1f]+$", title="W&B project")
+    project: str = Field("tuneyard", max_length=128, pattern=r"^[^/\\#?%:\x00-\x1f]+$", title="W&B project")
     """The project that the run goes in. With `tracking.wandb` left out, nothing is sent to W&B."""
     entity: Name | None = Field(None, title="W&B entity")
     """Default: the key's default entity."""

@@ -41,6 +41,15 @@ def test_a_validation_file_of_one_prompt_is_not_split(ada, sdk):
     assert (job.status, ada.job(job.id)["spec"]["evaluation"]["steps"]) == ("queued", None)
 
 
+def test_one_file_may_serve_for_both_with_a_warning(sdk):
+    file_id = read_file(sdk)
+
+    job = validated(sdk, create_job(sdk, training_file=file_id, validation_file=file_id))
+
+    assert job.status == "queued"
+    assert "warn" in {event.level for event in sdk.fine_tuning.jobs.list_events(job.id)}
+
+
 def test_dpo_takes_beta(ada, sdk):
     job = validated(
         sdk, create_job(sdk, preference_rows(), method=method("dpo", beta=0.4), hyperparameters={"n_epochs": 2})

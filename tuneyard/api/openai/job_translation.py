@@ -57,13 +57,13 @@ class _Translation:
     def __init__(self, request: JobRequest) -> None:
         self._request, self._method = request, METHODS[request.method.type]
         self._spec: Json = {name: deepcopy(values) for name in OWN_SECTIONS if (values := getattr(request, name))}
+        self._spec["method"] = self._method
         self._origins: dict[str, str] = {}
         """By setting, the parameter that it came from."""
 
     def finish(self, actor: Membership, idempotency_key: str) -> tuple[JobSpec, Extras]:
         request = self._request
         self._add_model(actor)
-        self._set("method", self._method, "method.type")
         self._set("datasets", [request.training_file], "training_file")
         self._set("evaluation.dataset", request.validation_file, "validation_file")
         self._set("name", request.suffix or None, "suffix")
@@ -98,10 +98,9 @@ class _Translation:
                 message = "n_epochs has no effect with training.max_steps. Remove one of the two."
                 raise FieldError(f"{path}.{name}", message)
             scaled = float(f"{value * usual[name]:.12g}") if name in usual else value
-            # It takes two replies to learn from a difference.
-            self._set(
-                SETTINGS[name], max(2, round(scaled)) if name == "compute_multiplier" else scaled, f"{path}.{name}"
-            )
+            if name == "compute_multiplier":
+                scaled = max(2, round(scaled))  # It takes two replies to learn from a difference.
+            self._set(SETTINGS[name], scaled, f"{path}.{name}")
 
     def _add_grader(self, grader: Json | None) -> None:
         if grader is not None:
@@ -116,7 +115,7 @@ class _Translation:
         defaults = {"training.seed": int.from_bytes(drawn[:4]) // 2, "training.keep_epochs": _KEPT_EPOCHS}
         if not self._get("training.pad_tokens"):
             defaults["training.max_tokens"] = _LONGEST_ROW
-        if not self._spec.get("evaluation"):
+        if not (self._get("evaluation.dataset") or self._get("evaluation.steps")):
             defaults["evaluation.fraction"] = 0
         auto = [auto_settings.BATCH_SIZE]
         auto += [] if self._get("training.max_steps") else [auto_settings.EPOCHS]
