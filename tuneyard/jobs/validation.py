@@ -79,7 +79,7 @@ def _validate(claim: Claim) -> None:
 def _log_warnings(job: Job, report: Preflight) -> None:
     for problem in report.problems:
         if problem.level == "warning":
-            place = ", ".join(filter(None, [problem.dataset, problem.line and f"line {problem.line}"]))
+            place = ", ".join(filter(None, [problem.dataset, f"line {problem.line}" if problem.line else None]))
             events.log(job.id, f"{place}: {problem.message}" if place else problem.message, "warning")
 
 

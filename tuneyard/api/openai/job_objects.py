@@ -2,7 +2,7 @@
 
 import math
 import time
-from functools import reduce
+from operator import attrgetter
 
 from django.db.models import QuerySet
 
@@ -71,7 +71,7 @@ def _hyperparameters(job: Job, given: JobSpec) -> Json:
         return dict.fromkeys(_COMMON, "auto")
     spec = given if job.method else with_defaults(job, method)
     usual = usual_values(spec.model, method, is_adapter=spec.tuning.is_adapter)
-    values = {name: reduce(getattr, SETTINGS[name].split("."), spec) for name in (*_COMMON, *_OWN[method])}
+    values = {name: attrgetter(SETTINGS[name])(spec) for name in (*_COMMON, *_OWN[method])}
     values |= {name: float(f"{values[name] / value:.6g}") for name, value in usual.items()}
     values["n_epochs"] = _epochs(job, spec)
     return {name: "auto" if SETTINGS[name] in job.auto_settings else value for name, value in values.items()}
