@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from tests.support.server import streamed
 from tuneyard.frontend import job_log
+from tuneyard.jobs.models import Job
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_pages_and_the_file_hold_each_line_once_and_in_order(ada, url, monkeypat
     assert (last["hasEarlier"], first["hasEarlier"]) == (True, False)
     assert texts(first)[-2:] + texts(last)[:1] == ["Line 7", "Line 8", "Line 9"]
     assert texts(browser.get(url, {"after": last["lines"][-2]["number"]}).json()) == ["Line 208"]
-    file = streamed(browser.get(f"{url}.txt")).decode()
+    file = b"".join(job_log.as_file(Job.objects.get())).decode()
     assert re.findall(r"(?m)^\d{4}-\S+Z \w+ +(.+)$", file) == texts(first) + texts(last)
 
 

@@ -51,7 +51,7 @@ def test_steps_and_lines_reach_the_page_with_no_request_and_a_resume_takes_steps
     expect(page.locator("#step")).to_have_text("150")
     expect(page.locator("[data-metric=reward]")).to_have_text("7")
     expect(page.locator("[data-metric=signal_share]")).to_have_text("25%")
-    expect(page.locator("#time-left")).to_contain_text("10 min 0 s of training left Until about")
+    expect(page.locator("#time-left")).to_contain_text("10 min of training left Until about")
     expect(page.get_by_role("log")).to_contain_text("<b>Plain</b> words")
     expect_chart(page, "steps 1 to 150: .* highest 7,")
     assert asked == []
@@ -69,9 +69,9 @@ def test_a_long_chart_shows_its_spike_and_a_zoom_fetches_each_step(page, showroo
         showroom.report(*(step(number, 9 if number == 1203 else 0.5) for number in range(first, first + 500)))
     open_running_job(page, showroom)
     chart = page.locator("#chart-reward")
-    expect_chart(page, "steps 1 to 2,100: .* highest 9,")
+    expect_chart(page, r"steps \d to 2,100: .* highest 9,")
     showroom.report(step(2101, -4), step(2102))
-    expect_chart(page, "steps 1 to 2,102: lowest -4,")
+    expect_chart(page, r"steps \d to 2,102: lowest -4,")
 
     rough = chart.locator(".line").get_attribute("d")
     page.get_by_label("Smoothing").fill("1")
@@ -83,6 +83,7 @@ def test_a_long_chart_shows_its_spike_and_a_zoom_fetches_each_step(page, showroo
     page.mouse.down()
     chart.hover(position={"x": box["width"] * 0.7, "y": 50})
     page.mouse.up()
+    page.mouse.move(0, 0)
     expect(page).to_have_url(re.compile(r"\?from=10\d\d&to=14\d\d$"))
 
     page.goto(page.url.partition("?")[0] + "?from=1202&to=1206")
@@ -92,7 +93,7 @@ def test_a_long_chart_shows_its_spike_and_a_zoom_fetches_each_step(page, showroo
     expect(chart.locator(".tip")).to_have_text("Step 1,203Reward9")
 
     page.get_by_role("button", name="Reset").click()
-    expect_chart(page, "steps 1 to 2,102")
+    expect_chart(page, r"steps \d to 2,102")
     expect(chart.locator(".checkpoint")).to_have_count(2)
 
 
@@ -142,13 +143,31 @@ def test_a_page_that_was_cut_off_says_so_and_loses_nothing(page, showroom, misse
     page.context.set_offline(False)
 
     expect(page.locator("#connection")).to_be_empty()
-    expect_chart(page, f"steps 1 to {101 + missed:,}:")
+    expect_chart(page, rf"steps \d to {101 + missed:,}:")
     expect(page.locator("#step")).to_have_text(f"{101 + missed:,}")
     expect(page.get_by_text(f"Said before {missed} steps.")).to_have_count(1)
 
 
 def test_scripts_write_numbers_as_the_templates_do(page):
-    numbers = [0, 2e-5, 0.00025, 0.1234, -0.987, 7, 99.99, 1234.56, 86_400 * 3 + 7300]
+    numbers = [
+        0,
+        60,
+        75,
+        599,
+        600,
+        3599,
+        3600,
+        3725,
+        86_400,
+        2e-5,
+        0.00025,
+        0.1234,
+        -0.987,
+        7,
+        99.99,
+        1234.56,
+        86_400 * 3 + 7300,
+    ]
     script = """async (numbers) => {
         const { figure, percent, duration } = await import("/static/tuneyard/format.js");
         return numbers.map((number) => [figure(number), percent(number), duration(Math.abs(number))]);

@@ -14,6 +14,6 @@ export const percent = (share) => (typeof share === "number" ? `${Math.round(sha
 export function duration(time) {
   const whole = Math.max(0, Math.round(time));
   const [days, hours, minutes, seconds] = [whole / 86_400, (whole / 3600) % 24, (whole / 60) % 60, whole % 60].map(Math.floor);
-  if (days) return `${days} d ${hours} h`;
-  return hours ? `${hours} h ${minutes} min` : minutes ? `${minutes} min ${seconds} s` : `${seconds} s`;
+  const parts = days ? { d: days, h: hours } : hours ? { h: hours, min: minutes } : { min: minutes, s: minutes < 10 && seconds };
+  return Object.entries(parts).flatMap(([unit, amount]) => (amount ? `${amount} ${unit}` : [])).join(" ") || "0 s";
 }

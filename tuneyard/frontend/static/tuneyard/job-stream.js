@@ -42,7 +42,12 @@ export async function follow(jobId, after, { onEvent, onConnection, resume }) {
       if (!line.startsWith("data: ")) continue;
       const event = JSON.parse(line.slice("data: ".length));
       after = event.number;
-      onEvent(event);
+      try {
+        onEvent(event);
+      } catch (error) {
+        // It must not pass for a lost connection.
+        reportError(error);
+      }
     }
   }
 

@@ -50,15 +50,14 @@ const machine = whenSeen(
 
 // New steps must not replace the replies that someone is reading.
 let isBrowsingRollouts = false;
-function mayReplaceRollouts() {
-  const shown = $("#rollouts");
-  if (!shown || "empty" in shown.dataset) return true;
-  return !isBrowsingRollouts && !shown.matches(":hover, :focus-within") && !$(".rollouts", shown).scrollTop;
-}
 const rollouts = whenSeen(
   $("#job-rollouts"),
-  throttled(() => mayReplaceRollouts() && refresh("rollouts", mayReplaceRollouts), 1000),
+  throttled(() => isBrowsingRollouts || refresh("rollouts", () => !isBrowsingRollouts), 1000),
 );
+function rolloutsUnlessRead() {
+  const { top, bottom } = $("#job-rollouts").getBoundingClientRect();
+  if ($("#rollouts[data-empty]") || ($("#rollouts") && (bottom < 0 || top > innerHeight))) rollouts();
+}
 $("#job-rollouts").addEventListener("htmx:beforeRequest", ({ target }) => {
   isBrowsingRollouts = target.id !== "rollouts-latest";
   shownHtml.delete("rollouts");
@@ -127,5 +126,5 @@ if (!state.hasEnded) {
   whileStatus("validating", 2000, progress);
   whileStatus("queued", 10_000, progress);
   whileStatus("running", SLOW_PARTS_MILLISECONDS, machine);
-  whileStatus("running", SLOW_PARTS_MILLISECONDS, () => $("#rollouts") && rollouts());
+  whileStatus("running", SLOW_PARTS_MILLISECONDS, rolloutsUnlessRead);
 }

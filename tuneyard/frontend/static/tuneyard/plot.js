@@ -4,7 +4,7 @@ import { count, figure } from "./format.js";
 
 const MARGIN = { top: 8, right: 14, bottom: 22 };
 const LABEL_CHARACTER_PIXELS = 7;
-const MOST_DOTS = 40;
+const LEAST_PIXELS_BETWEEN_DOTS = 14;
 
 export function svg(tag, attributes, ...children) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -19,11 +19,10 @@ export function extent(values) {
   return values.reduce(([low, high], value) => [Math.min(low, value), Math.max(high, value)], [Infinity, -Infinity]);
 }
 
-// A Gaussian mean of the points on both sides, so the curve does not lag. A short curve is left nearly as it is.
-function smoothed(values, smoothing) {
-  const sigma = (smoothing ** 2 * values.length) / 20;
+// A Gaussian mean of the points on both sides, so the curve does not lag. Null where it would change nothing to see.
+function smoothed(values, sigma) {
   const weights = Array.from({ length: Math.floor(3 * sigma) + 1 }, (_, gap) => Math.exp(-((gap / sigma) ** 2) / 2));
-  if (weights.length < 2) return null;
+  if (sigma < 0.4) return null;
   return values.map((_, middle) => {
     let [sum, total] = [0, 0];
     const last = Math.min(values.length - 1, middle + weights.length - 1);
@@ -87,9 +86,12 @@ export function plot(chart, { width, height, range: [from, to], smoothing = 0, i
   const marks = checkpoints.filter((x) => isInRange({ x })).map((x) => svg("path", { class: "checkpoint", d: `M${xOf(x)} ${top}V${bottom - 4}l4 4-4 4-4-4 4-4` }));
   const [behind, before] = [[], []];
   for (const { tone, points, extremes } of lines.filter((line) => line.points.length)) {
-    const smooth = chart.isExact ? null : smoothed(points.map(({ y }) => y), smoothing);
+    // Smoothing goes by the picture, so that curves of different lengths and densities are treated alike.
+    const spacing = (xOf(points.at(-1).x) - xOf(points[0].x)) / (points.length - 1) || right - left;
+    const sigma = (smoothing ** 2 * (right - left)) / 20 / Math.max(spacing, 0.5);
+    const smooth = chart.isExact ? null : smoothed(points.map(({ y }) => y), sigma);
     const shown = smooth ? points.map(({ x }, place) => ({ x, y: smooth[place] })) : points;
-    const dots = !smooth && points.length <= (chart.byTime ? 1 : MOST_DOTS) ? points.map((point) => dot("dot", 2.5, point)) : [];
+    const dots = !smooth && (points.length === 1 || (!chart.byTime && spacing >= LEAST_PIXELS_BETWEEN_DOTS)) ? points.map((point) => dot("dot", 2.5, point)) : [];
     if (smooth || extremes.length > points.length) behind.push(svg("g", { class: `tone-${tone}` }, path("raw", extremes)));
     before.push(svg("g", { class: `tone-${tone}` }, path("line", shown), ...dots));
   }
