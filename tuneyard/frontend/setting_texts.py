@@ -12,7 +12,7 @@ def _flattened(path: str, value: Any) -> Iterator[tuple[str, str]]:
         yield path, ", ".join(value)
     elif isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flattened(f"{path}.{name}" if path else name, item)
+            yield from _flattened(f"{path}.{name}" if path else str(name), item)
     else:
         yield path, as_text(value)
 
