@@ -35,11 +35,18 @@ def test_no_secret_of_the_environment_is_shown(monkeypatch, capfd):
 
     def find():
         os.write(2, url.encode())
-        yield Finding("failed", f"{url} and hush-hush", "Not hush-hush.")
+        yield Finding("failed", f"{url} and hush-hush", "Mend it.")
         yield urlsplit(url).port
 
     told, raised = findings(find)
 
-    assert told == Finding("failed", "postgres://ada:***@127.0.0.1/jobs and ***", "Not ***.")
+    assert told == Finding("failed", "postgres://ada:***@127.0.0.1/jobs and ***", "Mend it.")
     assert raised.message.endswith("as '***'.")
     assert capfd.readouterr().err == ""
+
+
+def test_a_password_that_is_one_of_our_own_words_leaves_the_advice_whole(monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "postgres://ada:tuneyard@127.0.0.1/jobs")
+    finding = Finding("failed", "TUNEYARD_SECRET_KEY is too short.", "Run `tuneyard up`.")
+
+    assert findings(lambda: [finding]) == [finding]

@@ -23,6 +23,7 @@ class Finding:
     status: Literal["ok", "warning", "failed", "skipped"]
     message: str
     fix: str | None = None
+    """Shown as it is, so it must hold no value from the environment."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def cause(error: BaseException) -> str:
 
 def run(check: Check, timeout_seconds: float) -> Iterator[Finding]:
     for finding in _in_a_child(check, timeout_seconds):
-        yield replace(finding, message=_masked(finding.message), fix=finding.fix and _masked(finding.fix))
+        yield replace(finding, message=_masked(finding.message))
 
 
 def _in_a_child(check: Check, timeout_seconds: float) -> Iterator[Finding]:
@@ -88,5 +89,5 @@ def _masked(text: str) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         # Not inside a word, or a password such as `tune` would be given away by where it is missing.
         if len(secret) >= _SHORTEST_SECRET:
-            text = re.sub(rf"(?<![a-z0-9]){re.escape(secret)}(?![a-z0-9])", "***", text, flags=re.IGNORECASE)
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text, flags=re.IGNORECASE)
     return text
