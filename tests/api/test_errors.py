@@ -45,7 +45,8 @@ def test_an_oversized_body_is_refused_before_it_is_stored(headers):
     async def send(message):
         sent.append(message)
 
-    async_to_sync(application)({"type": "http", "path": "/api/v1/jobs", "headers": headers}, receive, send)
+    scope = {"type": "http", "method": "POST", "path": "/api/v1/jobs", "headers": headers}
+    async_to_sync(application)(scope, receive, send)
 
     assert sent[0]["status"] == 413
     assert len(received) == (0 if headers else 9)
