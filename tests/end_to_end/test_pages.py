@@ -41,7 +41,8 @@ HOLD_STILL = """() => {
 
 @pytest.fixture
 def page(browser, showroom):
-    with pages.visit(browser, showroom, "ada", timezone_id="Asia/Kathmandu", locale="en-GB") as page:
+    where = {"timezone_id": "Asia/Kathmandu", "locale": "en-GB"}
+    with pages.visit(browser, showroom, "ada", refused="/api/v1/storages", **where) as page:
         yield page
 
 
@@ -55,7 +56,7 @@ def test_no_page_has_an_axe_finding_a_console_error_or_a_sideways_overflow(brows
             if "clone" in path:
                 expect(page.locator("#check")).to_contain_text("Training rows")
             if path.startswith(("/jobs/{running}", "/jobs/compare")):
-                expect(page.locator(".trace").first).to_be_attached()
+                expect(page.locator("[id^=chart-] .line").first).to_be_attached()
             page.evaluate(HOLD_STILL)
             flaws += pages.flaws(page)
 

@@ -6,7 +6,7 @@ import pytest
 from django.http import QueryDict
 
 from tests.support.rest import answer_rows, chat_rows
-from tests.support.server import Member
+from tests.support.server import Caller, Member
 from tuneyard.jobs.models import Job, Worker
 
 
@@ -111,3 +111,14 @@ def test_what_has_gone_since_is_said(ada, machine):
     assert Form(page).posted.getlist("datasets") == [kept]
     assert Form(page).posted["resources.gpu_type"] == "H100"
     assert "no such job to clone" in clone_page(Member("bo"), job_id)
+
+
+def test_an_interactive_run_lends_its_model_and_its_adapters_shape(ada, machine):
+    client = Caller(f"tml-{ada.token}", "/finetunesdk/api/v1")
+    session = client.call("POST", "create_session", {})["session_id"]
+    client.call("POST", "create_model", {"session_id": session, "base_model": "tiny", "lora_config": {"rank": 4}})
+
+    page = clone_page(ada, Job.objects.get().id)
+
+    assert "Add data to train on" in page
+    assert [Form(page).posted[name] for name in ("model", "method", "tuning.rank")] == ["tiny", "sft", "4"]

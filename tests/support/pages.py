@@ -22,8 +22,11 @@ def browser():
 
 
 @contextmanager
-def visit(browser, platform, username=None, **options):
-    """A page, signed in if a name is given. A script or console error, or a request to another host, fails the test."""
+def visit(browser, platform, username=None, refused=None, **options):
+    """A page, signed in if a name is given. A script or console error, or a request to another host, fails the test.
+
+    `refused` is a path that the test gives bad input on purpose.
+    """
     faults = []
     with browser.new_context(base_url=platform.url, **options) as context:
         page = context.new_page()
@@ -32,7 +35,7 @@ def visit(browser, platform, username=None, **options):
         page.on(
             "request", lambda sent: sent.url.startswith((platform.url, "data:", "blob:")) or faults.append(sent.url)
         )
-        page.on("console", lambda line: _is_fault(line, page) and faults.append(f"{page.url}: {line.text}"))
+        page.on("console", lambda line: _is_fault(line, page, refused) and faults.append(f"{page.url}: {line.text}"))
         page.on("dialog", lambda dialog: dialog.accept())
         if username:
             page.goto("/")
@@ -44,10 +47,10 @@ def visit(browser, platform, username=None, **options):
     assert not faults, faults
 
 
-def _is_fault(line, page):
+def _is_fault(line, page, refused):
     # Chromium also logs a request that a test breaks on purpose, and the status of an error page.
-    is_own_status = "status of 40" in line.text and line.location["url"] == page.url
-    return line.type == "error" and "net::ERR" not in line.text and not is_own_status
+    is_expected = "status of 40" in line.text and line.location["url"].endswith((page.url, refused or page.url))
+    return line.type == "error" and "net::ERR" not in line.text and not is_expected
 
 
 def flaws(page):

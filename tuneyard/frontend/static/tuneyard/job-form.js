@@ -142,6 +142,7 @@ onClick("[data-example]", async ({ dataset: { example } }) => {
 });
 onClick("[data-remove]", (button) => {
   button.closest("li").remove();
+  $("#file").focus();
   refresh("data");
 });
 onClick("[data-skip-bad-rows]", async (button) => {
