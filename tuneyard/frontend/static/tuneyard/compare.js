@@ -28,6 +28,8 @@ summary.addEventListener("change", () => {
 
 const refresh = throttled(async () => {
   htmx.swap(summary, await fetchPart(location.href), { swapStyle: "innerHTML" }, { select: "#compared > *" });
+  // One has been deleted, and the others' letters have moved up.
+  if (switches().length !== jobs.length) return location.reload();
   switches().forEach((box, place) => (box.checked = jobs[place].isShown));
   charts.load();
 }, REFRESH_MILLISECONDS / 2);

@@ -10,7 +10,7 @@ const SILENCE_MILLISECONDS = 45_000;
 // A browser has only six connections to a server, so tabs in the background give theirs up.
 const HIDDEN_MILLISECONDS = 15_000;
 
-const shown = () => new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+const visibilityChange = () => new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
 
 // `resume` is called before each new connection with the last event's number, and returns the number to go on after.
 // `onConnection` gets null when connected, or else the error.
@@ -63,11 +63,11 @@ export async function follow(jobId, after, { onEvent, onConnection, resume }) {
     }
     connection.abort();
     if (document.hidden) {
-      await shown();
+      await visibilityChange();
       continue;
     }
     onConnection(fault);
-    if (fault.status === 404) return;
-    await pause(retryDelay(++failures));
+    // Its reader may switch back to the job's team in another tab.
+    await (fault.status === 404 ? visibilityChange() : pause(retryDelay(++failures)));
   }
 }

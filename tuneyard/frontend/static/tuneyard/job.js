@@ -66,13 +66,20 @@ $("#job-rollouts").addEventListener("htmx:beforeRequest", ({ target }) => {
 const [heading, verdict, choices, inputs] = ["heading", "verdict", "choices", "inputs"].map((name) => refresher(name));
 const progress = refresher("progress", () => showProgress());
 const outputs = refresher("outputs", charts.draw);
-const EVERY_PART = [heading, progress, verdict, rollouts, machine, choices, outputs, inputs];
+function weights() {
+  for (const part of [choices, outputs]) {
+    part();
+    // Surplus checkpoints are deleted a moment later, with no event.
+    setTimeout(part, SLOW_PARTS_MILLISECONDS);
+  }
+}
+const EVERY_PART = [heading, progress, verdict, rollouts, machine, weights, inputs];
 const CHANGED_BY = {
   status: EVERY_PART,
   waiting: [heading, progress],
   phase: [progress],
   plan: [progress, verdict, charts.load, rollouts],
-  checkpoint: [choices, outputs],
+  checkpoint: [weights],
   evaluation: [verdict],
   tracker: [heading],
 };
@@ -101,7 +108,10 @@ async function resume(after) {
 function onConnection(error) {
   const notice = $("#connection");
   const lost = "This page is cut off from the server, and is trying again. The job goes on, and the page will catch up.";
-  const said = { 401: "You are signed out, so this page has stopped. Sign in again in another tab.", 404: "This job has been deleted." };
+  const said = {
+    401: "You are signed out, so this page has stopped. Sign in again in another tab.",
+    404: "This job has been deleted, or you have switched to another team. Switch back, and this page goes on.",
+  };
   notice.textContent = error ? (said[error.status] ?? lost) : "";
 }
 
