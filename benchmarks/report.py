@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 COMPARISONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+_TRAINING = ("torch", "transformers", "peft", "trl")
 
 
 class Report:
-    def __init__(self, json_file: Path | None, **setup: Any) -> None:
-        setup["versions"] = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft", "trl"))
+    def __init__(self, json_file: Path | None, packages: tuple[str, ...] = _TRAINING, **setup: Any) -> None:
+        setup["versions"] = ", ".join(f"{name} {version(name)}" for name in packages)
         self._json_file = json_file
         self._content: dict[str, Any] = {"setup": setup, "targets": []}
         for name, value in setup.items():
@@ -31,12 +32,12 @@ class Report:
         value: float | None,
         comparison: Literal["at least", "at most", "under"],
         bound: float,
-        unit: Literal["x", "%"] = "x",
+        unit: Literal["x", "%", " ms", ""] = "x",
     ) -> None:
         """A value that could not be measured does not meet its target."""
         met = value is not None and COMPARISONS[comparison](value, bound)
         scale = 100 if unit == "%" else 1
-        shown = "not measured" if value is None else f"{value * scale:.3f}{unit}"
+        shown = "not measured" if value is None else f"{round(value * scale, 3):g}{unit}"
         line = f"{'met ' if met else 'MISS'}  {name}: {shown} (target: {comparison} {bound * scale:g}{unit})"
         self.add("targets", line, name=name, value=value, comparison=comparison, bound=bound, met=met)
 

@@ -8,21 +8,15 @@ are the first after the whole queue has arrived, which have the most to write.
 """
 
 import argparse
-import os
 import random
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from statistics import median
 from typing import Any
 
-import django
-
-from tests.support import services
+from benchmarks.services import database_and_broker
 
 MOST_SECONDS = 1.0
 # Four times the size may cost this many times the time, which leaves room for noise. Its square would be 16.
@@ -34,32 +28,6 @@ JOB_GPUS = [1, 1, 1, 1, 1, 2, 2, 4, 4, 8]
 PRIORITIES = [-1, -1, 0, 0, 0, 0, 0, 0, 0, 1]
 # The share of the devices that are in use.
 FLEETS = {"empty": 0.0, "busy": 0.9, "full": 1.0}
-
-
-@contextmanager
-def server() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        compose = services.compose_services(folder)
-        database = compose["postgres"]["environment"]
-        with (
-            services.postgres(compose["postgres"], folder) as postgres,
-            services.redis({"command": ["redis-server", "--save", ""]}, folder) as redis,
-        ):
-            user = f"{database['POSTGRES_USER']}:{database['POSTGRES_PASSWORD']}"
-            os.environ.update(
-                DJANGO_SETTINGS_MODULE="tuneyard.platform.settings",
-                DATABASE_URL=f"postgres://{user}@127.0.0.1:{postgres.port}/{database['POSTGRES_DB']}",
-                REDIS_URL=f"redis://127.0.0.1:{redis.port}/0",
-                TUNEYARD_FLEET_BROKER_URL=f"redis://127.0.0.1:{redis.port}/1",
-                TUNEYARD_HOME=name,
-                TUNEYARD_SECRET_KEY="for this benchmark only",
-            )
-            django.setup()
-            from django.core.management import call_command
-
-            call_command("migrate", verbosity=0)
-            yield
 
 
 def populate(job_count: int, share_in_use: float) -> None:
@@ -166,7 +134,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     missed = []
-    with server():
+    with database_and_broker():
         print("fleet    jobs  workers  plan s  pass s  slowest s  started  yielded")
         for fleet in arguments.fleets:
             small, _, large = (measure(arguments.jobs // part, fleet, arguments.repeats) for part in (4, 2, 1))

@@ -66,7 +66,7 @@ def test_a_wide_chart_reads_only_the_steps_that_no_summary_covers_yet(machine, j
     logged = noise(range(1, 301))
     send(machine.take(job.id), logged, at_once=29)
 
-    events.steps(job).filter(step__lt=288).delete()
+    events.steps(job).filter(step__lt=256).delete()
 
     assert assert_shows(job, logged, points=5) == 64
     assert assert_shows(job, logged, points=19) == 16
@@ -123,9 +123,9 @@ def test_a_step_that_the_database_cannot_hold_is_refused(machine, job):
 
 def test_deleting_a_job_frees_its_steps_without_reading_them(ada, machine, job, django_assert_max_num_queries):
     run = machine.take(job.id)
-    send(run, noise(range(1, 71)))
+    send(run, noise(range(1, 261)))
     run.finish("failed")
-    assert StepSummary.objects.count() == 5
+    assert StepSummary.objects.count() == 16 + 4 + 1
 
     with django_assert_max_num_queries(100) as queries:
         ada.call("DELETE", f"jobs/{job.id}")

@@ -41,12 +41,13 @@ def endless(request):
     return detached(request, respond)
 
 
-def echo(request):
+def echo(request, **_):
     return JsonResponse({"thread": threading.current_thread().name, "size": len(request.body)})
 
 
-FREQUENT = "/finetunesdk/api/v1/forward"
+FREQUENT, REPORT = "/finetunesdk/api/v1/forward", "/api/worker/v1/attempt/report"
 urlpatterns = [path("answer", answer), path("endless", endless), path(FREQUENT[1:], echo)]
+urlpatterns += [path(REPORT[1:], echo), path("api/v1/jobs/<id>/<part>", echo)]
 
 
 def get(route, query=b"", leave_after=100, body=b"", host=b"localhost"):
@@ -86,12 +87,20 @@ def test_a_stream_is_closed_when_its_client_leaves():
     assert ([message["body"] for message in sent[1:]], closed_by_then) == ([b"again"] * 2, ["/endless"])
 
 
-@pytest.mark.parametrize(("size", "threads"), [(100, "frequent"), (100_000, "store")])
+@pytest.mark.parametrize(("size", "threads"), [(100, "training"), (100_000, "store")])
 def test_a_body_that_may_wait_for_a_store_takes_no_thread_from_quick_calls(size, threads):
     (_, body), _ = get(FREQUENT, body=b"x" * size)
 
     seen = json.loads(body["body"])
     assert (seen["thread"].partition("_")[0], seen["size"]) == (threads, size)
+
+
+def test_reports_of_any_size_and_reads_of_jobs_have_threads_of_their_own():
+    def threads(route, body=b""):
+        return json.loads(get(route, body=body)[0][1]["body"])["thread"].partition("_")[0]
+
+    assert (threads(REPORT, b"x" * 100_000), threads("/api/v1/jobs/job_1/series")) == ("fleet", "reading")
+    assert threads("/api/v1/jobs/job_1/download") != "reading"
 
 
 def test_a_frequent_route_passes_the_same_guards_as_any_other():

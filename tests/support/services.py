@@ -55,7 +55,7 @@ class Service:
 
 
 @contextmanager
-def postgres(service, logs):
+def postgres(service, logs, durable=False):
     initdb, settings, [port] = Path(find_program("initdb")), service["environment"], free_ports(1)
     # PostgreSQL refuses to run as root, and no other user may enter pytest's folders.
     user = "nobody" if os.geteuid() == 0 else None
@@ -70,7 +70,7 @@ def postgres(service, logs):
         server = initdb.resolve().with_name("postgres")
         create = f"CREATE DATABASE {settings['POSTGRES_DB']}".encode()
         subprocess.run([server, "--single", "-D", data, "postgres"], input=create, **run)
-        command = [server, "-D", data, "-h", "127.0.0.1", "-p", port, "-k", folder, "-F"]
+        command = [server, "-D", data, "-h", "127.0.0.1", "-p", port, "-k", folder, *([] if durable else ["-F"])]
         probe = [server.with_name("pg_isready"), "--quiet", "--host", "127.0.0.1", "--port", str(port)]
         probe += ["--username", settings["POSTGRES_USER"]]
 

@@ -1,24 +1,44 @@
 """The routes that workers and their supervisors call. `spec.worker` holds the messages."""
 
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.shortcuts import get_object_or_404
 from django.urls import path
-from pydantic import Field
+from pydantic import BaseModel, Field, ValidationError
 from rest_framework.request import Request
 
-from tuneyard.api.authentication import AttemptAuthentication, WorkerAuthentication
+from tuneyard.api.authentication import AttemptAuthentication, WorkerAuthentication, bearer_token
 from tuneyard.api.base import AuthenticatedView, reply
 from tuneyard.jobs import attempts, checkpoints, fleet, grants, leases
 from tuneyard.jobs.base_models import describe_folder_model
 from tuneyard.jobs.models import Attempt, Worker, WorkerToken
-from tuneyard.platform.statements import Lookup
+from tuneyard.platform.tokens import hash_token
 from tuneyard.spec import worker as protocol
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.events import Failure
 
-_workers = Lookup(lambda id: Worker.objects.filter(pk=id))
+Call = TypeVar("Call")
+
+
+def _answer_together(
+    requests: list[HttpRequest],
+    read: Callable[[HttpRequest], tuple[str | None, Call]],
+    answer: Callable[[dict[str, Call]], Mapping[str, BaseModel]],
+) -> list[HttpResponse | None]:
+    """See `platform.gathering`. `read` gives the id of the caller, whose second call in a batch is left out."""
+    calls: dict[str, Call] = {}
+    callers: dict[int, str] = {}
+    for place, request in enumerate(requests):
+        with suppress(ValidationError):
+            caller, call = read(request)
+            if caller and caller.isprintable() and caller not in calls:
+                calls[caller], callers[place] = call, caller
+    answers = answer(calls) if calls else {}
+    found = (answers.get(callers.get(place, "")) for place in range(len(requests)))
+    return [message and reply(message) for message in found]
 
 
 class WorkerView(AuthenticatedView):
@@ -37,9 +57,17 @@ class Register(WorkerView):
 
 class Heartbeat(WorkerView):
     def post(self, request: Request, worker_id: str) -> HttpResponse:
-        if (worker := _workers.first(worker_id)) is None or worker.token_id != self.token.id:
-            raise Http404
+        worker = get_object_or_404(Worker, pk=worker_id, token=self.token)
         return reply(fleet.heartbeat(worker, self.body(protocol.WorkerState)))
+
+    @staticmethod
+    def answer_together(requests: list[HttpRequest]) -> list[HttpResponse | None]:
+        def read(request: HttpRequest) -> tuple[str, tuple[str, protocol.WorkerState]]:
+            assert request.resolver_match is not None
+            state = protocol.WorkerState.model_validate_json(request.body)
+            return request.resolver_match.kwargs["worker_id"], (hash_token(bearer_token(request)), state)
+
+        return _answer_together(requests, read, fleet.heartbeat_together)
 
 
 class DescribedModel(protocol.ModelRef):
@@ -83,6 +111,14 @@ class Report(AttemptView):
 
     def post(self, request: Request) -> HttpResponse:
         return reply(attempts.report(self.attempt, self.body(protocol.Report)))
+
+    @staticmethod
+    def answer_together(requests: list[HttpRequest]) -> list[HttpResponse | None]:
+        def read(request: HttpRequest) -> tuple[str | None, protocol.Report]:
+            return grants.attempt_id_of(bearer_token(request)), protocol.Report.model_validate_json(request.body)
+
+        with leases.renewing():
+            return _answer_together(requests, read, attempts.report_together)
 
 
 class SignDownload(AttemptView):

@@ -25,7 +25,6 @@ Outcome = Attempt.Outcome
 
 # Trying again at once cannot help, but the same job can run once the cluster's settings are right.
 _FOR_THE_OPERATOR_TO_MEND = ("slurm_refused", "slurm_never_starts", "time_limit_too_short")
-_CHANGED_BY_REPORTS = ("started_at", "reported_at", "devices_released_at", "last_event", "lease_expires_at")
 
 _by_id = statements.Lookup(lambda id: Attempt.objects.filter(pk=id))
 
@@ -75,15 +74,41 @@ def report(attempt: Attempt, report: Report) -> ReportReply:
         if report.devices_released and attempt.devices_released_at is None:
             attempt.devices_released_at = attempt.reported_at
             usage.charge(attempt)
-        # A report whose answer was lost is sent again.
-        if fresh := [event for event in report.events if event.number > attempt.last_event]:
-            attempt.last_event = fresh[-1].number
-            if not attempt.work.has_ended:
-                reports.apply(attempt.work, fresh)
+        if (fresh := _take_fresh(attempt, report)) and not attempt.work.has_ended:
+            reports.apply(attempt.work, fresh)
         # Last, since storing a backlog of events takes time.
         attempt.lease_expires_at = new_lease()
-        statements.update(Attempt, {"id": attempt.id}, **{name: getattr(attempt, name) for name in _CHANGED_BY_REPORTS})
-        return ReportReply.model_validate({"order": attempt.order or None})
+        attempt.save()
+        return _reply(attempt)
+
+
+@transaction.atomic
+def report_together(sent: dict[str, Report]) -> dict[str, ReportReply]:
+    """`report`, by attempt id, for the routine ones of jobs in training. It leaves out any other, and never waits."""
+    ids = [id for id, report in sent.items() if not report.waiting_reason and not report.devices_released]
+    going = Attempt.objects.filter(pk__in=ids, ended_at=None, started_at__isnull=False)
+    lockable = Job.objects.filter(pk__in=going.values("job")).exclude(status__in=Work.ENDED)
+    jobs = {job.id: job for job in lockable.select_for_update(skip_locked=True).only(*reports.JOB_COLUMNS)}
+    # Read under the locks.
+    taken = list(going.filter(job__in=jobs, worker__token__revoked=False).only("job", "last_event", "order"))
+    if not taken:
+        return {}
+    fresh = {jobs[attempt.job_id or ""]: _take_fresh(attempt, sent[attempt.id]) for attempt in taken}
+    reports.apply_to_jobs({job: received for job, received in fresh.items() if received})
+    renewal = {"reported_at": timezone.now(), "lease_expires_at": new_lease()}
+    statements.update(Attempt, {attempt.id: {"last_event": attempt.last_event, **renewal} for attempt in taken})
+    return {attempt.id: _reply(attempt) for attempt in taken}
+
+
+def _take_fresh(attempt: Attempt, report: Report) -> list[reported.Event]:
+    """A report whose answer was lost is sent again."""
+    if fresh := [event for event in report.events if event.number > attempt.last_event]:
+        attempt.last_event = fresh[-1].number
+    return fresh
+
+
+def _reply(attempt: Attempt) -> ReportReply:
+    return ReportReply.model_validate({"order": attempt.order or None})
 
 
 def finish(attempt: Attempt, finish: Finish) -> None:

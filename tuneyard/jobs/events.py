@@ -1,24 +1,16 @@
 """The history of a job or an export: appending to it, and reading it back."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Q, QuerySet
+from django.db.models import F, Q, QuerySet
 
-from tuneyard.jobs.models import AnyWork, Event, Export, Host, Job, kind_of
-from tuneyard.platform import statements
+from tuneyard.jobs.models import AnyWork, Event, Job, kind_of
 
 _STEPS_A_QUERY = 1000
 # SQLite takes at most 500.
 _RANGES_A_QUERY = 200
-
-
-def _counter(kind: type[AnyWork]) -> statements.Lookup[Any]:
-    return statements.Lookup(lambda id: kind.objects.select_for_update(no_key=True).only("last_event").filter(pk=id))
-
-
-_COUNTERS = {kind: _counter(kind) for kind in (Job, Export, Host)}
 
 
 def storable(value: Any) -> Any:
@@ -32,17 +24,20 @@ def storable(value: Any) -> Any:
     return value
 
 
-def record(work_id: str, events: Sequence[Event], **changes: Any) -> None:
-    """`changes` are to the work's own columns."""
-    kind = kind_of(work_id)
-    with transaction.atomic(savepoint=False):
-        # The work's row stays locked until commit, so numbers become visible in order.
-        last = _COUNTERS[kind].get(work_id).last_event
-        for number, event in enumerate(events, last + 1):
-            event.number, event.data = number, storable(event.data)
-            setattr(event, f"{kind.NOUN}_id", work_id)
-        statements.update(kind, {"id": work_id}, last_event=last + len(events), **changes)
-        statements.insert(events)
+@transaction.atomic
+def record(work_id: str, events: Sequence[Event]) -> None:
+    # The update locks the work's row until commit, so numbers become visible in order.
+    work = kind_of(work_id).objects.filter(pk=work_id)
+    work.update(last_event=F("last_event") + len(events))
+    number(work_id, events, after=work.values_list("last_event", flat=True).get() - len(events))
+    Event.objects.bulk_create(events)
+
+
+def number(work_id: str, events: Sequence[Event], after: int) -> None:
+    """Ready them for storing. Under the work's lock, whose `last_event` must rise with them."""
+    for place, event in enumerate(events, after + 1):
+        event.number, event.data = place, storable(event.data)
+        setattr(event, f"{kind_of(work_id).NOUN}_id", work_id)
 
 
 def log(work_id: str, message: str, level: str = "info") -> None:
@@ -104,17 +99,3 @@ def as_dict(event: Event) -> dict[str, Any]:
 
 def as_metrics(event: Event) -> dict[str, Any]:
     return {"step": event.data["step"], "time": event.time.timestamp(), **event.data["metrics"]}
-
-
-def thin(points: Iterable[dict[str, Any]], group_size: int, key: str) -> list[dict[str, Any]]:
-    """Keep each group's lowest and highest point by `key`, so that a long chart still shows its spikes."""
-    kept: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
-    for point in points:
-        low, high = kept.get(point["step"] // group_size, (point, point))
-        value = point.get(key, 0)
-        kept[point["step"] // group_size] = (
-            point if value < low.get(key, 0) else low,
-            point if value > high.get(key, 0) else high,
-        )
-    by_step = {point["step"]: point for pair in kept.values() for point in pair}
-    return [by_step[step] for step in sorted(by_step)]

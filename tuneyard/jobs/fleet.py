@@ -21,7 +21,7 @@ from tuneyard.spec.worker import CPU, Device, Registration, WorkerReply, WorkerS
 # Drivers report somewhat less than a card's nominal memory.
 _SAME_CARD_MEMORY_SHARE = 0.85
 
-_live_attempts = statements.Lookup(lambda worker_id: Attempt.objects.filter(worker=worker_id, ended_at=None))
+_RECONCILED = ("worker", "job", "export", "host", "accepted_at", "reported_at")
 _folder_models = statements.Lookup(lambda _: ModelVersion.objects.filter(source="folder").only("name", "revision"))
 
 
@@ -64,32 +64,75 @@ def register(token: WorkerToken, registration: Registration) -> WorkerReply:
 
 
 def heartbeat(worker: Worker, state: WorkerState) -> WorkerReply:
-    occupied = {device.index for device in state.devices if device.occupied}
-    updated = statements.update(
-        Worker,
-        {"id": worker.id, "instance": state.instance},
-        devices=[device | {"occupied": device["index"] in occupied} for device in worker.devices],
-        model_keys=[model.key for model in state.models],
-        ram_gib=state.ram_gib,
-        free_ram_gib=state.free_ram_gib,
-        last_seen_at=None if state.stopping else timezone.now(),
-        forgotten=False,
-    )
-    if not updated:
+    if not Worker.objects.filter(pk=worker.pk, instance=state.instance).update(**_changes(worker, state)):
         message = f"Another worker has registered as {worker.name}. Give each machine its own --name."
         raise ConflictError(message, code="worker_replaced")
     return _reconcile(worker, state)
 
 
+def heartbeat_together(beats: dict[str, tuple[str, WorkerState]]) -> dict[str, WorkerReply]:
+    """`heartbeat`, by worker id and with the hash of the token shown. It leaves out those that are not routine."""
+    # Before any lock is taken.
+    hashes = Worker.objects.filter(pk__in=beats, token__revoked=False).values_list("pk", "token__token_hash")
+    states = {id: beats[id][1] for id, token_hash in hashes if token_hash == beats[id][0]}
+    return _note_routine(states) if states else {}
+
+
+@transaction.atomic
+def _note_routine(states: dict[str, WorkerState]) -> dict[str, WorkerReply]:
+    workers = list(Worker.objects.filter(pk__in=states).select_for_update(skip_locked=True, no_key=True))
+    live = defaultdict(list)
+    for attempt in Attempt.objects.filter(worker__in=states, ended_at=None).only(*_RECONCILED):
+        live[attempt.worker_id].append(attempt)
+    described, changes, replies = _described(), {}, {}
+    for worker in workers:
+        state = states[worker.id]
+        if worker.instance == state.instance and not any(
+            _why_lost(attempt, worker, state) for attempt in live[worker.id]
+        ):
+            changes[worker.id] = _changes(worker, state)
+            replies[worker.id] = _reply(worker, state, live[worker.id], described)
+    statements.update(Worker, changes)
+    return replies
+
+
+def _changes(worker: Worker, state: WorkerState) -> dict[str, Any]:
+    occupied = {device.index for device in state.devices if device.occupied}
+    lists = {
+        "devices": [device | {"occupied": device["index"] in occupied} for device in worker.devices],
+        "model_keys": [model.key for model in state.models],
+    }
+    return {
+        **{name: value for name, value in lists.items() if value != getattr(worker, name)},
+        "ram_gib": state.ram_gib,
+        "free_ram_gib": state.free_ram_gib,
+        "last_seen_at": None if state.stopping else timezone.now(),
+        "forgotten": False,
+    }
+
+
 def _reconcile(worker: Worker, state: WorkerState) -> WorkerReply:
-    live = _live_attempts.all(worker.id)
+    live = list(worker.attempts.filter(ended_at=None))
     for attempt in live:
-        if attempt.reported_at is not None and attempt.id not in state.running:
-            attempts.lose(attempt, f"Its supervisor on {worker.name} died, or the worker was restarted.")
-        elif attempt.accepted_at is None and state.stopping:
-            attempts.lose(attempt, f"{worker.name} stopped before it took the work.")
-    running = {attempt.work_id for attempt in live if attempt.id in state.running or attempt.reported_at is None}
-    described = {(model.name, model.revision) for model in _folder_models.all()} if state.models else set()
+        if why := _why_lost(attempt, worker, state):
+            attempts.lose(attempt, why)
+    return _reply(worker, state, live, _described())
+
+
+def _why_lost(attempt: Attempt, worker: Worker, state: WorkerState) -> str | None:
+    if attempt.reported_at is not None and attempt.id not in state.running:
+        return f"Its supervisor on {worker.name} died, or the worker was restarted."
+    if attempt.accepted_at is None and state.stopping:
+        return f"{worker.name} stopped before it took the work."
+    return None
+
+
+def _described() -> set[tuple[str, str]]:
+    return {(model.name, model.revision) for model in _folder_models.all()}
+
+
+def _reply(worker: Worker, state: WorkerState, live: list[Attempt], described: set[tuple[str, str]]) -> WorkerReply:
+    running = {attempt.work_id for attempt in live if not _why_lost(attempt, worker, state)}
     return WorkerReply(
         worker_id=worker.id,
         heartbeat_seconds=settings.HEARTBEAT_SECONDS,

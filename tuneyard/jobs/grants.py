@@ -32,13 +32,17 @@ def token_of(attempt: Attempt) -> str:
     return signing.Signer(salt=_TOKEN_SALT).sign(attempt.id)
 
 
-def attempt_of_token(token: str) -> Attempt | None:
-    """Ended attempts too, so that they can be told that they are stale."""
+def attempt_id_of(token: str) -> str | None:
+    """Its worker's token may have been revoked since."""
     try:
-        attempt_id = signing.Signer(salt=_TOKEN_SALT).unsign(token)
+        return signing.Signer(salt=_TOKEN_SALT).unsign(token)
     except signing.BadSignature:
         return None
-    return _of_trusted_worker.first(attempt_id)
+
+
+def attempt_of_token(token: str) -> Attempt | None:
+    """Ended attempts too, so that they can be told that they are stale."""
+    return _of_trusted_worker.first(attempt_id) if (attempt_id := attempt_id_of(token)) else None
 
 
 def grant_for(attempt: Attempt) -> Grant:

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from django.db.models import F, Q
+
 from tuneyard.jobs.models import Job, MachineSample
 from tuneyard.platform import statements
 
@@ -16,15 +18,21 @@ def _count(job: Job) -> int:
 
 def record(job: Job, samples: list[MachineSample]) -> None:
     """Under the job's lock."""
+    MachineSample.objects.bulk_create(numbered(job, samples))
+
+
+def numbered(job: Job, samples: list[MachineSample]) -> list[MachineSample]:
+    """Ready for storing, under the job's lock."""
     if samples:
         for number, sample in enumerate(samples, _count(job) + 1):
             sample.job, sample.number = job, number
-        statements.insert(samples)
+    return samples
 
 
 def thinned(job: Job, most: int = 500) -> list[dict[str, Any]]:
     """Every nth and the newest, oldest first. n is a power of two, so that a live chart's points stay put."""
     count = _count(job)
     stride = 2 ** math.ceil(math.log2(max(1, count / most)))
-    picked = job.machine_samples.filter(number__in=[*range(stride, count, stride), count]).order_by("number")
+    samples = job.machine_samples.filter(number__lte=count).alias(rest=F("number") % stride)
+    picked = samples.filter(Q(rest=0) | Q(number=count)).order_by("number")
     return [{"time": time.timestamp(), **data} for time, data in picked.values_list("time", "data")]

@@ -6,6 +6,7 @@ from typing import Any
 from tuneyard.jobs import events, machine_samples, series
 from tuneyard.jobs.interactive import hosts
 from tuneyard.jobs.models import AnyWork, Event, Export, Host, Job, MachineSample
+from tuneyard.platform import statements
 from tuneyard.spec import events as reported
 
 # The weight of the newest step in the running mean behind "time left".
@@ -21,6 +22,8 @@ _PROGRESS = (
     "early_stop_reason",
     "tracker_urls",
 )
+JOB_COLUMNS = ("last_event", *_PROGRESS)
+"""All that `apply_to_jobs` reads of a job."""
 _EXPORT_PHASES = {
     "downloading_model": "Downloading the base model",
     "downloading_data": "Fetching the weights",
@@ -31,7 +34,8 @@ _EXPORT_PHASES = {
 
 def apply(work: AnyWork, received: list[reported.Event]) -> None:
     if isinstance(work, Job):
-        _apply_to_job(work, received)
+        work.last_event = work.row.values_list("last_event", flat=True).get()
+        apply_to_jobs({work: received})
     elif isinstance(work, Host):
         hosts.note_events(work, received)
     else:
@@ -49,10 +53,33 @@ def _link(url: str | None) -> str:
     return events.storable(url) if is_usable else ""
 
 
-def _apply_to_job(job: Job, received: list[reported.Event]) -> None:
+def apply_to_jobs(received: dict[Job, list[reported.Event]]) -> None:
+    """Each job must be as it is in the database. The usual events of all of them are stored in a few statements."""
+    changes: dict[str, dict[str, Any]] = {}
     rows: list[Event] = []
     samples: list[MachineSample] = []
-    step_before, progress_before = job.step, _progress(job)
+    steps_before = {job: job.step for job in received}
+    for job, sent in received.items():
+        before = _progress(job)
+        its_rows, its_samples = _digest(job, sent)
+        events.number(job.id, its_rows, after=job.last_event)
+        job.last_event += len(its_rows)
+        changed = {name: value for name, value in _progress(job).items() if value != before[name]}
+        changes[job.id] = {"last_event": job.last_event, **changed}
+        rows += its_rows
+        samples += machine_samples.numbered(job, its_samples)
+    statements.update(Job, changes)
+    Event.objects.bulk_create(rows)
+    MachineSample.objects.bulk_create(samples)
+    for job, step in steps_before.items():
+        if series.is_due(step, job.step):
+            series.summarise(job, job.step)
+
+
+def _digest(job: Job, received: list[reported.Event]) -> tuple[list[Event], list[MachineSample]]:
+    """Changes `job` in memory, and returns what is to be added to its history."""
+    rows: list[Event] = []
+    samples: list[MachineSample] = []
     for event in received:
         body, row = event.body, _row(event)
         match body:
@@ -89,11 +116,7 @@ def _apply_to_job(job: Job, received: list[reported.Event]) -> None:
             case reported.CheckpointSaved() | reported.Ended():
                 continue  # Neither counts until the supervisor has committed or finished.
         rows.append(row)
-    changes = {name: value for name, value in _progress(job).items() if value != progress_before[name]}
-    events.record(job.id, rows, **changes)
-    if series.completes_a_bucket(step_before, job.step):
-        series.summarise(job, job.step)
-    machine_samples.record(job, samples)
+    return rows, samples
 
 
 def _progress(job: Job) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A job's metrics at any zoom, in a time that does not grow with its steps.
 
-Once a bucket of steps is complete, each metric's mean and extremes in it are stored. The summaries of one width cover
-the job from its start up to some step, so a read takes the widest that fit, then narrower ones, then the steps left.
+For complete buckets of steps, each metric's mean and extremes are stored. The summaries of one width cover the
+job from its start up to some step, so a read takes the widest that fit, then narrower ones, then the steps left.
 """
 
 from collections import defaultdict
@@ -16,6 +16,8 @@ from tuneyard.jobs.models import Job, StepSummary
 from tuneyard.spec.series import Curve, Series
 
 WIDTHS = [4**power for power in range(2, 9)]
+# Summarising takes several queries, and a chart reads this many steps in a few milliseconds.
+_STEPS_BETWEEN_SUMMARIES = 256
 
 
 class _Summary(NamedTuple):
@@ -58,8 +60,8 @@ def names(job: Job) -> list[str]:
     return list(read(job, points=2).metrics)
 
 
-def completes_a_bucket(previous_step: int, step: int) -> bool:
-    return (step + 1) // WIDTHS[0] != (previous_step + 1) // WIDTHS[0]
+def is_due(previous_step: int, step: int) -> bool:
+    return (step + 1) // _STEPS_BETWEEN_SUMMARIES != (previous_step + 1) // _STEPS_BETWEEN_SUMMARIES
 
 
 def summarise(job: Job, last_step: int) -> None:

@@ -1,6 +1,7 @@
 """The web process: static files, a limit on request bodies, then Django, then what a view left to wait for."""
 
 import asyncio
+import io
 import json
 import os
 import re
@@ -8,15 +9,16 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 from asgiref.wsgi import WsgiToAsgi
 from django.core.asgi import get_asgi_application
 from django.core.exceptions import RequestAborted
 from django.core.handlers.base import BaseHandler
-from django.http import HttpResponse, StreamingHttpResponse
+from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
 
 from tuneyard.data.limits import MAX_FILE_BYTES
+from tuneyard.platform.gathering import Gatherer
 from tuneyard.platform.static import static_files
 from tuneyard.platform.streaming import DETACHED, Respond, off_loop, store_threads
 from tuneyard.spec.relay import MAX_ANSWERS_BYTES
@@ -38,18 +40,25 @@ _LARGE_BODIES = [
     (re.compile(r"/api/worker/v1/attempt/answers"), MAX_ANSWERS_BYTES),
 ]
 
-# A training step is eight of these. Django would start a thread for each, connect it to the database, and switch to it
-# and back twice for every middleware. They pass the same middleware in one go, on threads that are kept.
-_FREQUENT = re.compile(
+# Django would start a thread for each request, connect it to the database, and switch to it and back twice for every
+# middleware. The frequent ones pass the same middleware in one go, on threads that are kept: each kind on its own, so
+# that a rush of one cannot keep another waiting.
+_TRAINING_CALLS = re.compile(
     r"/finetunesdk/api/v1/(forward|forward_backward|optim_step|asample|retrieve_future)"
     r"|/api/worker/v1/attempt/(errands|answers)"
 )
-_frequent_threads = ThreadPoolExecutor(8, "frequent")
-# A larger body may be passed on to a store.
-_QUICK_BODY_BYTES = 16 * 2**10
-# So do a fleet's reports and heartbeats, whatever their size. They have their own threads, since leases depend on them.
-_FROM_THE_FLEET = re.compile(r"/api/worker/v1/(attempt/report|workers/[^/]+/heartbeat)")
+_FLEET_CALLS = re.compile(r"/api/worker/v1/(?:attempt/(?P<reports>report)|workers/[^/]+/(?P<heartbeats>heartbeat))")
+# None of these may wait for a store or for the hub.
+_JOB_READS = re.compile(
+    r"/jobs(/job_[^/]+(/(progress|log))?)?|/api/v1/jobs(/[^/]+(/(stream|series|scores|machine|log))?)?"
+)
+_training_threads = ThreadPoolExecutor(8, "training")
 _fleet_threads = ThreadPoolExecutor(8, "fleet")
+_reading_threads = ThreadPoolExecutor(4, "reading")
+# A training call with a larger body may pass it on to a store.
+_QUICK_BODY_BYTES = 16 * 2**10
+_gatherers = {name: Gatherer(name) for name in _FLEET_CALLS.groupindex}
+_GATHERED_BODY_BYTES = 64 * 2**10
 _in_one_go = BaseHandler()
 _in_one_go.load_middleware()
 
@@ -86,8 +95,8 @@ async def _serve(scope: Message, receive: Receive, send: Send) -> None:
         else:
             await send(message)
 
-    is_frequent = _FREQUENT.fullmatch(scope["path"]) or _FROM_THE_FLEET.fullmatch(scope["path"])
-    handle = _handle_frequent if is_frequent else _django
+    threads = _kept_threads_for(scope)
+    handle = partial(_handle_in_one_go, threads) if threads else _django
     await handle(scope | {DETACHED: left}, receive, send_unless_detached)
     # With no headers, the client left before the view was done.
     if not left or not headers:
@@ -98,24 +107,49 @@ async def _serve(scope: Message, receive: Receive, send: Send) -> None:
         leaving.add_done_callback(lambda _: responding.cancel())
 
 
-async def _handle_frequent(scope: Message, receive: Receive, send: Send) -> None:
+def _kept_threads_for(scope: Message) -> ThreadPoolExecutor | None:
+    if _FLEET_CALLS.fullmatch(scope["path"]):
+        return _fleet_threads
+    if _TRAINING_CALLS.fullmatch(scope["path"]):
+        return _training_threads
+    return _reading_threads if scope["method"] == "GET" and _JOB_READS.fullmatch(scope["path"]) else None
+
+
+async def _handle_in_one_go(threads: ThreadPoolExecutor, scope: Message, receive: Receive, send: Send) -> None:
     try:
         body = await _django.read_body(receive)
     except RequestAborted:
         return
     with body:
-        threads = _threads_for(scope["path"], body.seek(0, os.SEEK_END))
-        body.seek(0)
-        request, response = _django.create_request(scope, body)
-        if request is not None:
-            response = await off_loop(partial(_in_one_go.get_response, request), threads)
-    await _django.send_response(response, send)
+        size = body.seek(0, os.SEEK_END)
+        if threads is _training_threads and size > _QUICK_BODY_BYTES:
+            threads = store_threads
+        response = await _gather(scope, body) if size <= _GATHERED_BODY_BYTES else None
+        if response is None:
+            body.seek(0)
+            request, response = _django.create_request(scope, body)
+            if request is not None:
+                response = await _answer_unless_left(request, receive, threads)
+    if response is not None:
+        await _django.send_response(response, send)
 
 
-def _threads_for(path: str, body_bytes: int) -> ThreadPoolExecutor:
-    if _FROM_THE_FLEET.fullmatch(path):
-        return _fleet_threads
-    return _frequent_threads if body_bytes <= _QUICK_BODY_BYTES else store_threads
+async def _answer_unless_left(request: HttpRequest, receive: Receive, threads: ThreadPoolExecutor) -> Any:
+    """What piles up in an outage is not carried out later: an old heartbeat would deny the attempts begun since."""
+    leaving = asyncio.create_task(_leave(receive))
+    try:
+        return await off_loop(lambda: None if leaving.done() else _in_one_go.get_response(request), threads)
+    finally:
+        leaving.cancel()
+
+
+async def _gather(scope: Message, body: IO[bytes]) -> HttpResponse | None:
+    if scope["method"] != "POST" or not (route := _FLEET_CALLS.fullmatch(scope["path"])):
+        return None
+    body.seek(0)
+    # With a copy, since Django closes a body that it has read.
+    request, _ = _django.create_request(scope, io.BytesIO(body.read()))
+    return request and await _gatherers[str(route.lastgroup)].answer(request)
 
 
 async def _leave(receive: Receive) -> None:

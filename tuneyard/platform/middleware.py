@@ -27,16 +27,20 @@ def client_address(request: HttpRequest) -> str:
     return str(request.META.get("REMOTE_ADDR", ""))
 
 
+def count_answer(request: HttpRequest, response: HttpResponseBase, seconds: float) -> None:
+    # The pattern and not the path, which holds ids and signatures and would make a series of each.
+    route = f"/{request.resolver_match.route.lstrip('^')}" if request.resolver_match else "unknown"
+    method = request.method if request.method in _METHODS else "other"
+    _REQUESTS.labels(method, route, response.status_code).inc()
+    _SECONDS.labels(method, route).observe(seconds)
+
+
 @contextmanager
 def _observed(request: HttpRequest) -> Iterator[Callable[[HttpResponseBase], HttpResponseBase]]:
     start, before = time.perf_counter(), audit.origin.set(audit.Origin(client_address(request)))
 
     def count(response: HttpResponseBase) -> HttpResponseBase:
-        # The pattern and not the path, which holds ids and signatures and would make a series of each.
-        route = f"/{request.resolver_match.route.lstrip('^')}" if request.resolver_match else "unknown"
-        method = request.method if request.method in _METHODS else "other"
-        _REQUESTS.labels(method, route, response.status_code).inc()
-        _SECONDS.labels(method, route).observe(time.perf_counter() - start)
+        count_answer(request, response, time.perf_counter() - start)
         return response
 
     try:

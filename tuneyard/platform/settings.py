@@ -95,6 +95,8 @@ else:
         "keepalives_idle": 30,
         "keepalives_interval": 10,
         "keepalives_count": 3,
+        # Keepalives are not sent while a query waits to be acknowledged.
+        "tcp_user_timeout": 30_000,
     }
     _database["CONN_HEALTH_CHECKS"] = True
 DATABASES = {"default": _database | {"OPTIONS": _options | _database.get("OPTIONS", {})}}

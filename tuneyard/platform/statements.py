@@ -3,16 +3,25 @@
 Django takes several times longer to build a query than the database takes to answer it. Anywhere else, use the ORM.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connection, connections
-from django.db.models import Field, Model, QuerySet
+from django.db.models import Model, QuerySet
 
 Row = TypeVar("Row", bound=Model)
 
 _KEY = "the key of the lookup"
+
+
+class _Compiled(NamedTuple):
+    model: Any
+    sql: str
+    parameters: Sequence[Any]
+    names: list[str]
+    converters: dict[int, tuple[list[Callable[..., Any]], Any]]
 
 
 class Lookup(Generic[Row]):
@@ -22,63 +31,54 @@ class Lookup(Generic[Row]):
         self._build = build
 
     @cached_property
-    def _compiled(self) -> tuple[type[Row], str, Sequence[Any]]:
+    def _compiled(self) -> _Compiled:
+        # What `QuerySet.raw` works out on every call, which is half of its time.
         rows = self._build(_KEY)
-        return rows.model, *rows.query.sql_with_params()
+        compiler: Any = rows.query.get_compiler(DEFAULT_DB_ALIAS)
+        sql, parameters = compiler.as_sql()
+        columns = [column for column, _, _ in compiler.select]
+        names = [column.target.attname for column in columns]
+        return _Compiled(rows.model, sql, parameters, names, compiler.get_converters(columns))
 
     def all(self, key: str = "") -> list[Row]:
-        model, sql, parameters = self._compiled
-        return list(model._base_manager.raw(sql, [key if value == _KEY else value for value in parameters]))
+        model, sql, parameters, names, converters = self._compiled
+        database = connections[DEFAULT_DB_ALIAS]
+        with database.cursor() as cursor:
+            cursor.execute(sql, [key if value == _KEY else value for value in parameters])
+            rows = [list(row) for row in cursor.fetchall()]
+        for row in rows:
+            for index, (conversions, column) in converters.items():
+                for convert in conversions:
+                    row[index] = convert(row[index], column, database)
+        return [model.from_db(DEFAULT_DB_ALIAS, names, row) for row in rows]
 
     def first(self, key: str = "") -> Row | None:
         return next(iter(self.all(key)), None)
 
     def get(self, key: str) -> Row:
         if (row := self.first(key)) is None:
-            model = self._compiled[0]
-            raise model.DoesNotExist(f"There is no {model.__name__} {key}.")  # type: ignore[attr-defined]
+            model = self._compiled.model
+            raise model.DoesNotExist(f"There is no {model.__name__} {key}.")
         return row
 
 
-def update(model: type[Model], where: dict[str, Any], **values: Any) -> int:
-    """`model.objects.filter(**where).update(**values)`, for plain values and no None in `where`."""
-    sql, fields = _update_statement(model, tuple(values), tuple(where))
-    return _execute(sql, fields, [*values.values(), *where.values()])
-
-
-def insert(rows: Sequence[Model]) -> None:
-    """`bulk_create`, for a model whose key the database gives. The rows may be left without theirs."""
-    if len(rows) == 1:
-        sql, fields = _insert_statement(type(rows[0]))
-        _execute(sql, fields, [getattr(rows[0], field.attname) for field in fields])
-    elif rows:
-        type(rows[0])._base_manager.bulk_create(rows)
-
-
-def _execute(sql: str, fields: list[Field], values: list[Any]) -> int:
-    database = connections[DEFAULT_DB_ALIAS]
-    with database.cursor() as cursor:
-        cursor.execute(
-            sql, [field.get_db_prep_save(value, database) for field, value in zip(fields, values, strict=True)]
-        )
-        return cursor.rowcount
+def update(model: type[Model], changes: dict[str, dict[str, Any]]) -> None:
+    """Plain values, by primary key. Unlike `bulk_update`, it builds no expression for each of them."""
+    alike = defaultdict(list)
+    for key, values in changes.items():
+        alike[tuple(values)].append([*values.values(), key])
+    for names, rows in alike.items():
+        sql, fields = _update_statement(model, names)
+        database = connections[DEFAULT_DB_ALIAS]
+        prepared = [
+            [field.get_db_prep_save(value, database) for field, value in zip(fields, row, strict=True)] for row in rows
+        ]
+        with database.cursor() as cursor:
+            cursor.executemany(sql, prepared)
 
 
 @cache
-def _update_statement(model: type[Model], names: tuple[str, ...], where: tuple[str, ...]) -> tuple[str, list[Field]]:
-    by_name = {field.name: field for field in model._meta.concrete_fields}
-    fields = [by_name[name] for name in (*names, *where)]
-    terms = [f"{_quoted(field.column)} = %s" for field in fields]
-    changes, conditions = ", ".join(terms[: len(names)]), " AND ".join(terms[len(names) :])
-    return f"UPDATE {_quoted(model._meta.db_table)} SET {changes} WHERE {conditions}", fields
-
-
-@cache
-def _insert_statement(model: type[Model]) -> tuple[str, list[Field]]:
-    fields = [field for field in model._meta.concrete_fields if not field.primary_key]
-    columns, marks = ", ".join(_quoted(field.column) for field in fields), ", ".join("%s" for _ in fields)
-    return f"INSERT INTO {_quoted(model._meta.db_table)} ({columns}) VALUES ({marks})", fields
-
-
-def _quoted(name: str | None) -> str:
-    return connection.ops.quote_name(str(name))
+def _update_statement(model: type[Model], names: tuple[str, ...]) -> tuple[str, list[Any]]:
+    fields: list[Any] = [*map(model._meta.get_field, names), model._meta.pk]
+    *changes, condition = (f"{connection.ops.quote_name(field.column)} = %s" for field in fields)
+    return f"UPDATE {model._meta.db_table} SET {', '.join(changes)} WHERE {condition}", fields
