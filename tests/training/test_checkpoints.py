@@ -60,11 +60,11 @@ def test_checkpoints_come_every_save_steps_and_at_the_end(unbroken):
     assert saved_steps(unbroken) == [2, 4, 5]
 
 
-def test_keeping_epochs_saves_and_logs_at_the_end_of_each(tmp_path, tiny_model):
+def test_keeping_epochs_saves_and_logs_at_the_end_of_the_last_ones(tmp_path, tiny_model):
     job = create(tmp_path, tiny_model, batch_size=len(CHATS) - 1, keep_epochs=1, logging_steps=100)
 
     assert job.run().outcome == "succeeded"
-    assert saved_steps(job) == [step.step for step in job.events(Step)] == [2, 4, 5]
+    assert saved_steps(job) == [step.step for step in job.events(Step)] == [4, 5]
     assert sorted(unbroken.folder.checkpoints.iterdir()) == [unbroken.folder.checkpoint(step) for step in (2, 4, 5)]
 
 

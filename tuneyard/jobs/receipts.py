@@ -18,6 +18,7 @@ from tuneyard.spec.errors import UserError
 
 # OpenAI's SDK waits ten minutes for an answer, and then up to two before it tries again.
 LIFETIME = timedelta(minutes=15)
+_LONGEST_PAUSE = timedelta(minutes=3)
 
 
 @contextmanager
@@ -39,8 +40,8 @@ def note_try(actor: Membership, content: str, try_number: int, arrived_at: datet
     alike = Receipt.objects.filter(request_sha256=request_sha256, tried_at__gt=now - LIFETIME)
     possible = [receipt for receipt in alike if _can_be_tried(receipt, try_number, arrived_at)]
     # A call that we know to have failed is likelier to come again than one whose answer may have been lost.
-    receipt = max(possible, key=lambda item: (item.answered_at is None, item.tried_at), default=None)
-    receipt = receipt or Receipt(request_sha256=request_sha256)
+    failed = [item for item in possible if item.answered_at is None and item.tried_at > now - _LONGEST_PAUSE]
+    receipt = max(failed or possible, key=lambda item: item.tried_at, default=Receipt(request_sha256=request_sha256))
     receipt.tries, receipt.tried_at = [*receipt.tries, try_number], now
     receipt.save()
     return receipt.id

@@ -21,6 +21,8 @@ class Extras(Message):
     metadata: dict[str, str] = {}
     auto_settings: list[str] = []
     openai_request: dict[str, Any] | None = None
+    warnings: list[str] = []
+    """For its log."""
 
 
 class _Request(Message):
@@ -37,7 +39,7 @@ def submit(actor: Membership, spec: JobSpec, idempotency_key: str = "", extras: 
         job = draft.job
         job.idempotency_key, job.request_sha256, job.encrypted_tracker_keys = idempotency_key, request_sha256, keys
         job.auto_settings, job.openai_request = given.auto_settings, given.openai_request
-        _save(draft, given.metadata)
+        _save(draft, given)
         audit.record(actor, "job.submit", job)
         return job
 
@@ -45,17 +47,20 @@ def submit(actor: Membership, spec: JobSpec, idempotency_key: str = "", extras: 
 
 
 @transaction.atomic
-def _save(draft: Draft, metadata: dict[str, str]) -> None:
+def _save(draft: Draft, extras: Extras) -> None:
     job = draft.job
     if job.start:
         sources.hold([job.start], "start_from")
     hold([item.dataset for item in draft.inputs if not item.dataset._state.adding], "datasets")
     job.save()
-    MetadataPair.objects.bulk_create(MetadataPair(job=job, key=key, value=value) for key, value in metadata.items())
+    pairs = extras.metadata.items()
+    MetadataPair.objects.bulk_create(MetadataPair(job=job, key=key, value=value) for key, value in pairs)
     for item in draft.inputs:
         if item.dataset._state.adding:
             begin_validation(item.dataset)
         item.job = job
         item.save()
     events.record(job.id, [Event(type="status", data={"status": job.status})])
+    for warning in extras.warnings:
+        events.log(job.id, warning, "warning")
     request_validation(Job, job.id)

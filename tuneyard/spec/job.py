@@ -104,7 +104,7 @@ class Training(Settings):
     keep_checkpoints: int = Field(2, ge=1, le=1000, title="Checkpoints kept")
     """Older checkpoints are deleted from storage, except the best one of a job that stops early."""
     keep_epochs: int = Field(0, ge=0, le=1000, title="Epochs kept")
-    """Also save a checkpoint at the end of each epoch, and keep the newest this many of those."""
+    """Also keep a checkpoint from the end of each of the job's last this many epochs."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the adapter's first weights, the order of the data and GRPO's sampling."""
     shuffle: bool = True

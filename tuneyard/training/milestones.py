@@ -27,8 +27,11 @@ class Milestones:
         training, state = session.spec.training, session.state
         is_last = step == session.plan.total_steps or state.early_stop_reason is not None
         every = session.spec.evaluation.steps
-        keeps_epoch = training.keep_epochs > 0 and session.plan.ends_epoch(step)
-        scoring = bool(every and session.split.watched) and (is_last or keeps_epoch or step % (every or 1) == 0)
+        epochs_left = session.plan.epoch(session.plan.total_steps) - session.plan.epoch(step)
+        keeps_epoch = session.plan.ends_epoch(step) and epochs_left < training.keep_epochs
+        # A further evaluation would use up patience.
+        scores_epoch = keeps_epoch and not session.spec.evaluation.patience
+        scoring = bool(every and session.split.watched) and (is_last or scores_epoch or step % (every or 1) == 0)
         self._report(step, metrics, now=is_last or keeps_epoch or scoring or step % training.logging_steps == 0)
         if scoring and (reason := self._watcher.score(session, step)) and not is_last:
             self.end_early(reason)

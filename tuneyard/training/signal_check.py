@@ -69,10 +69,10 @@ class SignalCheck:
         }
 
     def _has_full_marks(self, reply: RolloutReply) -> bool:
-        """Never with a Python reward, whose best score is not known. A length penalty has no marks to earn."""
+        """Never with Python or a formula, whose best score is not known. A length penalty has no marks to earn."""
         named = zip(reward_names(self._grpo.rewards), self._grpo.rewards, strict=True)
         checks = [
-            reward.type != "python" and reply.scores[name] == (reward.weight > 0)
+            reward.type not in ("python", "formula") and reply.scores[name] == (reward.weight > 0)
             for name, reward in named
             if reward.weight and reward.type != "length"
         ]

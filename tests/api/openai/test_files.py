@@ -60,7 +60,9 @@ def test_read_options_travel_in_extra_body(ada, sdk):
 
 
 def test_a_file_for_reinforcement_is_not_faulted_for_having_no_replies(sdk):
-    assert sdk.files.retrieve(read_file(sdk, prompt_rows())).status == "processed"
+    rows = [row | {"ground_truth": "a", "correct_answer": "b"} for row in prompt_rows()]
+
+    assert sdk.files.retrieve(read_file(sdk, rows)).status == "processed"
     assert sdk.files.retrieve(read_file(sdk, prompt_rows(1) + chat_rows())).status == "error"
 
 

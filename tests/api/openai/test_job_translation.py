@@ -72,6 +72,16 @@ def test_reinforcement_makes_its_grader_the_reward_and_gives_it_back(ada, sdk):
     assert [reward["name"] for reward in spec["grpo"]["rewards"]] == [GRADER["name"]]
 
 
+def test_reinforcement_options_that_have_no_effect_are_each_warned_of(sdk):
+    asked = method("reinforcement", GRADER, eval_samples=3, reasoning_effort="medium")
+    asked["reinforcement"]["response_format"] = {"type": "json_object"}
+
+    job = create_job(sdk, prompt_rows(), method=asked)
+
+    warned = [event.message.split()[0] for event in sdk.fine_tuning.jobs.list_events(job.id) if event.level == "warn"]
+    assert warned == ["response_format", "reasoning_effort", "eval_samples"]
+
+
 def test_our_own_settings_travel_in_extra_body(ada, sdk):
     own = {"tuning": {"type": "full"}, "training": {"max_steps": 7}, "resources": {"gpus": 2}}
 
@@ -104,7 +114,6 @@ def test_a_tuned_model_is_trained_further(ada, sdk, machine):
 
 def test_what_cannot_be_honoured_is_refused_under_the_name_that_the_request_gave_it(sdk):
     file_id, rft = read_file(sdk), "method.reinforcement"
-    formatted = {"type": "reinforcement", "reinforcement": {"grader": GRADER, "response_format": {"type": "json"}}}
     cases = [
         ({"model": "gpt-4o-mini-2024-07-18"}, "model", "is not a template"),
         ({"model": "ft:gpt-4o:acme::abc"}, "model", "no job or checkpoint"),
@@ -120,11 +129,6 @@ def test_what_cannot_be_honoured_is_refused_under_the_name_that_the_request_gave
         ({"method": {"type": "supervised", "dpo": {}}}, "method.dpo", "no effect"),
         ({"method": {"type": "reinforcement"}}, f"{rft}.grader", "needs a grader"),
         ({"method": method("reinforcement", {"type": "score_model"})}, f"{rft}.grader", "score_model"),
-        ({"method": formatted}, f"{rft}.response_format", "not supported"),
-        *(
-            ({"method": method("reinforcement", GRADER, **{name: value})}, f"{rft}.hyperparameters.{name}", name)
-            for name, value in (("eval_samples", 4), ("reasoning_effort", "high"))
-        ),
         ({"integrations": [{"type": "mlflow", "wandb": WANDB}]}, "integrations.0.type", "wandb"),
         ({"integrations": [{"type": "wandb", "wandb": {"project": "a/b"}}]}, "integrations.0.wandb.project", "allowed"),
         ({"integrations": [{"type": "wandb", "wandb": WANDB}]}, "tracking.wandb.api_key", "account page"),

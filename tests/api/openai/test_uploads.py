@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from tests.support.rest import chat_rows, jsonl
 from tuneyard.jobs.datasets import unordered_uploads
-from tuneyard.jobs.models import Dataset, UnorderedUpload
+from tuneyard.jobs.models import Dataset, Quota, UnorderedUpload
 from tuneyard.jobs.sweep import sweep
 
 CONTENT = jsonl(chat_rows())
@@ -81,6 +81,16 @@ def test_an_upload_takes_little_more_room_than_it_declared(sdk):
     send(sdk, upload, [b"1234", b"1234", b"abcd"])
     with pytest.raises(openai.BadRequestError, match="twice that much"):
         send(sdk, upload, [b"x"])
+
+
+def test_unfinished_uploads_count_against_the_quota(sdk, monkeypatch):
+    monkeypatch.setattr(Quota, "storage_bytes", 1000)
+    first = start(sdk, 600)
+
+    with pytest.raises(openai.BadRequestError, match="quota"):
+        start(sdk, 600)
+    sdk.uploads.cancel(first.id)
+    assert start(sdk, 600).status == "pending"
 
 
 def test_a_cancelled_upload_and_an_expired_one_take_nothing_more_and_free_their_parts(sdk, home):

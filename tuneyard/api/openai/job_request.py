@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from tuneyard.api.openai.base import Body, Json
 from tuneyard.spec.errors import FieldError
@@ -21,20 +21,15 @@ Metadata = Annotated[dict[MetadataKey, MetadataValue], Field(max_length=16)]
 
 OWN_SECTIONS = ("resources", "tuning", "training", "evaluation", "grpo", "dpo", "tracking")
 
-# Each with the values that ask for nothing, and what to do instead.
-_LACKING: dict[str, tuple[list[Any], str]] = {
-    "eval_samples": (["auto", 1], "Each validation row gets one reply, drawn greedily. Leave it out."),
-    "reasoning_effort": (["default"], "A model reasons as it was trained to; grpo.max_completion_tokens limits it."),
-    "response_format": ([{"type": "text"}], "Decoding is not constrained. Ask for the format, and grade it."),
+# Usual in scripts, so they are warned of and not refused. Each with the values that ask for nothing.
+_WITHOUT_EFFECT: dict[str, tuple[list[Any], str]] = {
+    "eval_samples": (["auto", 1], "Each validation row gets one reply, drawn greedily."),
+    "reasoning_effort": (["default"], "A model reasons as it was trained to, within grpo.max_completion_tokens."),
+    "response_format": (
+        [None, {"type": "text"}],
+        "Decoding is not constrained and the model is not shown the schema, so the prompts must ask for the format.",
+    ),
 }
-
-
-def _refuse_if_lacking(name: str, value: Any, path: str) -> None:
-    neutral, fix = _LACKING[name]
-    if value not in neutral:
-        raise FieldError(
-            f"{path}.{name}", f"This value of {name} is not supported. {fix}", code="unsupported_parameter"
-        )
 
 
 class Hyperparameters(Body):
@@ -51,13 +46,7 @@ class ReinforcementHyperparameters(Hyperparameters):
     compute_multiplier: Factor = "auto"
     eval_interval: Count = "auto"
     eval_samples: Count = "auto"
-    reasoning_effort: str = "default"
-
-    @model_validator(mode="after")
-    def _refuse_what_we_lack(self) -> Self:
-        for name in ("eval_samples", "reasoning_effort"):
-            _refuse_if_lacking(name, getattr(self, name), "method.reinforcement.hyperparameters")
-        return self
+    reasoning_effort: Literal["default", "low", "medium", "high"] = "default"
 
 
 class Supervised(Body):
@@ -71,12 +60,16 @@ class Dpo(Body):
 class Reinforcement(Body):
     grader: Json | None = None
     hyperparameters: ReinforcementHyperparameters = ReinforcementHyperparameters()
-    response_format: Any = None
+    response_format: Json | None = None
 
-    @field_validator("response_format")
-    @classmethod
-    def _is_text(cls, value: Any) -> None:
-        _refuse_if_lacking("response_format", value, "method.reinforcement")
+    @property
+    def warnings(self) -> list[str]:
+        given = dict(self.hyperparameters) | {"response_format": self.response_format}
+        return [
+            f"{name} has no effect here. {instead}"
+            for name, (neutral, instead) in _WITHOUT_EFFECT.items()
+            if given[name] not in neutral
+        ]
 
 
 class Method(Body):

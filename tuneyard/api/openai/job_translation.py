@@ -78,7 +78,9 @@ class _Translation:
         auto = self._add_defaults(idempotency_key)
         sent = events.storable({"model": request.model, "suffix": request.suffix or None})
         sent["grader"] = events.storable(request.method.reinforcement.grader)
-        return parse(JobSpec, self._spec), Extras(metadata=request.metadata, auto_settings=auto, openai_request=sent)
+        warnings = request.method.reinforcement.warnings
+        extras = Extras(metadata=request.metadata, auto_settings=auto, openai_request=sent, warnings=warnings)
+        return parse(JobSpec, self._spec), extras
 
     def _add_model(self, actor: Membership) -> None:
         """A tuned model's name means going on from its weights."""

@@ -70,7 +70,8 @@ def suited_to(file: Path, read: ReadSettings) -> ReadSettings:
     start = preview(file, read.options, _ROWS_LOOKED_AT)
     if not start.records or not all(map(_ends_with_a_prompt, start.records)):
         return read
-    return ReadSettings(options=ReadOptions(method="grpo", answers="optional"), skip_bad_rows=read.skip_bad_rows)
+    options = ReadOptions(method="grpo", answers="optional", keep_original=True)
+    return ReadSettings(options=options, skip_bad_rows=read.skip_bad_rows)
 
 
 def _ends_with_a_prompt(record: Json) -> bool:

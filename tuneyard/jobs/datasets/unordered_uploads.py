@@ -29,7 +29,8 @@ def start(
     actor: Membership, storage: Storage, name: str, size: int, read: ReadSettings, lifetime: timedelta | None
 ) -> UnorderedUpload:
     check_size(size, "bytes")
-    quotas.require_room(storage, size)
+    pending = actor.team.unordered_uploads.filter(status=Status.PENDING, storage__bucket__team=None)
+    quotas.require_room(storage, size + sum(pending.values_list("size", flat=True)))
     upload = UnorderedUpload(team=actor.team, storage=storage, name=name, size=size, dataset_lifetime=lifetime)
     upload.read_settings, upload.expires_at = read.as_fields(), timezone.now() + OPEN_FOR
     upload.save()
