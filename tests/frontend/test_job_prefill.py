@@ -94,8 +94,8 @@ def test_a_clone_keeps_its_start_its_evaluation_data_and_its_metadata_and_leaves
 def test_what_has_gone_since_is_said(ada, machine):
     kept, doomed = ada.upload(), ada.upload(chat_rows(5), name="old.jsonl")
     first = machine.complete(ada.validated_job(datasets=[kept]))
-    tracking = {"wandb": {"api_key": "for-this-job"}}
-    job_id = machine.complete(ada.validated_job(datasets=[kept, doomed], start_from=first, tracking=tracking))
+    settings = {"tracking": {"wandb": {"api_key": "for-this-job"}}, "resources": {"gpus": 2}}
+    job_id = machine.complete(ada.validated_job(datasets=[kept, doomed], start_from=first, **settings))
     ada.call("DELETE", f"datasets/{doomed}")
     ada.call("DELETE", f"jobs/{first}")
     ada.call("PATCH", f"datasets/{kept}", {"options": {"templates": {"system": "Be brief."}}})
@@ -107,6 +107,7 @@ def test_what_has_gone_since_is_said(ada, machine):
         assert said in page
     assert "is now read with other options" in page
     assert "key is not copied" in page
+    assert "Its strategy, ddp, is kept" in page
     assert "for-this-job" not in page
     assert Form(page).posted.getlist("datasets") == [kept]
     assert Form(page).posted["resources.gpu_type"] == "H100"

@@ -76,7 +76,7 @@ def _clone(actor: Membership, job: Job) -> Prefill:
         clone.start = find_start(actor, spec.start_from or "")
     except UserError:
         clone.warnings.append("The weights that it started from are gone. This job starts from the model's own.")
-    clone.warnings += _changes_since(actor, job)
+    clone.warnings += _caveats(actor, job)
     return clone
 
 
@@ -128,13 +128,16 @@ def _is_read_otherwise(item: JobInput) -> bool:
     return bool(item.options | own != item.dataset.options | own)
 
 
-def _changes_since(actor: Membership, job: Job) -> Iterator[str]:
+def _caveats(actor: Membership, job: Job) -> Iterator[str]:
     if job.is_interactive:
         yield "It is an interactive run, whose data and schedule are in its own script. Add data to train on."
     if not any(
         offer.largest_machine for offer in fleet.availability(job.region_id) if offer.gpu_type == job.gpu_type_id
     ):
         yield f"No worker in {job.region_id} has {job.gpu_type_id} any more. Choose another type, or the job will wait."
+    # A stored spec does not say whether its user or the preflight chose this.
+    if job.gpus > 1 and (strategy := job.spec.resources.strategy):
+        yield f"Its strategy, {strategy}, is kept. If you change the model or the tuning, set Strategy to Default."
     if job.model.source == "folder" and job.model not in (folders := folder_models()):
         is_there = any(version.name == job.model.name for version in folders)
         yield f"The model folder {job.model.name} " + (

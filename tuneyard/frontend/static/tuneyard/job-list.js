@@ -28,9 +28,9 @@ function redrawIn(milliseconds) {
 function showProgress({ id, status, step, total_steps: total }) {
   const row = $(`[data-job="${id}"]`, list);
   const [progress, steps] = [$("progress", row), $("[data-step]", row)];
-  if (progress) Object.assign(progress, { max: total ?? 1, value: step });
+  if (progress) progress.value = step;
   if (steps) steps.textContent = step.toLocaleString("en");
-  if (status !== row.dataset.live) redrawIn(drawnAt + SOONEST_REDRAW_MS - Date.now());
+  if (status !== row.dataset.live || (progress && total && total !== progress.max)) redrawIn(drawnAt + SOONEST_REDRAW_MS - Date.now());
 }
 
 function follow() {
