@@ -182,7 +182,9 @@ def _score_all(function: RewardFunction, pairs: list[tuple[Row, Reply]]) -> list
             except ScoreError as error:
                 outcomes.append(error)
             losses = [*losses, outcomes[-1]] if isinstance(outcomes[-1], ProcessLostError) else []
-    if any(isinstance(outcome, ScoreError) for outcome in outcomes):
+    errors = [outcome for outcome in outcomes if isinstance(outcome, ScoreError)]
+    # A grader raises on malformed replies in most steps, which alone is no reason to load it again.
+    if errors and (len(errors) == len(outcomes) or not all(isinstance(error, ZeroScoreError) for error in errors)):
         function.recover()
     return outcomes
 

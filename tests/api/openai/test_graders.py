@@ -14,7 +14,7 @@ from tuneyard.jobs.models import Job
 from tuneyard.platform.models import ApiKey
 from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.scorer import Scorer
-from tuneyard.spec.dataset import ReadOptions
+from tuneyard.spec.dataset import ORIGINAL, ReadOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -182,3 +182,12 @@ def test_a_job_keeps_the_rows_that_have_what_its_grader_reads(ada, machine):
 
     assert (job.status, job.spec.grpo.rewards) == ("queued", rewards)
     assert [problem["line"] for problem in job.preflight["problems"] if "no 'City'" in problem["message"]] == [13]
+
+
+def test_a_python_grader_is_not_loaded_again_because_one_reply_made_it_raise():
+    source = "seen = []\ndef grade(sample, item):\n    seen.append(sample['output_json'])\n    return len(seen)"
+
+    with Scorer(grader_rewards(python(1) | {"source": source}, "grader")) as scorer:
+        steps = [scorer.score([{ORIGINAL: {}}] * 2, [Reply("1"), Reply("one")]) for _ in range(2)]
+
+    assert [[result.total for result in step] for step in steps] == [[1, 0], [2, 0]]

@@ -169,11 +169,11 @@ def test_gone_turns_the_webhook_off_and_gives_up_what_is_pending(ada, hook, rece
 
 
 def test_a_replaced_secret_signs_beside_the_new_one_for_a_while(ada, hook, receiver):
-    new = ada.call("POST", f"webhooks/{hook['id']}/secret")["secret"]
+    _lost, new = (ada.call("POST", f"webhooks/{hook['id']}/secret")["secret"] for _ in range(2))
     for _ in range(2):
         ada.call("POST", f"webhooks/{hook['id']}/test")
         dispatch()
-        Webhook.objects.update(old_secret_expires_at=timezone.now())
+        Webhook.objects.update(old_secrets=[old | {"expires_at": 0} for old in Webhook.objects.get().old_secrets])
 
     during, after = receiver.received
     assert verified(during, hook["secret"]) == verified(during, new)
@@ -182,9 +182,22 @@ def test_a_replaced_secret_signs_beside_the_new_one_for_a_while(ada, hook, recei
         verified(after, hook["secret"])
 
 
-def test_deliveries_are_swept_after_30_days(ada, hook):
-    ada.call("POST", f"webhooks/{hook['id']}/test")
+def test_a_delivery_that_slipped_past_turning_off_is_not_retried(job, hook, receiver):
+    receiver.answers = [500]
+    states.cancel(job)
+    Webhook.objects.update(enabled=False)
 
-    for days, left in ((29, 1), (31, 0)):
-        sweep(timezone.now() + timedelta(days=days))
+    dispatch()
+
+    assert WebhookDelivery.objects.get().status == "failed"
+
+
+def test_deliveries_are_swept_after_30_days_unless_they_are_being_retried(ada, hook):
+    now = timezone.now()
+    for due_at in (None, now, now + timedelta(days=31)):
+        delivery = ada.call("POST", f"webhooks/{hook['id']}/test")
+        WebhookDelivery.objects.filter(pk=delivery["id"]).update(due_at=due_at)
+
+    for days, left in ((29, 3), (31, 1)):
+        sweep(now + timedelta(days=days))
         assert WebhookDelivery.objects.count() == left

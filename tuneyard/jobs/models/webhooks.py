@@ -1,3 +1,6 @@
+from datetime import datetime
+from typing import Any
+
 from django.db import models
 from django.db.models import Q
 
@@ -14,12 +17,15 @@ class Webhook(models.Model):
     events = models.JSONField()
     enabled = models.BooleanField(default=True)
     encrypted_secret = models.TextField()
-    encrypted_old_secret = models.TextField(blank=True)
-    old_secret_expires_at = models.DateTimeField(null=True)
+    # Replaced secrets, each encrypted, with the Unix time until which it signs too.
+    old_secrets = models.JSONField(default=list)
     created_at = models.DateTimeField(auto_now_add=True)
 
     def __str__(self) -> str:
         return self.name
+
+    def old_secrets_at(self, now: datetime) -> list[dict[str, Any]]:
+        return [old for old in self.old_secrets if now.timestamp() < old["expires_at"]]
 
 
 class WebhookDelivery(models.Model):

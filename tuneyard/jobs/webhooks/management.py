@@ -17,11 +17,12 @@ from tuneyard.platform import audit
 from tuneyard.platform.encryption import encrypt
 from tuneyard.platform.models import Membership, Team
 from tuneyard.spec.addresses import AddressRefusedError, host_and_port
-from tuneyard.spec.errors import ConflictError, FieldError
+from tuneyard.spec.errors import ConflictError, FieldError, NotFoundError
 from tuneyard.spec.webhooks import JOB_EVENT_TYPES, TEST_EVENT_TYPE, JobEventType, NewWebhook, WebhookChange
 
 MOST_WEBHOOKS = 10
 OLD_SECRET_LIFETIME = timedelta(hours=24)
+_MOST_OLD_SECRETS = 10
 
 
 @transaction.atomic
@@ -61,10 +62,13 @@ def turn_off(webhook_id: str) -> None:
 @transaction.atomic
 def replace_secret(actor: Membership, webhook: Webhook) -> str:
     """The old one signs too for a while, so that a receiver can change over without refusing a message."""
-    secret, expiry = _new_secret(), timezone.now() + OLD_SECRET_LIFETIME
-    Webhook.objects.filter(pk=webhook.pk).update(
-        encrypted_old_secret=webhook.encrypted_secret, old_secret_expires_at=expiry, encrypted_secret=encrypt(secret)
-    )
+    secret, now, row = _new_secret(), timezone.now(), Webhook.objects.filter(pk=webhook.pk)
+    if (current := row.select_for_update().first()) is None:
+        raise NotFoundError("The webhook has just been deleted.")
+    # Not only the last: a caller whose reply was lost asks again, while the receiver still has the first.
+    replaced = {"encrypted": current.encrypted_secret, "expires_at": (now + OLD_SECRET_LIFETIME).timestamp()}
+    old_secrets = [*current.old_secrets_at(now), replaced][-_MOST_OLD_SECRETS:]
+    row.update(encrypted_secret=encrypt(secret), old_secrets=old_secrets)
     audit.record(actor, "webhook.replace_secret", webhook)
     return secret
 

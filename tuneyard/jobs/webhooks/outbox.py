@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta
 
 from django.conf import settings
+from django.db.models import Q
 from django.utils import timezone
 
 from tuneyard.jobs.models import Job, Webhook, WebhookDelivery
@@ -52,5 +53,7 @@ def describe_delivery(delivery: WebhookDelivery) -> spec.WebhookDelivery:
 
 
 def delete_old(now: datetime) -> None:
-    old = WebhookDelivery.objects.filter(created_at__lt=now - KEPT)
+    # One that was sent again late is kept through its retries. One whose webhook has gone stays due for ever.
+    is_over = Q(due_at=None) | Q(due_at__lt=now - timedelta(days=1))
+    old = WebhookDelivery.objects.filter(is_over, created_at__lt=now - KEPT)
     WebhookDelivery.objects.filter(pk__in=old.values("pk")[:_MOST_DELETED]).delete()

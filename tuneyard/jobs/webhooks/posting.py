@@ -80,13 +80,14 @@ def _ssl_context() -> ssl.SSLContext:
 def post(address: str, headers: dict[str, str], body: bytes, policy: AddressPolicy, seconds: float) -> Answer:
     """Follows no redirect, and reads no body. An error quotes nothing of the answer, which may repeat the URL."""
     url = httpx.URL(address)
-    headers = headers | {"Host": url.netloc.decode()}
+    sent: dict[bytes | str, bytes | str] = {"Host": url.netloc}
+    sent.update(headers.items())
     if url.userinfo:
-        headers["Authorization"] = "Basic " + base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+        sent["Authorization"] = b"Basic " + base64.b64encode(f"{url.username}:{url.password}".encode())
     try:
         with (
             _pool(url, policy, seconds) as pool,
-            pool.stream("POST", _raw(url), headers=headers, content=body) as reply,
+            pool.stream("POST", _raw(url), headers=sent, content=body) as reply,
         ):
             wait = next((value for name, value in reply.headers if name.lower() == b"retry-after"), b"")
             return Answer(reply.status, int(wait[:9]) if wait.isdigit() else 0)

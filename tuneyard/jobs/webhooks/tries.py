@@ -59,10 +59,10 @@ def send(delivery: WebhookDelivery) -> Outcome:
 def _headers(delivery: WebhookDelivery, now: datetime) -> dict[str, str]:
     webhook = delivery.webhook
     secrets = [decrypt(webhook.encrypted_secret)]
-    if webhook.old_secret_expires_at and now < webhook.old_secret_expires_at:
+    for old in webhook.old_secrets_at(now):
         # It may have been replaced just because the server's key has changed.
         with suppress(UserError):
-            secrets.append(decrypt(webhook.encrypted_old_secret))
+            secrets.append(decrypt(old["encrypted"]))
     signatures = [standardwebhooks.Webhook(secret).sign(delivery.id, now, delivery.body) for secret in secrets]
     return {
         "Content-Type": "application/json",
@@ -92,7 +92,7 @@ def record(claimed: WebhookDelivery, outcome: Outcome, now: datetime) -> None:
     delivery.tries = [*delivery.tries, outcome.entry.model_dump(mode="json")][-_TRIES_KEPT:]
     # Otherwise it has meanwhile been sent again by hand, given up, or taken over by another process.
     if delivery.due_at == claimed.due_at:
-        _conclude(delivery, outcome, now)
+        _conclude(delivery, outcome, now, webhook.enabled)
     elif outcome.entry.error is None and delivery.due_at is None:
         delivery.status = Status.SUCCEEDED
     delivery.save()
@@ -101,8 +101,8 @@ def record(claimed: WebhookDelivery, outcome: Outcome, now: datetime) -> None:
         audit.record(None, "webhook.turn_off", webhook, team=webhook.team, status_code=_GONE)
 
 
-def _conclude(delivery: WebhookDelivery, outcome: Outcome, now: datetime) -> None:
-    waits = () if json.loads(delivery.body)["type"] == TEST_EVENT_TYPE else BACK_OFF_SECONDS
+def _conclude(delivery: WebhookDelivery, outcome: Outcome, now: datetime, is_on: bool) -> None:
+    waits = BACK_OFF_SECONDS if is_on and json.loads(delivery.body)["type"] != TEST_EVENT_TYPE else ()
     if outcome.entry.error is None:
         delivery.status, delivery.due_at = Status.SUCCEEDED, None
     elif delivery.failure_count >= len(waits):
