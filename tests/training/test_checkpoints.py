@@ -58,6 +58,7 @@ def saved_steps(job):
 
 def test_checkpoints_come_every_save_steps_and_at_the_end(unbroken):
     assert saved_steps(unbroken) == [2, 4, 5]
+    assert sorted(unbroken.folder.checkpoints.iterdir()) == [unbroken.folder.checkpoint(step) for step in (2, 4, 5)]
 
 
 def test_keeping_epochs_saves_and_logs_at_the_end_of_the_last_ones(tmp_path, tiny_model):
@@ -65,7 +66,6 @@ def test_keeping_epochs_saves_and_logs_at_the_end_of_the_last_ones(tmp_path, tin
 
     assert job.run().outcome == "succeeded"
     assert saved_steps(job) == [step.step for step in job.events(Step)] == [4, 5]
-    assert sorted(unbroken.folder.checkpoints.iterdir()) == [unbroken.folder.checkpoint(step) for step in (2, 4, 5)]
 
 
 def test_a_checkpoint_names_no_folder_of_the_machine(unbroken, tiny_model):
