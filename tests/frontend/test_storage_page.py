@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.http_server import serving
+from tests.support.server import Caller
 from tuneyard.jobs import usage
 from tuneyard.jobs.models import Bucket, Storage
 from tuneyard.platform.encryption import encrypt
@@ -43,6 +44,17 @@ def test_an_unfinished_upload_keeps_its_storage(ada):
     ada.call("POST", "uploads", {"name": "rows", "size": 1})
 
     assert "unfinished upload" in remove(ada, ada.storage)
+
+
+def test_an_openai_upload_keeps_its_storage_only_while_it_is_pending(ada):
+    openai = Caller(ada.token, "/v1")
+    wanted = {"filename": "rows.jsonl", "bytes": 1, "mime_type": "text/jsonl", "purpose": "fine-tune"}
+    upload = openai.call("POST", "uploads", wanted)["id"]
+    assert "unfinished upload" in remove(ada, ada.storage)
+
+    openai.call("POST", f"uploads/{upload}/cancel")
+
+    assert "is removed" in remove(ada, ada.storage)
 
 
 @pytest.fixture

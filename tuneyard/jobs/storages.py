@@ -11,7 +11,19 @@ from django.db.models import Q
 from django.template.defaultfilters import pluralize
 from pydantic import Field, SecretStr
 
-from tuneyard.jobs.models import Attempt, Bucket, Dataset, Export, Host, Job, Operation, Region, Storage, Upload
+from tuneyard.jobs.models import (
+    Attempt,
+    Bucket,
+    Dataset,
+    Export,
+    Host,
+    Job,
+    Operation,
+    Region,
+    Storage,
+    UnorderedUpload,
+    Upload,
+)
 from tuneyard.jobs.stores import open_store
 from tuneyard.jobs.stores.base import StoreError
 from tuneyard.jobs.stores.s3 import S3Store
@@ -128,6 +140,7 @@ def remove_storage(actor: Membership, storage: Storage) -> str:
             audit.record(actor, "storage.remove", storage, bucket=str(bucket))
             Operation.objects.filter(storage=storage).exclude(ended_at=None).delete()
             Host.objects.filter(storage=storage, status__in=Host.ENDED).exclude(pk__in=live).delete()
+            UnorderedUpload.objects.filter(storage=storage).exclude(status="pending").delete()
             storage.discard_set.all().delete()
             storage.delete()
             if bucket.team_id:
@@ -156,7 +169,8 @@ def _require_empty(storage: Storage) -> None:
     }
     if held := ", ".join(f"{count:,} {noun}{pluralize(count)}" for noun, count in counts.items() if count):
         raise ConflictError(f"{storage.name} is still used by {held}. Delete those first.")
-    if Upload.objects.filter(storage=storage).exists():
+    uploads = Upload.objects.all(), UnorderedUpload.objects.filter(status="pending")
+    if any(kind.filter(storage=storage).exists() for kind in uploads):
         raise ConflictError(f"{storage.name} holds an unfinished upload. Try again once it has finished or expired.")
 
 
