@@ -84,6 +84,13 @@ def test_the_api_breaks_no_client_of_the_snapshot():
     assert not found, "\n".join([*found, "If that is meant, run `make api-snapshot FORCE=1`."])
 
 
+def test_the_snapshot_has_every_addition():
+    """Or one could be taken away again unnoticed."""
+    is_current = json.loads(SNAPSHOT.read_text()) == current_schema()
+
+    assert is_current, "Run `make api-snapshot`."
+
+
 def test_a_change_deep_in_the_real_schema_is_found():
     before = json.loads(SNAPSHOT.read_text())
     after = deepcopy(before)
