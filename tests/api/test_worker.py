@@ -22,7 +22,7 @@ def together(*calls):
 
 
 def report(run, *steps, **fields):
-    sent = [{"number": step, "body": {"type": "step", "step": step, "metrics": {"loss": 1}}} for step in steps]
+    sent = [{"number": step, "body": {"type": "step", "step": step, "metrics": {"loss": step}}} for step in steps]
     return "attempt/report", run.token, {"events": sent, **fields}
 
 

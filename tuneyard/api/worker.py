@@ -38,7 +38,7 @@ def _answer_together(
                 calls[caller], callers[place] = call, caller
     answers = answer(calls) if calls else {}
     found = (answers.get(callers.get(place, "")) for place in range(len(requests)))
-    return [message and reply(message) for message in found]
+    return [None if message is None else reply(message) for message in found]
 
 
 class WorkerView(AuthenticatedView):

@@ -192,7 +192,7 @@ def _read_states(work_ids: list[str]) -> dict[str, _State]:
     by_kind = defaultdict(list)
     for id in work_ids:
         by_kind[kind_of(id)].append(id)
-    states = {}
+    states: dict[str, _State] = {}
     for kind, ids in by_kind.items():
         columns = _State._fields if kind is Job else _State._fields[:3]
         for start in range(0, len(ids), _IDS_A_QUERY):
