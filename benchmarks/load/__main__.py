@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--workers", type=positive, default=200)
     parser.add_argument("--pages", type=positive, default=500, help="open and live")
     parser.add_argument("--seconds", type=positive, default=45, help="for which the workers report")
-    parser.add_argument("--web-processes", type=positive, default=1, help="that the workers and pages are spread over")
+    parser.add_argument("--web-processes", type=positive, default=2, help="that the workers and pages are spread over")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here, as they arrive")
     arguments = parser.parse_args()
     if arguments.jobs < 100 or arguments.steps < 1000:

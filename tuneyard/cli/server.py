@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import warnings
 from enum import StrEnum
 from types import FrameType
@@ -138,6 +139,8 @@ def _serve_web(host: str, port: int) -> None:
         callback_notify=leases.tick,
         timeout_notify=int(settings.HEARTBEAT_SECONDS),
     )
+    # A thread waits this long after each query while another renders a page. At Python's 5 ms, reports fall behind.
+    sys.setswitchinterval(0.0005)
     Server(config).run()
 
 

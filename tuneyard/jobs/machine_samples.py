@@ -1,9 +1,9 @@
 """What a job's machines were doing. Samples go by the clock, so those of a failed attempt stay, to show why."""
 
 import math
-from typing import Any
 
-from django.db.models import F, Q
+from django.db.models import F, Q, TextField
+from django.db.models.functions import Cast
 
 from tuneyard.jobs.models import Job, MachineSample
 from tuneyard.platform import statements
@@ -29,10 +29,14 @@ def numbered(job: Job, samples: list[MachineSample]) -> list[MachineSample]:
     return samples
 
 
-def thinned(job: Job, most: int = 500) -> list[dict[str, Any]]:
-    """Every nth and the newest, oldest first. n is a power of two, so that a live chart's points stay put."""
+def thinned(job: Job, most: int = 500) -> list[str]:
+    """Every nth and the newest, oldest first. n is a power of two, so that a live chart's points stay put.
+
+    Each is JSON, with its `time`. Open pages ask often, and decoding the samples would take most of the time.
+    """
     count = _count(job)
     stride = 2 ** math.ceil(math.log2(max(1, count / most)))
     samples = job.machine_samples.filter(number__lte=count).alias(rest=F("number") % stride)
     picked = samples.filter(Q(rest=0) | Q(number=count)).order_by("number")
-    return [{"time": time.timestamp(), **data} for time, data in picked.values_list("time", "data")]
+    rows = picked.values_list("time", Cast("data", TextField()))
+    return [f'{{"time": {time.timestamp()}, {data.removeprefix("{")}' for time, data in rows]

@@ -1,14 +1,15 @@
-"""Queries whose SQL is built once, for requests that come hundreds of times a second.
+"""Queries that skip most of the ORM's work, for requests that come hundreds of times a second.
 
 Django takes several times longer to build a query than the database takes to answer it. Anywhere else, use the ORM.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
-from typing import Any, Generic, NamedTuple, TypeVar
+from functools import cached_property
+from itertools import chain
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
-from django.db import DEFAULT_DB_ALIAS, connection, connections
+from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models import Model, QuerySet
 
 Row = TypeVar("Row", bound=Model)
@@ -63,22 +64,21 @@ class Lookup(Generic[Row]):
 
 
 def update(model: type[Model], changes: dict[str, dict[str, Any]]) -> None:
-    """Plain values, by primary key. Unlike `bulk_update`, it builds no expression for each of them."""
-    alike = defaultdict(list)
+    """Plain values, by primary key, in one statement. Unlike `bulk_update`, it builds no expression for each."""
+    if not changes:
+        return
+    database, meta = connections[DEFAULT_DB_ALIAS], cast(Any, model._meta)
+    by_name: dict[str, list[Any]] = defaultdict(list)
     for key, values in changes.items():
-        alike[tuple(values)].append([*values.values(), key])
-    for names, rows in alike.items():
-        sql, fields = _update_statement(model, names)
-        database = connections[DEFAULT_DB_ALIAS]
-        prepared = [
-            [field.get_db_prep_save(value, database) for field, value in zip(fields, row, strict=True)] for row in rows
-        ]
-        with database.cursor() as cursor:
-            cursor.executemany(sql, prepared)
-
-
-@cache
-def _update_statement(model: type[Model], names: tuple[str, ...]) -> tuple[str, list[Any]]:
-    fields: list[Any] = [*map(model._meta.get_field, names), model._meta.pk]
-    *changes, condition = (f"{connection.ops.quote_name(field.column)} = %s" for field in fields)
-    return f"UPDATE {model._meta.db_table} SET {', '.join(changes)} WHERE {condition}", fields
+        for name, value in values.items():
+            by_name[name] += key, meta.get_field(name).get_db_prep_save(value, database)
+    key_column, assignments = database.ops.quote_name(meta.pk.column), []
+    for name, pairs in by_name.items():
+        column, cases = database.ops.quote_name(meta.get_field(name).column), "WHEN %s THEN %s " * (len(pairs) // 2)
+        assignments.append(f"{column} = CASE {key_column} {cases}ELSE {column} END")
+    keys = ", ".join(["%s"] * len(changes))
+    with database.cursor() as cursor:
+        cursor.execute(
+            f"UPDATE {meta.db_table} SET {', '.join(assignments)} WHERE {key_column} IN ({keys})",
+            [*chain.from_iterable(by_name.values()), *changes],
+        )

@@ -210,7 +210,7 @@ class Machine(JobView):
     def get(self, request: Request, id: str) -> HttpResponse:
         """The load on the job's GPUs and its machine over the whole job, oldest first."""
         samples = machine_samples.thinned(self.job, self.query(MachineQuery).points)
-        return whole_list(schemas.MachineSample(**sample) for sample in samples)
+        return HttpResponse(f'{{"results": [{", ".join(samples)}], "next": null}}', content_type="application/json")
 
 
 class Events(JobView):
