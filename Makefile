@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install clients demo up test test-slow test-all test-install api-snapshot chaos gpu-wheels test-gpu bench bench-gpu lint
+.PHONY: install clients demo up test test-slow test-all test-install api-snapshot release-fixture chaos gpu-wheels test-gpu bench bench-gpu lint
 
 install: $(INSTALLED)
 
@@ -50,6 +50,10 @@ test-install: install
 # Refuses a change that would break a client, unless FORCE=1.
 api-snapshot: install
 	$(BIN)/python -m tests.api.contract $(if $(FORCE),--force)
+
+# Once for each release: what it stores, for the tests of every later one to open.
+release-fixture: install
+	$(BIN)/python -m tests.releases
 
 chaos: install
 	$(BIN)/python -m tests.chaos

@@ -1,0 +1,56 @@
+"""One of everything that a team can store. Add to it whenever Tuneyard stores something new."""
+
+from tests.support.own_loop import Trainer
+from tests.support.processes import wait_for
+from tests.support.rest import answer_rows, chat_rows, jsonl
+
+SMALL = {"tuning": {"rank": 2, "target_modules": ["q_proj"]}}
+SHEET = b"prompt,completion\nWhere is it?,shipping\nWhat does it cost?,\n"
+
+
+def use(platform, receiver):
+    """Returns what a later version needs to go on from there."""
+    rest = platform.rest
+    webhook = rest.call("POST", "webhooks", json={"url": receiver.url, "events": ["job.succeeded"]})
+    chats = rest.upload(chat_rows())
+    rest.settled(rest.call("POST", "datasets", files={"file": ("sheet.csv", SHEET)}))
+    finished = _fine_tune_as_openai(platform)
+    rest.succeeded(finished)
+    grpo = {"group_size": 2, "max_completion_tokens": 2}
+    rest.succeeded(rest.submit(rest.upload(answer_rows()), training={"max_steps": 2}, grpo=grpo, **SMALL))
+    rest.exported(sources=[{"id": finished}], format="adapter")
+    made = {"finished": finished, "paused": _pause_a_job(rest, chats), "webhook": webhook} | _park_a_run(platform)
+    deliveries = f"webhooks/{webhook['id']}/deliveries"
+    wait_for(lambda: all(item["status"] == "succeeded" for item in rest.all(deliveries)), "the deliveries")
+    # Or a later version would post to whatever then has the receiver's port.
+    rest.call("PATCH", f"webhooks/{webhook['id']}", json={"enabled": False})
+    return made
+
+
+def _fine_tune_as_openai(platform):
+    http, url = platform.rest.http, f"{platform.url}/v1"
+    file = http.post(f"{url}/files", files={"file": jsonl(chat_rows(20))}, data={"purpose": "fine-tune"}).json()
+    request = {"model": "tiny", "training_file": file["id"], "metadata": {"purpose": "fixture"}, **SMALL}
+    request |= {"hyperparameters": {"n_epochs": 2, "batch_size": 8}, "evaluation": {"fraction": 0.4, "steps": 2}}
+    return http.post(f"{url}/fine_tuning/jobs", json=request).raise_for_status().json()["id"]
+
+
+def _pause_a_job(rest, dataset):
+    job_id = rest.submit(dataset, training={"max_steps": 200, "batch_size": 2}, evaluation={"fraction": 0}, **SMALL)
+    rest.wait(job_id, lambda job: job["step"] > 0)
+    _pause(rest, job_id)
+    wait_for(lambda: all(item["ended_at"] for item in rest.all(f"jobs/{job_id}/attempts")), "the pause's checkpoint")
+    return job_id
+
+
+def _park_a_run(platform):
+    run = Trainer(platform)
+    run.forward(10), run.step()
+    loss = run.done(run.forward(20))["metrics"]["loss:sum"]
+    _pause(platform.rest, run.id)
+    wait_for(lambda: "Gave the GPU back" in platform.rest.log(run.id), "the run to be saved")
+    return {"run": run.id, "run_loss": loss}
+
+
+def _pause(rest, job_id):
+    assert rest.call("POST", f"jobs/{job_id}/pause")["status"] == "paused"
