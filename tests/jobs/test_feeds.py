@@ -124,7 +124,8 @@ def test_a_client_that_keeps_reconnecting_gets_each_event_once_and_passes_delete
 
     # One that was read before its deletion may still be delivered.
     deleted = {start + offset for offset in (1, 3, 8, 18)}
-    assert sorted(set(seen)) == seen and set(seen) | deleted == set(range(start, start + 21))
+    assert sorted(set(seen)) == seen
+    assert set(seen) | deleted == set(range(start, start + 21))
     assert last == "end"
 
 

@@ -59,7 +59,8 @@ def test_every_zoom_has_each_metrics_true_mean_and_extremes(machine, job, loggin
     zooms = [(0, 10**6, 2), (0, 10**6, 9), (0, 10**6, 500), (300, 790, 5), (1000, 1100, 3), (250, 300, 500)]
     widths = {assert_shows(job, logged, *zoom) for zoom in zooms}
 
-    assert min(widths) == 1 and max(widths) >= 1024
+    assert min(widths) == 1
+    assert max(widths) >= 1024
 
 
 def test_a_wide_chart_reads_only_the_steps_that_no_summary_covers_yet(machine, job):

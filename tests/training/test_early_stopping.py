@@ -8,9 +8,10 @@ from tuneyard.training.eventlog import EventLog
 
 # They start as the training replies do and end otherwise, so their loss falls and then rises.
 UNLIKE = [chat(f"Ticket {number}", "ok zzz") for number in range(20, 44)]
+STEADY = {"max_steps": 40, "batch_size": 4, "learning_rate": 0.01, "scheduler": "constant", "save_steps": 1}
 
 
-def create(root, model, tuning="lora", steps=2, patience=2):
+def create(root, model, tuning="lora", steps=2, patience=2, **training):
     return Job.of(
         "sft",
         root,
@@ -18,7 +19,7 @@ def create(root, model, tuning="lora", steps=2, patience=2):
         evaluation_rows=UNLIKE,
         cpu=True,
         tuning={"type": tuning},
-        training={"max_steps": 40, "batch_size": 4, "learning_rate": 0.01, "scheduler": "constant", "save_steps": 1},
+        training=STEADY | training,
         evaluation={"steps": steps, "patience": patience, "samples": 0},
     )
 
@@ -49,6 +50,15 @@ def test_the_job_stops_when_its_patience_runs_out_and_its_result_is_the_best_che
     assert same_weights(stopped.weights(), stopped.weights(best))
     assert not same_weights(stopped.weights(), stopped.weights(best + 4))
     assert f"has not improved since step {best}" in stopped.events(EarlyStop)[0].reason
+
+
+@pytest.mark.parametrize(("patience", "scored"), [(5, [0, 2, 4]), (None, [0, 2, 3, 4])])
+def test_a_kept_epoch_is_scored_unless_that_would_use_up_patience(tmp_path, tiny_model, patience, scored):
+    job = create(tmp_path, tiny_model, patience=patience, max_steps=4, keep_epochs=1)
+
+    assert job.run().outcome == "succeeded"
+
+    assert [event.step for event in job.events(Scored)] == scored
 
 
 def test_the_verdict_is_on_the_best_weights_and_on_other_rows_than_picked_them(stopped):

@@ -10,6 +10,7 @@ from tuneyard.training.signal_check import SignalCheck
 
 MATH = [{"type": "math"}]
 PYTHON = [{"type": "python", "source": "def reward(reply, row): return 1"}]
+FORMULA = [{"type": "math", "weight": 0}, {"type": "formula", "formula": "math + 1"}]
 
 
 def step_of(*scores, texts="ab", cut_off=False):
@@ -72,6 +73,7 @@ def test_with_no_limit_a_silent_job_gets_one_warning_and_goes_on(tmp_path, total
         (WRONG, MATH, "Hardly any reply scored above 0"),
         (step_of(*[{"math": 0, "format": 1}] * 2), [*MATH, {"type": "format"}], "do not tell them apart"),
         (step_of(*[{"python": 1}] * 2), PYTHON, "do not tell them apart"),
+        (step_of(*[{"math": 0, "formula": 1}] * 2), FORMULA, "do not tell them apart"),
     ],
 )
 def test_a_job_that_never_had_signal_fails_with_the_likely_cause(groups, rewards, cause):
