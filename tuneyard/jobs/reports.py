@@ -12,17 +12,7 @@ from tuneyard.spec import events as reported
 # The weight of the newest step in the running mean behind "time left".
 _PACE_SMOOTHING = 0.2
 _LONGEST_URL = 1000
-_PROGRESS = (
-    "phase",
-    "step",
-    "total_steps",
-    "latest_metrics",
-    "seconds_per_step",
-    "evaluation",
-    "early_stop_reason",
-    "tracker_urls",
-)
-JOB_COLUMNS = ("last_event", *_PROGRESS)
+JOB_COLUMNS = ("last_event", *Job.PROGRESS)
 """All that `apply_to_jobs` reads of a job."""
 _EXPORT_PHASES = {
     "downloading_model": "Downloading the base model",
@@ -120,7 +110,7 @@ def _digest(job: Job, received: list[reported.Event]) -> tuple[list[Event], list
 
 
 def _progress(job: Job) -> dict[str, Any]:
-    return {name: getattr(job, name) for name in _PROGRESS}
+    return {name: getattr(job, name) for name in Job.PROGRESS}
 
 
 def _forget_from(job: Job, step: int) -> None:

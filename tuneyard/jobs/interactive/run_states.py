@@ -21,8 +21,7 @@ _CALL_COLUMNS = [
     *(field.name for field in Run._meta.concrete_fields),
     *(f"job__{name}" for name in ("status", "team", "created_by", "model", "base_weights", "region", "storage")),
 ]
-_PROGRESS = "phase step total_steps latest_metrics seconds_per_step evaluation early_stop_reason tracker_urls"
-_STEP_COLUMNS = [*_CALL_COLUMNS, *(f"job__{name}" for name in _PROGRESS.split())]
+_STEP_COLUMNS = [*_CALL_COLUMNS, *(f"job__{name}" for name in Job.PROGRESS)]
 
 
 def for_calls(runs: QuerySet[Run], *, with_progress: bool = False) -> QuerySet[Run]:

@@ -19,6 +19,17 @@ class Job(GpuWork, Validated):
     NOUN = "job"
     INTERACTIVE = "interactive"
     """The method of a run of the training API. It has no attempts of its own, and lives in a host's."""
+    PROGRESS = (
+        "phase",
+        "step",
+        "total_steps",
+        "latest_metrics",
+        "seconds_per_step",
+        "evaluation",
+        "early_stop_reason",
+        "tracker_urls",
+    )
+    """The columns that its events change."""
 
     id = id_field(NOUN)
     # Empty while the method waits on a dataset that is still being read; the spec is resolved when it is set.
