@@ -10,7 +10,7 @@ from rest_framework.request import Request
 
 from tuneyard.jobs.grants import attempt_of_token
 from tuneyard.jobs.models import Attempt, WorkerToken
-from tuneyard.platform import audit, rate_limits
+from tuneyard.platform import audit
 from tuneyard.platform.models import VIEWERS_ONLY_LOOK, ApiKey, Membership, User
 from tuneyard.platform.sessions import current_membership
 from tuneyard.platform.statements import Lookup
@@ -36,12 +36,6 @@ class Caller:
         if self.read_only:
             raise PermissionDenied("This API key is read-only. Make a full one on your account page.", "read_only_key")
 
-    def admit(self, *, changes: bool, rate_limited: bool) -> None:
-        if rate_limited:
-            rate_limits.count_request(self.membership)
-        if changes:
-            self.require_change()
-
 
 def bearer_token(request: HttpRequest) -> str:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
@@ -51,9 +45,6 @@ def bearer_token(request: HttpRequest) -> str:
 class BearerAuthentication(authentication.BaseAuthentication):
     def authenticate(self, request: HttpRequest) -> tuple[Any, Any] | None:
         return self.identify(token) if (token := bearer_token(request)) else None
-
-    def authenticate_header(self, request: Request) -> str:
-        return "Bearer"
 
     def identify(self, token: str) -> tuple[Any, Any]:
         raise NotImplementedError

@@ -13,6 +13,7 @@ from rest_framework.views import APIView
 
 from tuneyard.api.authentication import Caller, KeyAuthentication
 from tuneyard.api.errors import ApiError, explain
+from tuneyard.platform import rate_limits
 from tuneyard.platform.models import Membership
 from tuneyard.spec.base import Model, parse
 from tuneyard.spec.errors import UserError
@@ -61,8 +62,10 @@ class KeyView(AuthenticatedView):
 
     def check_permissions(self, request: Request) -> None:
         super().check_permissions(request)
-        changes = request.method not in SAFE_METHODS and not self.changes_nothing
-        self.caller.admit(changes=changes, rate_limited=self.rate_limited)
+        if self.rate_limited:
+            rate_limits.count_request(self.actor)
+        if request.method not in SAFE_METHODS and not self.changes_nothing:
+            self.caller.require_change()
 
     @property
     def caller(self) -> Caller:

@@ -27,12 +27,17 @@ def celery_settings(broker_url: str) -> dict[str, Any]:
 
         sqlite_broker.install()
     else:
-        transport_options = {"socket_timeout": 10, "socket_connect_timeout": 2, "socket_keepalive": True}
+        transport_options = {
+            "socket_timeout": 10,
+            "socket_connect_timeout": 2,
+            "socket_keepalive": True,
+            "max_retries": 0,
+        }
     return {
         # Not `broker_url`, which a CELERY_BROKER_URL in the environment would override for both apps.
         "broker_read_url": broker_url,
         "broker_write_url": broker_url,
-        "broker_transport_options": transport_options | {"max_retries": 0} if transport_options else {},
+        "broker_transport_options": transport_options,
         "broker_connection_max_retries": None,
         "broker_connection_retry_on_startup": True,
         "task_publish_retry": False,

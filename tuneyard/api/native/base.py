@@ -15,7 +15,7 @@ from tuneyard.api.authentication import BrowserAuthentication, KeyAuthentication
 from tuneyard.api.base import KeyView, reply
 from tuneyard.api.native.openapi import NativeSchema
 from tuneyard.api.native.schemas import Page
-from tuneyard.platform.models import OWNERS_ONLY, SITE_ADMINS_ONLY
+from tuneyard.platform.models import OWNERS_ONLY
 from tuneyard.spec.errors import UserError
 
 Row = TypeVar("Row", bound=Model)
@@ -43,13 +43,6 @@ class OwnerView(TeamView):
         super().check_permissions(request)
         if not self.actor.manages_team:
             raise PermissionDenied(OWNERS_ONLY, "owners_only")
-
-
-class SiteAdminView(TeamView):
-    def check_permissions(self, request: Request) -> None:
-        super().check_permissions(request)
-        if not self.actor.user.is_superuser:
-            raise PermissionDenied(SITE_ADMINS_ONLY, "site_admins_only")
 
 
 def whole_list(items: Iterable[BaseModel]) -> HttpResponse:

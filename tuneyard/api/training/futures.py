@@ -19,8 +19,6 @@ from tuneyard.platform.streaming import detached, off_loop
 from tuneyard.spec.errors import NotFoundError
 from tuneyard.spec.interactive import Done, Forwarded, Refused, Sampled, Stepped
 
-"""The clients give a poll up after 45."""
-
 
 class RetrieveFuture(TrainingView):
     changes_nothing = True

@@ -8,7 +8,7 @@ from django.utils import timezone
 from tuneyard.jobs import quotas
 from tuneyard.jobs.interactive import operations, queueing
 from tuneyard.jobs.interactive.weights import Weights, base_for
-from tuneyard.jobs.models import Host, Job, Operation, Run
+from tuneyard.jobs.models import Host, Operation, Run
 from tuneyard.platform.models import Membership
 from tuneyard.spec.interactive import Sample
 from tuneyard.spec.relay import weights_folder
@@ -21,10 +21,8 @@ def submit(
     *,
     key: str = "",
     note: dict[str, Any] | None = None,
-    near: Job | None = None,
 ) -> Operation:
-    """`near` is a job in whose region to host a base model."""
-    base, adapter_id = base_for(actor, weights, near), weights.adapter_id
+    base, adapter_id = base_for(actor, weights), weights.adapter_id
 
     def place(operation: Operation) -> None:
         host = queueing.lock_host(base) or queueing.make_host(base)

@@ -64,13 +64,12 @@ def saved(actor: Membership, run: Run, purpose: str, name: str) -> Weights:
     raise UserError(f"The run {run.alias} has no saved {what} named '{name}'. {hint}", code="no_such_checkpoint")
 
 
-def base_for(actor: Membership, weights: Weights, near: Job | None = None) -> Base:
+def base_for(actor: Membership, weights: Weights) -> Base:
     """Trained weights are hosted in the region that stores them."""
     model = weights.model
     if weights.job and model.restricted:
         _require_access(actor, model)
-    job = weights.job or near
-    storage = job.storage if job else placement.choose_storage(actor.team, model)
+    storage = weights.job.storage if weights.job else placement.choose_storage(actor.team, model)
     return Base(actor.team_id, actor.user_id, model.pk, weights.base_weights_id, storage.region_id, storage.id)
 
 
