@@ -2,6 +2,8 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.core.management import call_command
 
+from tuneyard.jobs import deletion
+
 
 @pytest.mark.parametrize(
     ("method", "path", "body", "status", "words"),
@@ -15,6 +17,7 @@ from django.core.management import call_command
         ("GET", "jobs/", None, 404, "no trailing slash"),
         ("GET", "jobs/%00", None, 404, "nothing with this id"),
         ("GET", "jobs?cursor=cD14", None, 400, "cursor"),
+        ("GET", "jobs/progress?" + "id=a&" * 1001, None, 400, "too many parameters"),
         ("DELETE", "jobs", None, 405, "not allowed"),
     ],
     ids=lambda value: str(value)[:20],
@@ -24,6 +27,13 @@ def test_every_error_has_the_same_envelope(ada, method, path, body, status, word
 
     assert error["code"]
     assert words in error["message"]
+
+
+def test_a_job_that_another_request_deletes_first_is_not_found(ada, machine, monkeypatch):
+    job_id, delete = machine.complete(ada.validated_job()), deletion.delete_job
+    monkeypatch.setattr(deletion, "delete_job", lambda *arguments: [delete(*arguments) for _ in range(2)])
+
+    assert ada.refusal("DELETE", f"jobs/{job_id}", status=404)["code"] == "not_found"
 
 
 def test_the_openapi_schema_is_valid_and_has_no_gaps(db, tmp_path):

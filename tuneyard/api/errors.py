@@ -4,11 +4,12 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-from django.core.exceptions import RequestDataTooBig
+from django.core.exceptions import RequestDataTooBig, TooManyFieldsSent, TooManyFilesSent
 from django.db import OperationalError
 from django.http import Http404, JsonResponse
 from rest_framework import exceptions
 
+from tuneyard.jobs.models import Export, Job
 from tuneyard.platform.rate_limits import RateLimitedError
 from tuneyard.spec.errors import ConflictError, NotFoundError, StaleAttemptError, TuneyardError, UnavailableError
 
@@ -47,6 +48,9 @@ def error_response(status: int, code: str, message: str) -> JsonResponse:
 
 def explain(error: Exception) -> ApiError:
     """Logs what was not expected."""
+    # Another request can delete it after a view has found it, and before that view has locked it.
+    if isinstance(error, Job.DoesNotExist | Export.DoesNotExist):
+        return ApiError(404, "not_found", "The job or export has just been deleted.")
     match error:
         case TuneyardError():
             status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)
@@ -62,6 +66,8 @@ def explain(error: Exception) -> ApiError:
             return ApiError(error.status_code, code, str(error.detail))
         case RequestDataTooBig():
             return ApiError(413, "too_large", "The request's body is too large for this route.")
+        case TooManyFieldsSent() | TooManyFilesSent():
+            return ApiError(400, "parse_error", "The request has too many parameters or files. Send fewer.")
         case RecursionError():
             return ApiError(400, "parse_error", "The request's JSON is nested too deeply.")
         case OperationalError():
