@@ -28,6 +28,13 @@ class TeamView(KeyView):
     def page(
         self, rows: QuerySet[Row], present: Callable[[Row], Any], ordering: str = "-created_at", size: int = 100
     ) -> HttpResponse:
+        found, next_url = self.paginate(rows, ordering, size)
+        return reply(Page[Any](results=[present(row) for row in found], next=next_url))
+
+    def paginate(
+        self, rows: QuerySet[Row], ordering: str = "-created_at", size: int = 100
+    ) -> tuple[list[Row], str | None]:
+        """The rows of the page that is asked for, and the next page's URL."""
         paginator = CursorPagination()
         paginator.ordering, paginator.page_size = ordering, size
         paginator.page_size_query_param, paginator.max_page_size = "limit", 10 * size
@@ -35,7 +42,7 @@ class TeamView(KeyView):
             found = paginator.paginate_queryset(rows, self.request) or []
         except (NotFound, ValidationError, ValueError):
             raise UserError("The cursor is not one of ours. Follow a list's `next` URL as it is.") from None
-        return reply(Page[Any](results=[present(row) for row in found], next=paginator.get_next_link()))
+        return found, paginator.get_next_link()
 
 
 class OwnerView(TeamView):

@@ -19,6 +19,7 @@ from tuneyard.api.native.work import IDEMPOTENCY_KEY, After, WorkView
 from tuneyard.jobs import checkpoints, deletion, events, listing, machine_samples, previews, series, states
 from tuneyard.jobs.interactive import runs
 from tuneyard.jobs.models import Job
+from tuneyard.jobs.scheduling.places import queue_place, queue_places
 from tuneyard.jobs.submission import submit
 from tuneyard.platform import audit
 from tuneyard.spec import api
@@ -71,7 +72,8 @@ class JobView(WorkView):
         return get_object_or_404(self.jobs, pk=self.kwargs["id"])
 
     def job_reply(self) -> HttpResponse:
-        return reply(schemas.Job.of(get_object_or_404(_described(self.jobs), pk=self.kwargs["id"])))
+        job = get_object_or_404(_described(self.jobs), pk=self.kwargs["id"])
+        return reply(schemas.Job.of(job, queue_place(job)))
 
 
 def _described(jobs: QuerySet[Job]) -> QuerySet[Job]:
@@ -86,8 +88,10 @@ class Jobs(JobView):
     )
     def get(self, request: Request) -> HttpResponse:
         """The team's jobs, newest first."""
-        jobs = listing.matching(self.actor.team, self.query(listing.JobFilter))
-        return self.page(_described(jobs), schemas.Job.of)
+        jobs, next_url = self.paginate(_described(listing.matching(self.actor.team, self.query(listing.JobFilter))))
+        places = queue_places(jobs)
+        shown = [schemas.Job.of(job, places.get(job.id)) for job in jobs]
+        return reply(schemas.Page[schemas.Job](results=shown, next=next_url))
 
     @extend_schema(
         operation_id="create_job",
@@ -98,7 +102,7 @@ class Jobs(JobView):
     def post(self, request: Request) -> HttpResponse:
         """Submit a job. Only `model` and `datasets` are required."""
         job = submit(self.actor, self.body(JobSpec), self.idempotency_key)
-        return reply(schemas.Job.of(job), 201)
+        return reply(schemas.Job.of(job, queue_place(job)), 201)
 
 
 class Progress(JobView):

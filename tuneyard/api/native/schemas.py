@@ -6,7 +6,6 @@ from pydantic import Field
 
 from tuneyard.jobs import models
 from tuneyard.jobs.datasets import uploads
-from tuneyard.jobs.scheduling.places import queue_place
 from tuneyard.spec import api
 from tuneyard.spec.base import Message
 from tuneyard.spec.dataset import ReadOptions
@@ -90,7 +89,7 @@ class Job(api.Job, FromRow):
     """With every default filled in."""
 
     @classmethod
-    def of(cls, row: models.Job) -> Self:
+    def of(cls, row: models.Job, queue_place: int | None) -> Self:
         data = [
             api.JobData(
                 dataset=item.dataset_id,
@@ -106,7 +105,7 @@ class Job(api.Job, FromRow):
             model_revision=row.model.revision,
             start_checkpoint=row.start_adapter_id or row.base_weights_id,
             base_weights=row.base_weights_id,
-            queue_place=queue_place(row),
+            queue_place=queue_place,
             **_null_if_empty(row, "phase", "waiting_reason", "method", "early_stop_reason"),
         )
 
