@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from django.core.files.uploadhandler import TemporaryFileUploadHandler
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpResponse, HttpResponseRedirect
 from django.shortcuts import get_object_or_404
 from drf_spectacular.utils import extend_schema
 from pydantic import BeforeValidator, Field
@@ -69,10 +68,6 @@ class StoringView(TeamView):
 
 class Datasets(StoringView):
     parser_classes = [MultiPartParser, JSONParser]
-
-    def initialize_request(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Request:
-        request.upload_handlers = [TemporaryFileUploadHandler(request)]
-        return super().initialize_request(request, *args, **kwargs)
 
     @extend_schema(
         operation_id="list_datasets",

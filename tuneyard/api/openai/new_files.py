@@ -3,14 +3,11 @@
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from django.core.files.uploadedfile import TemporaryUploadedFile
-from django.core.files.uploadhandler import TemporaryFileUploadHandler
-from django.http import HttpRequest
 from pydantic import Field, field_validator
 from rest_framework.parsers import JSONParser, MultiPartParser
-from rest_framework.request import Request
 
 from tuneyard.api.openai.base import Body, Json, OpenAIView
 from tuneyard.data.validate import preview
@@ -83,10 +80,6 @@ def _ends_with_a_prompt(record: Json) -> bool:
 
 class MultipartView(OpenAIView):
     parser_classes = [MultiPartParser, JSONParser]
-
-    def initialize_request(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Request:
-        request.upload_handlers = [TemporaryFileUploadHandler(request)]
-        return super().initialize_request(request, *args, **kwargs)
 
     def uploaded(self, field: str) -> TemporaryUploadedFile:
         if not isinstance(file := self.request.FILES.get(field), TemporaryUploadedFile):
