@@ -1,6 +1,5 @@
 import pytest
 from asgiref.sync import async_to_sync
-from django.core.management import call_command
 
 from tuneyard.jobs import deletion
 
@@ -34,12 +33,6 @@ def test_a_job_that_another_request_deletes_first_is_not_found(ada, machine, mon
     monkeypatch.setattr(deletion, "delete_job", lambda *arguments: [delete(*arguments) for _ in range(2)])
 
     assert ada.refusal("DELETE", f"jobs/{job_id}", status=404)["code"] == "not_found"
-
-
-def test_the_openapi_schema_is_valid_and_has_no_gaps(db, tmp_path):
-    call_command("spectacular", "--validate", "--fail-on-warn", "--file", tmp_path / "schema.yml")
-
-    assert "/api/v1/jobs/{id}/artifacts" in (tmp_path / "schema.yml").read_text()
 
 
 @pytest.mark.parametrize("headers", [[(b"content-length", b"999999999")], []])

@@ -63,7 +63,10 @@ NEEDS[Rank.VIEWER] += [f"* {TRAINING}/{route}" for route in NOT_OFFERED]
 ANSWERS = {
     404: ["* /api/", "* /v1/", "* /admin/{url}", "* /admin/r/*", f"* {TRAINING}/{{route}}"],
     403: ["* /storage/*", "* /admin/autocomplete/"],
-    409: ["* /api/v1/uploads/{id}/complete", "* /api/v1/exports/{id}/cancel"],
+    409: [
+        *("* /api/v1/uploads/{id}/complete", "* /api/v1/exports/{id}/cancel"),
+        *("DELETE /api/v1/storages/{id}", "* /api/v1/storages/{id}/keys"),
+    ],
     400: [
         *("POST /v1/files", "* /v1/uploads/{id}/parts", "* /v1/uploads/{id}/complete"),
         *("* /api/worker/*", "* /api/v1/datasets/{id}/copy", f"DELETE {TRAINING}/training_runs/{{run_id}}"),

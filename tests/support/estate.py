@@ -192,6 +192,7 @@ def bodies(ours, theirs):
         "/api/v1/jobs/preflight": specs,
         "/api/v1/exports": [{"sources": [{"id": id}]} for id in (theirs.trained, theirs.checkpoint)],
         "/api/v1/storages": [{"name": "second", "region": "local"}],
+        "/api/v1/storages/{id}/keys": [{"access_key_id": "key", "secret_access_key": "secret"}],
         "/api/v1/datasets": [{"hub": "acme/rows", "storage": theirs.storage}],
         "/api/v1/datasets/{id}/copy": [{"storage": theirs.storage}],
         "/api/v1/uploads": [{"name": "rows", "size": 1, "storage": theirs.storage}],

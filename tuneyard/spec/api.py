@@ -32,7 +32,7 @@ class Storage(Message):
     name: str
     region: str
     bucket: str | None
-    """The team's own bucket; empty on the region's store."""
+    """The team's own bucket; null on the region's store."""
     created_at: datetime
 
 

@@ -51,6 +51,8 @@ class Fuzzer:
         owner.call("PUT", f"uploads/{estate.upload}/parts/1", b"x")
         self._queued_export = owner.call("POST", "exports", {"sources": [{"id": estate.trained}]})["id"]
         second_storage = create_storage(owner.team, NewStorage(name="spare", region="local")).id
+        s3 = {"bucket": "own", "endpoint": origin, "access_key_id": "key", "secret_access_key": "secret"}
+        self._own_storage = owner.call("POST", "storages", {"name": "own", "region": "local", "s3": s3})["id"]
         self._real = {
             **dict.fromkeys(["id", "job", "start_from"], estate.trained),
             **dict.fromkeys(["dataset", "datasets"], estate.dataset),
@@ -94,8 +96,8 @@ class Fuzzer:
         paths = paths_to(route, operation.method.upper(), self._estate, self._machine)
         places = [re.fullmatch(pattern, path).groupdict() for path in paths]
         places = [{key: int(text) if text.isdecimal() else text for key, text in place.items()} for place in places]
-        more = {"exports": [self._queued_export], "jobs": [self._estate.run_job]}.get(route.noun, [])
-        return places + [places[0] | {"id": id} for id in more]
+        more = {"exports": [self._queued_export], "jobs": [self._estate.run_job], "storages": [self._own_storage]}
+        return places + [places[0] | {"id": id} for id in more.get(route.noun, [])]
 
     def _send(self, operation, request):
         """Whether it was accepted. Its changes are undone, so that no request depends on another."""

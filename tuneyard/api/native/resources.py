@@ -1,20 +1,16 @@
-"""What a caller has to work with: a team, regions, storages and models."""
+"""What a caller has to work with: a team, regions and models."""
 
 from django.http import HttpResponse
-from django.shortcuts import get_object_or_404
 from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 
 from tuneyard.api.base import reply
 from tuneyard.api.native import schemas
 from tuneyard.api.native.base import TeamView, whole_list
-from tuneyard.api.native.openapi import PAGING
 from tuneyard.jobs import fleet
 from tuneyard.jobs.base_models import folder_models
 from tuneyard.jobs.model_templates import TEMPLATES
 from tuneyard.jobs.models import Region
-from tuneyard.jobs.storages import NewStorage, create_storage
-from tuneyard.platform import audit
 from tuneyard.spec import api
 
 
@@ -54,25 +50,3 @@ class Models(TeamView):
             defaults = {str(method): values for method, values in item.defaults.items()}
             choices.append(api.BaseModelChoice(name=item.hub_id, source="template", note=item.note, defaults=defaults))
         return whole_list(choices)
-
-
-class Storages(TeamView):
-    @extend_schema(operation_id="list_storages", parameters=PAGING, responses=schemas.Page[schemas.Storage])
-    def get(self, request: Request) -> HttpResponse:
-        """The team's storages, oldest first."""
-        return self.page(self.actor.team.storages.select_related("bucket"), schemas.Storage.of, "created_at")
-
-    @extend_schema(operation_id="create_storage", request=NewStorage, responses={201: schemas.Storage})
-    def post(self, request: Request) -> HttpResponse:
-        """Create a storage. It is checked by a write, a read and a delete."""
-        storage = create_storage(self.actor.team, self.body(NewStorage))
-        bucket = storage.bucket
-        audit.record(self.actor, "storage.create", storage, bucket=str(bucket), endpoint=bucket.endpoint)
-        return reply(schemas.Storage.of(storage), 201)
-
-
-class StorageDetail(TeamView):
-    @extend_schema(operation_id="get_storage", responses=schemas.Storage)
-    def get(self, request: Request, id: str) -> HttpResponse:
-        """One storage. Its keys are never returned."""
-        return reply(schemas.Storage.of(get_object_or_404(self.actor.team.storages, pk=id)))

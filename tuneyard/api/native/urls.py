@@ -1,6 +1,18 @@
 from django.urls import path
 
-from tuneyard.api.native import attempts, audit, datasets, exports, fleet, jobs, resources, rewards, uploads, webhooks
+from tuneyard.api.native import (
+    attempts,
+    audit,
+    datasets,
+    exports,
+    fleet,
+    jobs,
+    resources,
+    rewards,
+    storages,
+    uploads,
+    webhooks,
+)
 
 urlpatterns = [
     path("me", resources.Me.as_view()),
@@ -8,8 +20,10 @@ urlpatterns = [
     path("models", resources.Models.as_view()),
     path("workers", fleet.Workers.as_view()),
     path("usage", fleet.Usage.as_view()),
-    path("storages", resources.Storages.as_view()),
-    path("storages/<str:id>", resources.StorageDetail.as_view()),
+    path("storages", storages.Storages.as_view()),
+    path("storages/<str:id>", storages.StorageDetail.as_view()),
+    path("storages/<str:id>/test", storages.Check.as_view()),
+    path("storages/<str:id>/keys", storages.Keys.as_view()),
     path("datasets", datasets.Datasets.as_view()),
     path("datasets/built-in", datasets.BuiltInDatasets.as_view()),
     path("datasets/<str:id>", datasets.DatasetDetail.as_view()),
