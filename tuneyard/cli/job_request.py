@@ -54,7 +54,7 @@ def _storage(client: Client, job: JobFile, resources: dict[str, Any]) -> Storage
         for data in (*job.datasets, job.evaluation_data):
             if isinstance(data, str) and data.startswith("data_"):
                 return client.storage(client.dataset(data).storage)
-    return client.storage(resources.get("storage"), resources.get("region"))
+    return client.storage(resources.get("storage"), region=resources.get("region"))
 
 
 def _upload(client: Client, data: Data, storage: Storage, method: str | None) -> str:

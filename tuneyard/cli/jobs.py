@@ -3,14 +3,26 @@
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tuneyard.cli import output
 from tuneyard.cli.connecting import connect
-from tuneyard.cli.output import AsJson, Limit, Yes, describe_job, exit_as, moment, say, say_json, table, tell
+from tuneyard.cli.output import (
+    INTERRUPTED,
+    AsJson,
+    Limit,
+    Yes,
+    describe_job,
+    exit_as,
+    moment,
+    say,
+    say_json,
+    table,
+    tell,
+)
 from tuneyard.spec.errors import TuneyardError
+from tuneyard.spec.statuses import JobStatus
 
 if TYPE_CHECKING:
     from tuneyard.client import Client
@@ -30,7 +42,6 @@ def _complete(incomplete: str) -> list[tuple[str, str]]:
 
 
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="Its id.", autocompletion=_complete)]
-Status = Literal["validating", "queued", "running", "paused", "succeeded", "failed", "cancelled"]
 
 
 @app.callback(invoke_without_command=True)
@@ -41,12 +52,12 @@ def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
 
 @app.command("list")
 def list_jobs(
-    status: Annotated[Status | None, typer.Option(help="Only the jobs that have it.")] = None,
+    status: Annotated[JobStatus | None, typer.Option(help="Only the jobs that have it.")] = None,
     limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:
     """List the jobs, newest first."""
-    found = list(islice(connect().jobs(status), limit))
+    found = list(islice(connect().jobs(status=status), limit))
     if as_json:
         return say_json(found)
     rows = (
@@ -88,7 +99,7 @@ def watch(job: JobId, as_json: AsJson = False) -> None:
 
 def _detach(job_id: str) -> typer.Exit:
     tell("", f"The job goes on. Follow it with `tuneyard jobs watch {job_id}`, or end it with `tuneyard jobs cancel`.")
-    return typer.Exit(output.INTERRUPTED)
+    return typer.Exit(INTERRUPTED)
 
 
 @app.command()

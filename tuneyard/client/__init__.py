@@ -1,6 +1,36 @@
-"""The Python client, and the worker's own."""
+"""The Python client. The names here are Tuneyard's whole Python interface: every other module is internal."""
 
 from tuneyard.client.api import Client, UnsuccessfulError
-from tuneyard.client.connection import RefusedError
+from tuneyard.client.connection import AuthenticationError
+from tuneyard.spec.api import BaseModelChoice, Checkpoint, Dataset, Export, Identity, Job, Region, Storage, WorkEvent
+from tuneyard.spec.dataset import ReadOptions
+from tuneyard.spec.errors import ConflictError, NotFoundError, TuneyardError, UnavailableError, UserError
+from tuneyard.spec.export import ExportSpec
+from tuneyard.spec.job import JobSpec
+from tuneyard.spec.preflight import Preflight
+from tuneyard.spec.statuses import JobStatus
 
-__all__ = ["Client", "RefusedError", "UnsuccessfulError"]
+__all__ = [
+    "AuthenticationError",
+    "BaseModelChoice",
+    "Checkpoint",
+    "Client",
+    "ConflictError",
+    "Dataset",
+    "Export",
+    "ExportSpec",
+    "Identity",
+    "Job",
+    "JobSpec",
+    "JobStatus",
+    "NotFoundError",
+    "Preflight",
+    "ReadOptions",
+    "Region",
+    "Storage",
+    "TuneyardError",
+    "UnavailableError",
+    "UnsuccessfulError",
+    "UserError",
+    "WorkEvent",
+]

@@ -24,8 +24,9 @@ from tuneyard.spec.export import ExportSpec
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.preflight import Preflight
 from tuneyard.spec.replies import read_reply
+from tuneyard.spec.statuses import JobStatus
 
-Followed = TypeVar("Followed", api.Job, api.Export)
+_Followed = TypeVar("_Followed", api.Job, api.Export)
 
 _POLL_SECONDS = 0.5
 # Jobs go on while the server is away, so whoever follows one can wait long for it.
@@ -40,9 +41,13 @@ class UnsuccessfulError(TuneyardError):
         super().__init__(message, code=work.error.code if work.error else work.status)
         self.work = work
 
+    def __reduce__(self) -> tuple[type[Self], tuple[api.Job | api.Export]]:
+        """A process pool sends an exception back by pickle, which would call this class with the message."""
+        return type(self), (self.work,)
+
 
 class Client:
-    """Each method that takes an id also takes the object that has it. Errors are those of `tuneyard.spec.errors`.
+    """Each method that takes an id also takes the object that has it. Its errors are `TuneyardError`s.
 
     With no arguments, the server is that of TUNEYARD_URL and TUNEYARD_API_KEY, of `tuneyard login`, or of a
     `tuneyard up` on this machine. `progress=False` draws no progress bars.
@@ -64,6 +69,7 @@ class Client:
         self.close()
 
     def me(self) -> api.Identity:
+        """Whose key this is, and whether it may change anything."""
         return read_reply(api.Identity, self._server.call("GET", "me"))
 
     def regions(self) -> list[api.Region]:
@@ -73,11 +79,12 @@ class Client:
         return [read_reply(api.Storage, item) for item in self._server.listing("storages")]
 
     def models(self) -> list[api.BaseModelChoice]:
+        """The templates and the workers' model folders. A job may also name any Hugging Face model."""
         return [read_reply(api.BaseModelChoice, item) for item in self._server.listing("models")]
 
-    def storage(self, storage: str | None = None, region: str | None = None) -> api.Storage:
+    def storage(self, storage: str | api.Storage | None = None, *, region: str | None = None) -> api.Storage:
         """The one with this id or name, or else the team's first, in `region` if one is given."""
-        storages = self.storages()
+        storages, storage = self.storages(), None if storage is None else _id(storage)
         for item in storages:
             if storage in (None, item.id, item.name) and (region or item.region).lower() == item.region.lower():
                 return item
@@ -91,13 +98,13 @@ class Client:
         rows: Rows,
         *,
         name: str | None = None,
-        storage: str | None = None,
+        storage: str | api.Storage | None = None,
         options: ReadOptions | Mapping[str, Any] | None = None,
         skip_bad_rows: bool = False,
     ) -> api.Dataset:
         """A path, dicts or a DataFrame. Returns once it has been checked: see its `status` and `problems`.
 
-        A file that the team already has is not sent again.
+        A file that the team already has is not sent again, and keeps the name that it has there.
         """
         read, storage_id = _read_settings(options, skip_bad_rows), self.storage(storage).id
         with as_file(rows) as file, showing(self._progress) as show:
@@ -110,7 +117,7 @@ class Client:
         *,
         config: str | None = None,
         split: str | None = None,
-        storage: str | None = None,
+        storage: str | api.Storage | None = None,
         options: ReadOptions | Mapping[str, Any] | None = None,
         skip_bad_rows: bool = False,
     ) -> api.Dataset:
@@ -145,7 +152,7 @@ class Client:
         )
 
     def submit(
-        self, spec: JobSpec | Mapping[str, Any] | None = None, /, *, idempotency_key: str = "", **settings: Any
+        self, spec: JobSpec | Mapping[str, Any] | None = None, /, *, idempotency_key: str | None = None, **settings: Any
     ) -> api.Job:
         """A JobSpec, a dict or keywords. However often the request must be sent, it starts one job."""
         return read_reply(api.Job, self._create("jobs", _body(spec, settings), idempotency_key))
@@ -153,20 +160,24 @@ class Client:
     def job(self, job: str | api.Job) -> api.Job:
         return read_reply(api.Job, self._server.call("GET", _path("jobs", job)))
 
-    def jobs(self, status: api.JobStatus | None = None) -> Iterator[api.Job]:
+    def jobs(self, *, status: JobStatus | None = None) -> Iterator[api.Job]:
         """Newest first."""
         return (read_reply(api.Job, item) for item in self._server.listing("jobs", status=status))
 
     def pause(self, job: str | api.Job) -> api.Job:
+        """A running job saves a checkpoint first, so it may still be running when this returns."""
         return read_reply(api.Job, self._server.call("POST", f"{_path('jobs', job)}/pause"))
 
     def resume(self, job: str | api.Job) -> api.Job:
+        """Queue a paused job again, or a failed one whose error is `resumable`."""
         return read_reply(api.Job, self._server.call("POST", f"{_path('jobs', job)}/resume"))
 
     def cancel(self, job: str | api.Job) -> api.Job:
+        """Its checkpoints stay."""
         return read_reply(api.Job, self._server.call("POST", f"{_path('jobs', job)}/cancel"))
 
     def delete_job(self, job: str | api.Job) -> None:
+        """One that has ended, with its result, checkpoints and exports."""
         self._delete(_path("jobs", job))
 
     def metrics(self, job: str | api.Job) -> list[dict[str, float]]:
@@ -222,19 +233,28 @@ class Client:
         return self._download(files, folder)
 
     def submit_export(
-        self, spec: ExportSpec | Mapping[str, Any] | None = None, /, *, idempotency_key: str = "", **settings: Any
+        self,
+        spec: ExportSpec | Mapping[str, Any] | None = None,
+        /,
+        *,
+        idempotency_key: str | None = None,
+        **settings: Any,
     ) -> api.Export:
+        """As `submit`, with an ExportSpec's settings."""
         return read_reply(api.Export, self._create("exports", _body(spec, settings), idempotency_key))
 
     def wait_for_export(
         self, export: str | api.Export, *, timeout_seconds: float | None = None, check: bool = True
     ) -> api.Export:
+        """As `wait`."""
         return self._wait(api.Export, _path("exports", export), export_progress, timeout_seconds, check)
 
     def download_export(self, export: str | api.Export, folder: str | os.PathLike[str]) -> Path:
         return self._download(lambda: self._result(_path("exports", export)), folder)
 
-    def chat(self, model: str | api.Job, messages: str | Sequence[Mapping[str, Any]], **options: Any) -> Iterator[str]:
+    def chat(
+        self, model: str | api.Job | api.Checkpoint, messages: str | Sequence[Mapping[str, Any]], **options: Any
+    ) -> Iterator[str]:
         """A reply, piece by piece. `model` is a base model, a job or a checkpoint, and `options` are OpenAI's."""
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
         body = options | {"model": _id(model), "messages": turns, "stream": True}
@@ -246,7 +266,7 @@ class Client:
             yield from (text for choice in chunk["choices"] if (text := choice["delta"].get("content")))
         raise UnavailableError(f"The server at {self.url} broke off its reply. Ask again.")
 
-    def _create(self, path: str, body: Any, idempotency_key: str) -> Any:
+    def _create(self, path: str, body: Any, idempotency_key: str | None) -> Any:
         headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
         return self._server.call("POST", path, json=body, headers=headers, timeout=600)
 
@@ -259,12 +279,12 @@ class Client:
 
     def _wait(
         self,
-        kind: type[Followed],
+        kind: type[_Followed],
         path: str,
-        describe: Callable[[Followed], tuple[float | None, str]],
+        describe: Callable[[_Followed], tuple[float | None, str]],
         timeout_seconds: float | None,
         check: bool,
-    ) -> Followed:
+    ) -> _Followed:
         deadline = float("inf") if timeout_seconds is None else time.monotonic() + timeout_seconds
         with showing(self._progress) as show:
             while True:
@@ -329,6 +349,8 @@ def _sendable(value: Any) -> Any:
             fields = type(value).model_fields
             changed = (name for name, item in value if item != fields[name].get_default(call_default_factory=True))
             return {name: _sendable(getattr(value, name)) for name in sorted({*value.model_fields_set, *changed})}
+        case _ if hasattr(value, "tolist"):  # NumPy's numbers and arrays, as a sweep over settings makes them
+            return _sendable(value.tolist())
         case Mapping():
             return {key: _sendable(item) for key, item in value.items()}
         case list() | tuple():

@@ -17,11 +17,18 @@ from tuneyard.spec.errors import (
 )
 
 
-class RefusedError(UserError):
+class AuthenticationError(UserError):
     """The server does not accept the key or token."""
 
 
-_REFUSALS: dict[int, type[UserError]] = {401: RefusedError, 404: NotFoundError, 409: ConflictError}
+_REFUSALS: dict[int, type[UserError]] = {401: AuthenticationError, 404: NotFoundError, 409: ConflictError}
+_HINTS = {
+    400: "Is this host name in the server's TUNEYARD_ALLOWED_HOSTS?",
+    413: "A proxy in front of the server limits the size of a request. Raise its limit.",
+    **dict.fromkeys(
+        (301, 302, 307, 308), "That is a redirect, which a key does not follow. Should the address start with https://?"
+    ),
+}
 
 
 def http_client(**options: Any) -> httpx.Client:
@@ -72,8 +79,7 @@ def _error_in_body(response: httpx.Response) -> TuneyardError:
         message, code, fields = error["message"], error["code"], error.get("fields")
     except (ValueError, KeyError, TypeError):
         # A proxy's page, or a host name that the server does not answer to. Neither is a verdict on the request.
-        hint = " Is this host name in the server's TUNEYARD_ALLOWED_HOSTS?" if status == 400 else ""
-        return UnavailableError(f"{response.url.host} answered HTTP {status}.{hint}")
+        return UnavailableError(f"{response.url.host} answered HTTP {status}. {_HINTS.get(status, '')}".strip())
     kind: type[TuneyardError]
     if code in (StaleAttemptError.code, UploadGoneError.code):
         kind = StaleAttemptError if code == StaleAttemptError.code else UploadGoneError

@@ -12,9 +12,9 @@ from pydantic import Field
 from tuneyard.jobs.events import storable
 from tuneyard.jobs.models import Job, ModelVersion
 from tuneyard.platform.models import Team, User
-from tuneyard.spec.api import JobStatus
 from tuneyard.spec.base import Message
 from tuneyard.spec.events import Verdict
+from tuneyard.spec.statuses import JobStatus
 
 NEWEST_FIRST = ("-created_at", "-id")
 _EPOCH, _MICROSECOND = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)

@@ -14,8 +14,7 @@ from tuneyard.spec.events import Evaluated
 from tuneyard.spec.manifest import StoredFile
 from tuneyard.spec.preflight import Preflight
 from tuneyard.spec.replies import Growing
-
-JobStatus = Literal["validating", "queued", "running", "paused", "succeeded", "failed", "cancelled"]
+from tuneyard.spec.statuses import JobStatus
 
 
 class Identity(Message):

@@ -1,7 +1,7 @@
 """What charts and live lists are drawn from."""
 
-from tuneyard.spec.api import JobStatus
 from tuneyard.spec.base import Message
+from tuneyard.spec.statuses import JobStatus
 
 
 class Curve(Message):

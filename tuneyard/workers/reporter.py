@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from itertools import accumulate, islice
 
-from tuneyard.client.connection import RefusedError
+from tuneyard.client.connection import AuthenticationError
 from tuneyard.client.worker import AttemptClient
 from tuneyard.spec.errors import StaleAttemptError, TuneyardError, UnavailableError
 from tuneyard.spec.events import Event, EventBody, Log, Machine, Rollouts
@@ -101,7 +101,7 @@ class Reporter:
             reason = self.redact(self._waiting_reason() or "")[:_LONGEST_REASON] or None
             report = Report(events=batch, waiting_reason=reason, devices_released=self.devices_released)
             self.order = self._server.report(report).order
-        except (StaleAttemptError, RefusedError):
+        except (StaleAttemptError, AuthenticationError):
             self.stale.set()
         except UnavailableError as error:
             logger.debug("Could not report: %s", error.message)
