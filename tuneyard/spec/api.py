@@ -65,8 +65,8 @@ class Dataset(DataReport):
     id: str
     name: str
     status: Growing[Literal["validating", "ready", "invalid"]]
-    progress: float
-    """Of validation, from 0 to 1."""
+    validation_progress: float
+    """From 0 to 1."""
     storage: str
     region: str
     size: int | None
@@ -117,6 +117,7 @@ class Job(Message):
     queue_place: int | None
     """From 1, among what waits for the same GPU type in the same region."""
     validation_progress: float
+    """From 0 to 1."""
     method: str | None
     model: str
     model_revision: str
