@@ -1,6 +1,6 @@
 import pytest
 
-from tests.frontend.test_job_pages import words
+from tests.frontend.views.test_jobs import words
 from tests.support.rest import answer_rows, chat_rows
 from tests.support.server import Member
 from tuneyard.jobs.models import Job

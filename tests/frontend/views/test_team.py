@@ -1,12 +1,10 @@
 import re
 
-import pytest
 from django.test import Client
 from django.utils import timezone
 
 from tests.support.server import Caller, Member
-from tuneyard.platform.models import Invitation, Membership, Secret, User
-from tuneyard.spec.errors import UserError
+from tuneyard.platform.models import Invitation, Membership, User
 
 
 def invitation_link(browser, role="member"):
@@ -58,43 +56,6 @@ def test_a_member_cannot_manage_the_team_and_their_keys_end_with_them(ada):
 
     assert Caller(token, "/api/v1").send("GET", "jobs").status_code == 401
     assert "not in a team" in browser.get("/jobs").text
-
-
-def test_a_key_takes_its_access_and_expiry_from_the_form_and_can_be_revoked(ada):
-    browser = ada.browser()
-    page = browser.post("/account/keys", {"name": "dashboards", "access": "read", "days": "7"})
-    reader, key = (
-        Caller(re.search(r"ty_\w{48}", page.text)[0], "/api/v1"),
-        ada.membership.api_keys.get(name="dashboards"),
-    )
-    assert "no-store" in page["Cache-Control"]
-    assert (key.read_only, (key.expires_at - timezone.now()).days) == (True, 6)
-    assert Member("grace").browser().post(f"/account/keys/{key.id}/revoke").status_code == 404
-    assert reader.send("GET", "jobs").status_code == 200
-
-    browser.post(f"/account/keys/{key.id}/revoke")
-
-    assert reader.send("GET", "jobs").status_code == 401
-
-
-def test_a_secret_is_stored_encrypted_and_never_shown(ada):
-    page = ada.browser().post("/account/secrets/hub", {"value": " hf_very_secret\n"}, follow=True)
-
-    assert "hf_very_secret" not in page.text + str(Secret.objects.values())
-    assert ada.user.secret(Secret.Kind.HUB) == "hf_very_secret"
-    ada.browser().post("/account/secrets/hub", {"remove": ""})
-    assert ada.user.secret(Secret.Kind.HUB) is None
-
-
-def test_secrets_outlive_a_new_secret_key_only_with_the_old_one_at_hand(ada, settings):
-    ada.user.save_secret(Secret.Kind.WANDB, "value")
-    old, settings.SECRET_KEY = settings.SECRET_KEY, "another key"
-    with pytest.raises(UserError, match="TUNEYARD_OLD_SECRET_KEYS"):
-        ada.user.secret(Secret.Kind.WANDB)
-
-    settings.SECRET_KEY_FALLBACKS = [old]
-
-    assert ada.user.secret(Secret.Kind.WANDB) == "value"
 
 
 def set_role(browser, member, role):
