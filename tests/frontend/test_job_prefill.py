@@ -91,10 +91,24 @@ def test_a_clone_keeps_its_start_its_evaluation_data_and_its_metadata_and_leaves
     assert (posted["training.learning_rate"], posted["tuning.alpha"], posted["tuning.rank"]) == ("", "", "4")
 
 
+@pytest.mark.parametrize(
+    ("given", "used", "offered"),
+    [({}, "ddp", None), ({"offload": True}, "zero2", None), ({"strategy": "zero2"}, "zero2", "zero2")],
+)
+def test_a_clone_leaves_open_a_strategy_that_the_preflight_chose(ada, machine, given, used, offered):
+    original = Job.objects.get(pk=ada.validated_job(resources={"gpus": 2, **given}))
+    assert original.spec.resources.strategy == used
+
+    page = clone_page(ada, original.id)
+
+    assert Form(page).posted.get("resources.strategy") == offered
+    assert 'class="note warning" role="status"' not in page
+
+
 def test_what_has_gone_since_is_said(ada, machine):
     kept, doomed = ada.upload(), ada.upload(chat_rows(5), name="old.jsonl")
     first = machine.complete(ada.validated_job(datasets=[kept]))
-    settings = {"tracking": {"wandb": {"api_key": "for-this-job"}}, "resources": {"gpus": 2}}
+    settings = {"tracking": {"wandb": {"api_key": "for-this-job"}}}
     job_id = machine.complete(ada.validated_job(datasets=[kept, doomed], start_from=first, **settings))
     ada.call("DELETE", f"datasets/{doomed}")
     ada.call("DELETE", f"jobs/{first}")
@@ -107,7 +121,6 @@ def test_what_has_gone_since_is_said(ada, machine):
         assert said in page
     assert "is now read with other options" in page
     assert "key is not copied" in page
-    assert "Its strategy, ddp, is kept" in page
     assert "for-this-job" not in page
     assert Form(page).posted.getlist("datasets") == [kept]
     assert Form(page).posted["resources.gpu_type"] == "H100"

@@ -10,11 +10,12 @@ from tuneyard.jobs import fleet
 from tuneyard.jobs.base_models import folder_models
 from tuneyard.jobs.model_templates import template_defaults
 from tuneyard.jobs.models import Dataset, Job, JobInput
+from tuneyard.jobs.previews import quick_preflight
 from tuneyard.jobs.sources import Source, find_source
 from tuneyard.jobs.submission import Extras
 from tuneyard.jobs.trackers import TRACKERS
 from tuneyard.platform.models import Membership
-from tuneyard.spec.errors import FieldError, UserError
+from tuneyard.spec.errors import FieldError, TuneyardError, UserError
 from tuneyard.spec.job import JobSpec
 
 _PLACE = {"gpu_type", "gpus", "region", "storage"}
@@ -72,6 +73,8 @@ def _clone(actor: Membership, job: Job) -> Prefill:
     spec = job.spec
     clone = _with_data(Prefill(_without_defaults(job), original=job), job)
     clone.settings["name"] = job.name.removesuffix(_CLONE_SUFFIX)[: 200 - len(_CLONE_SUFFIX)] + _CLONE_SUFFIX
+    if spec.resources.strategy and _has_default_strategy(actor, spec):
+        del clone.settings["resources"]["strategy"]
     try:
         clone.start = find_start(actor, spec.start_from or "")
     except UserError:
@@ -99,6 +102,18 @@ def _without_defaults(job: Job) -> dict[str, Any]:
             name: value for name, value in settings[section].items() if value != defaults[section][name]
         }
     return settings | {"method": method}
+
+
+def _has_default_strategy(actor: Membership, spec: JobSpec) -> bool:
+    """A stored spec does not say who chose its strategy, so the preflight is asked what it would choose."""
+    # The quickest, which it takes wherever that fits.
+    if spec.resources.strategy == "ddp":
+        return True
+    left_open = spec.model_copy(update={"resources": spec.resources.model_copy(update={"strategy": None})})
+    try:
+        return quick_preflight(actor, left_open).strategy == spec.resources.strategy
+    except TuneyardError:
+        return False
 
 
 def _with_data(prefill: Prefill, job: Job) -> Prefill:
@@ -135,9 +150,6 @@ def _caveats(actor: Membership, job: Job) -> Iterator[str]:
         offer.largest_machine for offer in fleet.availability(job.region_id) if offer.gpu_type == job.gpu_type_id
     ):
         yield f"No worker in {job.region_id} has {job.gpu_type_id} any more. Choose another type, or the job will wait."
-    # A stored spec does not say whether its user or the preflight chose this.
-    if job.gpus > 1 and (strategy := job.spec.resources.strategy):
-        yield f"Its strategy, {strategy}, is kept. If you change the model or the tuning, set Strategy to Default."
     if job.model.source == "folder" and job.model not in (folders := folder_models()):
         is_there = any(version.name == job.model.name for version in folders)
         yield f"The model folder {job.model.name} " + (
