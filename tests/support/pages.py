@@ -38,13 +38,17 @@ def visit(browser, platform, username=None, refused=None, **options):
         page.on("console", lambda line: _is_fault(line, page, refused) and faults.append(f"{page.url}: {line.text}"))
         page.on("dialog", lambda dialog: dialog.accept())
         if username:
-            page.goto("/")
-            page.get_by_label("Username").fill(username)
-            page.get_by_label("Password").fill(platform.credentials["password"])
-            page.get_by_role("button", name="Sign in").click()
-            page.wait_for_url("/jobs")
+            sign_in(page, platform, username)
         yield page
     assert not faults, faults
+
+
+def sign_in(page, platform, username):
+    page.goto("/")
+    page.get_by_label("Username").fill(username)
+    page.get_by_label("Password").fill(platform.credentials["password"])
+    page.get_by_role("button", name="Sign in").click()
+    page.wait_for_url("/jobs")
 
 
 def _is_fault(line, page, refused):

@@ -5,8 +5,9 @@ from datetime import datetime
 from typing import Any
 
 from django import template
+from django.templatetags.static import static
 from django.urls import reverse
-from django.utils.html import format_html
+from django.utils.html import format_html, format_html_join
 
 from tuneyard.jobs.chat.names import tuned_name
 from tuneyard.jobs.models import Job
@@ -48,7 +49,6 @@ def size(byte_count: int | None) -> str:
     return "–" if byte_count is None else size_text(byte_count)
 
 
-@register.filter
 def percent(share: Any) -> str:
     return f"{share:.0%}" if isinstance(share, int | float) else "–"
 
@@ -75,6 +75,13 @@ def nav_link(context: template.RequestContext, route: str, label: str, *, exact:
     url, here = reverse(route), context.request.path
     is_current = here == url or (not exact and here.startswith(f"{url}/"))
     return format_html('<a href="{}" aria-current="{}">{}</a>', url, "page" if is_current else "false", label)
+
+
+@register.simple_tag
+def preload_modules(*names: str) -> str:
+    """So that a script's imports are fetched together, and not one after another."""
+    paths = [(static(f"tuneyard/{name}.js"),) for name in names]
+    return format_html_join("\n", '<link rel="modulepreload" href="{}">', paths)
 
 
 @register.filter

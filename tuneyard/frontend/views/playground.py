@@ -44,8 +44,8 @@ def _base_of(actor: Membership, job: Job) -> Weights:
     return trained(actor, job.start.id) if job.start else Weights(job.model, job, None)
 
 
-@member_page
 @require_POST
+@member_page
 def ask(request: HttpRequest, actor: Membership, id: str) -> HttpResponseBase:
     job = get_object_or_404(actor.team.jobs, pk=id)
     try:

@@ -1,6 +1,7 @@
 // The REST API, called with the browser's session.
 
-export const csrfToken = document.querySelector("meta[name=csrf-token]").content;
+// Read each time, since signing in again in another tab replaces it.
+export const csrfToken = () => document.cookie.match(/(?:^|; )tuneyard_csrf=([^;]*)/)?.[1];
 
 export class ApiError extends Error {
   constructor(status, text) {
@@ -18,7 +19,7 @@ export class ApiError extends Error {
 }
 
 export async function api(method, path, body) {
-  const headers = { "X-CSRFToken": csrfToken, "Content-Type": "application/json" };
+  const headers = { "X-CSRFToken": csrfToken(), "Content-Type": "application/json" };
   const response = await fetch(`/api/v1/${path}`, { method, headers, body: body && JSON.stringify(body) }).catch(() => {
     throw new ApiError(0, "");
   });

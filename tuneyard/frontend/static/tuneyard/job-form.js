@@ -12,10 +12,12 @@ const TYPING_MS = 900;
 const form = $("#job-form");
 const control = (name) => form.elements.namedItem(name);
 const storage = () => control("resources.storage")?.value;
+const isReading = () => $("#data [data-reading]") !== null;
 // The parts whose request, if one is under way, is about a form that has changed since.
 const outdated = new Set();
 let methodWasChosen = "hasMethod" in form.dataset;
 let wasSubmitted = false;
+let wasReading = false;
 let defaultsQuery, checkTimer;
 
 function refresh(id) {
@@ -73,11 +75,14 @@ async function upload(file) {
 }
 
 // The method follows the data, so a job that is started early has to wait until that has been read.
-const mustWait = () => isUploading() || (!methodWasChosen && $("#data [data-reading]"));
+const mustWait = () => isUploading() || (!methodWasChosen && isReading());
 
 function followData() {
   showWhatApplies(form);
-  if ($("#data [data-reading]")) return setTimeout(() => $("#data [data-reading]") && refresh("data"), 500);
+  // Once, so that the preflight does not go on speaking of the data that was there before.
+  if (isReading() && !wasReading) checkSoon();
+  wasReading = isReading();
+  if (wasReading) return setTimeout(() => isReading() && refresh("data"), 500);
   const suited = $("#data li")?.dataset.methods.split(" ");
   if (!methodWasChosen && suited?.[0] && !suited.includes(control("method").value)) control("method").value = suited[0];
   followChoices();

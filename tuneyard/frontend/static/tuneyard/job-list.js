@@ -1,5 +1,6 @@
 // The list of jobs. Only its rows are ever redrawn, and htmx gives the focus back by id, so nothing typed is lost.
 import { $, $$, onClick } from "./dom.js";
+import { count } from "./format.js";
 
 const TYPING_MS = 200;
 const SOONEST_REDRAW_MS = 3000;
@@ -29,7 +30,7 @@ function showProgress({ id, status, step, total_steps: total }) {
   const row = $(`[data-job="${id}"]`, list);
   const [progress, steps] = [$("progress", row), $("[data-step]", row)];
   if (progress) progress.value = step;
-  if (steps) steps.textContent = step.toLocaleString("en");
+  if (steps) steps.textContent = count(step);
   if (status !== row.dataset.live || (progress && total && total !== progress.max)) redrawIn(drawnAt + SOONEST_REDRAW_MS - Date.now());
 }
 

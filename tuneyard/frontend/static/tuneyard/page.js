@@ -5,7 +5,7 @@ import { $, element, localiseTimes, onClick, showError } from "./dom.js";
 localiseTimes();
 setInterval(localiseTimes, 30_000);
 document.addEventListener("htmx:afterSwap", localiseTimes);
-document.addEventListener("htmx:configRequest", (event) => (event.detail.headers["X-CSRFToken"] = csrfToken));
+document.addEventListener("htmx:configRequest", (event) => (event.detail.headers["X-CSRFToken"] = csrfToken()));
 document.addEventListener("htmx:sendError", () => showError("The server did not answer. Nothing you typed is lost."));
 document.addEventListener("htmx:responseError", (event) =>
   showError(`The server answered HTTP ${event.detail.xhr.status}. Nothing you typed is lost; try again.`),

@@ -1,6 +1,7 @@
 // The job page's playground: one prompt to two models, whose replies are streamed side by side.
 import { ApiError, csrfToken } from "./api.js";
 import { $, $$ } from "./dom.js";
+import { count } from "./format.js";
 import { linesOf } from "./responses.js";
 
 const form = $("#playground form");
@@ -9,7 +10,7 @@ const [send, stop] = [$("#playground-send"), $("#playground-stop")];
 let stopping;
 let picked;
 
-const counted = (tokens) => `${tokens.toLocaleString()} token${tokens === 1 ? "" : "s"}`;
+const counted = (tokens) => `${count(tokens)} token${tokens === 1 ? "" : "s"}`;
 // Each gives the status line and its tone.
 const STATES = {
   sending: () => ["Sending the prompt.", "running"],
@@ -41,7 +42,7 @@ async function ask(side, signal) {
   for (const part of $$(".reply > *", side)) part.replaceChildren();
   show(side, { state: "sending" });
   const body = new URLSearchParams([...new FormData(form), ["side", side.dataset.side]]);
-  const headers = { "X-CSRFToken": csrfToken, "HX-Request": "true" };
+  const headers = { "X-CSRFToken": csrfToken(), "HX-Request": "true" };
   let end = { state: "failed", reason: "The connection to the server was lost. Send the prompt again." };
   try {
     const response = await fetch(form.action, { method: "POST", headers, body, signal });

@@ -1,6 +1,7 @@
 // Uploads in parts, with a progress bar. A dropped connection costs one part, and a closed tab loses none.
 import { api, ApiError, csrfToken } from "./api.js";
 import { $, element } from "./dom.js";
+import { pause, retryDelay } from "./pacing.js";
 
 const TRIES = 12;
 let active = 0;
@@ -13,7 +14,7 @@ function sendPart(upload, number, blob, onProgress) {
   return new Promise((resolve, reject) => {
     const request = new XMLHttpRequest();
     request.open("PUT", `/api/v1/uploads/${upload.id}/parts/${number}`);
-    request.setRequestHeader("X-CSRFToken", csrfToken);
+    request.setRequestHeader("X-CSRFToken", csrfToken());
     request.setRequestHeader("Content-Type", "application/octet-stream");
     request.upload.onprogress = (event) => onProgress(event.loaded);
     request.onloadend = () =>
@@ -28,7 +29,7 @@ async function patiently(call) {
       return await call();
     } catch (error) {
       if (!error.temporary || attempt === TRIES) throw error;
-      await new Promise((resolve) => setTimeout(resolve, Math.min(15000, 250 * 2 ** attempt)));
+      await pause(retryDelay(attempt));
     }
   }
 }
