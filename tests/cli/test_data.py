@@ -56,6 +56,13 @@ def test_a_row_that_is_left_out_is_not_called_usable(run, tiny_model):
     assert "1 of 2 rows are usable" in run("check", text, "--model", str(tiny_model), "--max-tokens", "128").stdout
 
 
+def test_check_with_a_model_keeps_rows_whose_answers_are_optional(run, tiny_model):
+    flags = ["--method", "grpo", "--answers", "optional", "--model", str(tiny_model)]
+    result = run("check", jsonl([{"prompt": "Write a poem"}]), *flags)
+    assert result.exit_code == 0
+    assert "1 of 1 rows are usable" in result.stdout
+
+
 def test_convert_prints_only_rows(run):
     result = run("convert", "question,answer\n2+2?,So #### 4\n", "--method", "GRPO")
     assert (result.exit_code, json.loads(result.stdout)) == (0, {"prompt": [user("2+2?")], "answer": "4"})
@@ -105,9 +112,13 @@ def test_convert_reads_a_pipe():
     assert json.loads(subprocess.check_output(command, input=jsonl([HELLO]).encode())) == HELLO
 
 
-def test_the_command_loads_no_reader_until_it_runs():
-    code = "import sys, tuneyard.cli.data; print([name for name in ('orjson', 'numpy') if name in sys.modules])"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+def test_convert_ends_quietly_when_its_reader_leaves(tmp_path):
+    (tmp_path / "data").write_text(jsonl([{"text": f"Row {number}"} for number in range(20_000)]))
+    command = [sys.executable, "-m", "tuneyard", "data", "convert", tmp_path / "data"]
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 1)
 
 
 def test_a_mapped_input_is_added_to_the_prompt_where_a_row_has_one(tmp_path):

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -5,7 +6,7 @@ HELP_THEN_IMPORTS = """
 import sys
 from tuneyard.cli.main import app
 app(["--help"], standalone_mode=False)
-slow = {"pydantic", "httpx", "ruamel", "django", "torch"}
+slow = {"pydantic", "httpx", "ruamel", "django", "torch", "orjson", "numpy"}
 print("imported:", *slow & sys.modules.keys())
 """
 
@@ -15,3 +16,10 @@ def test_the_help_imports_nothing_that_is_slow_to_load():
 
     assert "train" in output
     assert output.endswith("imported:\n")
+
+
+def test_text_that_the_output_cannot_encode_is_escaped(tmp_path):
+    (tmp_path / "data").write_text('{"text": "a", "价格": 1}\n', encoding="utf-8")
+    command = [sys.executable, "-m", "tuneyard", "data", "check", tmp_path / "data"]
+
+    assert rb"\u4ef7\u683c" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})

@@ -57,15 +57,21 @@ def some_server(model_folder: tuple[str, Path] | None = None, cache_dir: Path | 
     tell(f"No server is set, so one is started in {home} for this command.")
     if cache_dir:
         os.environ["HF_HUB_CACHE"] = str(cache_dir.absolute())
-    port, devices = int(os.environ.get("TUNEYARD_PORT") or 8000), os.environ.get("TUNEYARD_DEVICES") or "auto"
+    port, devices = free_port_from(_first_port()), os.environ.get("TUNEYARD_DEVICES") or "auto"
     with (
         _offered(model_folder) as models,
-        embedded_platform(home, "127.0.0.1", free_port_from(port), models, devices) as platform,
+        embedded_platform(home, "127.0.0.1", port, models, devices, is_temporary=True) as platform,
         tended(platform.family),
         Client(platform.credentials["url"], platform.credentials["api_key"]) as client,
     ):
-        (home / TEMPORARY_MARK).touch()
         yield Server(client, ends_with_command=True)
+
+
+def _first_port() -> int:
+    given = os.environ.get("TUNEYARD_PORT") or "8000"
+    if not (given.isdecimal() and 0 < int(given) < 2**16):
+        raise UserError(f"TUNEYARD_PORT is '{given}'. Set it to a number from 1 to 65535, or unset it.")
+    return int(given)
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """`tuneyard data`: look at a file with no server."""
 
-import json
-import os
 import shutil
 import sys
 import tempfile
@@ -13,12 +11,13 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 import typer
 
 from tuneyard.cli.extras import require
-from tuneyard.cli.output import describe_problem, say, tell
+from tuneyard.cli.output import describe_problem, say, say_json, tell
 from tuneyard.cli.read_options import with_read_flags
 from tuneyard.spec.errors import UserError
 
 if TYPE_CHECKING:
     from tuneyard.spec.dataset import DataReport, ReadOptions
+    from tuneyard.spec.preflight import Preflight
 
 app = typer.Typer(help="Check and convert data files, with no server.", no_args_is_help=True)
 
@@ -43,32 +42,15 @@ def check(
     require("data")
     if max_tokens is not None and model is None:
         raise UserError("--max-tokens needs a tokenizer to count with. Add --model.")
-    preflight = None
-    with (
-        _seekable(file) as source,
-        _created(report_path, source) as problems,
-        tempfile.TemporaryDirectory() as scratch,
-    ):
-        from tuneyard.data.validate import validate
+    from tuneyard.data.validate import validate
 
+    with _seekable(file) as source, _created(report_path, source) as problems:
         if model is None:
-            report = validate(source, options, problems=problems)
+            report, preflight = validate(source, options, problems=problems), None
         else:
-            from tuneyard.data.preflight import check_file
-            from tuneyard.spec.dataset import Problem
-
-            rows_path, lines_path = Path(scratch, "rows.jsonl"), Path(scratch, "lines")
-            with rows_path.open("wb") as rows, lines_path.open("wb") as lines:
-                report = validate(source, options, problems=problems, rows=rows, lines=lines)
-            if report.valid and report.method:
-                preflight = check_file(rows_path, lines_path, report.method, model, max_tokens)
-                found = [Problem.model_validate(one.model_dump()) for one in preflight.problems]
-                report.problems += found
-                if problems:
-                    problems.writelines(one.model_dump_json().encode() + b"\n" for one in found)
+            report, preflight = _check_with_model(source, options, problems, model, max_tokens)
     if as_json:
-        extra = {"preflight": preflight and preflight.model_dump(mode="json")} if model else {}
-        typer.echo(json.dumps(report.model_dump(mode="json") | extra, indent=2))
+        say_json(report.model_dump() | ({"preflight": preflight} if model else {}))
     else:
         kept = report.valid - (preflight.left_out_rows if preflight else 0)
         say(*map(describe_problem, report.problems), _summary(report.model_copy(update={"valid": kept})))
@@ -82,25 +64,38 @@ def check(
         raise typer.Exit(1)
 
 
+def _check_with_model(
+    source: Path, options: "ReadOptions", problems: BinaryIO | None, model: str, max_tokens: int | None
+) -> "tuple[DataReport, Preflight | None]":
+    from tuneyard.data.preflight import check_file
+    from tuneyard.data.validate import validate
+    from tuneyard.spec.dataset import Problem
+
+    with tempfile.TemporaryDirectory() as scratch:
+        rows_path, lines_path = Path(scratch, "rows.jsonl"), Path(scratch, "lines")
+        with rows_path.open("wb") as rows, lines_path.open("wb") as lines:
+            report = validate(source, options, problems=problems, rows=rows, lines=lines)
+        if not (report.valid and report.method):
+            return report, None
+        needs_answers = options.answers != "optional"
+        preflight = check_file(rows_path, lines_path, report.method, model, max_tokens, needs_answers=needs_answers)
+    found = [Problem.model_validate(one.model_dump()) for one in preflight.problems]
+    report.problems += found
+    if problems:
+        problems.writelines(one.model_dump_json().encode() + b"\n" for one in found)
+    return report, preflight
+
+
 @app.command()
 @with_read_flags
-def convert(
-    file: File,
-    options: "ReadOptions",
-    report_path: FullReport = None,
-) -> None:
+def convert(file: File, options: "ReadOptions", report_path: FullReport = None) -> None:
     """Print the rows as canonical JSONL. Problems go to standard error, and a dropped row makes the exit status 1."""
     require("data")
-    with _seekable(file) as source, _created(report_path, source) as problems:
-        from tuneyard.data.validate import validate
+    from tuneyard.data.validate import validate
 
-        try:
-            report = validate(source, options, problems=problems, rows=sys.stdout.buffer)
-            sys.stdout.flush()
-        except BrokenPipeError:
-            # As after `| head`. Python flushes once more on exit, and would complain.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise typer.Exit(1) from None
+    with _seekable(file) as source, _created(report_path, source) as problems:
+        report = validate(source, options, problems=problems, rows=sys.stdout.buffer)
+        sys.stdout.flush()
     tell(*map(describe_problem, report.problems))
     if not report.usable:
         tell(f"{_summary(report)} Dropped: {report.rows - report.valid:,}.")

@@ -12,6 +12,7 @@ from tuneyard.cli.extras import require
 from tuneyard.cli.processes import Child, Family
 from tuneyard.cli.server import migrate, require_free_port, server_children, set_up_django
 from tuneyard.spec.errors import UserError
+from tuneyard.spec.logs import LOG_VARIABLES
 from tuneyard.spec.private_files import write_private
 
 TEMPORARY_MARK = "temporary"
@@ -28,7 +29,9 @@ class Platform:
 
 
 @contextmanager
-def embedded_platform(home: Path, host: str, port: int, models: Path | None, devices: str) -> Iterator[Platform]:
+def embedded_platform(
+    home: Path, host: str, port: int, models: Path | None, devices: str, *, is_temporary: bool = False
+) -> Iterator[Platform]:
     """Yields once jobs can be submitted, and stops every process on the way out."""
     require("server", "worker")
     from tuneyard.workers.devices import find_devices
@@ -38,8 +41,12 @@ def embedded_platform(home: Path, host: str, port: int, models: Path | None, dev
     local_host = "127.0.0.1" if host in _EVERY_ADDRESS else f"[{host}]" if ":" in host else host
     url = f"http://{local_host}:{port}"
     with _sole_use_of(home), Family() as family:
+        # At once, since other commands take the lock for a running platform, and starting takes seconds.
+        if is_temporary:
+            (home / TEMPORARY_MARK).touch()
+        else:
+            (home / TEMPORARY_MARK).unlink(missing_ok=True)
         require_free_port(host, port)
-        (home / TEMPORARY_MARK).unlink(missing_ok=True)
         _configure(home, url, host)
         credentials = _prepare_database(home, url)
         family.start(*server_children(host, port))
@@ -112,8 +119,7 @@ def _prepare_database(home: Path, url: str) -> dict[str, str]:
 def _worker(home: Path, url: str, models: Path | None, devices: str) -> Child:
     from tuneyard.workers.environment import without_credentials
 
-    passed_on = ["TUNEYARD_WORKER_TOKEN", "TUNEYARD_FLEET_BROKER_URL", "TUNEYARD_STOP_SECONDS"]
-    passed_on += ["TUNEYARD_LOG_LEVEL", "TUNEYARD_LOG_FORMAT"]
+    passed_on = ["TUNEYARD_WORKER_TOKEN", "TUNEYARD_FLEET_BROKER_URL", "TUNEYARD_STOP_SECONDS", *LOG_VARIABLES]
     environment = without_credentials(os.environ) | {name: os.environ[name] for name in passed_on if name in os.environ}
     arguments = ["worker", "--server", url, "--name", "this-machine", "--home", str(home / "worker")]
     arguments += ["--region", os.environ.get("TUNEYARD_REGION") or "local", "--devices", devices]

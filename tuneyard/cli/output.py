@@ -33,9 +33,8 @@ def tell(*lines: str) -> None:
 
 
 def _write(lines: Iterable[str], stream: TextIO) -> None:
-    encoding = stream.encoding or "utf-8"
     for line in lines:
-        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        print(printable(line), file=stream, flush=True)
 
 
 def say_json(value: Any, *, one_line: bool = False) -> None:

@@ -61,7 +61,7 @@ def read_export_file(file: Path, overrides: list[str] | None = None) -> ExportFi
     native = parse(_Native, settings)
     spec = ExportSpec(**{name: getattr(native, name) for name in ExportSpec.model_fields})
     folders = [_find_source(source.id, file) for source in spec.sources]
-    model = native.model and find_base_model(native.model, file)
+    model = native.model and _find_base_model(native.model, file)
     output = output_folder(native.output_dir, file)
     return ExportFile(spec, folders, model, output, native.overwrite_output_dir, cache_dir, warnings)
 
@@ -94,7 +94,7 @@ def _find_source(name: str, file: Path) -> Path | None:
     return None
 
 
-def find_base_model(name: str, file: Path) -> str:
+def _find_base_model(name: str, file: Path) -> str:
     if (folder := locate(name, file)) and (folder / "config.json").is_file():
         return str(folder)
     if looks_like_a_path(name):

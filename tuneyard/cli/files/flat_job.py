@@ -36,7 +36,7 @@ def _read_flat(settings: dict[str, Any], file: Path) -> JobFile:
         "name": flat.run_name,
         "method": "dpo" if flat.stage == "dpo" else "sft",
         "model": model,
-        "resources": {"gpus": "all"} | _sharding(flat, file, warnings) | flat.resources,
+        "resources": {"gpus": "all"} | _sharding(flat, file, warnings) | _without_nulls(flat.resources),
         "tuning": _tuning(flat, warnings),
         "training": _training(flat, warnings),
         "evaluation": _evaluation(flat, warnings),

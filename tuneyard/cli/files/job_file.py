@@ -67,6 +67,9 @@ class _Output(Settings):
 
 
 def read_native(settings: dict[str, Any], file: Path) -> JobFile:
+    # A section whose lines are all commented out is null.
+    known = {*JobSpec.model_fields, *_Output.model_fields}
+    settings = {key: value for key, value in settings.items() if value is not None or key not in known}
     output = parse(_Output, {key: settings.pop(key) for key in _Output.model_fields if key in settings})
     named = settings.pop("datasets", None) or []
     named = named if isinstance(named, list) else [named]

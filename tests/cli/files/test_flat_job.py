@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from tuneyard.cli.files.export_file import read_export_file
+from tests.cli.files.writing import written
 from tuneyard.cli.files.flat_job import read_job_file
-from tuneyard.cli.files.reading import read_settings
 from tuneyard.spec.errors import UserError
 
 FLAT = """\
@@ -19,84 +18,8 @@ learning_rate: 1e-5
 """
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("rows.jsonl").write_text("{}\n")
-    return tmp_path
-
-
-def written(content, name="job.yaml"):
-    path = Path(name)
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
-
-
 def flat(*overrides):
     return read_job_file(written(FLAT), list(overrides))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_a_file_reads_alike_however_it_was_saved(encoding, newline):
-    text = "---\nrate: 1e-5\nsteps: 1_000\nname: 2026-12-25\nwhen: no\nwho: Zoë  # a comment\n"
-    settings = read_settings(written(text.replace("\n", newline).encode(encoding)))
-
-    assert settings == {"rate": 1e-5, "steps": 1000, "name": "2026-12-25", "when": "no", "who": "Zoë"}
-
-
-@pytest.mark.parametrize(
-    ("content", "said"),
-    [
-        ("a: hush\nb: 1\na: 2\n", 'line 3: found duplicate key "a". Keep'),
-        ("a:\n\tb: 1\n", "line 2: YAML does not allow a tab"),
-        ("a: 1\nb: x: y\n", "line 2 is not valid YAML"),
-        ("a: Zoë".encode("cp1252"), "Save it as UTF-8"),
-        ("a:\xa01\nb: 2\n", "no-break spaces"),
-        ("# nothing\n", "holds no settings"),
-        ("a: 1\n---\nb: 2\n", "2 documents"),
-        ("a: !!python/name:os.getcwd\n", "line 1 is not valid YAML"),
-    ],
-)
-def test_a_broken_file_is_refused_with_its_line_and_the_fix(content, said):
-    with pytest.raises(UserError, match=said):
-        read_settings(written(content))
-
-
-def test_overrides_reach_groups_and_lists_and_keep_text_as_typed():
-    overrides = ["training.learning_rate=2e-4", "datasets.0=b", "name=Run #2: wider", "tuning.target_modules=[q, v]"]
-    assert read_settings(written("datasets: [a]\ntraining:\n"), overrides) == {
-        "datasets": ["b"],
-        "training": {"learning_rate": 2e-4},
-        "name": "Run #2: wider",
-        "tuning": {"target_modules": ["q", "v"]},
-    }
-    for wrong in ("epochs", "datasets.4=x", "datasets.0.path=x"):
-        with pytest.raises(UserError, match=wrong.partition("=")[0]):
-            read_settings(written("datasets: [a]"), [wrong])
-
-
-def test_our_own_dialect_finds_files_beside_it_and_leaves_names_to_the_server(folder):
-    written("{}", "jobs/test.jsonl")
-    text = "model: tiny\ndatasets: [rows.jsonl, gsm8k, {hub: a/b, split: dev}]\nevaluation: {dataset: test.jsonl}\n"
-
-    job = read_job_file(written(text, "jobs/first.yaml"))
-
-    assert (job.datasets[0].path, job.datasets[1], job.datasets[2].split) == (folder / "rows.jsonl", "gsm8k", "dev")
-    assert (job.evaluation_data.path, job.output_dir) == (folder / "jobs/test.jsonl", Path("outputs/first"))
-    written("{}", "test.jsonl")
-    with pytest.raises(UserError, match="could be"):
-        read_job_file(Path("jobs/first.yaml"))
-
-
-@pytest.mark.parametrize(
-    ("override", "said"),
-    [("epochs=2", "training.epochs"), ("datasets=[row.jsonl]", "no file row.jsonl"), ("datasets=[]", "datasets")],
-)
-def test_a_wrong_setting_is_refused_before_any_server_is_needed(override, said):
-    with pytest.raises(UserError, match=said):
-        read_job_file(written("model: tiny\ndatasets: [rows.jsonl]"), [override])
 
 
 def test_a_flat_file_keeps_its_own_defaults(folder):
@@ -144,6 +67,7 @@ def test_a_flat_file_keeps_its_own_defaults(folder):
         ("report_to=tensorboard,wandb", "tracking", {"wandb": {}}),
         ("run_name=2024", "name", "2024"),
         ("use_swanlab=true", "tracking", {"swanlab": {}}),
+        ("resources.gpus=", "resources", {"gpus": "all"}),
         ("stage=dpo", "dpo", {"beta": 0.1}),
         ("resources.region=far", "resources", {"gpus": "all", "region": "far"}),
     ],
@@ -239,14 +163,3 @@ def test_dataset_names_are_looked_up_in_dataset_info(folder):
     assert flat("dataset=owner/Hermes-2.5").datasets[0].hub == "owner/Hermes-2.5"
     with pytest.raises(UserError, match="has images"):
         flat("dataset=pictures")
-
-
-def test_an_export_reads_alike_in_both_dialects(folder):
-    Path("first").mkdir()
-    theirs = read_export_file(written("model_id: Qwen2-7B\nadapter_models: first, job_abc\noutput_dir: merged\n"))
-    ours = read_export_file(written("model: Qwen2-7B\nsources: [{path: first}, job_abc]\noutput_dir: merged\n"))
-
-    assert theirs == ours
-    assert (ours.folders, ours.model, ours.spec.format) == ([folder / "first", None], "Qwen/Qwen2-7B", "merged")
-    with pytest.raises(UserError, match="'second' is no folder"):
-        read_export_file(written("adapter_models: second"))

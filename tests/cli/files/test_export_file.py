@@ -1,0 +1,18 @@
+from pathlib import Path
+
+import pytest
+
+from tests.cli.files.writing import written
+from tuneyard.cli.files.export_file import read_export_file
+from tuneyard.spec.errors import UserError
+
+
+def test_an_export_reads_alike_in_both_dialects(folder):
+    Path("first").mkdir()
+    theirs = read_export_file(written("model_id: Qwen2-7B\nadapter_models: first, job_abc\noutput_dir: merged\n"))
+    ours = read_export_file(written("model: Qwen2-7B\nsources: [{path: first}, job_abc]\noutput_dir: merged\n"))
+
+    assert theirs == ours
+    assert (ours.folders, ours.model, ours.spec.format) == ([folder / "first", None], "Qwen/Qwen2-7B", "merged")
+    with pytest.raises(UserError, match="'second' is no folder"):
+        read_export_file(written("adapter_models: second"))
