@@ -210,6 +210,7 @@ class TestMethods:
             ({"question": "?", "answer": "Add 40 and 2.\n#### 42\n"}, "42"),
             ({"question": "?", "answer": "#### Steps\nAdd them."}, "#### Steps\nAdd them."),
             ({"problem": "?", "solution": "First \\boxed{1}, so $\\boxed{\\frac{1}{2}}$."}, "\\frac{1}{2}"),
+            ({"problem": "?", "solution": "So x is $\\boxed{2}$ or $\\boxed{3}$."}, "2, 3"),
             ({"prompt": "?", "completion": "Paris"}, "Paris"),
             (chat(user("?"), assistant("So #### 7")), "7"),
             ({"question": "?", "answer": 0}, "0"),
@@ -217,6 +218,13 @@ class TestMethods:
     )
     def test_grpo_finds_the_final_answer(self, record, answer):
         assert read([record], method="grpo").rows == [{"prompt": [user("?")], "answer": answer}]
+
+    def test_an_answer_that_may_have_a_decimal_comma_is_kept_with_a_warning(self):
+        answers = ["3,5", "1.234,50", "1,200", "3, 5", "3.5"]
+        result = read([{"question": "?", "answer": answer} for answer in answers], method="grpo")
+
+        assert [row["answer"] for row in result.rows] == answers
+        assert [problem.line for problem in result.report.problems if "two numbers" in problem.message] == [1, 2]
 
     def test_sft_keeps_the_worked_solution(self):
         assert read([{"question": "?", "answer": "Add.\n#### 42"}]).replies == ["Add.\n#### 42"]

@@ -128,8 +128,8 @@ def _working_bytes(spec: JobSpec, config: ModelConfig, placement: Placement, lon
     # On a GPU the trainer shrinks its passes until they fit, so only the smallest decides whether a job can run.
     budget = spec.training.token_budget or (token_budget(longest_row, cpu=True) if cpu else 0)
     tokens = max(min(budget, sequences * longest_row), together * longest_row)
-    # What a layer keeps of each token for the backward pass. The
-    # factors are counted from autograd's saved tensors; in bf16, norms and adapters keep converted copies too.
+    # What a layer keeps of each token for the backward pass. The factors are counted from autograd's saved tensors;
+    # in bf16, norms and adapters keep converted copies too.
     per_layer = ((5 * hidden + 3 * query if number_bytes == 4 else 10 * hidden + 5 * query) + 4 * inner) * number_bytes
     # With checkpointing, only each layer's input is kept, and one layer at a time is run again with its gradients.
     layer_input = hidden * (number_bytes if spec.tuning.is_adapter else 4)

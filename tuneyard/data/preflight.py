@@ -20,6 +20,7 @@ from tuneyard.spec.errors import FieldError
 from tuneyard.spec.hub import download_description, explained_hub_errors
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.preflight import LengthBin, Preflight, PreflightProblem
+from tuneyard.spec.rewards import FormatReward, Reward
 
 LISTED_LINES = 20
 _MOST_BINS = 20
@@ -66,15 +67,19 @@ def preflight(
     return report
 
 
-def check_file(rows: Path, lines: Path, method: Method, model: str, max_tokens: int | None) -> Preflight:
+def check_file(
+    rows: Path, lines: Path, method: Method, model: str, max_tokens: int | None, *, needs_answers: bool = True
+) -> Preflight:
     """The preflight of a job that trains on all of this one file. `model` is a folder or a Hugging Face id."""
     training = {} if max_tokens is None else {"max_tokens": max_tokens}
     job = {"model": "checked", "datasets": ["checked"], "training": training, "evaluation": {"fraction": 0}}
     spec = parse(JobSpec, job).resolved(method)
     folder = _model_folder(model)
+    # The default reward would leave out each row whose answer it cannot read.
+    rewards: list[Reward] | None = None if needs_answers else [FormatReward(type="format")]
     with tempfile.TemporaryDirectory(prefix="tuneyard-check-") as scratch:
         target = Path(scratch) / "tokens.arrow"
-        write_token_file(rows, lines, target, folder, method, spec.training.max_tokens)
+        write_token_file(rows, lines, target, folder, method, spec.training.max_tokens, rewards=rewards)
         # Reading the file has already listed its duplicates.
         report = preflight(spec, folder, [("", TokenFile(target))], None, None, list_duplicates=False)
     for problem in report.problems:

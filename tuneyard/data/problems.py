@@ -41,6 +41,7 @@ class Kind(Enum):
     REPEATED_KEY = "warning", "have the same key twice"
     MARKED_BAD = "warning", "are marked as bad examples"
     SPREADSHEET_ERROR = "warning", "hold a spreadsheet error"
+    DECIMAL_COMMA = "warning", "have an answer that may be written with a decimal comma"
     TRIMMED = "notice", "lost the turns after their last reply"
     SERIALISED = "notice", "hold an object or a list that was written out as JSON"
     REPEATED_HEADER = "notice", "repeat the header and were skipped"
@@ -80,7 +81,7 @@ def quote_all(names: Iterable[str], most: int = 8) -> str:
     return ", ".join(quote(name, 30) for name in listed[:most]) + more
 
 
-def printable(text: str) -> str:
+def storable(text: str) -> str:
     """Escapes what PostgreSQL would refuse and what a terminal would obey."""
     return text if text.isprintable() else _UNSTORABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
@@ -98,14 +99,14 @@ class ProblemLog:
             return
         if sum(problem.level == level for problem in self._of_file.values()) >= LISTED_FILE_PROBLEMS_OF_A_LEVEL:
             return
-        self._of_file[message] = Problem(line=line, level=level, message=printable(message)[:LONGEST_MESSAGE])
+        self._of_file[message] = Problem(line=line, level=level, message=storable(message)[:LONGEST_MESSAGE])
         self._write(line, level, self._of_file[message].message)
 
     def about_row(self, line: int, kind: Kind, message: str) -> None:
         count = self._counts[kind] = self._counts[kind] + 1
         listed = count <= (LISTED_PROBLEMS if kind.level == "error" else LISTED_REMARKS_OF_A_KIND)
         if listed or self._full_report:
-            message = printable(message)[:LONGEST_MESSAGE]
+            message = storable(message)[:LONGEST_MESSAGE]
             self._write(line, kind.level, message)
         if listed:
             self._of_rows.setdefault(kind, []).append(Problem(line=line, level=kind.level, message=message))

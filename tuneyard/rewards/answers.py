@@ -7,6 +7,8 @@ _NUMBER = re.compile(
     r"\$?(?P<digits>[-+]?(?:[1-9][0-9]{0,2}(?:[, ][0-9]{3})+|[0-9]+)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?)"
     r"(?P<unit>(?: [a-z]{3,}){0,4})\.?"
 )
+# No-break and thin spaces, the minus sign and full-width digits. NFKC would also turn 10² into 102.
+_AS_ASCII = str.maketrans("\xa0\u202f\u2009\u2212０１２３４５６７８９．", "   -0123456789.")
 _NOT_UNITS = {"dozen", "hundred", "thousand", "million", "billion", "trillion", "percent", "squared", "cubed"}
 _STATED = re.compile(r"answer(?: is:?|:)[*\s]*([^\n]+)\Z", re.IGNORECASE)
 _TEXT_COMMAND = re.compile(r"\\text\w*\{([^{}]*)\}")
@@ -34,6 +36,7 @@ _MULTIPLE = re.compile(rf"(\S+) ({'|'.join(_MULTIPLES)})(?: [a-z]+)?\.?")
 
 def plain_number(text: str) -> Decimal | None:
     """The value of `1,200`, `$18`, `1e-05`, `3 million` or `72 clips`."""
+    text = text.translate(_AS_ASCII)
     multiple = _MULTIPLE.fullmatch(" ".join(_TEXT_COMMAND.sub(r" \1", text).split()))
     number = _NUMBER.fullmatch(multiple[1] if multiple else text.strip())
     if number is None or _NOT_UNITS.intersection(number["unit"].split()):
@@ -73,8 +76,8 @@ def answer_in(text: str) -> str:
 
 def marked_answer(text: str) -> str | None:
     """The answer in the last box, or else after GSM8K's `####`."""
-    if boxes := _last_boxes(text):
-        return ", ".join(dict.fromkeys(boxes))
+    if boxed := boxed_answer(text):
+        return boxed
     # Markdown headings start with the same mark.
     after_hashes = [line.strip() for line in _HASHES.findall(text) if not _HEADING.match(line)]
     return after_hashes[-1] if after_hashes else None
@@ -88,7 +91,7 @@ def stated_answer(text: str) -> str | None:
 
 def asserted(reply: str) -> str:
     """The reply without the values that its last sentence denies. math-verify would take the 72 out of `not 72`."""
-    if _last_boxes(reply):
+    if boxed_answer(reply):
         return reply
     sentence = _SENTENCE_END.split(reply[-500:])[-1]
     if (either := _EITHER.search(sentence)) and plain_number(either[1]) != plain_number(either[2]):
@@ -109,8 +112,8 @@ def words(text: str) -> list[str]:
     return _WORD.findall(_LATEX_WORDS.sub(" ", text))
 
 
-def _last_boxes(text: str) -> list[str]:
-    """Boxes side by side are one answer with several parts, so that listing guesses earns nothing."""
+def boxed_answer(text: str) -> str | None:
+    """What is in the last box. Boxes side by side are one answer with several parts, so that listing guesses earns nothing."""
     boxes: list[str] = []
     position = 0
     while opening := _BOX.search(text, position):
@@ -123,7 +126,7 @@ def _last_boxes(text: str) -> list[str]:
                 boxes.clear()
             boxes.append(content)
         position = end + 1
-    return boxes
+    return ", ".join(dict.fromkeys(boxes)) or None
 
 
 def _closing_brace(text: str, start: int) -> int | None:

@@ -187,5 +187,5 @@ class BuiltInProcess(RewardProcess):
         if status is None or status < 0 or self._is_loaded:
             return super()._lost(status)
         return UnavailableError(
-            "A reward's process does not start. Check that math-verify is installed: pip install 'tuneyard[data]'."
+            "A reward's process does not start. Check that math-verify is installed, as the [data] extra does."
         )

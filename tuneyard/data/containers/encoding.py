@@ -94,9 +94,8 @@ def legacy_encoding(data: bytes) -> str | None:
         if name in _LATIN and variety < _LITTLE_EVIDENCE / 2:
             continue
         # Chinese read as Korean is full of Chinese characters, which Korean text hardly uses.
-        if name != "cp949" or len(re.findall("[\u4e00-\u9fff]", str(guess))) * 10 <= len(
-            re.findall("[가-힣]", str(guess))
-        ):
+        chinese, korean = (len(re.findall(letters, str(guess))) for letters in ("[\u4e00-\u9fff]", "[가-힣]"))
+        if name != "cp949" or chinese * 10 <= korean:
             return name
     return None
 

@@ -27,14 +27,14 @@ _NUMBERED = re.compile(r"column_?\d+")
 _MESSAGES_IN_A_CELL = re.compile(r"""\[?\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
 
 
-def names_in_options(options: ReadOptions) -> set[str]:
+def _names_in_options(options: ReadOptions) -> set[str]:
     paths = [path for _, path in options.columns if path]
     paths += [field for _, text in options.templates if text for field in TEMPLATE_PIECE.findall(text) if field]
     return {names.plain(name) for path in paths for name in (path, path.partition(".")[0])}
 
 
 def count_known_names(cells: list[str], options: ReadOptions) -> int:
-    return len({names.plain(cell) for cell in cells} & (names.KNOWN | names_in_options(options)))
+    return len({names.plain(cell) for cell in cells} & (names.KNOWN | _names_in_options(options)))
 
 
 class Table:
@@ -138,7 +138,7 @@ class Table:
                     return line, cells, True
         line, cells = next((row for row in rows if _filled_width(row[1]) >= min(2, usual)), rows[0])
         if header is None:
-            by_number = any(_NUMBERED.fullmatch(name) for name in names_in_options(self._options))
+            by_number = any(_NUMBERED.fullmatch(name) for name in _names_in_options(self._options))
             header = _look_like_names(cells) and not by_number
             if by_number and _look_like_names(cells):
                 message = "This line was read as a row. If it names the columns, set `header`."

@@ -1,17 +1,18 @@
 """Builds the canonical row of each method from a record's parts."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from tuneyard.data.names import plain
 from tuneyard.data.problems import Kind, RowError, quote
-from tuneyard.data.shapes.answers import after_marker, last_boxed
 from tuneyard.data.shapes.content import Notes, as_text, is_blank, is_parts, join_parts
 from tuneyard.data.shapes.detect import WITHOUT_ANSWERS, Layout
 from tuneyard.data.shapes.messages import Turn, is_messages, read_history, read_messages
 from tuneyard.data.shapes.pairs import split_shared_text, split_shared_turns, split_transcript
 from tuneyard.data.shapes.tools import ToolLists
 from tuneyard.data.values import carried, check_nesting, kind_of
+from tuneyard.rewards.answers import boxed_answer
 from tuneyard.spec.dataset import ORIGINAL
 
 Fields = dict[str, Any]
@@ -24,6 +25,8 @@ _NO_REPLY = (
 _NO_ANSWER = f"The row has no answer for a reward to check. Add an `answer`, or remove the row. {WITHOUT_ANSWERS}"
 _MARKER_NOTE = None, "Where an answer is a worked solution that ends in `#### …`, only what follows the #### is kept."
 _BOXED_NOTE = None, "Where an answer is a worked solution, only what is in its last \\boxed{…} is kept."
+# Not 1,200, where the comma parts thousands.
+_DECIMAL_COMMA = re.compile(r"\s*-?\d+(?:[.\s]\d{3})*,(?:\d{1,2}|\d{4,})\s*")
 
 
 class RowBuilder:
@@ -135,12 +138,15 @@ class RowBuilder:
             elif type(value) is list and len(value) <= 1:
                 value = value[0] if value else None
             value = as_text(value, "The answer", self._notes)
-        if (final := after_marker(value)) is not None:
+        if (final := _after_marker(value)) is not None:
             self._notes.append(_MARKER_NOTE)
-        elif self._layout.worked_answer and (final := last_boxed(value)) is not None:
+        elif self._layout.worked_answer and (final := boxed_answer(value)) is not None:
             self._notes.append(_BOXED_NOTE)
         else:
             final = value
+        if "," in final and _DECIMAL_COMMA.fullmatch(final):
+            message = f"The math reward reads the answer {quote(final)} as two numbers. Write a decimal with a point."
+            self._notes.append((Kind.DECIMAL_COMMA, message))
         return None if final.isspace() else final
 
     def _dpo(self, record: Fields) -> Fields:
@@ -242,6 +248,13 @@ class RowBuilder:
         if not value or value.isspace():
             raise RowError(Kind.MISSING, f"{quote(self._label[part])} is empty. Fill it in, or remove the row.")
         return value
+
+
+def _after_marker(text: str) -> str | None:
+    """GSM8K's way: the last line ends with `#### 42`."""
+    _, marker, answer = text.rpartition("####")
+    answer = answer.strip()
+    return answer if marker and "\n" not in answer else None
 
 
 def _require_user(turns: list[Turn]) -> None:

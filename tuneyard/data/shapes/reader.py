@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from tuneyard.data import limits, names
-from tuneyard.data.problems import Kind, ProblemLog, RowError, printable, quote, quote_all
+from tuneyard.data.problems import Kind, ProblemLog, RowError, quote, quote_all, storable
 from tuneyard.data.shapes.build import Fields, RowBuilder
 from tuneyard.data.shapes.content import Notes
 from tuneyard.data.shapes.detect import Layout, Shape, ShapeError, mapped_parts
@@ -75,7 +75,7 @@ class RowReader:
     def add_columns(self, keys: Iterable[str]) -> None:
         for key in keys:
             if len(self.columns) < limits.MAX_COLUMNS:
-                self.columns[printable(key[:500])] = None
+                self.columns[storable(key[:500])] = None
 
     def _first_layout(self, shapes: list[Shape]) -> Layout:
         errors = []
