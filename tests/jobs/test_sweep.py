@@ -4,8 +4,9 @@ import pytest
 from django.utils import timezone
 
 from tests.support.rest import chat_rows, jsonl
+from tuneyard.jobs import discards
 from tuneyard.jobs.datasets import create, readings
-from tuneyard.jobs.models import Discard, Job
+from tuneyard.jobs.models import Discard, Job, Storage
 from tuneyard.jobs.stores.base import StoreError
 from tuneyard.jobs.stores.folder import FolderStore
 from tuneyard.jobs.sweep import sweep
@@ -75,6 +76,29 @@ def test_old_checkpoints_go_although_the_message_was_lost_and_the_store_was_away
     assert sorted(path.name for path in home.rglob("checkpoint-*")) == ["checkpoint-2", "checkpoint-3"]
     assert not [*home.rglob(gone)]
     assert Job.objects.get(pk=job_id).is_tidy
+
+
+def test_a_store_that_is_away_is_waited_for_once_in_ten_minutes_and_holds_up_no_other(ada, machine, monkeypatch):
+    machine.complete(ada.validated_job(), 1, 2, 3)
+    other = Storage.objects.get(
+        pk=ada.call("POST", "storages", {"name": "other", "region": ada.storage.region_id})["id"]
+    )
+    for storage in (ada.storage, ada.storage, other):
+        discards.discard(storage, f"{storage.prefix}/gone")
+    asked = []
+
+    def delete_folder(self, prefix):
+        asked.append("other" if prefix.startswith(other.prefix) else "away")
+        if asked[-1] == "away":
+            raise StoreError("Away.")
+
+    monkeypatch.setattr(FolderStore, "delete_folder", delete_folder)
+
+    for minutes in (1, 2, 10):
+        sweep_after(minutes=minutes)
+    assert sorted(asked) == ["away", "other"]
+    sweep_after(minutes=12)
+    assert asked[2:] == ["away"]
 
 
 def test_a_file_that_the_database_does_not_know_is_left_alone(ada, home):

@@ -1,14 +1,10 @@
-"""The `validating` state of jobs, and the claims that its tasks hold."""
-
-from datetime import timedelta
+"""The `validating` state of jobs."""
 
 import pytest
-from django.utils import timezone
 
 from tests.support.rest import answer_rows, chat_rows, jsonl
-from tuneyard.jobs import claims, previews, states, validation
-from tuneyard.jobs.models import Dataset, Job, ModelVersion, Tokenization, Worker
-from tuneyard.jobs.stores.base import StoreError
+from tuneyard.jobs import previews, states, validation
+from tuneyard.jobs.models import Job, ModelVersion, Tokenization, Worker
 
 pytestmark = pytest.mark.usefixtures("machine")
 
@@ -199,31 +195,3 @@ def test_a_job_cancelled_during_its_preflight_is_not_queued(ada, monkeypatch):
     validation.validate_job(job_id)
 
     assert ada.job(job_id)["status"] == "cancelled"
-
-
-def test_a_dead_tasks_claim_is_taken_over_and_its_owner_can_no_longer_write(ada):
-    dataset = ada.post_file(jsonl(ALPACA))
-    dead = claims.Claim(Dataset, dataset)
-    assert dead.take()
-    assert ada.read(dataset)["status"] == "validating"
-
-    claims.resend_overdue(timezone.now() + claims.CLAIM_LIFETIME + timedelta(seconds=1))
-
-    assert not dead.row.exists()
-    assert ada.read(dataset)["status"] == "ready"
-
-
-def test_a_store_that_stays_away_for_an_hour_fails_the_dataset_with_its_reason(ada, monkeypatch):
-    def away(*arguments):
-        raise StoreError("The store is away.")
-
-    dataset = ada.post_file(jsonl(ALPACA))
-    monkeypatch.setattr("tuneyard.jobs.stores.folder.FolderStore.get_file", away)
-    statuses = []
-    for minutes in range(0, 70, 5):
-        Dataset.objects.update(validating_since=timezone.now() - timedelta(minutes=minutes + 1))
-        claims.resend_overdue(timezone.now() + timedelta(hours=len(statuses) + 1))
-        statuses.append(ada.read(dataset)["status"])
-
-    assert statuses == ["validating"] * 12 + ["invalid"] * 2
-    assert messages(ada.read(dataset)) == "The store is away."

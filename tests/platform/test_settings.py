@@ -1,11 +1,15 @@
 import json
+import runpy
 import secrets
 import subprocess
 import sys
 
+import pytest
 from django.test import Client
 
 from tests.support.processes import clean_environment
+from tuneyard.platform import settings
+from tuneyard.spec.errors import UserError
 
 BEHIND_A_PROXY = """
 import django, json, logging
@@ -48,3 +52,11 @@ def test_a_form_from_another_site_is_refused_with_a_reason(db):
     response = Client(enforce_csrf_checks=True).post("/sign-in", {"username": "ada", "password": "any"})
 
     assert (response.status_code, "reload the page" in response.text) == (403, True)
+
+
+@pytest.mark.parametrize("value", ["five", "-1", "inf", "nan"])
+def test_a_setting_that_is_no_usable_number_is_named(monkeypatch, value):
+    monkeypatch.setenv("TUNEYARD_MAX_FAILURES", value)
+
+    with pytest.raises(UserError, match=f"TUNEYARD_MAX_FAILURES is '{value}'.* such as 5"):
+        runpy.run_path(settings.__file__)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db import DatabaseError, connections
+from django.db import DataError, Error, IntegrityError, connections
 from django.db.models import F, QuerySet
 from django.utils import timezone
 
@@ -97,7 +97,7 @@ class Claim:
             try:
                 due = timezone.now() + CLAIM_LIFETIME
                 self._lost = not self.row.update(claim_due_at=due, validation_progress=self._progress)
-            except DatabaseError as error:
+            except Error as error:
                 logger.warning("Could not renew a claim: %s", error)
             finally:
                 connections.close_all()
@@ -132,12 +132,17 @@ def run_claimed(
             fail(claim, error.code, error.message)
         else:
             claim.uncount()
-    except DatabaseError:
-        # The count stands if the database is still away. It then also gives out no further claim.
-        connections.close_all()
-        claim.uncount()
-        raise
     except Exception as error:
+        if _is_database_away(error):
+            # The count stands if the database is still away. It then also gives out no further claim.
+            connections.close_all()
+            claim.uncount()
+            raise
         logger.exception("Validating %s failed", id)
         message = f"Validation failed with {type(error).__name__}, a fault in Tuneyard. The server's log has the trace."
         fail(claim, "internal", message)
+
+
+def _is_database_away(error: Exception) -> bool:
+    """A value that it refuses would be refused at every try, and the row would validate for ever."""
+    return isinstance(error, Error) and not isinstance(error, DataError | IntegrityError)

@@ -1,6 +1,5 @@
 """Folders that nothing names any more. A row stands for each until it is gone, so no crash can leave one behind."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
@@ -8,16 +7,13 @@ from datetime import datetime, timedelta
 from django.conf import settings
 from django.utils import timezone
 
+from tuneyard.jobs import outages
 from tuneyard.jobs.models import Discard, Storage
 from tuneyard.jobs.stores import open_store
 from tuneyard.platform.celery import send_to_server
 from tuneyard.spec import tasks
-from tuneyard.spec.errors import TuneyardError
-
-logger = logging.getLogger(__name__)
 
 LONGEST_WRITE = timedelta(days=1)
-_RETRY_AFTER = timedelta(minutes=10)
 
 
 def discard(storage: Storage, prefix: str) -> None:
@@ -45,12 +41,8 @@ def purge(discard_id: str, now: datetime) -> None:
     due = Discard.objects.filter(pk=discard_id, due_at__lte=now)
     if (row := due.select_related("storage__bucket").first()) is None:
         return
-    try:
-        open_store(row.storage.bucket).delete_folder(row.prefix)
-    except TuneyardError as error:
-        logger.warning("Could not delete %s yet: %s", row.prefix, error.message)
-        # All that wait for this storage, or a sweep would wait for it once for each.
-        Discard.objects.filter(storage=row.storage, due_at__lte=now).update(due_at=now + _RETRY_AFTER)
+    store = open_store(row.storage.bucket)
+    if not outages.unless_away(row.storage_id, now, lambda: store.delete_folder(row.prefix)):
         return
     if now < row.watch_until:
         due.update(due_at=row.watch_until)

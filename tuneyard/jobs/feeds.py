@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from django.db import Error
 
 from tuneyard.jobs import events
-from tuneyard.jobs.models import Event, Job, Work, kind_of
+from tuneyard.jobs.models import Event, Job, Work, by_kind, kind_of
 from tuneyard.platform.streaming import off_loop, shutting_down
 from tuneyard.spec.series import JobProgress
 
@@ -189,11 +189,8 @@ def _progress(id: str, status: Any, phase: str, step: int, total_steps: int | No
 
 
 def _read_states(work_ids: list[str]) -> dict[str, _State]:
-    by_kind = defaultdict(list)
-    for id in work_ids:
-        by_kind[kind_of(id)].append(id)
     states: dict[str, _State] = {}
-    for kind, ids in by_kind.items():
+    for kind, ids in by_kind(work_ids).items():
         columns = _State._fields if kind is Job else _State._fields[:3]
         for start in range(0, len(ids), _IDS_A_QUERY):
             rows = kind.objects.filter(pk__in=ids[start : start + _IDS_A_QUERY]).values_list("pk", *columns)

@@ -14,6 +14,8 @@ _PACE_SMOOTHING = 0.2
 _LONGEST_URL = 1000
 JOB_COLUMNS = ("last_event", *Job.PROGRESS)
 """All that `apply_to_jobs` reads of a job."""
+# Machine samples have a table of their own. The others count only once the supervisor has committed or finished.
+_NOT_IN_HISTORY = (reported.Machine, reported.CheckpointSaved, reported.Ended)
 _EXPORT_PHASES = {
     "downloading_model": "Downloading the base model",
     "downloading_data": "Fetching the weights",
@@ -51,13 +53,14 @@ def apply_to_jobs(received: dict[Job, list[reported.Event]]) -> None:
     steps_before = {job: job.step for job in received}
     for job, sent in received.items():
         before = _progress(job)
-        its_rows, its_samples = _digest(job, sent)
+        its_rows = _digest(job, sent)
         events.number(job.id, its_rows, after=job.last_event)
         job.last_event += len(its_rows)
         changed = {name: value for name, value in _progress(job).items() if value != before[name]}
         changes[job.id] = {"last_event": job.last_event, **changed}
         rows += its_rows
-        samples += machine_samples.numbered(job, its_samples)
+        readings = [event for event in sent if isinstance(event.body, reported.Machine)]
+        samples += machine_samples.rows_for(job, readings)
     statements.update(Job, changes)
     Event.objects.bulk_create(rows)
     MachineSample.objects.bulk_create(samples)
@@ -66,29 +69,30 @@ def apply_to_jobs(received: dict[Job, list[reported.Event]]) -> None:
             series.summarise(job, job.step)
 
 
-def _digest(job: Job, received: list[reported.Event]) -> tuple[list[Event], list[MachineSample]]:
+def _digest(job: Job, received: list[reported.Event]) -> list[Event]:
     """Changes `job` in memory, and returns what is to be added to its history."""
     rows: list[Event] = []
-    samples: list[MachineSample] = []
     for event in received:
+        if isinstance(event.body, _NOT_IN_HISTORY):
+            continue
         body, row = event.body, _row(event)
         match body:
             case reported.Phase():
                 job.phase = body.phase
             case reported.Plan():
                 job.step, job.total_steps = body.first_step - 1, body.total_steps
-                rows = [row for row in rows if row.step is None or row.step < body.first_step]
+                rows = [kept for kept in rows if kept.step is None or kept.step < body.first_step]
                 _forget_from(job, body.first_step)
             case reported.Step():
                 if body.step <= job.step:
                     # It replaces what it repeats, and whatever came after that.
-                    rows = [row for row in rows if row.type != "step" or row.data["step"] < body.step]
+                    rows = [kept for kept in rows if kept.type != "step" or kept.data["step"] < body.step]
                     series.forget_from(job, body.step)
                 _note_step(job, body.step, row.data["metrics"])
                 row.step, row.data["seconds_per_step"] = body.step, job.seconds_per_step
             case reported.Scored():
                 # The base model's score, and that of the checkpoint's own step, may come again after a resume.
-                rows = [row for row in rows if (row.type, row.step) != ("score", body.step)]
+                rows = [kept for kept in rows if (kept.type, kept.step) != ("score", body.step)]
                 events.scores(job).filter(step=body.step).delete()
                 row.step = body.step
             case reported.Evaluated():
@@ -100,13 +104,8 @@ def _digest(job: Job, received: list[reported.Event]) -> tuple[list[Event], list
             case reported.Rollouts():
                 job.rollouts.update_or_create(step=body.step, defaults={"groups": row.data["groups"]})
                 continue
-            case reported.Machine():
-                samples.append(MachineSample(time=row.time, data=row.data))
-                continue
-            case reported.CheckpointSaved() | reported.Ended():
-                continue  # Neither counts until the supervisor has committed or finished.
         rows.append(row)
-    return rows, samples
+    return rows
 
 
 def _progress(job: Job) -> dict[str, Any]:

@@ -23,27 +23,39 @@ def request_tidying(work_id: str) -> None:
 
 def tidy(work_id: str) -> None:
     """Forget what is surplus, then delete every folder that no checkpoint names."""
+    if kind_of(work_id) is Host:
+        return  # What it saves belongs to its runs.
     try:
         with states.locked(work_id) as work:
-            if isinstance(work, Host):
-                return
-            if isinstance(work, Job) and work.is_interactive:
-                saves.tidy(work_id)
-            elif isinstance(work, Job):
-                Checkpoint.objects.filter(pk__in=_surplus(work)).delete()
-                _release_start(work)
-            elif work.status == Work.Status.CANCELLED:
-                work.checkpoints.all().delete()
+            _forget_surplus(work)
             attempts = list(work.attempts.all())
     except ObjectDoesNotExist:
         return  # Deleted since, with its whole folder.
     for attempt in attempts:
         if not attempt.only_prepares:
             _delete_unnamed_folders(work, attempt)
-    if isinstance(work, Export) and work.has_ended:
+    if work.has_ended:
+        _conclude(work, attempts)
+
+
+def _forget_surplus(work: AnyWork) -> None:
+    if not isinstance(work, Job):
+        if work.status == Work.Status.CANCELLED:
+            work.checkpoints.all().delete()
+    elif work.is_interactive:
+        saves.tidy(work.id)
+    else:
+        Checkpoint.objects.filter(pk__in=_surplus(work)).delete()
+        _release_start(work)
+
+
+def _conclude(work: AnyWork, attempts: list[Attempt]) -> None:
+    if isinstance(work, Export):
+        # Their checkpoints were kept for it.
         for job_id in set(work.sources.values_list("job_id", flat=True)):
             tidy(job_id)
-    if work.has_ended and all(attempt.ended_at for attempt in attempts):
+    if all(attempt.ended_at for attempt in attempts):
+        # Unless it has been resumed since it was read.
         work.row.filter(ended_at=work.ended_at).update(is_tidy=True)
 
 

@@ -1,4 +1,4 @@
-"""The only module that changes the status of a job or an export.
+"""The only module that changes the status of a job, an export or a host.
 
 Lock the work before any of its attempts, so that transactions never wait on each other in a circle.
 """
@@ -12,7 +12,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from tuneyard.jobs import end_reasons, events
-from tuneyard.jobs.models import AnyWork, Attempt, Event, Export, Host, Job, Work, kind_of
+from tuneyard.jobs.models import AnyWork, Attempt, Dataset, Event, Export, Host, Job, Work, kind_of
 from tuneyard.jobs.webhooks import outbox
 from tuneyard.platform.celery import send_to_server
 from tuneyard.platform.statements import Lookup
@@ -109,8 +109,7 @@ def resume(job_id: str) -> None:
             reason = "Waiting for the pause's checkpoint to be stored." if job.attempts.filter(ended_at=None) else ""
             move(job_id, Status.QUEUED, only_from=Status.PAUSED, waiting_reason=reason)
         elif isinstance(job, Job) and job.is_resumable:
-            if job.inputs.filter(tokenization=None).exists():
-                raise ConflictError("A dataset of this job has been deleted, so it cannot go on. Submit a new job.")
+            _require_datasets(job)
             afresh: dict[str, Any] = {"error": None, "ended_at": None, "failure_count": 0, "not_before": None}
             move(job_id, Status.QUEUED, only_from=Status.FAILED, **afresh)
         elif job.status not in (Status.QUEUED, Status.RUNNING):
@@ -118,6 +117,13 @@ def resume(job_id: str) -> None:
                 "Only a job that is paused, or that failed and can go on, can be resumed, and this job's status is "
                 f"{job.status}. Submit a new one; `start_from` can name one of this job's checkpoints."
             )
+
+
+def _require_datasets(job: Job) -> None:
+    """Deleting one takes the same lock, so it cannot come between this and the job's return to the queue."""
+    datasets = Dataset.with_deleted.select_for_update().filter(pk__in=job.inputs.values("dataset")).order_by("pk")
+    if Dataset.Status.DELETED in datasets.values_list("status", flat=True):
+        raise ConflictError("A dataset of this job has been deleted, so it cannot go on. Submit a new job.")
 
 
 def _trust_checkpoints_again(job: AnyWork) -> None:

@@ -1,6 +1,8 @@
 """Django settings, all from the environment. docs/deployment.md lists the variables."""
 
+import math
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,10 +21,10 @@ def _list(name: str) -> list[str]:
 
 
 def _number(name: str, default: float) -> float:
-    try:
-        return float(os.environ.get(name) or default)
-    except ValueError:
-        raise UserError(f"{name} is '{os.environ[name]}'. Set it to a number, such as {default:g}.") from None
+    with suppress(ValueError):
+        if 0 <= (number := float(os.environ.get(name) or default)) < math.inf:
+            return number
+    raise UserError(f"{name} is '{os.environ[name]}'. Set it to a number of 0 or more, such as {default:g}.")
 
 
 def _address_policy(name: str) -> AddressPolicy:

@@ -7,8 +7,8 @@ from django.utils import timezone
 
 from tests.support.server import Machine, Member, Run
 from tuneyard.jobs import usage
-from tuneyard.jobs.models import Attempt, Charge, Event, Host, Job, Worker
-from tuneyard.jobs.scheduling import passes
+from tuneyard.jobs.models import Attempt, Charge, Event, Host, Job, Worker, kind_of
+from tuneyard.jobs.scheduling import passes, snapshot
 from tuneyard.jobs.scheduling.passes import schedule
 
 
@@ -162,3 +162,13 @@ def test_a_cluster_offers_a_node_at_most_and_charges_nothing_for_its_queue(ada, 
     assert (ada.job(job_id)["waiting_reason"], ada.job(job_id)["queue_place"]) == ("Slurm: Resources", None)
     assert (usage.gpu_use(ada.team.id, later).gpus, usage.gpu_use(ada.team.id, later).total_hours) == (8, 0)
     assert [device["status"] for device in ada.call("GET", "workers")["results"][0]["devices"]] == ["pending"] * 8
+
+
+def test_the_queue_is_read_oldest_first_across_its_kinds_and_within_a_second(ada, machine):
+    job_id = ada.validated_job()
+    ids = [job_id, host_like(job_id).id, *copies(job_id, 2)]
+    second = timezone.now().replace(microsecond=0)
+    for work_id, microseconds in zip(ids, (120_000, 100_000, 1_000_000, 0), strict=True):
+        kind_of(work_id).objects.filter(pk=work_id).update(created_at=second + timedelta(microseconds=microseconds))
+
+    assert [item.id for item in snapshot.read({}, second).queue] == [ids[3], ids[1], ids[0], ids[2]]

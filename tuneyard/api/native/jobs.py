@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import orjson
 from django.db.models import QuerySet
 from django.http import HttpResponse, StreamingHttpResponse
 from django.shortcuts import get_object_or_404
@@ -214,7 +215,7 @@ class Machine(JobView):
     def get(self, request: Request, id: str) -> HttpResponse:
         """The load on the job's GPUs and its machine over the whole job, oldest first."""
         samples = machine_samples.thinned(self.job, self.query(MachineQuery).points)
-        return HttpResponse(f'{{"results": [{", ".join(samples)}], "next": null}}', content_type="application/json")
+        return HttpResponse(orjson.dumps({"results": samples, "next": None}), content_type="application/json")
 
 
 class Events(JobView):

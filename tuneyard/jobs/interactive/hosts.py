@@ -1,10 +1,8 @@
 """What a host's attempts, and its end, do to the runs and operations on it. All under the host's lock."""
 
-from datetime import UTC, datetime
-
 from tuneyard.jobs import events, machine_samples, states
 from tuneyard.jobs.interactive import operations, run_states
-from tuneyard.jobs.models import Attempt, Event, Host, MachineSample, Operation, Run
+from tuneyard.jobs.models import Attempt, Event, Host, Operation, Run
 from tuneyard.spec import events as reported
 
 Status = Host.Status
@@ -34,12 +32,7 @@ def note_events(host: Host, received: list[reported.Event]) -> None:
     readings = [event for event in received if isinstance(event.body, reported.Machine)]
     for run in runs_on(host) if readings else []:
         if run.attempt_id:
-            machine_samples.record(run.job, [_sample(event) for event in readings])
-
-
-def _sample(event: reported.Event) -> MachineSample:
-    data = events.storable(event.body.model_dump(exclude={"type"}))
-    return MachineSample(time=datetime.fromtimestamp(event.time, UTC), data=data)
+            machine_samples.record(run.job, readings)
 
 
 def attempt_ended(host: Host, attempt: Attempt) -> None:

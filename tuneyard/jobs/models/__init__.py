@@ -1,4 +1,4 @@
-from tuneyard.jobs.models.attempts import AnyWork, Attempt, Checkpoint, kind_of
+from tuneyard.jobs.models.attempts import AnyWork, Attempt, Checkpoint, by_kind, kind_of
 from tuneyard.jobs.models.datasets import (
     Dataset,
     Reading,
@@ -66,5 +66,6 @@ __all__ = [
     "Work",
     "Worker",
     "WorkerToken",
+    "by_kind",
     "kind_of",
 ]

@@ -1,5 +1,8 @@
 """What every kind of work leaves behind: attempts and committed files."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 from django.db import models
 from django.db.models import Q
 
@@ -16,6 +19,13 @@ SAVES = "saves"
 
 def kind_of(work_id: str) -> type[Job] | type[Export] | type[Host]:
     return Export if work_id.startswith(Export.NOUN) else Host if work_id.startswith(Host.NOUN) else Job
+
+
+def by_kind(work_ids: Iterable[str]) -> dict[type[Job] | type[Export] | type[Host], list[str]]:
+    kinds = defaultdict(list)
+    for work_id in work_ids:
+        kinds[kind_of(work_id)].append(work_id)
+    return kinds
 
 
 def save_folder(checkpoint_id: str) -> str:

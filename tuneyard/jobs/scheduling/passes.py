@@ -1,7 +1,6 @@
 """One scheduling pass: read the queue and the fleet, plan, and write what has changed."""
 
 import gc
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
@@ -9,14 +8,15 @@ from functools import cache
 from typing import Any
 
 from django.db import connection, transaction
-from django.db.models import Case, F, Value, When
+from django.db.models import F
 from pydantic import TypeAdapter
 
-from tuneyard.jobs import attempts, fleet, states, usage
-from tuneyard.jobs.models import Attempt, Event, Export, GpuWork, Host, Job, Queue, Quota, Work, kind_of
+from tuneyard.jobs import attempts, fleet, leases, states, usage
+from tuneyard.jobs.models import Attempt, Event, Export, GpuWork, Host, Job, Queue, Quota, Work, by_kind, kind_of
 from tuneyard.jobs.scheduling import snapshot
 from tuneyard.jobs.scheduling.entries import Plan, Start, Turn, Wait, Yield
 from tuneyard.jobs.scheduling.plan import plan
+from tuneyard.platform import statements
 from tuneyard.platform.celery import send_to_worker
 from tuneyard.spec import tasks
 
@@ -94,17 +94,10 @@ def _write(queue: Queue, planned: Plan, turns: dict[str, Turn], reasons: dict[st
     return True
 
 
-def _by_kind(work_ids: list[str]) -> dict[type[Job] | type[Export] | type[Host], list[str]]:
-    kinds = defaultdict(list)
-    for work_id in work_ids:
-        kinds[kind_of(work_id)].append(work_id)
-    return kinds
-
-
 def _lock_queued(work_ids: list[str]) -> dict[str, int]:
     """The last event's number, for each that is still queued. One that someone is changing waits for the next pass."""
     last_events: dict[str, int] = {}
-    for kind, ids in _by_kind(work_ids).items():
+    for kind, ids in by_kind(work_ids).items():
         queued = kind.objects.filter(pk__in=ids, status=Work.Status.QUEUED).select_for_update(skip_locked=True)
         last_events.update(queued.values_list("pk", "last_event"))
     return last_events
@@ -118,7 +111,7 @@ def _start(starts: list[Start]) -> list[Start]:
     taking_work = set(
         workers.select_for_update(skip_locked=True, no_key=True, of=["self"]).values_list("pk", flat=True)
     )
-    starts, lease = [item for item in starts if item.worker_id in taking_work], attempts.new_lease()
+    starts, lease = [item for item in starts if item.worker_id in taking_work], leases.new_lease()
     created = Attempt.objects.bulk_create(
         Attempt(kind=item.kind, worker_id=item.worker_id, devices=item.devices, lease_expires_at=lease, **_owner(item))
         for item in starts
@@ -134,12 +127,11 @@ def _owner(decision: Start | Wait) -> dict[str, str]:
 
 def _explain(decisions: list[Start | Wait], last_events: dict[str, int]) -> None:
     """`states.explain_wait`, for many at once."""
-    by_reason: dict[str, list[str]] = defaultdict(list)
-    for item in decisions:
-        by_reason[item.reason].append(item.work_id)
-    for kind, ids in _by_kind([item.work_id for item in decisions]).items():
-        reason = Case(*(When(pk__in=alike, then=Value(text)) for text, alike in by_reason.items()))
-        kind.objects.filter(pk__in=ids).update(waiting_reason=reason, last_event=F("last_event") + 1)
+    changes = {
+        item.work_id: {"waiting_reason": item.reason, "last_event": last_events[item.work_id] + 1} for item in decisions
+    }
+    for kind, ids in by_kind(changes).items():
+        statements.update(kind, {id: changes[id] for id in ids})
     Event.objects.bulk_create(
         Event(type="waiting", number=last_events[item.work_id] + 1, data={"reason": item.reason}, **_owner(item))
         for item in decisions

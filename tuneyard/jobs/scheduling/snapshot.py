@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime, timedelta
 from math import inf
 from typing import Any
 
-from django.db.models import FloatField, Sum
+from django.db.models import FloatField, Sum, TextField
 from django.db.models.fields.json import KT
 from django.db.models.functions import Cast
 
@@ -20,7 +20,7 @@ HALF_LIFE_DAYS, RECENT_DAYS = 3, 28
 
 _QUEUED = Work.Status.QUEUED
 _GPU_WORK = ("team", "gpu_type", "priority", "preemptible")
-_PROGRESS = ("step", "total_steps", "seconds_per_step")
+_PACE = ("step", "total_steps", "seconds_per_step")
 
 
 @dataclass
@@ -64,7 +64,7 @@ def _live_attempts(now: datetime) -> _Live:
         .values_list("job", flat=True)
     )
     own = ("id", "kind", "worker", "worker__launcher", "devices", "order", "started_at", "devices_released_at")
-    of_jobs = attempts.exclude(job=None).values_list("job", *own, *(f"job__{name}" for name in _GPU_WORK + _PROGRESS))
+    of_jobs = attempts.exclude(job=None).values_list("job", *own, *(f"job__{name}" for name in _GPU_WORK + _PACE))
     of_hosts = attempts.exclude(host=None).values_list("host", *own, *(f"host__{name}" for name in _GPU_WORK))
     for row in (*of_jobs, *of_hosts):
         work_id, id, kind, worker_id, launcher, devices, order, started_at, released_at = row[:9]
@@ -91,12 +91,13 @@ def _live_attempts(now: datetime) -> _Live:
 
 
 def _queue(live: _Live, turns: dict[str, Turn]) -> tuple[list[QueuedJob | QueuedExport], dict[str, str]]:
-    shared = ("created_at", "id", "waiting_reason", "model", "not_before", "region")
+    # As text, which sorts the same. Django parses PostgreSQL's times in Python, and these are only sorted.
+    shared = (Cast("created_at", TextField()), "id", "waiting_reason", "model", "not_before", "region")
     jobs = Job.objects.filter(status=_QUEUED).exclude(method=Job.INTERACTIVE)
     # As a number, so that no JSON is parsed for each row.
     estimate = Cast(KT("preflight__seconds"), FloatField())
     gpu_rows: list[tuple[Any, ...]] = [
-        *jobs.values_list(*shared, "gpus", *_GPU_WORK, *_PROGRESS, estimate),
+        *jobs.values_list(*shared, "gpus", *_GPU_WORK, *_PACE, estimate),
         *Host.objects.filter(status=_QUEUED).values_list(*shared, "gpus", *_GPU_WORK),
     ]
     export_rows = list(Export.objects.filter(status=_QUEUED).values_list(*shared, "ram_gib"))

@@ -88,7 +88,8 @@ class FolderStore:
 
     def size(self, key: str) -> int | None:
         path = self.path(key)
-        return path.stat().st_size if path.is_file() else None
+        with self._explained():
+            return path.stat().st_size if path.is_file() else None
 
     def list_folders(self, prefix: str) -> list[str]:
         return sorted(path.name for path in self.path(prefix).glob("*"))
