@@ -188,3 +188,79 @@ def test_compared_jobs_are_overlaid_and_one_can_be_hidden(page, showroom):
     expect(page.locator("#differing")).to_contain_text("tuning.rank")
     page.get_by_label("Show the curves of A").uncheck()
     expect(page.locator("#chart-loss g:has(.line)")).to_have_class("tone-1")
+
+
+def test_the_log_scale_spaces_powers_of_ten_evenly(page, showroom):
+    showroom.report(plan(101), *(step(101 + place, 10**-place) for place in range(4)))
+    page.goto(f"/jobs/{showroom.ids['running']}?from=101&to=104")
+
+    page.get_by_label("Log scale").check()
+
+    expect(page.locator("#chart-reward text.y")).to_have_text(["0.001", "0.01", "0.1", "1"])
+    top, second, third, bottom = page.locator("#chart-reward .dot").evaluate_all(
+        "dots => dots.map(dot => dot.cy.baseVal.value)"
+    )
+    assert [third - second, bottom - third] == pytest.approx([second - top] * 2, abs=0.3)
+
+
+def test_every_chart_on_the_log_scale_can_be_read_or_says_that_it_is_linear(page, showroom):
+    page.goto(f"/jobs/{showroom.ids['succeeded']}")
+
+    page.get_by_label("Log scale").check()
+
+    expect(page.locator("#chart-learning_rate .remark")).to_have_text("Linear, as it reaches 0")
+    expect(page.locator("#charts .remark")).to_have_count(1)
+    assert page.locator("#chart-tokens_per_second text.y").count() > 1
+
+
+def test_all_that_the_first_chart_needs_is_named_in_the_page_and_fetched_once(page, showroom):
+    page.goto(f"/jobs/{showroom.ids['succeeded']}")
+    expect(page.locator("#chart-loss path.line")).to_be_attached()
+
+    fetched = page.evaluate("performance.getEntriesByType('resource').map(entry => entry.name)")
+    named = page.locator("link, script[src]").evaluate_all("tags => tags.map(tag => tag.href ?? tag.src)")
+    needed = re.compile(r"\.js|/series|/scores")
+    assert sorted(filter(needed.search, fetched)) == sorted(filter(needed.search, named))
+
+
+def set_hidden(page, is_hidden):
+    """Headless Chromium never hides a tab."""
+    script = """(value) => {
+        Object.defineProperty(document, "hidden", { value, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    page.evaluate(script, is_hidden)
+
+
+def test_a_hidden_tab_gives_up_its_stream_and_catches_up_when_it_is_shown(page, showroom):
+    showroom.report(plan(101), step(101))
+    page.clock.install()
+    open_running_job(page, showroom)
+
+    set_hidden(page, True)
+    with page.expect_event("requestfailed", lambda sent: "/stream" in sent.url):
+        page.clock.fast_forward(20_000)
+    showroom.report(step(102), line("Said while hidden."))
+    expect(page.locator("#connection")).to_be_empty()
+    set_hidden(page, False)
+
+    expect_chart(page, "steps 1 to 102:")
+    expect(page.get_by_text("Said while hidden.")).to_have_count(1)
+
+
+def test_compare_refreshes_a_running_job_and_keeps_the_focus_and_a_hidden_curve(page, showroom):
+    showroom.report(plan(101), step(101))
+    page.clock.install()
+    page.goto(f"/jobs/compare?job={showroom.ids['running']}&job={showroom.ids['succeeded']}")
+    expect_chart(page, "to 101:")
+    switch = page.get_by_label("Show the curves of B")
+    switch.uncheck()
+
+    showroom.report(step(102))
+    page.clock.fast_forward(20_000)
+
+    expect_chart(page, "to 102:")
+    expect(page.locator("[data-live]")).to_contain_text("102 / 200")
+    expect(switch).not_to_be_checked()
+    expect(switch).to_be_focused()
+    expect(page.locator("#charts .tone-1")).to_have_count(0)

@@ -15,6 +15,12 @@ function multiples(interval, low, high) {
   return Array.from({ length: last - first + 1 }, (_, place) => Number(((first + place) * interval).toPrecision(12)));
 }
 
+// At least two, since one alone gives no scale.
+function roundValues(low, high, least) {
+  const values = multiples(roundInterval(least), low, high);
+  return values.length > 1 ? values : multiples(roundInterval(least / 2.5), low, high);
+}
+
 function numbered(values) {
   const isRound = values.every((value) => value % 1000 === 0) && values.some((value) => Math.abs(value) >= 10_000);
   const isTiny = values.some((value) => value && Math.abs(value) < 1e-3);
@@ -47,9 +53,8 @@ export function timeAxis(low, high, mostTicks) {
 export function valueAxis(low, high, mostTicks, isShare) {
   const size = Math.max(Math.abs(low), Math.abs(high));
   if (high - low <= size * 1e-9) [low, high] = size ? [low - size / 10, high + size / 10] : [0, 1];
-  const interval = roundInterval((high - low) / mostTicks);
   const room = (high - low) * 0.04;
-  const ticks = multiples(interval, low && low - room, high + room);
+  const ticks = roundValues(low && low - room, high + room, (high - low) / mostTicks);
   const shares = ticks.map((value) => ({ value, label: `${PLAIN.format(value * 100 || 0)}%` }));
   return axis(low && low - room, high + room, isShare ? shares : numbered(ticks));
 }
@@ -62,6 +67,6 @@ export function logAxis(low, high, mostTicks) {
   const factors = decades * 3 <= mostTicks + 1 ? [1, 2, 5] : [1];
   const round = powers.flatMap((power) => factors.map((factor) => Number(`${factor}e${power}`)));
   const within = round.filter((value) => value >= low && value <= high);
-  const ticks = within.length > 1 ? within : multiples(roundInterval((high - low) / mostTicks), low, high);
+  const ticks = within.length > 1 ? within : roundValues(low, high, (high - low) / mostTicks);
   return axis(low, high, numbered(ticks), Math.log);
 }

@@ -113,17 +113,15 @@ export class ChartGrid {
   #cards = new Map();
   #charts = [];
   #x = null;
+  #width = null;
   view = {};
 
   // `onZoom` gets the range that was dragged over, or null for the whole.
   constructor(container, onZoom) {
     Object.assign(this, { container, onZoom });
-    let width;
-    new ResizeObserver(([{ contentRect }]) => {
-      // In a later frame, since drawing changes the height that is being observed.
-      if (width !== contentRect.width) requestAnimationFrame(() => this.draw(this.#charts, this.view));
-      width = contentRect.width;
-    }).observe(container);
+    const redraw = () => this.#width !== container.clientWidth && this.draw(this.#charts, this.view);
+    // In a later frame, since drawing changes the height that is being observed.
+    new ResizeObserver(() => requestAnimationFrame(redraw)).observe(container);
   }
 
   // `view` may have range, smoothing (0 to 1), isLog and checkpoints (steps). A chart with no points is left out.
@@ -142,6 +140,7 @@ export class ChartGrid {
     const range = [view.range?.[0] ?? first, view.range?.[1] ?? last];
     // All are measured before any is drawn, so that the page is laid out once.
     const sizes = cards.map(({ area }) => ({ width: area.clientWidth, height: area.clientHeight }));
+    this.#width = this.container.clientWidth;
     cards.forEach((card, place) => card.draw({ ...view, ...sizes[place], range }));
     this.point(this.pointed, this.#x);
   }

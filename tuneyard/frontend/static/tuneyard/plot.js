@@ -16,7 +16,7 @@ export function svg(tag, attributes, ...children) {
 export const valueText = ({ isShare }, value) => (isShare ? `${figure(value * 100)}%` : figure(value));
 
 export function extent(values) {
-  return values.reduce(([low, high], value) => [Math.min(low, value), Math.max(high, value)], [Infinity, -Infinity]);
+  return [values.reduce((low, value) => Math.min(low, value), Infinity), values.reduce((high, value) => Math.max(high, value), -Infinity)];
 }
 
 // A Gaussian mean of the points on both sides, so the curve does not lag. Null where it would change nothing to see.
@@ -96,7 +96,8 @@ export function plot(chart, { width, height, range: [from, to], smoothing = 0, i
     before.push(svg("g", { class: `tone-${tone}` }, path("line", shown), ...dots));
   }
   const ring = chart.ring && isInRange(chart.ring) ? [dot("ring", 6, chart.ring)] : [];
-  const picture = svg("svg", { width, height, "aria-hidden": true }, ...grid, ...labels, ...marks, ...behind, ...before, ...ring);
+  const remark = isLog && !chart.isShare && values.some((y) => y <= 0) ? [svg("text", { class: "remark", x: right, y: top + 12 }, "Linear, as it reaches 0")] : [];
+  const picture = svg("svg", { width, height, "aria-hidden": true }, ...grid, ...labels, ...marks, ...behind, ...before, ...ring, ...remark);
   const xAt = (pixel) => xAxis.low + Math.min(1, Math.max(0, (pixel - left) / (right - left))) * (xAxis.high - xAxis.low);
   return { picture, summary: summaryOf(chart, lines), lines, xOf, yOf, xAt, top, bottom, width };
 }

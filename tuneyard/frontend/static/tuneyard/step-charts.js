@@ -14,14 +14,15 @@ export function stepCharts(allCurves, chartsOf, checkpointsOf = () => []) {
   let range = null;
   let isLoaded = false;
 
+  const say = (textContent) => Object.assign(status, { textContent, hidden: !textContent, className: "placeholder" });
+
   function draw() {
     if (!isLoaded) return;
     const checkpoints = checkpointsOf();
     grid.draw(chartsOf(), { range, smoothing: smoothing.valueAsNumber, isLog: log.checked, checkpoints });
     const isEmpty = !grid.container.children.length;
     form.hidden = isEmpty && !range;
-    status.hidden = !isEmpty;
-    status.textContent = range ? "There are no steps in this range." : status.dataset.empty;
+    say(isEmpty ? (range ? "There are no steps in this range." : status.dataset.empty) : "");
     $(".checkpoint-key", form).hidden = !checkpoints.length;
   }
 
@@ -30,7 +31,7 @@ export function stepCharts(allCurves, chartsOf, checkpointsOf = () => []) {
     try {
       await Promise.all(allCurves.map((curves) => curves.load(range)));
     } catch (error) {
-      Object.assign(status, { hidden: false, textContent: `The charts could not be fetched. ${error.message}` });
+      say(`The charts could not be fetched. ${error.message}`);
       if (error.temporary) throw error;
       return;
     } finally {
