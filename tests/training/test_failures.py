@@ -10,6 +10,7 @@ from tests.training.jobs import CHATS, Job
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.events import CheckpointSaved, Ended, Log, Step
 from tuneyard.spec.workfolder import WorkFolder
+from tuneyard.training import logprobs
 from tuneyard.training.eventlog import EventLog
 from tuneyard.training.failures import explain
 from tuneyard.training.logprobs import LogProbs
@@ -121,6 +122,16 @@ def test_only_faults_of_the_machine_are_retried(error, code, retry):
     failure = explain(error)
 
     assert (failure.code, failure.retry) == (code, retry)
+
+
+def test_a_gpu_worker_without_a_compiler_says_what_to_install(tmp_path, tiny_model, monkeypatch):
+    as_triton = compile("raise RuntimeError('Failed to find C compiler.')", "/lib/triton/runtime/build.py", "exec")
+    monkeypatch.setattr(logprobs, "target_log_probs", lambda *_: exec(as_triton))
+
+    failure = failure_of(Job.create(tmp_path, tiny_model, CHATS))
+
+    assert (failure.code, failure.retry) == ("no_compiler", True)
+    assert "python3-dev" in failure.message
 
 
 def test_events_go_on_after_a_torn_line_and_stop_at_the_end(tmp_path):

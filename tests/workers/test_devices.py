@@ -94,6 +94,37 @@ def test_a_query_that_the_driver_lacks_is_passed_over_and_a_lost_card_gets_no_jo
     assert [device.occupied for device in find_devices("0,1").survey(set())] == [occupied, True]
 
 
+def test_a_card_that_is_lost_at_the_start_leaves_the_others_in_use(cards, monkeypatch, caplog):
+    def handle(index):
+        if index == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+        return cards[index]
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
+
+    devices = find_devices("auto")
+
+    assert [device.index for device in devices.survey(set())] == [0, 2]
+    assert devices.environment([2]) == {"CUDA_VISIBLE_DEVICES": "GPU-cc"}
+    assert "GPU 1 is left out" in caplog.text
+    with pytest.raises(UserError, match="driver fails on each"):
+        find_devices("1")
+
+
+@pytest.mark.parametrize(
+    ("error", "is_told"),
+    [(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, False), (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, True)],
+)
+def test_falling_back_to_the_cpu_names_a_driver_that_is_broken(monkeypatch, caplog, error, is_told):
+    def fail():
+        raise pynvml.NVMLError(error)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", fail)
+
+    assert [device.product for device in find_devices("auto").survey(set())] == ["CPU"]
+    assert ("Check nvidia-smi" in caplog.text) == is_told
+
+
 def test_an_attempt_without_devices_sees_none_and_leaves_most_cores_alone(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(32), raising=False)

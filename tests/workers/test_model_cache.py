@@ -40,3 +40,14 @@ def test_a_model_is_downloaded_only_if_the_disk_has_room_for_it(hub, tmp_path, m
 
     assert cache.find(MODEL, False, None) == path
     assert sorted(hub.downloads) == ["config.json", "model.safetensors"]
+
+
+def test_a_damaged_note_only_has_the_model_downloaded_again(hub, tmp_path):
+    cache = ModelCache(tmp_path)
+    cache.download(MODEL, False, None)
+    [note] = (tmp_path / "hub-models").iterdir()
+    note.write_bytes(b"")
+
+    assert cache.models() == []
+    cache.download(MODEL, False, None)
+    assert cache.models() == [MODEL]

@@ -70,8 +70,8 @@ def tree_block_mask(pack: Pack, device: torch.device) -> BlockMask:
 @cache
 def _compiled_flex() -> Callable[..., Any]:
     # There is a kernel for each bucket, with and without gradients. Past the limit, torch would run dense attention.
-    torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
-    return torch.compile(flex_attention, dynamic=False)
+    # The limit in torch's config holds for one thread, and on a GPU checkpointing runs layers again on another.
+    return torch.compile(flex_attention, dynamic=False, recompile_limit=64)
 
 
 def by_block(pack: Pack, device: torch.device) -> Kernel:

@@ -82,6 +82,9 @@ def _diagnose(error: BaseException) -> tuple[str, str, bool]:
     if numbers & MACHINE_ERRNOS or any(sign in text for sign in MACHINE_TEXTS):
         fix = "If it recurs, have the worker's disks, mounts and limits checked."
         return "machine_failed", f"The worker's machine failed the trainer ({summary_of(causes[-1])}). {fix}", True
+    if any(map(_is_from_tritons_compiler, causes)):
+        fix = "Have the operator install a C compiler and Python's headers, such as gcc and python3-dev."
+        return "no_compiler", f"Triton could not build the GPU's kernels on this worker ({summary}). {fix}", True
     if isinstance(error, TuneyardError):
         return error.code, error.message, isinstance(error, UnavailableError) or error.code in WORKER_LACKS
     if kinds & DEVICE_ERRORS or any(sign in text for sign in LOST_RANK_TEXTS + DEVICE_TEXTS):
@@ -107,6 +110,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def _is_from_tritons_compiler(error: BaseException) -> bool:
+    """It raises only general errors, for a missing compiler and for a missing header alike."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(file.endswith("triton/runtime/build.py") for file in files)
 
 
 def _printable(text: str) -> str:

@@ -40,27 +40,32 @@ def checked(
 ) -> LogProbs:
     """`log_probs` with every shortcut that leaves this model's results as they are, on rows up to `longest`."""
     probes = _probes(tokenizer)
-    suits_a_tree = not log_probs.pad_tokens and longest <= attention_window(model)
     model.eval()
-    with torch.no_grad():
-        plain = replace(log_probs, chunked_head=False, pad_tokens=0)(model, probes[-1:])
-        tree = replace(log_probs, packing=Packing.TREE_BY_BRANCH)
-        # Most models pass with both shortcuts at once, which spares a pass.
-        if not (suits_a_tree and _tree_is_exact(tree, model, probes, plain)):
-            chunked_head = _head_agrees(replace(log_probs, pad_tokens=0), model, probes[-1], plain)
-            log_probs, tree = (replace(way, chunked_head=chunked_head) for way in (log_probs, tree))
-            if chunked_head or not (suits_a_tree and _tree_is_exact(tree, model, probes, plain)):
-                unshared = replace(log_probs, packing=Packing.UNSHARED)
-                packs = not log_probs.pad_tokens and _keeps_apart(unshared, model, probes, plain)
-                return unshared if packs else log_probs
-
-    if not try_blocks:
-        return tree
-    blocks = replace(log_probs, packing=Packing.TREE_BY_BLOCK)
-    if fault := next(filter(None, log_probs.hardware.gather(_fault_of(blocks, log_probs, model, probes))), None):
+    exact = _without_blocks(log_probs, model, probes, longest)
+    if not try_blocks or exact.packing is not Packing.TREE_BY_BRANCH:
+        return exact
+    blocks, rows = replace(exact, packing=Packing.TREE_BY_BLOCK), replace(exact, packing=Packing.ROW_EACH)
+    if fault := next(filter(None, exact.hardware.gather(_fault_of(blocks, rows, model, probes))), None):
         warn(f"FlexAttention {fault}, so attention runs branch by branch. The result is the same, but slower.")
-        return tree
+        return exact
     return blocks
+
+
+@torch.no_grad()
+def _without_blocks(log_probs: LogProbs, model: Any, probes: list[TokenSequence], longest: int) -> LogProbs:
+    """The quickest way that needs no compiled attention."""
+    plain = replace(log_probs, chunked_head=False, pad_tokens=0)(model, probes[-1:])
+    suits_a_tree = not log_probs.pad_tokens and longest <= attention_window(model)
+    tree = replace(log_probs, packing=Packing.TREE_BY_BRANCH)
+    # Most models pass with both shortcuts at once, which spares a pass.
+    if suits_a_tree and _tree_is_exact(tree, model, probes, plain):
+        return tree
+    if not _head_agrees(replace(log_probs, pad_tokens=0), model, probes[-1], plain):
+        log_probs, tree = replace(log_probs, chunked_head=False), replace(tree, chunked_head=False)
+        if suits_a_tree and _tree_is_exact(tree, model, probes, plain):
+            return tree
+    unshared = replace(log_probs, packing=Packing.UNSHARED)
+    return unshared if not log_probs.pad_tokens and _keeps_apart(unshared, model, probes, plain) else log_probs
 
 
 def _probes(tokenizer: Any) -> list[TokenSequence]:

@@ -40,4 +40,7 @@ def _has_opened_a_device() -> bool:
     torch = sys.modules.get("torch")
     if torch is None or (accelerator := torch.accelerator.current_accelerator()) is None:
         return False
+    if accelerator.type == "cuda":
+        # Importing bitsandbytes initialises CUDA to ask for the cards' properties. Only a context takes memory.
+        return any(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
     return bool(torch.get_device_module(accelerator).is_initialized())

@@ -16,6 +16,7 @@ from tuneyard.spec.vllm import obstacle_to_vllm
 from tuneyard.spec.workfolder import TrainerTask
 from tuneyard.training.engines.base import Engine
 from tuneyard.training.eventlog import EventLog
+from tuneyard.training.failures import summary_of
 from tuneyard.training.hardware import Hardware
 from tuneyard.training.logprobs import LogProbs
 from tuneyard.training.selfcheck import PROBE_TEXT
@@ -124,8 +125,7 @@ def _started(
     except Exception as error:
         # vLLM has no error of its own for a model or a device that it does not support.
         traceback.print_exc()
-        summary = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(". ")[:300]
-        fault = f"it failed to start ({summary})"
+        fault = f"it failed to start ({summary_of(error)})"
     fault = next(filter(None, hardware.gather(fault)), None)
     if sampler and not fault:
         return sampler

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Self
 
 import pynvml
 
@@ -60,23 +61,29 @@ class CpuSlots:
 
 @dataclass(frozen=True)
 class _Gpu:
+    handle: Any
     uuid: str
     product: str
     memory_gib: float
+
+    @classmethod
+    def at(cls, index: int) -> Self:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        memory_gib = pynvml.nvmlDeviceGetMemoryInfo(handle).total / _GIB
+        return cls(handle, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), memory_gib)
 
 
 class Gpus:
     def __init__(self, indexes: list[int]) -> None:
         self._broken: set[int] = set()
-        self._handles = {index: pynvml.nvmlDeviceGetHandleByIndex(index) for index in indexes}
-        self._gpus = {
-            index: _Gpu(
-                pynvml.nvmlDeviceGetUUID(handle),
-                pynvml.nvmlDeviceGetName(handle),
-                pynvml.nvmlDeviceGetMemoryInfo(handle).total / _GIB,
-            )
-            for index, handle in self._handles.items()
-        }
+        self._gpus: dict[int, _Gpu] = {}
+        for index in indexes:
+            try:
+                self._gpus[index] = _Gpu.at(index)
+            except pynvml.NVMLError as error:
+                logger.error("GPU %s is left out, since its driver fails with: %s. Check nvidia-smi.", index, error)
+        if not self._gpus:
+            raise UserError("The driver fails on each of this worker's GPUs. Check nvidia-smi, or give --devices cpu.")
 
     def survey(self, ours: set[int]) -> list[Device]:
         return [
@@ -90,7 +97,7 @@ class Gpus:
         ]
 
     def _is_occupied(self, index: int) -> bool:
-        handle = self._handles[index]
+        handle = self._gpus[index].handle
         try:
             return bool(
                 _if_supported(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
@@ -190,10 +197,20 @@ def _npus() -> list[Device]:
 def _gpu_uuids() -> list[str]:
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
+    except pynvml.NVMLError as error:
+        # Any other error is of a driver that is installed, such as one that was upgraded with no restart.
+        if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            logger.warning("No NVIDIA GPU can be used, since the driver fails with: %s. Check nvidia-smi.", error)
         return []
-    handles = (pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount()))
-    return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+    return [_uuid(index) for index in range(pynvml.nvmlDeviceGetCount())]
+
+
+def _uuid(index: int) -> str:
+    """Empty for a card that is lost, which keeps its number."""
+    try:
+        return str(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    except pynvml.NVMLError:
+        return ""
 
 
 def _visible(ids: list[str], variable: str) -> list[int]:

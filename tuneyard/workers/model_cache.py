@@ -1,5 +1,6 @@
 """Hub models on this machine. The files are in Hugging Face's own cache; we note which downloads are whole."""
 
+import contextlib
 import hashlib
 import os
 from pathlib import Path
@@ -23,8 +24,14 @@ class ModelCache:
         self._notes = home / "hub-models"
 
     def _whole(self) -> list[_Note]:
-        notes = [_Note.model_validate_json(file.read_bytes()) for file in self._notes.glob("*.json")]
-        return [note for note in notes if weight_files(note.path)]
+        whole = []
+        for file in self._notes.glob("*.json"):
+            # A power cut can leave a note empty. That must cost a download, and not every start of the worker.
+            with contextlib.suppress(OSError, ValueError):
+                note = _Note.model_validate_json(file.read_bytes())
+                if weight_files(note.path):
+                    whole.append(note)
+        return whole
 
     def models(self) -> list[ModelRef]:
         return [note.model for note in self._whole()]

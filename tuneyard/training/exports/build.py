@@ -48,7 +48,7 @@ def build(request: Request, folder: Path, progress: OnProgress) -> Built:
     progress(0, "Running the base model")
     untuned = probe.outputs(load_whole(request.start))
 
-    def attempt(dtype: torch.dtype, progress: OnProgress) -> Comparison:
+    def write_and_check(dtype: torch.dtype, progress: OnProgress) -> Comparison:
         _free_last_model()
         expected = _write_weights(request, folder, dtype, probe, within(progress, 0, 0.75))
         write_chat_files(folder, renderer, request.model_path)
@@ -58,7 +58,7 @@ def build(request: Request, folder: Path, progress: OnProgress) -> Built:
         return Comparison(distance(expected, actual), change=distance(expected, untuned))
 
     widened_because = None
-    comparison = attempt(dtype, within(progress, 0.1, 0.8))
+    comparison = write_and_check(dtype, within(progress, 0.1, 0.8))
     if dtype != torch.float32 and not comparison.holds(ROUNDED_SHARE):
         widened_because = (
             f"Rounding to {_PRECISIONS[dtype]} loses too much of what was learned: it moves a token's log-probability "
@@ -72,7 +72,7 @@ def build(request: Request, folder: Path, progress: OnProgress) -> Built:
             path.unlink()
         _free_last_model()
         require_room(request, dtype, folder)
-        comparison = attempt(dtype, within(progress, 0.8, 1))
+        comparison = write_and_check(dtype, within(progress, 0.8, 1))
     if dtype == torch.float32 and not comparison.holds(EXACT_SHARE):
         raise mismatch(f"a token's log-probability differs from its sources' by {comparison.difference:.2g}")
     return Built(comparison, _PRECISIONS[dtype] if request.format == "merged" else None, widened_because)

@@ -37,7 +37,7 @@ def forward(
     layout, may_free_caches = base.room.layout(len(longest)), True
     while True:
         try:
-            return (yield from _Attempt(run, base, loss, layout, operation.backward).score(examples))
+            return (yield from _Try(run, base, loss, layout, operation.backward).score(examples))
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -56,7 +56,7 @@ def forward(
         release_memory(base.hardware)
 
 
-class _Attempt:
+class _Try:
     def __init__(self, run: Run, base: SharedModel, loss: Loss, layout: PassLayout, backward: bool) -> None:
         self._run, self._base, self._loss, self._layout = run, base, loss, layout
         self._gradient = torch.zeros_like(run.weights.flat) if backward else None
