@@ -40,7 +40,7 @@ def main() -> None:
     service = hpcai.ServiceClient(base_url=f"{options.url}/finetunesdk", api_key=os.environ["TUNEYARD_API_KEY"])
     run = service.create_lora_training_client(options.model, rank=16, seed=0, train_mlp=True)
     tokenizer = run.get_tokenizer()
-    lines = options.rows.read_text().splitlines()
+    lines = options.rows.read_bytes().splitlines()
     data = [to_datum(tokenizer, json.loads(line)["messages"]) for line in lines if line.strip()]
 
     draw = random.Random(0)
