@@ -121,7 +121,7 @@ def test_an_interactive_run_shows_its_loss_and_its_named_checkpoints_and_no_data
     assert f"?start_from={saved}" in page.text
     assert MARKUP not in page.text
     assert "&lt;img src=x&gt;" in browser.get(f"{url}/exports/new").text
-    assert "Running 1 step" in words(browser.get("/jobs"))
+    assert "Running Step 1" in words(browser.get("/jobs"))
 
     host.stopping = True
     host.work()
