@@ -69,9 +69,7 @@ def tree_block_mask(pack: Pack, device: torch.device) -> BlockMask:
 
 @cache
 def _compiled_flex() -> Callable[..., Any]:
-    # There is a kernel for each bucket, with and without gradients. Past the limit, torch would run dense attention.
-    # The limit in torch's config holds for one thread, and on a GPU checkpointing runs layers again on another.
-    return torch.compile(flex_attention, dynamic=False, recompile_limit=64)
+    return torch.compile(flex_attention, dynamic=False)
 
 
 def by_block(pack: Pack, device: torch.device) -> Kernel:
@@ -83,7 +81,10 @@ def by_block(pack: Pack, device: torch.device) -> Kernel:
         # Only attention sees the padding: the linear layers, where the time goes, run on the real tokens.
         padding = (0, 0, 0, mask.shape[-1] - length)
         padded = [pad(part.to(value.dtype), padding).contiguous() for part in (query, key, value)]
-        output = _compiled_flex()(*padded, block_mask=mask, scale=scale, enable_gqa=True)
+        # There is a kernel for each bucket, with and without gradients. Past the limit, torch would run dense
+        # attention. It is set at each call: it holds for one thread, and checkpointing runs layers again on another.
+        with torch._dynamo.config.patch(recompile_limit=64):
+            output = _compiled_flex()(*padded, block_mask=mask, scale=scale, enable_gqa=True)
         return output[:, :, :length].transpose(1, 2).contiguous()
 
     return attend
