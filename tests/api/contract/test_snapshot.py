@@ -78,6 +78,15 @@ def changed(place, value):
     return after
 
 
+def in_any_order(part):
+    """Python caches `list[Literal["a", "b"]]` and `list[Literal["b", "a"]]` as one, so imports can change the order."""
+    if isinstance(part, dict):
+        return {key: in_any_order(value) for key, value in part.items()}
+    if isinstance(part, list):
+        return sorted(map(in_any_order, part), key=lambda item: json.dumps(item, sort_keys=True))
+    return part
+
+
 def test_the_api_breaks_no_client_of_the_snapshot():
     found = breaking_changes(json.loads(SNAPSHOT.read_text()), current_schema())
 
@@ -86,7 +95,7 @@ def test_the_api_breaks_no_client_of_the_snapshot():
 
 def test_the_snapshot_has_every_addition():
     """Or one could be taken away again unnoticed."""
-    is_current = json.loads(SNAPSHOT.read_text()) == current_schema()
+    is_current = in_any_order(json.loads(SNAPSHOT.read_text())) == in_any_order(current_schema())
 
     assert is_current, "Run `make api-snapshot`."
 
