@@ -113,7 +113,7 @@ def words(text: str) -> list[str]:
 
 
 def boxed_answer(text: str) -> str | None:
-    """What is in the last box. Boxes side by side are one answer with several parts, so that listing guesses earns nothing."""
+    """What is in the last box. Boxes side by side are one answer in parts, so listing guesses earns nothing."""
     boxes: list[str] = []
     position = 0
     while opening := _BOX.search(text, position):
