@@ -109,9 +109,11 @@ def twin(rest, submit):
 
 
 @pytest.fixture(autouse=True)
-def _open_partition(slurm):
+def _undo_disturbances(slurm, login):
     yield
     slurm.clear()
+    if login.worker.process.poll() is not None:
+        login.start()
 
 
 def pending(rest, job_id, words="partition is closed"):
@@ -134,12 +136,14 @@ def trainer_of(login):
 
 
 @contextlib.contextmanager
-def held_after_a_step(login):
+def held_after_a_step(login, rest, job_id):
     """Keeps the trainer from finishing before the block's disturbance has reached it as a request to stop."""
     trainer = trainer_of(login)
     folder = Path(next(part for part in trainer.cmdline() if str(login.folder) in part))
     wait_for(lambda: '"type":"step"' in (folder / "events.jsonl").read_text(), "a step")
     trainer.suspend()
+    # A supervisor that has not yet read of any training has nothing to save, and kills the trainer instead.
+    rest.wait(job_id, lambda job: job["phase"] == "training")
     yield trainer, folder
     wait_for((folder / "stop").exists, "the request to stop")
     trainer.resume()
@@ -150,7 +154,7 @@ def test_a_job_that_meets_the_time_limit_and_loses_its_worker_ends_with_its_twin
 ):
     job_id = submit(name=AWKWARD_NAME, training=TRAINING, tracking={"wandb": {"api_key": WANDB_KEY}})
 
-    with held_after_a_step(login) as (trainer, folder):
+    with held_after_a_step(login, rest, job_id) as (trainer, folder):
         [slurm_id] = slurm.live_jobs()
         on_record = slurm.run("scontrol", "show", "job", slurm_id) + (folder / "slurm/job.sh").read_text()
         environment = trainer.environ()
@@ -164,7 +168,7 @@ def test_a_job_that_meets_the_time_limit_and_loses_its_worker_ends_with_its_twin
         slurm.run("scontrol", "update", f"JobId={slurm_id}", "EndTime=now+200")
     wait_for(lambda: not is_alive(trainer), "the trainer to save and exit")
 
-    with held_after_a_step(login):
+    with held_after_a_step(login, rest, job_id):
         login.worker.process.kill()
     wait_for(lambda: rest.log(job_id).count("will continue from step") == 2, "the hand-back")
     wait_for(lambda: not slurm.live_jobs(), "the batch job to end")
