@@ -97,11 +97,21 @@ def test_a_long_chart_shows_its_spike_and_a_zoom_fetches_each_step(page, showroo
     expect(chart.locator(".checkpoint")).to_have_count(2)
 
 
+@pytest.mark.parametrize("section", ["Log", "Machine"])
+def test_a_section_stays_where_its_link_put_it_when_the_machines_charts_arrive(page, showroom, section):
+    open_running_job(page, showroom)
+
+    page.get_by_role("link", name=section, exact=True).click()
+
+    expect(page.locator("#machine path.line").first).to_be_attached()
+    assert 0 < page.get_by_role("heading", name=section, exact=True).bounding_box()["y"] < 120
+
+
 def test_the_log_follows_until_its_reader_scrolls_up_and_can_be_searched_whole(page, showroom):
     showroom.report(line("A needle (rare)"), *(line(f"Hay {number}.") for number in range(250)))
     open_running_job(page, showroom)
     log, follow = page.get_by_role("log"), page.get_by_role("button", name="Follow")
-    log.scroll_into_view_if_needed()
+    page.get_by_role("link", name="Log", exact=True).click()
     showroom.report(line("Followed."))
     expect(log.get_by_text("Followed.")).to_be_in_viewport()
     expect(log).not_to_contain_text("needle")

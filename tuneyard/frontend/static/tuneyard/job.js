@@ -43,8 +43,11 @@ const machine = whenSeen(
   $("#machine"),
   throttled(async () => {
     samples = (await api("GET", `jobs/${state.id}/machine`)).results;
+    const before = $("#machine").getBoundingClientRect();
     $("#machine-status").hidden = samples.length > 0;
     machineGrid.draw(machineCharts(samples), machineGrid.view);
+    // The first charts must not push the log away from a reader who has gone past them.
+    if (before.top < 0) scrollBy(0, $("#machine").getBoundingClientRect().bottom - before.bottom);
   }, 1000),
 );
 
