@@ -74,6 +74,7 @@ def test_only_the_settings_that_apply_are_shown_and_sent(page):
     page.goto("/jobs/new")
     page.get_by_role("radio", name="DPO").check()
     page.get_by_role("button", name="Use the DPO example").click()
+    expect(page.locator("#data")).to_contain_text("Ready")
     page.get_by_text("Hyperparameters").click()
     expect(page.get_by_label("Beta")).to_be_visible()
     expect(page.get_by_label("LoRA dropout")).to_be_hidden()

@@ -152,7 +152,7 @@ def test_a_clone_and_its_curl_python_and_yaml_all_submit_the_originals_spec(page
     ]
     settings = {
         "name": "1e3: it's #1 (clone)",
-        "resources": {"gpus": 2, "strategy": "zero2", "offload": True, "priority": "low", "preemptible": True},
+        "resources": {"gpus": 2, "strategy": "zero1", "offload": True, "priority": "low", "preemptible": True},
         "tuning": {"rank": 4, "alpha": 32, "target_modules": ["q_proj", "v_proj"]},
         "training": {"learning_rate": 1e-7, "shuffle": False, "scheduler": "cosine", "max_steps": 7},
         "evaluation": {"fraction": 0},
