@@ -17,6 +17,7 @@ from tuneyard.spec.private_files import write_private
 
 TEMPORARY_MARK = "temporary"
 """A file in the home folder, while its platform ends with the command that started it."""
+_WORKER_NAME = "this-machine"
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
@@ -85,7 +86,8 @@ def _configure(home: Path, url: str, host: str) -> None:
     environment.update(TUNEYARD_HOME=str(home), TUNEYARD_EMBEDDED="1")
     environment.setdefault("TUNEYARD_PUBLIC_URL", url)
     environment.setdefault("TUNEYARD_LOG_LEVEL", "WARNING")
-    environment.setdefault("TUNEYARD_WORKER_TOKEN", _kept_secret(home / "worker_token"))
+    if not environment.get("TUNEYARD_WORKER_TOKEN"):
+        environment["TUNEYARD_WORKER_TOKEN"] = _kept_secret(home / "worker_token")
     if host in _EVERY_ADDRESS:
         environment.setdefault("TUNEYARD_ALLOWED_HOSTS", "*")
     if not environment.get("TUNEYARD_SECRET_KEY"):
@@ -108,7 +110,7 @@ def _prepare_database(home: Path, url: str) -> dict[str, str]:
     password = os.environ.get("TUNEYARD_ADMIN_PASSWORD") or secrets.token_urlsafe(15)
     if migrate(password):
         credentials = {"username": ADMIN_NAME, "password": password}
-    if api_key := prepare_embedded_start(needs_key="api_key" not in credentials):
+    if api_key := prepare_embedded_start(_WORKER_NAME, needs_key="api_key" not in credentials):
         credentials["api_key"] = api_key
     connections.close_all()
     credentials["url"] = url
@@ -121,7 +123,7 @@ def _worker(home: Path, url: str, models: Path | None, devices: str) -> Child:
 
     passed_on = ["TUNEYARD_WORKER_TOKEN", "TUNEYARD_FLEET_BROKER_URL", "TUNEYARD_STOP_SECONDS", *LOG_VARIABLES]
     environment = without_credentials(os.environ) | {name: os.environ[name] for name in passed_on if name in os.environ}
-    arguments = ["worker", "--server", url, "--name", "this-machine", "--home", str(home / "worker")]
+    arguments = ["worker", "--server", url, "--name", _WORKER_NAME, "--home", str(home / "worker")]
     arguments += ["--region", os.environ.get("TUNEYARD_REGION") or "local", "--devices", devices]
     arguments += ["--models", str(models)] if models else []
     # It keeps its own deadline, which an upload that is gaining may pass. A second interrupt ends that.

@@ -52,7 +52,8 @@ def register(token: WorkerToken, registration: Registration) -> WorkerReply:
     with transaction.atomic():
         worker = Worker.objects.select_for_update().filter(name=registration.name).first()
         if worker is not None and worker.token != token and not (worker.token.revoked or worker.forgotten):
-            raise ConflictError(f"The name {worker.name} belongs to a worker with another token. Give another --name.")
+            fix = "Give another --name, or have a site admin forget that worker on the fleet page."
+            raise ConflictError(f"The name {worker.name} belongs to a worker with another token. {fix}")
         worker = worker or Worker(name=registration.name)
         worker.token, worker.region, worker.instance = token, region, registration.instance
         worker.launcher, worker.forgotten = registration.launcher, False

@@ -6,6 +6,8 @@ import pytest
 from django.utils import timezone
 
 from tests.support.server import Caller, Member
+from tuneyard.jobs import fleet_control
+from tuneyard.jobs.bootstrap import prepare_embedded_start
 from tuneyard.jobs.models import Attempt, Worker, WorkerToken
 from tuneyard.jobs.scheduling.passes import schedule
 from tuneyard.platform.models import AuditEntry, User
@@ -108,6 +110,17 @@ def test_the_token_without_which_tuneyard_up_cannot_start_is_not_revoked(root, m
 
     assert "Drain that worker instead" in post(root, f"tokens/{machine.row.id}/revoke")
     machine.beat()
+
+
+def test_tuneyard_up_keeps_its_worker_when_the_token_is_replaced(root, machine, settings, monkeypatch):
+    settings.EMBEDDED = True
+    token = fleet_control.issue_token(User.objects.get(is_superuser=True), "New")
+    monkeypatch.setenv("TUNEYARD_WORKER_TOKEN", token)
+
+    prepare_embedded_start("machine", needs_key=False)
+    post(root, f"tokens/{machine.row.id}/revoke")
+
+    assert list(Worker.objects.values_list("token__name", "token__revoked")) == [("New", False)]
 
 
 def test_only_a_worker_that_is_gone_is_forgotten_and_it_is_listed_again_if_it_returns(ada, root, machine):
