@@ -51,7 +51,7 @@ class WebhookDetail(WebhookView):
         """The webhook, without its secret or its whole URL."""
         return reply(_present(self.webhook))
 
-    @extend_schema(operation_id="change_webhook", request=WebhookChange, responses=Webhook)
+    @extend_schema(operation_id="update_webhook", request=WebhookChange, responses=Webhook)
     def patch(self, request: Request, id: str) -> HttpResponse:
         """Change it, or turn it on or off. Pending deliveries go to the new URL."""
         webhook = self.webhook
