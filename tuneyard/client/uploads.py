@@ -18,8 +18,9 @@ def upload(server: Session, file: Path, name: str, storage_id: str, read: dict[s
         known = [read_reply(Dataset, item) for item in server.listing("datasets", sha256=file_sha256(file))]
         # One that was not read at all may have failed only because its store was away.
         known = [dataset for dataset in known if dataset.format or dataset.status == "validating"]
-        for dataset in known:
-            if dataset.storage == storage_id and _is_read_so(dataset, read):
+        # The oldest, so that a file keeps its id when somebody adds it again.
+        for dataset in reversed(known):
+            if dataset.storage == storage_id and dataset.expires_at is None and _is_read_so(dataset, read):
                 return dataset
         if known:
             return read_reply(
