@@ -171,6 +171,18 @@ def test_with_no_server_one_is_started_and_ctrl_c_loses_nothing(tmp_path, tiny_m
     assert (tmp_path / "saves/adapter_model.safetensors").exists()
 
 
+def test_with_no_server_later_commands_finish_the_job_and_find_its_model(tmp_path, tiny_model):
+    shell = Shell(tmp_path, TUNEYARD_PORT=free_ports(1)[0], TUNEYARD_DEVICES="cpu")
+    (tmp_path / "flat.yaml").write_text(FLAT.format(model=tiny_model))
+    shell.interrupt("train", "flat.yaml", "max_steps=200", once="Step ")
+    paused = json.loads(shell.run("jobs", "--json", "list").stdout)[0]
+
+    job = shell.json("jobs", "resume", paused["id"])
+
+    assert (paused["status"], job["status"], job["step"]) == ("paused", "succeeded", 200)
+    assert shell.json("chat", job["id"], "Ticket 3", "--max-tokens", "4")["reply"]
+
+
 @contextmanager
 def losing_first_answers(url):
     """A proxy that passes each write on, and hangs up on the first of each kind. Yields its URL and the counts."""

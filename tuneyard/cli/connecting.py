@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from tuneyard.cli.output import tell
@@ -22,19 +21,23 @@ if TYPE_CHECKING:
 started = ExitStack()
 
 
-def connect() -> "Client":
-    """For a short command. With no server, this machine's own is started for it, if there has been one."""
-    from tuneyard.client import Client, sign_in
-
-    if sign_in.configured() or sign_in.running_here() or not (sign_in.embedded_home() / "credentials.json").exists():
-        return Client()
-    return started.enter_context(some_server()).client
-
-
 @dataclass(frozen=True)
 class Server:
     client: "Client"
     ends_with_command: bool
+
+
+def known_server() -> Server:
+    """With no server, this machine's own is started for the command, if there has been one."""
+    from tuneyard.client import Client, sign_in
+
+    if sign_in.configured() or sign_in.running_here() or not (sign_in.embedded_home() / "credentials.json").exists():
+        return Server(Client(), ends_with_command=False)
+    return started.enter_context(some_server())
+
+
+def connect() -> "Client":
+    return known_server().client
 
 
 @contextmanager
@@ -58,9 +61,10 @@ def some_server(model_folder: tuple[str, Path] | None = None, cache_dir: Path | 
     if cache_dir:
         os.environ["HF_HUB_CACHE"] = str(cache_dir.absolute())
     port, devices = free_port_from(_first_port()), os.environ.get("TUNEYARD_DEVICES") or "auto"
+    link = model_folder if model_folder and model_folder[1].is_dir() else None
+    models = Path(given).expanduser().resolve() if (given := os.environ.get("TUNEYARD_MODELS")) and not link else None
     with (
-        _offered(model_folder) as models,
-        embedded_platform(home, "127.0.0.1", port, models, devices, is_temporary=True) as platform,
+        embedded_platform(home, "127.0.0.1", port, models, devices, is_temporary=True, link=link) as platform,
         tended(platform.family),
         Client(platform.credentials["url"], platform.credentials["api_key"]) as client,
     ):
@@ -72,18 +76,6 @@ def _first_port() -> int:
     if not (given.isdecimal() and 0 < int(given) < 2**16):
         raise UserError(f"TUNEYARD_PORT is '{given}'. Set it to a number from 1 to 65535, or unset it.")
     return int(given)
-
-
-@contextmanager
-def _offered(model_folder: tuple[str, Path] | None) -> Iterator[Path | None]:
-    """Through a link, so that the folder's neighbours are not offered with it."""
-    if model_folder is None or not model_folder[1].is_dir():
-        yield Path(models).expanduser().resolve() if (models := os.environ.get("TUNEYARD_MODELS")) else None
-        return
-    name, folder = model_folder
-    with TemporaryDirectory(prefix="tuneyard-models-") as links:
-        Path(links, name).symlink_to(folder)
-        yield Path(links)
 
 
 @contextmanager

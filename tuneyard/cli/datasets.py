@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tuneyard.cli.connecting import connect
-from tuneyard.cli.output import AsJson, Limit, Yes, describe_dataset, moment, say, say_json, table
+from tuneyard.cli.output import AsJson, Limit, Yes, describe_dataset, moment, pass_json_on, say, say_json, table
 from tuneyard.cli.read_options import with_read_flags
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ DatasetId = Annotated[str, typer.Argument(metavar="DATASET", help="Its id.")]
 def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
     if context.invoked_subcommand is None:
         list_datasets(as_json=as_json)
+    elif as_json:
+        pass_json_on(context)
 
 
 @app.command("list")

@@ -31,9 +31,19 @@ class Platform:
 
 @contextmanager
 def embedded_platform(
-    home: Path, host: str, port: int, models: Path | None, devices: str, *, is_temporary: bool = False
+    home: Path,
+    host: str,
+    port: int,
+    models: Path | None,
+    devices: str,
+    *,
+    is_temporary: bool = False,
+    link: tuple[str, Path] | None = None,
 ) -> Iterator[Platform]:
-    """Yields once jobs can be submitted, and stops every process on the way out."""
+    """Yields once jobs can be submitted, and stops every process on the way out.
+
+    `link` is a name and a model's folder, which this start and later ones offer unless they are given `models`.
+    """
     require("server", "worker")
     from tuneyard.workers.devices import find_devices
 
@@ -52,7 +62,7 @@ def embedded_platform(
         credentials = _prepare_database(home, url)
         family.start(*server_children(host, port))
         _wait_for(family, url, ready=False)
-        family.start(_worker(home, url, models, devices))
+        family.start(_worker(home, url, models or _linked_models(home, link), devices))
         _wait_for(family, url, ready=True)
         yield Platform(family, os.environ["TUNEYARD_PUBLIC_URL"], home / "credentials.json", credentials)
 
@@ -72,6 +82,17 @@ def _sole_use_of(home: Path) -> Iterator[None]:
         except BlockingIOError:
             raise UserError(f"Tuneyard is already running in {home}. Stop it, or give another --home.") from None
         yield
+
+
+def _linked_models(home: Path, link: tuple[str, Path] | None) -> Path | None:
+    """Links, so that a folder's neighbours are not offered with it. They stay, since its jobs' results need it."""
+    links = home / "linked_models"
+    if link:
+        name, folder = link
+        links.mkdir(exist_ok=True)
+        (links / name).unlink(missing_ok=True)
+        (links / name).symlink_to(folder)
+    return links if links.is_dir() else None
 
 
 def _kept_secret(path: Path) -> str:

@@ -41,12 +41,12 @@ def export(file: File, overrides: Overrides = None, as_json: AsJson = False) -> 
 
 def _merge_on_server(asked: "ExportFile", target: Path) -> None:
     shutil.rmtree(target, ignore_errors=True)
-    model = Path(asked.model) if asked.model else None
-    with some_server((model.name, model) if model and model.is_dir() else None, asked.cache_dir) as server:
+    name = asked.model_name
+    with some_server((name, Path(asked.model)) if name and asked.model else None, asked.cache_dir) as server:
         client = server.client
         for source in asked.spec.sources:
-            if model and source.id.startswith("job_") and Path(used := client.job(source.id).model).name != model.name:
-                raise UserError(f"{source.id} was trained on {used}, not on {model.name}. Leave the model out.")
+            if name and source.id.startswith("job_") and Path(used := client.job(source.id).model).name != name:
+                raise UserError(f"{source.id} was trained on {used}, not on {name}. Leave the model out.")
         started = client.submit_export(asked.spec)
         try:
             ended = client.wait_for_export(started, check=False)

@@ -20,7 +20,7 @@ def prepare(client: Client, job: JobFile) -> tuple[dict[str, Any], Preflight]:
     resources, training = spec.setdefault("resources", {}), spec.setdefault("training", {})
     storage = _storage(client, job, resources)
     resources["storage"] = storage.id
-    method = spec.get("method") and spec["method"].lower()
+    method = job.method
     spec["datasets"] = [_upload(client, data, storage, method) for data in job.datasets]
     if job.evaluation_data:
         spec.setdefault("evaluation", {})["dataset"] = _upload(client, job.evaluation_data, storage, method)

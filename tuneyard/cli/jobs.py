@@ -1,5 +1,6 @@
 """`tuneyard jobs`"""
 
+from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tuneyard.cli.connecting import connect
+from tuneyard.cli.connecting import Server, connect, known_server
 from tuneyard.cli.output import (
     INTERRUPTED,
     AsJson,
@@ -16,12 +17,13 @@ from tuneyard.cli.output import (
     describe_job,
     exit_as,
     moment,
+    pass_json_on,
     say,
     say_json,
     table,
     tell,
 )
-from tuneyard.spec.errors import TuneyardError
+from tuneyard.spec.errors import ConflictError, TuneyardError
 from tuneyard.spec.statuses import JobStatus
 
 if TYPE_CHECKING:
@@ -48,6 +50,8 @@ JobId = Annotated[str, typer.Argument(metavar="JOB", help="Its id.", autocomplet
 def _list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
     if context.invoked_subcommand is None:
         list_jobs(as_json=as_json)
+    elif as_json:
+        pass_json_on(context)
 
 
 @app.command("list")
@@ -88,18 +92,35 @@ def show(job: JobId, as_json: AsJson = False) -> None:
 @app.command()
 def watch(job: JobId, as_json: AsJson = False) -> None:
     """Follow a job to its end. Exits with 0 if it succeeds, 1 if it fails and 3 if it is cancelled."""
-    client = connect()
+    _follow(known_server(), job, as_json)
+
+
+def _follow(server: Server, job_id: str, as_json: bool) -> None:
     try:
-        ended = client.wait(job, check=False)
+        ended = server.client.wait(job_id, check=False)
     except KeyboardInterrupt:
-        raise _detach(job) from None
-    report(client, ended, as_json)
+        raise _leave(server, job_id) from None
+    report(server.client, ended, as_json)
     raise exit_as(ended)
 
 
-def _detach(job_id: str) -> typer.Exit:
-    tell("", f"The job goes on. Follow it with `tuneyard jobs watch {job_id}`, or end it with `tuneyard jobs cancel`.")
+def _leave(server: Server, job_id: str) -> typer.Exit:
+    if server.ends_with_command:
+        set_aside(server.client, job_id)
+        tell("", f"The job saves a checkpoint and stops. Go on from there with `tuneyard jobs resume {job_id}`.")
+    else:
+        tell(
+            "",
+            f"The job goes on. Follow it with `tuneyard jobs watch {job_id}`, or end it with `tuneyard jobs cancel`.",
+        )
     return typer.Exit(INTERRUPTED)
+
+
+def set_aside(client: "Client", job_id: str) -> None:
+    """Before its server stops, or it would take the devices at the next start, whatever that is for."""
+    # It may just have ended.
+    with suppress(ConflictError):
+        (client.cancel if client.job(job_id).status == "validating" else client.pause)(job_id)
 
 
 @app.command()
@@ -111,17 +132,17 @@ def logs(
     as_json: Annotated[bool, typer.Option("--json", help="Print every event, one JSON object a line.")] = False,
 ) -> None:
     """Print a job's log."""
-    client = connect()
+    server = known_server()
     try:
-        for event in client.events(job, follow=follow):
+        for event in server.client.events(job, follow=follow):
             if as_json:
                 say_json(event, one_line=True)
             elif line := _describe(event):
                 say(f"{datetime.fromtimestamp(event.time):%Y-%m-%d %H:%M:%S} {line}")
     except KeyboardInterrupt:
-        raise _detach(job) from None
+        raise _leave(server, job) if follow else typer.Exit(INTERRUPTED) from None
     if follow:
-        raise exit_as(client.job(job))
+        raise exit_as(server.client.job(job))
 
 
 def _describe(event: "WorkEvent") -> str | None:
@@ -151,8 +172,10 @@ def pause(job: JobId, as_json: AsJson = False) -> None:
 
 @app.command()
 def resume(job: JobId, as_json: AsJson = False) -> None:
-    """Queue a paused job again, or one whose failure allows it."""
-    report(client := connect(), client.resume(job), as_json)
+    """Queue a paused job again, or one whose failure allows it. A server started for this stays until it ends."""
+    server = known_server()
+    resumed = server.client.resume(job)
+    return _follow(server, job, as_json) if server.ends_with_command else report(server.client, resumed, as_json)
 
 
 @app.command()

@@ -37,6 +37,11 @@ def _write(lines: Iterable[str], stream: TextIO) -> None:
         print(printable(line), file=stream, flush=True)
 
 
+def pass_json_on(group: typer.Context) -> None:
+    """Makes `jobs --json list` mean `jobs list --json`."""
+    group.default_map = {group.invoked_subcommand or "": {"as_json": True}}
+
+
 def say_json(value: Any, *, one_line: bool = False) -> None:
     from pydantic_core import to_jsonable_python
 

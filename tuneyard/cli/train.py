@@ -1,16 +1,15 @@
 """`tuneyard train`"""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tuneyard.cli.connecting import Server, some_server
-from tuneyard.cli.jobs import report
+from tuneyard.cli.jobs import report, set_aside
 from tuneyard.cli.output import INTERRUPTED, AsJson, describe_preflight, exit_as, say, say_json, tell
-from tuneyard.spec.errors import ConflictError, UserError
+from tuneyard.spec.errors import UserError
 
 if TYPE_CHECKING:
     from tuneyard.cli.continuing import Course
@@ -89,9 +88,7 @@ def _see_through(server: Server, job: "Job", asked: "JobFile", course: "Course",
             folder.fill(lambda staging: client.download(job, staging), course.record)
     except KeyboardInterrupt:
         if server.ends_with_command:
-            # Or it would take the devices at the next start, whatever that is for. It may just have ended.
-            with suppress(ConflictError):
-                (client.cancel if client.job(job).status == "validating" else client.pause)(job)
+            set_aside(client, job.id)
             tell("", "The job saves a checkpoint and stops. Run the same command again to go on from there.")
         else:
             tell("", f"The job goes on. Run the same command again to come back, or `tuneyard jobs watch {job.id}`.")

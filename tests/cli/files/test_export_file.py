@@ -16,3 +16,13 @@ def test_an_export_reads_alike_in_both_dialects(folder):
     assert (ours.folders, ours.model, ours.spec.format) == ([folder / "first", None], "Qwen/Qwen2-7B", "merged")
     with pytest.raises(UserError, match="'second' is no folder"):
         read_export_file(written("adapter_models: second"))
+
+
+def test_a_linked_model_is_called_what_train_calls_it(folder):
+    Path("weights-v3").mkdir()
+    Path("weights-v3/config.json").write_text("{}")
+    Path("latest").symlink_to("weights-v3")
+
+    asked = read_export_file(written("model: ./latest\nsources: [job_abc]\n"))
+
+    assert (asked.model_name, asked.model) == ("latest", str(folder / "weights-v3"))

@@ -35,3 +35,11 @@ def test_a_section_with_nothing_left_in_it_is_as_if_absent():
     assert read_job_file(written(text)).settings == {"model": "tiny"}
     with pytest.raises(UserError, match="Did you mean 'training'"):
         read_job_file(written(text.replace("training", "trainig")))
+
+
+@pytest.mark.parametrize(
+    ("setting", "method"),
+    [("name: x", None), ("method: GRPO", "grpo"), ("dpo: {beta: 0.2}", "dpo"), ("grpo: {}", "grpo")],
+)
+def test_the_data_is_read_for_the_method_that_the_file_names_or_implies(setting, method):
+    assert read_job_file(written(f"model: tiny\ndatasets: [rows.jsonl]\n{setting}")).method == method

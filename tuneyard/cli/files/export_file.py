@@ -8,7 +8,7 @@ from pydantic import Field
 
 from tuneyard.cli.files import flat
 from tuneyard.cli.files.flat import FlatFile, Names, is_flat, parse_flat
-from tuneyard.cli.files.job_file import output_folder
+from tuneyard.cli.files.job_file import find_model, output_folder
 from tuneyard.cli.files.reading import Folder, locate, looks_like_a_path, read_settings
 from tuneyard.jobs.model_templates import find_template
 from tuneyard.spec.base import parse
@@ -32,6 +32,8 @@ class ExportFile:
     overwrite: bool
     cache_dir: Path | None = None
     warnings: list[str] = field(default_factory=list)
+    model_name: str | None = None
+    """The last part of what a server calls the model. For a link to a folder, it is the link's name."""
 
 
 class _Native(ExportSpec):
@@ -62,8 +64,9 @@ def read_export_file(file: Path, overrides: list[str] | None = None) -> ExportFi
     spec = ExportSpec(**{name: getattr(native, name) for name in ExportSpec.model_fields})
     folders = [_find_source(source.id, file) for source in spec.sources]
     model = native.model and _find_base_model(native.model, file)
+    model_name = model and (find_model(native.model or "", file)[0] if Path(model).is_dir() else Path(model).name)
     output = output_folder(native.output_dir, file)
-    return ExportFile(spec, folders, model, output, native.overwrite_output_dir, cache_dir, warnings)
+    return ExportFile(spec, folders, model, output, native.overwrite_output_dir, cache_dir, warnings, model_name)
 
 
 def _translate(given: _Flat) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pydantic import model_validator
 
 from tuneyard.cli.files.reading import Folder, locate, looks_like_a_path
 from tuneyard.spec.base import Settings, parse
-from tuneyard.spec.dataset import ReadOptions
+from tuneyard.spec.dataset import Method, ReadOptions
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.fields import Name
 from tuneyard.spec.job import JobSpec
@@ -54,9 +54,17 @@ class JobFile:
     cache_dir: Path | None = None
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def method(self) -> Method | None:
+        spec = self._spec_without_data()
+        return spec.method or spec.implied_method
+
+    def _spec_without_data(self) -> JobSpec:
+        return parse(JobSpec, self.settings | {"datasets": ["unknown"] * len(self.datasets)})
+
     def check(self) -> None:
         """What can be refused with no server."""
-        parse(JobSpec, self.settings | {"datasets": ["unknown"] * len(self.datasets)})
+        self._spec_without_data()
         if self.model_folder == self.output_dir.resolve():
             raise UserError(f"{self.output_dir} is the model, which would be overwritten. Choose another output_dir.")
 
