@@ -60,3 +60,41 @@ def test_a_setting_that_is_no_usable_number_is_named(monkeypatch, value):
 
     with pytest.raises(UserError, match=f"TUNEYARD_MAX_FAILURES is '{value}'.* such as 5"):
         runpy.run_path(settings.__file__)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "least"),
+    [
+        ("LEASE_SECONDS", "0", "1"),
+        ("HEARTBEAT_SECONDS", "0", "0.1"),
+        ("STALL_SECONDS", "0", "1"),
+        ("SIGNED_URL_SECONDS", "0.5", "1"),
+        ("PART_MIB", "0", "1"),
+        ("REWARD_TRIALS", "0.5", "1"),
+        ("DATABASE_CONNECTIONS", "0", "1"),
+    ],
+)
+def test_a_number_too_small_to_work_is_refused(monkeypatch, name, value, least):
+    monkeypatch.setenv("DATABASE_URL", "postgres:///unused")
+    monkeypatch.setenv(f"TUNEYARD_{name}", value)
+
+    with pytest.raises(UserError, match=f"TUNEYARD_{name} is '{value}'.* of {least} or more"):
+        runpy.run_path(settings.__file__)
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["example.com", "localhost:8000", "ftp://example.com", "https://", "http://::1:80", "http://a:b", "http://a/b"],
+)
+def test_a_public_url_that_is_no_origin_is_refused(monkeypatch, url):
+    monkeypatch.setenv("TUNEYARD_PUBLIC_URL", url)
+
+    with pytest.raises(UserError, match=r"TUNEYARD_PUBLIC_URL is .* with a scheme and no path"):
+        runpy.run_path(settings.__file__)
+
+
+@pytest.mark.parametrize("host", ["tuneyard.example.com", "[2001:db8::1]"])
+def test_the_public_urls_host_is_allowed(monkeypatch, host):
+    monkeypatch.setenv("TUNEYARD_PUBLIC_URL", f"http://{host}:8000/")
+
+    assert runpy.run_path(settings.__file__)["ALLOWED_HOSTS"][0] == host

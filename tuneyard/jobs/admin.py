@@ -7,7 +7,7 @@ from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from tuneyard.jobs.models import Bucket, GpuType, Region
+from tuneyard.jobs.models import Bucket, GpuType, Region, Storage
 from tuneyard.jobs.storages import check_bucket
 from tuneyard.platform.admin import AuditedAdmin
 from tuneyard.platform.encryption import encrypt
@@ -34,6 +34,11 @@ class BucketForm(forms.ModelForm):
     def clean(self) -> None:
         if self.errors:
             return
+        if {"kind", "name"} & set(self.changed_data) and Storage.objects.filter(bucket=self.instance.pk).exists():
+            raise forms.ValidationError(
+                "Storages keep their files here, and would not find them under another kind or name. "
+                "Add another bucket, and choose it as the region's store."
+            )
         if secret_key := self.cleaned_data["secret_key"]:
             self.instance.encrypted_secret_key = encrypt(secret_key)
         values = {name: self.cleaned_data[name] for name in self.Meta.fields}

@@ -20,11 +20,22 @@ def _list(name: str) -> list[str]:
     return [item.strip() for item in os.environ.get(name, "").split(",") if item.strip()]
 
 
-def _number(name: str, default: float) -> float:
+def _number(name: str, default: float, *, least: float = 0) -> float:
     with suppress(ValueError):
-        if 0 <= (number := float(os.environ.get(name) or default)) < math.inf:
+        if least <= (number := float(os.environ.get(name) or default)) < math.inf:
             return number
-    raise UserError(f"{name} is '{os.environ[name]}'. Set it to a number of 0 or more, such as {default:g}.")
+    raise UserError(f"{name} is '{os.environ[name]}'. Set it to a number of {least:g} or more, such as {default:g}.")
+
+
+def _origin(name: str, default: str) -> str:
+    url = (os.environ.get(name) or default).rstrip("/")
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        # Reading the port is what checks it.
+        if url in (f"http://{parts.netloc}", f"https://{parts.netloc}") and parts.hostname and parts.port != 0:
+            return url
+    example = "https://tuneyard.example.com or http://[::1]:8000"
+    raise UserError(f"{name} is '{url}'. Set it to an address with a scheme and no path, such as {example}.")
 
 
 def _address_policy(name: str) -> AddressPolicy:
@@ -35,19 +46,19 @@ def _address_policy(name: str) -> AddressPolicy:
 
 
 HOME = Path(os.environ.get("TUNEYARD_HOME") or "~/.tuneyard").expanduser().resolve()
-PUBLIC_URL = (os.environ.get("TUNEYARD_PUBLIC_URL") or "http://127.0.0.1:8000").rstrip("/")
+PUBLIC_URL = _origin("TUNEYARD_PUBLIC_URL", "http://127.0.0.1:8000")
 EMBEDDED = os.environ.get("TUNEYARD_EMBEDDED") == "1"
 
-LEASE_SECONDS = _number("TUNEYARD_LEASE_SECONDS", 120)
-HEARTBEAT_SECONDS = _number("TUNEYARD_HEARTBEAT_SECONDS", min(2, LEASE_SECONDS / 6))
+LEASE_SECONDS = _number("TUNEYARD_LEASE_SECONDS", 120, least=1)
+HEARTBEAT_SECONDS = _number("TUNEYARD_HEARTBEAT_SECONDS", min(2, LEASE_SECONDS / 6), least=0.1)
 MAX_FAILURES = int(_number("TUNEYARD_MAX_FAILURES", 5))
-STALL_SECONDS = _number("TUNEYARD_STALL_SECONDS", 600)
+STALL_SECONDS = _number("TUNEYARD_STALL_SECONDS", 600, least=1)
 IDLE_SECONDS = _number("TUNEYARD_IDLE_SECONDS", 300)
 POLL_SECONDS = _number("TUNEYARD_POLL_SECONDS", 20)
 CHAT_WAIT_SECONDS = _number("TUNEYARD_CHAT_WAIT_SECONDS", 120)
-SIGNED_URL_SECONDS = int(_number("TUNEYARD_SIGNED_URL_SECONDS", 3600))
-PART_BYTES = int(_number("TUNEYARD_PART_MIB", 16) * 2**20)
-REWARD_TRIALS = int(_number("TUNEYARD_REWARD_TRIALS", 2))
+SIGNED_URL_SECONDS = int(_number("TUNEYARD_SIGNED_URL_SECONDS", 3600, least=1))
+PART_BYTES = int(_number("TUNEYARD_PART_MIB", 16, least=1) * 2**20)
+REWARD_TRIALS = int(_number("TUNEYARD_REWARD_TRIALS", 2, least=1))
 DATASETS_FOLDER = Path(folder) if (folder := os.environ.get("TUNEYARD_DATASETS")) else None
 
 ADDRESS_POLICY = _address_policy("TUNEYARD_ALLOWED_ADDRESSES")
@@ -67,7 +78,9 @@ SECRET_KEY = os.environ.get("TUNEYARD_SECRET_KEY") or (
 )
 SECRET_KEY_FALLBACKS = _list("TUNEYARD_OLD_SECRET_KEYS")
 
-ALLOWED_HOSTS = [urlsplit(PUBLIC_URL).hostname, "localhost", "127.0.0.1", "[::1]", *_list("TUNEYARD_ALLOWED_HOSTS")]
+# Django compares an IPv6 address with its brackets on.
+_public_host = f"[{_host}]" if ":" in (_host := urlsplit(PUBLIC_URL).hostname or "") else _host
+ALLOWED_HOSTS = [_public_host, "localhost", "127.0.0.1", "[::1]", *_list("TUNEYARD_ALLOWED_HOSTS")]
 CSRF_TRUSTED_ORIGINS = [PUBLIC_URL]
 SESSION_COOKIE_NAME = "tuneyard_session"
 CSRF_COOKIE_NAME = "tuneyard_csrf"
@@ -89,8 +102,9 @@ if _database["ENGINE"].endswith("sqlite3"):
     # A deferred transaction that reads and then writes fails at once under contention; an immediate one waits.
     _options = {"transaction_mode": "IMMEDIATE", "timeout": 30, "init_command": "PRAGMA journal_mode=WAL"}
 else:
+    _connections = int(_number("TUNEYARD_DATABASE_CONNECTIONS", 20, least=1))
     _options = {
-        "pool": {"min_size": 1, "max_size": int(_number("TUNEYARD_DATABASE_CONNECTIONS", 20)), "timeout": 10},
+        "pool": {"min_size": 1, "max_size": _connections, "timeout": 10},
         # A process that froze or vanished inside a transaction must not keep a job's row locked.
         "options": "-c idle_in_transaction_session_timeout=60000",
         "connect_timeout": 10,
