@@ -8,7 +8,7 @@ from tuneyard.data.model_config import ModelConfig
 from tuneyard.jobs import fleet, quotas
 from tuneyard.jobs.base_models import description_folder, resolve_model
 from tuneyard.jobs.datasets import catalog
-from tuneyard.jobs.datasets.create import ReadSettings, find_dataset, hub_dataset
+from tuneyard.jobs.datasets.create import find_dataset, hub_dataset
 from tuneyard.jobs.datasets.readings import find_reading, is_usable
 from tuneyard.jobs.model_templates import template_defaults
 from tuneyard.jobs.models import Dataset, Job, JobInput, Storage
@@ -97,7 +97,7 @@ def _choose_storage(actor: Membership, resources: Resources, nearest: Storage | 
 
 
 def _input(actor: Membership, storage: Storage, source: Dataset | HubDataset, field: str) -> JobInput:
-    dataset = source if isinstance(source, Dataset) else hub_dataset(actor, storage, source, ReadSettings(), field)
+    dataset = source if isinstance(source, Dataset) else hub_dataset(actor, storage, source, None, field)
     if dataset.storage.region_id != storage.region_id:
         raise FieldError(
             field,

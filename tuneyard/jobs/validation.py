@@ -131,9 +131,7 @@ def check(draft: Draft, files: list[TokenFile], model_folder: Path, total_rows: 
     report = preflight(job.spec, model_folder, train, evaluation, _hardware(job, model_folder), total_rows=total_rows)
     for item in draft.inputs:
         if item.reading and (skipped := item.reading.report.rows - item.reading.report.valid):
-            message = (
-                f"{skipped:,} bad row{pluralize(skipped, ' is,s are')} skipped, as you chose. See the dataset's page."
-            )
+            message = f"{skipped:,} bad row{pluralize(skipped, ' is,s are')} skipped. See the dataset's page."
             report.problems.append(PreflightProblem(level="notice", dataset=item.dataset.name, message=message))
     report.problems = sorted([*check_held_out(job, draft.inputs, report), *report.problems], key=by_level)
     report.seconds = estimate_seconds(job, report)

@@ -50,3 +50,15 @@ def test_the_token_view_finds_any_row_by_number_or_line(ada, machine):
     assert "Ticket 37" in "".join(span["text"] for span in by_line["sequences"][0])
     assert "".join(span["text"] for span in by_line["sequences"][0] if span["trained"]) == "billing<|im_end|>"
     assert "50 usable rows" in ada.refusal("GET", f"datasets/{dataset}/tokens?model=tiny&row=51")["message"]
+
+
+def test_a_file_that_has_changed_in_its_storage_fails_at_once(ada, home):
+    dataset_id = ada.upload(TABLE)
+    [original] = home.glob("storage/**/original")
+    original.write_bytes(TABLE.upper())
+
+    ada.call("PATCH", f"datasets/{dataset_id}", {"options": MAPPING})
+
+    dataset = ada.read(dataset_id)
+    assert dataset["status"] == "invalid"
+    assert "Upload it again" in dataset["problems"][0]["message"]

@@ -94,18 +94,27 @@ def create_from_file(
     return stored
 
 
-def hub_dataset(actor: Membership, storage: Storage, source: HubDataset, read: ReadSettings, field: str) -> Dataset:
-    """The team's copy of a hub dataset in the storage's region. It is unsaved when it has yet to be fetched."""
+def hub_dataset(
+    actor: Membership, storage: Storage, source: HubDataset, read: ReadSettings | None, field: str
+) -> Dataset:
+    """The team's copy of a hub dataset in the storage's region. It is unsaved when it has yet to be fetched.
+
+    A job's spec has no `read` to give, so it takes a copy that the team has set to skip bad rows, if there is one.
+    """
     source = catalog.complete(source)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source.hub):
         known = suggest(source.hub, [item.name for item in catalog.BUILT_IN])
         raise FieldError(field, f"'{source.hub}' is not a built-in name or an id such as OWNER/NAME. {known}")
     built_in = catalog.find_built_in(source.hub)
-    fields = read.as_fields()
+    fields = (read or ReadSettings()).as_fields()
     if built_in and not fields["options"].keys() & {"columns", "templates"}:
         fields["options"] |= built_in.options
+        # Its user cannot mend it, and some have bad rows: https://github.com/tatsu-lab/stanford_alpaca/issues/265
+        fields["skip_bad_rows"] = True
     in_region = actor.team.datasets.filter(storage__region=storage.region, failure="")
-    if known_copy := in_region.filter(hub=source.model_dump(), **fields).order_by("created_at").last():
+    copies = in_region.filter(hub=source.model_dump(), options=fields["options"])
+    skips = {fields["skip_bad_rows"]} if read else {fields["skip_bad_rows"], True}
+    if known_copy := copies.filter(skip_bad_rows__in=skips).order_by("skip_bad_rows", "created_at").last():
         return known_copy
     quotas.require_room(storage)
     name = f"{built_in.name if built_in else source.hub} ({', '.join(filter(None, [source.config, source.split]))})"

@@ -1,5 +1,6 @@
 """Fetching a Hugging Face dataset as a JSONL file, which is then read like any upload."""
 
+import errno
 from pathlib import Path
 
 import orjson
@@ -8,7 +9,7 @@ from django.conf import settings
 from tuneyard.jobs.claims import ClaimLostError, Progress
 from tuneyard.jobs.datasets.create import check_size
 from tuneyard.jobs.datasets.hub_cards import checked_revision
-from tuneyard.spec.errors import TuneyardError, UserError
+from tuneyard.spec.errors import TuneyardError, UnavailableError, UserError
 from tuneyard.spec.hub import hub_credential
 from tuneyard.spec.job import HubDataset
 
@@ -29,8 +30,30 @@ def fetch_hub_dataset(source: HubDataset, token: str | None, target: Path, progr
         raise
     except Exception as error:
         cause = " ".join(str(error).replace(path, source.hub).split())[:400]
+        if _may_pass(error):
+            fix = "Try again later, or ask the operator to check the server's network and disk."
+            raise UnavailableError(f"Could not load {source.hub}: {cause} {fix}") from error
         fix = "Check the id, config and split. For a gated dataset, save a Hugging Face token on your account page."
         raise UserError(f"Could not load {source.hub}: {cause} {fix}", code="hub_dataset_failed") from error
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """`datasets` wraps what went wrong, sometimes with `from None`, so this also follows the context."""
+    from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+    from huggingface_hub.utils import httpx
+
+    seen = []
+    # Offline mode is the operator's choice, which no wait will change.
+    while error is not None and error not in seen and not isinstance(error, OfflineModeIsEnabled):
+        if isinstance(error, HfHubHTTPError | httpx.HTTPStatusError):
+            return error.response.status_code in (408, 429) or error.response.status_code >= 500
+        if isinstance(error, httpx.TransportError | ConnectionError | TimeoutError):
+            return True
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return True
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def _write_rows(path: str, source: HubDataset, token: str | None, target: Path, progress: Progress) -> None:

@@ -16,7 +16,6 @@ from tuneyard.jobs.datasets.hub import fetch_hub_dataset
 from tuneyard.jobs.events import storable
 from tuneyard.jobs.models import Dataset, Job, Reading
 from tuneyard.jobs.stores import open_store
-from tuneyard.jobs.stores.base import StoreError
 from tuneyard.platform.celery import send_to_server
 from tuneyard.platform.models import Secret
 from tuneyard.spec import tasks
@@ -115,7 +114,7 @@ def _obtain_original(dataset: Dataset, target: Path, progress: Progress) -> None
         fetch_hub_dataset(HubDataset.model_validate(dataset.hub), token, target, progress)
     sha256 = file_sha256(target)
     if source is not None and source.sha256 not in ("", sha256):
-        raise StoreError(f"{source.name} has changed in its storage since it was uploaded. Upload it again.")
+        raise UserError(f"{source.name} has changed in its storage since it was uploaded. Upload it again.")
     if source is not dataset:
         store.put_file(dataset.key("original"), target)
     Dataset.objects.filter(pk=dataset.pk).update(size=target.stat().st_size, sha256=sha256)
