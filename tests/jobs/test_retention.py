@@ -65,6 +65,11 @@ def test_an_earlier_best_is_kept_only_while_the_job_could_fall_back_to_it(ada, m
     assert list(ada.checkpoints(job_id)) == [1, 2, 3]
 
     run.finish("failed")
+    assert ada.job(job_id)["error"]["resumable"]
+    assert list(ada.checkpoints(job_id)) == [1, 2, 3]
+
+    ada.call("POST", f"jobs/{job_id}/resume")
+    ada.call("POST", f"jobs/{job_id}/cancel")
 
     assert list(ada.checkpoints(job_id)) == [2, 3]
 

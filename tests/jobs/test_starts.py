@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.rest import chat_rows
 from tests.support.server import Machine, add_region
-from tuneyard.jobs.models import Job, ModelVersion
+from tuneyard.jobs.models import Job, ModelVersion, WorkerToken
 
 FULL = {"type": "full"}
 SHAPE = {"rank": 4, "alpha": 3.0, "target_modules": ["q_proj", "v_proj"]}
@@ -66,6 +66,12 @@ def test_the_model_is_the_sources_own_revision(ada, machine, adapter):
 
     assert job["model_revision"] == ada.job(adapter)["model_revision"]
     machine.beat(models=[newer])
+    assert "put that version back" in ada.refusal("POST", "jobs", ada.spec(start_from=adapter))["fields"]["start_from"]
+
+
+def test_a_model_folder_that_only_a_revoked_worker_has_is_gone(ada, adapter):
+    WorkerToken.objects.update(revoked=True)
+
     assert "put that version back" in ada.refusal("POST", "jobs", ada.spec(start_from=adapter))["fields"]["start_from"]
 
 

@@ -1,4 +1,4 @@
-"""What a server needs before its first request. Each start runs this; it changes only what the environment names."""
+"""What a server needs before its first request. Each start runs this, so every step is safe to repeat."""
 
 import os
 import time

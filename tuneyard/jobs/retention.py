@@ -77,11 +77,12 @@ def _release_start(job: Job) -> None:
 def _surplus(job: Job) -> set[str]:
     stored = list(checkpoints.newest_first(job))
     newest = stored[: job.spec.training.keep_checkpoints]
-    if stored and (job.is_resumable or not job.has_ended):
+    can_go_on = job.is_resumable or not job.has_ended
+    if stored and can_go_on:
         # It has fallen back past these, perhaps for a worker's or a store's passing fault. They hold more training.
         newest += [item for item in stored if item.step > stored[0].step]
-    # Until the job ends it may fall back to any of these, and each needs the best that it knew of.
-    best = [checkpoints.best_known_to(item, stored) for item in (newest[:1] if job.has_ended else newest)]
+    # While it can go on it may fall back to any of these, and each needs the best that it knew of.
+    best = [checkpoints.best_known_to(item, stored) for item in (newest if can_go_on else newest[:1])]
     in_use = job.checkpoints.filter(checkpoints.IN_USE).only("pk")
     kept = {item.pk for item in (*newest, *best, *_kept_epochs(job, stored), *in_use) if item}
     return {item.pk for item in stored} - kept

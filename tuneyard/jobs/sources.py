@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from django.db.models import QuerySet
 
 from tuneyard.jobs import checkpoints
-from tuneyard.jobs.models import Checkpoint, Job, Worker
+from tuneyard.jobs.fleet import known_workers
+from tuneyard.jobs.models import Checkpoint, Job
 from tuneyard.platform.models import Team, User
 from tuneyard.spec.errors import FieldError
 from tuneyard.spec.events import Evaluated
@@ -72,7 +73,7 @@ def require_model(source: Source, user: User, field: str) -> None:
     if model.restricted:
         # A teammate's right to a gated model is not this user's.
         check_access(model.name, model.revision, model.hub_token(user))
-    held = Worker.objects.filter(region=region).values_list("model_keys", flat=True)
+    held = known_workers().filter(region=region).values_list("model_keys", flat=True)
     if model.source == "folder" and not any(model.ref.key in keys for keys in held):
         cause = f"No worker in {region} has the model folder {model.name} as it was for {source}."
         raise FieldError(field, f"{cause} Ask the operator to put that version back.")

@@ -167,6 +167,21 @@ def test_a_result_outlives_the_state_whose_files_it_shares_and_goes_with_its_job
     assert stored_folders(home, "saves/*") == set()
 
 
+def test_a_parked_run_that_only_loaded_anothers_state_says_that_it_has_no_result(ada, loop, side):
+    loop.save("theirs")
+    side.work()
+    second = Loop(ada, loop.saved("theirs"))
+    side.work()
+    runs.pause(second.id)
+    side.work()
+
+    runs.close(second.run)
+
+    assert second.job["status"] == "succeeded"
+    assert not Checkpoint.objects.filter(job=second.id).exists()
+    assert "The run has no result" in str(ada.call("GET", f"jobs/{second.id}/events")["results"])
+
+
 def test_a_refusal_that_comes_after_a_saves_commit_leaves_its_files(home, loop, side):
     save = loop.save("kept")
     [errand] = side.poll()

@@ -80,6 +80,8 @@ def commit_state_as_result(run: Run) -> None:
     if state := job.checkpoints.filter(pk=run.state_id or "").first():
         manifest = Manifest(kind="result", step=job.step, files=state.manifest.without_optimizer).model_dump()
         _add(Checkpoint(job=job, kind="result", step=job.step, stored_manifest=manifest, size=0, files_of=state))
+    else:
+        events.log(job.id, "The run has no result: its weights are still those that it started with or last loaded.")
 
 
 def _add(checkpoint: Checkpoint) -> None:

@@ -24,6 +24,6 @@ class Host(GpuWork):
 
     @classmethod
     def fields_on_entering(cls, status: Work.Status) -> dict[str, Any]:
-        # The row stays for its GPU-hours, and must not keep a checkpoint from being deleted.
+        # The row stays after its end, and must not keep a checkpoint from being deleted.
         released = {"idempotency_key": "", "base_weights": None} if status in cls.ENDED else {}
         return super().fields_on_entering(status) | {"is_loaded": False} | released
