@@ -44,6 +44,7 @@ def test_rows_need_only_what_the_rewards_read():
     assert [reason and reason[:21] for reason in Scorer(by_city).unreadable(rows)] == [None, "the row has no 'city'"]
     assert row_needs([*free, *by_city, *by_city]) == ["row.city"]
     assert not needs_answer([*free, *by_city])
+    assert needs_answer(rewards({"type": "exact_match", "reference": "{{ row.answer.city }}"}))
     assert all(needs_answer(rewards({"type": kind})) for kind in ("math", "exact_match", "contains", "similarity"))
 
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.data.reading import read
 from tests.rewards.scoring import results, scores
 from tests.support.http_server import serving
 from tuneyard.rewards.reply import Reply
@@ -36,6 +37,42 @@ BACKTRACKING, NEAR_MISS = "^(a+)+$", "a" * 60 + "!"
 )
 def test_text_is_compared_as_the_settings_say(settings, right, wrong):
     assert scores({"type": "exact_match"} | settings, right, wrong, row=PARIS) == [1, 0]
+
+
+@pytest.mark.parametrize("answer", [{"zip": 75, "city": "Paris"}, '{"zip":75,"city":"Paris"}'])
+@pytest.mark.parametrize("given", ["{{ reply.json }}", "{{ sample.output_json }}"])
+def test_equal_objects_match_whatever_their_spacing_and_order(answer, given):
+    (row,) = read([{"prompt": "?", "answer": answer}], method="grpo").rows
+    replies = '{"zip": 75, "city": "Paris"}', '{"city":"Paris","zip":75}', '{"city": "Paris", "zip": 69}'
+
+    assert scores({"type": "exact_match", "input": given}, *replies, row=row) == [1, 1, 0]
+    assert scores({"type": "similarity", "input": given}, *replies[:2], row=row) == [1, 1]
+
+
+def test_a_column_that_reading_renamed_is_not_just_called_missing():
+    (row,) = read([{"prompt": "?", "gold": "Paris", "hint": ""}], method="grpo", keep_original=True).rows
+
+    def tried(path):
+        return results({"type": "exact_match", "reference": "{{ " + path + " }}"}, "Paris", row=row)[0]
+
+    assert "use {{ item.gold }}" in tried("row.gold").errors["exact_match"]
+    assert tried("item.gold").total == 1
+    assert tried("row.hint").errors["exact_match"].endswith("against. Add it, or change the reward.")
+
+
+def test_a_reply_that_is_not_read_as_json_is_compared_as_text():
+    row = {"answer": '{"b": 1, "a": 2}'}
+
+    assert scores({"type": "exact_match"}, row["answer"], '{"a": 2, "b": 1}', row=row) == [1, 0]
+
+
+@pytest.mark.parametrize("reference", ["{{ row.answer.cities[0] }}", "{{ item.answer.cities[0] }}"])
+def test_a_path_steps_into_json_text_in_the_row_but_not_in_the_reply(reference):
+    (row,) = read([{"prompt": "?", "answer": '{"cities": ["Paris"]}'}], method="grpo", keep_original=True).rows
+    reward = {"type": "exact_match", "input": "{{ reply.json.city }}", "reference": reference}
+    right = '{"city": "Paris"}'
+
+    assert scores(reward, right, json.dumps(right), row=row) == [1, 0]
 
 
 @pytest.mark.parametrize(

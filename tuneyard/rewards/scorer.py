@@ -108,7 +108,8 @@ def row_needs(rewards: list[spec.Reward]) -> list[str]:
 
 
 def needs_answer(rewards: list[spec.Reward]) -> bool:
-    return any(need.lower() in ("math", "row.answer") for need in row_needs(rewards))
+    needs = [need.lower() for need in row_needs(rewards)]
+    return any(need in ("math", "row.answer") or need.startswith(("row.answer.", "row.answer[")) for need in needs)
 
 
 def needs_original(rewards: list[spec.Reward]) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from tuneyard.rewards.reply import Reply, read_json
@@ -17,13 +18,23 @@ def row_paths(template: str) -> list[str]:
     return [path for path in placeholder_paths(template) if path.startswith(("row.", "item."))]
 
 
+def reads_reply_json(template: str) -> bool:
+    return any(path.startswith(("reply.json", "sample.output_json")) for path in placeholder_paths(template))
+
+
+def written_alike(texts: list[str]) -> list[str]:
+    """If all are JSON objects or lists, each as a placeholder writes one. Else they stay as they are."""
+    values = [_decoded(text) for text in texts]
+    return [_as_json(value) for value in values] if all(isinstance(value, dict | list) for value in values) else texts
+
+
 def row_text(path: str, row: dict[str, Any]) -> str | None:
     """None for a blank cell of the `row` too, which every reply would contain."""
     namespace, column, *steps = _STEP.findall(path)
     if namespace == "item":
-        return _text_at(row.get(ORIGINAL), [column, *steps])
+        return _text_at(row.get(ORIGINAL), [column, *steps], into_text=True)
     # Reading a file puts its columns' names in lower case.
-    text = _text_at(row, [column if column in row else column.lower(), *steps])
+    text = _text_at(row, [column if column in row else column.lower(), *steps], into_text=True)
     return text if text and not text.isspace() else None
 
 
@@ -55,12 +66,25 @@ def _look_up(path: str, row: dict[str, Any], reply: Reply) -> str | None:
     return row_text(path, row)
 
 
-def _text_at(value: Any, steps: list[str]) -> str | None:
+def _text_at(value: Any, steps: list[str], *, into_text: bool = False) -> str | None:
+    """`into_text` is for a row, whose answer is always text, as a table's cells are."""
     for step in steps:
+        if into_text and isinstance(value, str):
+            value = _decoded(value)
         if isinstance(value, list):
             value = value[int(step)] if _INDEX.fullmatch(step) and -len(value) <= int(step) < len(value) else None
         else:
             value = value.get(step) if isinstance(value, dict) else None
     if value is None or isinstance(value, str):
         return value
+    return _as_json(value)
+
+
+def _decoded(text: str) -> Any:
+    with suppress(ValueError):
+        return read_json(text, code_fence=False)
+    return None
+
+
+def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, sort_keys=True)

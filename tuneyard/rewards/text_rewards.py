@@ -3,7 +3,7 @@
 from tuneyard.rewards.base import RewardFunction, Row
 from tuneyard.rewards.process import BuiltInProcess, ScoreError
 from tuneyard.rewards.reply import Reply
-from tuneyard.rewards.templates import fill, row_paths, row_text
+from tuneyard.rewards.templates import fill, reads_reply_json, row_paths, row_text, written_alike
 from tuneyard.spec import rewards as spec
 
 
@@ -11,20 +11,27 @@ def _text_process(*setup: object, cpu_seconds: float) -> BuiltInProcess:
     return BuiltInProcess("text_process", *setup, cpu_seconds=cpu_seconds, load_seconds=max(cpu_seconds, 5))
 
 
+def _why_missing(path: str, row: Row) -> str:
+    namespace, _, name = path.partition(".")
+    column = name.partition(".")[0].partition("[")[0].lower()
+    reason = f"the row has no '{name}' for a reward to check replies against."
+    if namespace == "item" or column == "answer" or column in row:
+        return f"{reason} Add it, or change the reward."
+    renamed = "If the file has it there, it was read as `prompt` or `answer`"
+    return f"{reason} {renamed}: use {{{{ item.{name} }}}}. If not, add it, or change the reward."
+
+
 class _Templated(RewardFunction):
     def __init__(self, *templates: str) -> None:
         self._templates = templates
         self._row_paths = [path for template in templates for path in row_paths(template)]
+        self._compares_json = len(templates) > 1 and any(map(reads_reply_json, templates))
 
     def needs(self) -> list[str]:
         return self._row_paths
 
     def why_unreadable(self, row: Row) -> str | None:
-        for path in self._row_paths:
-            if row_text(path, row) is None:
-                column = path.partition(".")[2]
-                return f"the row has no '{column}' for a reward to check replies against. Add it, or change the reward."
-        return None
+        return next((_why_missing(path, row) for path in self._row_paths if row_text(path, row) is None), None)
 
     def _texts(self, row: Row, reply: Reply, *, ignore_case: bool = False) -> list[str]:
         """None at all if the reply lacks a part that is asked for, which makes it wrong."""
@@ -33,7 +40,8 @@ class _Templated(RewardFunction):
             if (text := fill(template, row, reply)) is None:
                 return []
             texts.append(text.casefold() if ignore_case else text)
-        return texts
+        # The reply's JSON has lost its spacing and the order of its keys, so the other side must lose them too.
+        return written_alike(texts) if self._compares_json else texts
 
 
 class TextCheck(_Templated):
