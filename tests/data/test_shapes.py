@@ -198,6 +198,13 @@ class TestExactText:
         assert result.replies == ['{"age": 9, "cost": 1.50, "name": "Zoë", "pet": null}']
         assert "JSON" in result.only("notice").message
 
+    def test_a_list_of_texts_as_a_reply_is_joined_only_if_they_are_typed_parts(self):
+        spans = [{"text": "Oslo"}, {"text": "Rome"}]
+        parts = [{"type": "text", **span} for span in spans]
+        result = read([{"prompt": "Cities?", "completion": reply} for reply in (spans, parts)])
+        assert result.replies == [json.dumps(spans), "OsloRome"]
+        assert result.only("notice").line == 1
+
     def test_an_object_reply_that_resembles_a_message_stays_json(self):
         reply = {"from": "Oslo", "value": 3}
         assert read([{"prompt": "Trip?", "completion": reply}]).replies == [json.dumps(reply)]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from tuneyard.data.problems import quote
 from tuneyard.spec.errors import UserError
 
 
@@ -152,5 +153,5 @@ class UnusableRowError(UserError):
 
 
 def excerpt(text: str, characters: int = 60) -> str:
-    line = " ".join(text[: 4 * characters].split())
-    return f"'{line}'" if len(line) <= characters else f"'{line[:characters]}…'"
+    """The start of a text, on one line."""
+    return quote(" ".join(text[: 4 * characters].split()), characters)

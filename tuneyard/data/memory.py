@@ -11,15 +11,18 @@ SAMPLING_BATCH = 64
 """The most replies that are sampled at a time."""
 MOST_REPACKED_BYTES = 2 * 2**30
 """Up to this size, sampling on the CPU keeps a second copy of the weights."""
+VOCABULARY_CHUNK = 16_384
+"""How much of the vocabulary the output head works on at a time."""
+DEEPSPEED_BUCKET = 50_000_000
+"""In numbers. DeepSpeed's default takes 2 GB a bucket, even for a small adapter."""
 
-# The output head works on tiles of this many tokens and this much of the vocabulary.
-_HEAD_TILE = 4096, 16_384
+# The output head works on this many tokens at a time.
+_HEAD_TOKENS = 4096
 _FRAGMENTATION = 1.2
 # The libraries, and on a GPU its context and workspaces.
 _RUNTIME_GIB = 1.5
 # Four bits, an 8-bit scale for every 64 weights, and an fp32 scale for every 256 of those.
 _NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
-_DEEPSPEED_BUCKET = 50_000_000
 
 
 def token_budget(longest_row: int, cpu: bool) -> int:
@@ -82,7 +85,7 @@ def resident_bytes(spec: JobSpec, model: ModelSize, placement: Placement) -> flo
     if strategy == "ddp":
         bucket = gradients if gpus > 1 else 0
         return whole + gradients + moments + bucket
-    whole += 4 * min(trained, _DEEPSPEED_BUCKET)
+    whole += 4 * min(trained, DEEPSPEED_BUCKET)
     if strategy == "zero0":
         return whole + gradients + moments
     # ZeRO's optimizer steps a copy of its share of the weights.
@@ -134,7 +137,7 @@ def _working_bytes(spec: JobSpec, config: ModelConfig, placement: Placement, lon
     # With checkpointing, only each layer's input is kept, and one layer at a time is run again with its gradients.
     layer_input = hidden * (number_bytes if spec.tuning.is_adapter else 4)
     kept = layers * per_layer if cpu else layers * layer_input + 2 * per_layer
-    logits = min(tokens, _HEAD_TILE[0]) * min(config.vocabulary, _HEAD_TILE[1]) * 4 * 4
+    logits = min(tokens, _HEAD_TOKENS) * min(config.vocabulary, VOCABULARY_CHUNK) * 4 * 4
     training = tokens * kept + logits
     if not spec.grpo:
         return training

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tuneyard.data.layers import Layer
-from tuneyard.data.memory import ModelSize, Placement, estimate_gib, offloaded_gib
+from tuneyard.data.memory import ModelSize, Placement, estimate_gib, offloaded_gib, token_budget
 from tuneyard.data.model_config import ModelConfig
 from tuneyard.spec.combinations import supported_strategies
 from tuneyard.spec.job import JobSpec, Strategy
@@ -103,6 +103,7 @@ def _offloading(setup: _Setup) -> Iterator[PreflightProblem]:
 def _remedies(setup: _Setup) -> Iterator[str]:
     """Changes of which any one is enough."""
     spec, hardware = setup.spec, setup.hardware
+    yield from _smaller_passes(setup)
     any_strategy = setup.with_settings("resources", strategy=None)
     if strategy := any_strategy.quickest_that_fits():
         yield f"set resources.strategy to {strategy}"
@@ -124,6 +125,15 @@ def _remedies(setup: _Setup) -> Iterator[str]:
     ]:
         yield f"choose the GPU type {' or '.join(larger)}"
     yield from _shorter_rows(setup)
+
+
+def _smaller_passes(setup: _Setup) -> Iterator[str]:
+    def is_too_many(tokens: int) -> bool:
+        return not setup.with_settings("training", token_budget=tokens).quickest_that_fits()
+
+    budget = setup.spec.training.token_budget or token_budget(setup.row_tokens, setup.hardware.cpu)
+    if room := bisect_right(range(1, budget), False, key=is_too_many):
+        yield f"set training.token_budget to {room // 64 * 64 or room} or less"
 
 
 def _shorter_rows(setup: _Setup) -> Iterator[str]:

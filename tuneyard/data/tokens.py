@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
 from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, cast, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import pyarrow as pa
@@ -80,8 +79,6 @@ class TokenFile(Sequence[TokenRow]):
                     f"{path.name} is a token file of version {found}, and this Tuneyard reads version "
                     f"{FORMAT_VERSION}. Run the same Tuneyard version on the server and its workers."
                 )
-            self.method = cast(Method, metadata[b"method"].decode())
-            self.limit = int(metadata[b"limit"])
             self._batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
         except (pa.ArrowException, OSError, KeyError, ValueError) as error:
             raise TokenFileError(f"{path.name} is not a whole token file ({error}). Submit the job again.") from error
@@ -112,10 +109,6 @@ class TokenFile(Sequence[TokenRow]):
     def __reduce__(self) -> tuple[type["TokenFile"], tuple[Path]]:
         """A data loader's process maps the file again, where Arrow would copy all of it."""
         return TokenFile, (self.path,)
-
-    @cached_property
-    def longest_row(self) -> int:
-        return int(self.source_column("longest").max(initial=0))
 
     def column(self, name: str) -> NDArray[Any]:
         """A number column of `SCHEMA`, indexed like the file."""

@@ -238,7 +238,8 @@ class RowBuilder:
         if type(value) is not str:
             if is_messages(value):
                 return read_messages(value, self._label[part], self._notes)
-            if is_parts(value):
+            # Outside a message, a list of {"text": …} is more likely the JSON to learn, such as spans to extract.
+            if is_parts(value, need_type=True):
                 value = join_parts(value, quote(self._label[part]))
         return [{"role": "assistant", "content": self._text(part, value)}]
 

@@ -26,14 +26,14 @@ def as_text(value: Any, where: str, notes: Notes) -> str:
     return as_json(value)
 
 
-def is_parts(value: Any) -> bool:
+def is_parts(value: Any, *, need_type: bool = False) -> bool:
     items = value if isinstance(value, list) else [value]
     return any(
         isinstance(item, dict)
         and (
             (item.get("type") in _TEXT_PARTS and ("text" in item or "value" in item))
             or (item.get("type") in _OTHER_PARTS and isinstance(value, list))
-            or (item.keys() == {"text"} and isinstance(value, list))
+            or (item.keys() == {"text"} and isinstance(value, list) and not need_type)
         )
         for item in items
     )
