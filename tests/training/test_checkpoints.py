@@ -66,6 +66,7 @@ def test_keeping_epochs_saves_and_logs_at_the_end_of_the_last_ones(tmp_path, tin
 
     assert job.run().outcome == "succeeded"
     assert saved_steps(job) == [step.step for step in job.events(Step)] == [4, 5]
+    assert [saved.keeps_epoch for saved in job.events(CheckpointSaved)] == [True, False]
 
 
 def test_a_checkpoint_names_no_folder_of_the_machine(unbroken, tiny_model):

@@ -1,5 +1,6 @@
 """Choosing vLLM runs anywhere. Sampling with it needs vLLM installed, and is left to `make test-gpu`."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from tuneyard.spec.errors import UserError
 from tuneyard.spec.events import Ended, Evaluated, Log
 from tuneyard.training import vllm_choice
 from tuneyard.training.hardware import Hardware
+from tuneyard.training.outputs import RUN_STATE_NAME
 from tuneyard.training.vllm_choice import GIB, Needs, start_vllm
 
 needs_vllm = pytest.mark.skipif(not is_vllm_available(), reason="vLLM is not installed")
@@ -123,6 +125,22 @@ def test_the_builtin_engine_never_tries_vllm(loaded):
 
     assert start_as_on_two_gpus(loaded, "builtin") is None
     assert loaded[0].events(Log) == before
+
+
+@pytest.mark.parametrize(("step", "early_stop_reason", "starts"), [(1, None, 1), (2, None, 0), (1, "No gain.", 0)])
+def test_a_resume_starts_vllm_only_if_steps_are_left(
+    tmp_path, tiny_model, monkeypatch, step, early_stop_reason, starts
+):
+    job = grpo_job(tmp_path, tiny_model, 2, {"save_steps": 1}, {"engine": "builtin"})
+    assert job.run().outcome == "succeeded"
+    path = job.folder.checkpoint(step) / RUN_STATE_NAME
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"early_stop_reason": early_stop_reason}))
+    started = []
+    monkeypatch.setattr("tuneyard.training.session.start_vllm", lambda *arguments: started.append(arguments))
+
+    job.resume_from(step).session()
+
+    assert len(started) == starts
 
 
 @pytest.fixture(scope="module")

@@ -39,6 +39,20 @@ root = pathlib.Path(sys.argv[1])
 bodies = [{"type": "checkpoint_saved", "step": 4}, {"type": "ended", "outcome": "stopped"}]
 (root / "events.jsonl").write_text("".join(json.dumps({"number": 1, "body": body}) + "\\n" for body in bodies))
 """
+FAILING = """
+import json, pathlib, sys
+root = pathlib.Path(sys.argv[1])
+bodies = []
+if not (root / "checkpoints/checkpoint-4").exists():
+    (root / "checkpoints/checkpoint-4").mkdir(parents=True)
+    (root / "checkpoints/checkpoint-4/weights").write_text("bytes")
+    bodies.append({"type": "checkpoint_saved", "step": 4})
+(root / "FOLDER").mkdir()
+(root / "FOLDER/weights").write_text("done")
+failure = {"code": "out_of_memory", "message": "No memory.", "traceback": "in measure", "retry": RETRY}
+bodies.append({"type": "ended", "outcome": "failed", "failure": failure})
+(root / "events.jsonl").write_text("".join(json.dumps({"number": 1, "body": body}) + "\\n" for body in bodies))
+"""
 STALLING = """
 import ctypes, os, pathlib, signal, sys, threading, time
 from tuneyard.spec.workfolder import WorkFolder
@@ -159,6 +173,26 @@ def test_what_a_job_resumed_from_leaves_the_disk_at_its_next_checkpoint(supervis
 
     assert list(folder.checkpoints.iterdir()) == []
     assert [path.name for path in tmp_path.glob("checkpoints/work/*")] == ["4"]
+
+
+@pytest.mark.parametrize("checkpoints", [[], [{"step": 4, "files": [stored("weights")]}]], ids=["fresh", "resumed"])
+def test_a_lasting_failure_in_the_verdict_does_not_cost_the_result(supervise, checkpoints):
+    program = FAILING.replace("FOLDER", "result").replace("RETRY", "False")
+
+    server, _ = supervise(TRAINING, program=program, checkpoints=checkpoints)
+
+    assert (server.finish["outcome"], server.finish["failure"]) == ("succeeded", None)
+    assert (server.manifests[-1]["kind"], server.manifests[-1]["step"]) == ("result", 4)
+    warning = "The result is saved, but could not be compared with the base model. No memory."
+    assert server.lines[-2:] == [warning, "in measure"]
+
+
+@pytest.mark.parametrize(("folder", "retry"), [(".result.partial", "False"), ("result", "True")])
+def test_a_failure_stands_if_the_result_is_not_whole_or_another_attempt_may_give_the_verdict(supervise, folder, retry):
+    server, _ = supervise(TRAINING, program=FAILING.replace("FOLDER", folder).replace("RETRY", retry))
+
+    assert server.finish["failure"]["code"] == "out_of_memory"
+    assert [manifest["kind"] for manifest in server.manifests] == ["checkpoint"]
 
 
 def test_an_attempt_that_the_disk_cannot_hold_fails_before_it_starts(supervise):

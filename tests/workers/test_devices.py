@@ -59,6 +59,26 @@ def test_without_a_visible_gpu_only_auto_falls_back_to_the_cpu(cards, monkeypatc
 
 
 @pytest.mark.parametrize(
+    ("visible", "product", "warning"),
+    [
+        ("MIG-aa", "CPU", "MIG-aa, which is left out: MIG instances are not supported."),
+        ("GPU-gone", "CPU", "GPU-gone, which is left out: the driver lists no such device."),
+        ("0,3", "NVIDIA H100", "3, which is left out: the driver lists no such device."),
+        ("GPU-b", "NVIDIA H100", None),
+        ("-1", "CPU", None),
+        ("", "CPU", None),
+    ],
+)
+def test_a_name_in_the_variable_that_matches_no_card_is_warned_of(
+    cards, monkeypatch, caplog, visible, product, warning
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+
+    assert [device.product for device in find_devices("auto").survey(set())] == [product]
+    assert caplog.messages == ([f"CUDA_VISIBLE_DEVICES names {warning}"] if warning else [])
+
+
+@pytest.mark.parametrize(
     ("wanted", "words"), [("7", "this machine has 3"), ("cpu:0", "not understood"), ("", "not under")]
 )
 def test_a_wrong_flag_is_explained(cards, wanted, words):

@@ -11,6 +11,7 @@ from tuneyard.client.worker import AttemptClient
 from tuneyard.spec.errors import UnavailableError
 from tuneyard.spec.events import CheckpointSaved, RolloutGroup, Rollouts
 from tuneyard.spec.workfolder import WorkFolder
+from tuneyard.workers import disk
 from tuneyard.workers.reporter import Reporter
 from tuneyard.workers.shipper import Shipper
 from tuneyard.workers.transfers import Transfers
@@ -112,10 +113,10 @@ class Saver:
             self.stop.set,
         )
 
-    def save(self, step, best_step=None):
+    def save(self, step, best_step=None, keeps_epoch=False):
         self._folder.checkpoint(step).mkdir(parents=True)
         (self._folder.checkpoint(step) / "weights").write_bytes(b"w")
-        self.shipper.offer(CheckpointSaved(step=step, best_step=best_step))
+        self.shipper.offer(CheckpointSaved(step=step, best_step=best_step, keeps_epoch=keeps_epoch))
 
     def on_disk(self):
         return sorted(int(path.name.partition("-")[2]) for path in self._folder.checkpoints.iterdir())
@@ -144,6 +145,25 @@ def test_behind_a_slow_store_the_newest_and_the_best_win_and_the_disk_does_not_f
 
     assert (server.committed, server.best_steps) == (kept, [best_steps[step - 1] for step in kept])
     assert saver.on_disk() == []
+
+
+@pytest.mark.parametrize(
+    ("room", "stored", "warned"), [(9, [1, 2, 4, 6], []), (4, [1, 4, 6], [2]), (0, [1, 6], [2, 4])]
+)
+def test_the_ends_of_kept_epochs_wait_for_a_slow_store_while_the_disk_has_room(
+    server, saver, monkeypatch, room, stored, warned
+):
+    monkeypatch.setattr(disk, "free_bytes", lambda folder: room - len(saver.on_disk()))
+    for step in range(1, 7):
+        saver.save(step, keeps_epoch=step % 2 == 0)
+        saver.shipper.make_room(1)
+        assert server.store_was_asked.wait(60)
+
+    server.store_is_open.set()
+    saver.shipper.drain()
+
+    assert (server.committed, saver.on_disk()) == (stored, [])
+    assert [step for step in range(1, 7) if any(f"step {step} ends an" in line for line in server.messages)] == warned
 
 
 @pytest.mark.parametrize(("refused", "committed"), [([1], [2]), ([1, 2], [2]), ([1, 2, 2], [1])])

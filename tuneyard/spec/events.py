@@ -103,6 +103,8 @@ class CheckpointSaved(Message):
     step: int
     best_step: int | None = None
     """With early stopping: the checkpoint that has scored best so far. It must be stored, and kept."""
+    keeps_epoch: bool = False
+    """It ends an epoch that `training.keep_epochs` asks for, so a later checkpoint does not take its place."""
     seconds: float = 0
     """How long saving took."""
 
@@ -180,6 +182,13 @@ class Failure(Message):
     """For the next attempt, after several ranks ran out of memory."""
     unusable_step: int | None = None
     """Of the checkpoint that could not be loaded. The next attempt falls back to the one before."""
+
+
+DISK_FULL = Failure(
+    code="disk_full",
+    message="The worker's disk is full. Ask its operator to free space in its home or scratch folder.",
+    retry=True,
+)
 
 
 class Ended(Message):

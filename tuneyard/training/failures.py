@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tuneyard.spec.errors import TuneyardError, UnavailableError
-from tuneyard.spec.events import Failure, PassLayout
+from tuneyard.spec.events import DISK_FULL, Failure, PassLayout
 
 # Libraries written in C++ or Rust report these faults as general errors, with only their text to go by.
 MEMORY_TEXTS = ("out of memory", "can't allocate memory", "cannot allocate memory", "std::bad_alloc", "alloc_failed")
@@ -77,7 +77,7 @@ def _diagnose(error: BaseException) -> tuple[str, str, bool]:
             False,
         )
     if numbers & {errno.ENOSPC, errno.EDQUOT} or any(sign in text for sign in DISK_TEXTS):
-        return "disk_full", "The worker's disk is full. Ask its operator to free space in its work folder.", True
+        return DISK_FULL.code, DISK_FULL.message, DISK_FULL.retry
     # Before our own errors, one of which may have taken this for a fault in the model's files.
     if numbers & MACHINE_ERRNOS or any(sign in text for sign in MACHINE_TEXTS):
         fix = "If it recurs, have the worker's disks, mounts and limits checked."

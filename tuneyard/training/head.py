@@ -6,9 +6,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from trl.kernels import ChunkedLogProbFunction
 
+from tuneyard.data.memory import VOCABULARY_CHUNK
 from tuneyard.training.lora import has_adapter
 
-VOCABULARY_CHUNK = 16_384
 _LOGITS_AT_A_TIME = 2**23
 # With fewer, a GPU would spend its time reading the head's weight.
 _LOGITS_AT_A_TIME_ON_GPU = 2**27
@@ -21,7 +21,8 @@ def target_log_probs(causal_lm: Any, hidden: torch.Tensor, targets: torch.Tensor
     if has_adapter(head) or targets.ndim > 1:
         return _through_the_layer(head, hidden, targets, scale, soft_cap, temperature)
     is_plain = soft_cap is None and head.bias is None and not head.weight.requires_grad
-    if is_plain and hidden.device.type == "cpu" and head.weight.dtype == torch.float32:
+    # A reference's tied head is fp32 under autocast too, where `_FrozenHead` would take its softmax in bf16.
+    if is_plain and hidden.is_cpu and head.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
         return _FrozenHead.apply(hidden * (scale / temperature), head.weight, targets)
     log_probs, *_ = ChunkedLogProbFunction.apply(
         hidden, head.weight, head.bias, targets, temperature, VOCABULARY_CHUNK, soft_cap, scale, (), None, None

@@ -27,8 +27,7 @@ class Milestones:
         training, state = session.spec.training, session.state
         is_last = step == session.plan.total_steps or state.early_stop_reason is not None
         every = session.spec.evaluation.steps
-        epochs_left = session.plan.epoch(session.plan.total_steps) - session.plan.epoch(step)
-        keeps_epoch = session.plan.ends_epoch(step) and epochs_left < training.keep_epochs
+        keeps_epoch = self._keeps_epoch(step)
         # A further evaluation would use up patience.
         scores_epoch = keeps_epoch and not session.spec.evaluation.patience
         scoring = bool(every and session.split.watched) and (is_last or scores_epoch or step % (every or 1) == 0)
@@ -49,8 +48,16 @@ class Milestones:
         best = self._session.state.best
         if best and best.step == step:
             hold_best(self._session, step)
-        self._session.events.emit(CheckpointSaved(step=step, best_step=best.step if best else None, seconds=seconds))
+        best_step = best.step if best else None
+        self._session.events.emit(
+            CheckpointSaved(step=step, best_step=best_step, keeps_epoch=self._keeps_epoch(step), seconds=seconds)
+        )
         self._saved_at = time.monotonic()
+
+    def _keeps_epoch(self, step: int) -> bool:
+        plan = self._session.plan
+        epochs_left = plan.epoch(plan.total_steps) - plan.epoch(step)
+        return plan.ends_epoch(step) and epochs_left < self._session.spec.training.keep_epochs
 
     def _report(self, step: int, metrics: dict[str, float], *, now: bool) -> None:
         unlogged = self._session.state.unlogged

@@ -14,7 +14,7 @@ from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 from tuneyard.training.engines.base import Engine
 from tuneyard.training.hardware import Hardware
 from tuneyard.training.run_state import RunState
-from tuneyard.training.weights import ON_TUNED_MODEL, gather_weights, load_weights, save_adapter, save_model
+from tuneyard.training.weights import adapter_base, gather_weights, load_weights, save_adapter, save_model
 
 if TYPE_CHECKING:
     from tuneyard.training.session import Session
@@ -52,7 +52,7 @@ def _shared_folder(target: Path, hardware: Hardware) -> Iterator[Path]:
 
 def write_checkpoint(session: "Session", trainer: Any) -> None:
     with _shared_folder(session.folder.checkpoint(trainer.state.global_step), session.hardware) as folder:
-        _save_weights(session, folder, session.spec.model, torch.float32)
+        _save_weights(session, folder, None, torch.float32)
         session.engine.save_optimizer(folder)
         if session.hardware.rank == 0:
             torch.save(trainer.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
@@ -81,23 +81,19 @@ def link_weights(checkpoint: Path, target: Path) -> None:
 
 
 def write_result(session: "Session") -> None:
-    task = session.task
-    # An operator's folder has no name on the hub, so only its path lets PEFT find the base model.
-    base_name = task.spec.model if task.model_revision else str(task.model_path)
     with _shared_folder(session.folder.result, session.hardware) as folder:
-        _save_weights(session, folder, base_name, session.hardware.dtype)
+        _save_weights(session, folder, session.task.model_path, session.hardware.dtype)
         if session.hardware.rank == 0:
             session.renderer.tokenizer.save_pretrained(folder)
 
 
-def _save_weights(session: "Session", folder: Path, base_name: str, model_dtype: torch.dtype) -> None:
+def _save_weights(session: "Session", folder: Path, base_folder: Path | None, model_dtype: torch.dtype) -> None:
     is_adapter, writes = session.spec.tuning.is_adapter, session.hardware.rank == 0
     weights = gather_weights(session.model, torch.float32 if is_adapter else model_dtype, keep=writes)
-    if writes and is_adapter and session.task.base_weights:
-        # On the original model it would load without complaint, and answer wrongly.
-        save_adapter(session.model, weights, folder, ON_TUNED_MODEL, None)
-    elif writes and is_adapter:
-        save_adapter(session.model, weights, folder, base_name, session.task.model_revision)
+    if writes and is_adapter:
+        task = session.task
+        base = adapter_base(task.spec.model, task.model_revision, base_folder, is_tuned=bool(task.base_weights))
+        save_adapter(session.model, weights, folder, *base)
     elif writes:
         session.model.generation_config.eos_token_id = list(session.renderer.stop_token_ids)
         save_model(session.model, weights, folder)

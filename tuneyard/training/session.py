@@ -93,8 +93,12 @@ class Session:
         if task.resume_step:
             with loading_checkpoint(task.resume_step):
                 state = read_checkpoint(folder.checkpoint(task.resume_step), model, engine)
-        # Before the layout, which takes what memory is left.
-        vllm = start_vllm(task, model, renderer, log_probs, engine, longest, split.train.longest_row, events)
+        plan = StepPlan(len(split.train), spec)
+        vllm = None
+        # Only steps sample with it, and the verdict needs its memory.
+        if (task.resume_step or 0) < plan.total_steps and not (state and state.early_stop_reason):
+            # Before the layout, which takes what memory is left.
+            vllm = start_vllm(task, model, renderer, log_probs, engine, longest, split.train.longest_row, events)
         layout = task.layout or (state and state.layout)
         layout = layout or choose_layout(log_probs, model, engine, longest, together, spec.training.token_budget)
 
@@ -105,7 +109,7 @@ class Session:
             stop=stop,
             hardware=hardware,
             split=split,
-            plan=StepPlan(len(split.train), spec),
+            plan=plan,
             renderer=renderer,
             engine=engine,
             model=model,

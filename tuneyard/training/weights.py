@@ -20,8 +20,6 @@ from tuneyard.spec.errors import TuneyardError, UserError
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 SHARD_SIZE = "5GB"
-ON_TUNED_MODEL = "a fully tuned model: export this adapter merged"
-"""In place of an adapter's base model, on which it would load without complaint and answer wrongly."""
 
 # With any of these, an adapter's change is more than the product of its two matrices.
 _BEYOND_LORA = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication")
@@ -115,6 +113,15 @@ def gather_weights(model: Any, dtype: torch.dtype, *, keep: bool) -> dict[str, t
         if keep:
             gathered[name] = whole.detach().to("cpu", dtype).contiguous()
     return gathered
+
+
+def adapter_base(name: str, revision: str | None, folder: Path | None, *, is_tuned: bool) -> tuple[str, str | None]:
+    """The base model and revision that an adapter's config names. Without `folder`, that is never a path."""
+    if is_tuned:
+        # On the original model it would load without complaint, and answer wrongly.
+        return "a fully tuned model: export this adapter merged", None
+    # An operator's folder has no name on the hub, so only its path lets PEFT find the base model.
+    return (str(folder) if folder and not revision else name), revision
 
 
 def save_adapter(model: Any, weights: dict[str, torch.Tensor], folder: Path, base: str, revision: str | None) -> None:

@@ -9,7 +9,7 @@ from tuneyard.client.retry import patiently
 from tuneyard.client.worker import AttemptClient
 from tuneyard.spec.base import Message
 from tuneyard.spec.errors import UnavailableError
-from tuneyard.spec.events import CheckpointSaved, Ended, Failure, Log, Phase, Plan
+from tuneyard.spec.events import DISK_FULL, CheckpointSaved, Ended, Failure, Log, Phase, Plan
 from tuneyard.spec.export import ExportTask
 from tuneyard.spec.interactive import HostTask
 from tuneyard.spec.worker import Finish, Grant, ResumePoint, SignedDownload
@@ -51,6 +51,7 @@ class AttemptRun:
         self._keep = partial(self._kept.keep, self._grant.work_id)
         self._shipper = Shipper(self._folder, server, self._transfers, reporter, self._keep, trainer.request_stop)
         self._fetched_steps: list[int] = []
+        self._saved_step = 0
         self._stall: Failure | None = None
 
     @property
@@ -68,6 +69,8 @@ class AttemptRun:
             self._write_task(task, model_path)
             ended = self._run_program()
         self._reporter.devices_released = True
+        if isinstance(task, TrainerTask):
+            ended = self._sparing_result(ended)
         self._reporter.emit(Phase(phase="uploading"))
         # Also after a failure: the last good checkpoint is what the next attempt, or the user, has left.
         self._shipper.drain()
@@ -76,6 +79,15 @@ class AttemptRun:
         elif ended.outcome == "stopped":
             self._shipper.require_newest_stored()
         return Finish(outcome=ended.outcome, failure=ended.failure, reason=self._trainer.stop_reason)
+
+    def _sparing_result(self, ended: Ended) -> Ended:
+        """A failure in the verdict can end the trainer. Where no attempt would follow, the result still counts."""
+        if ended.failure is None or ended.failure.retry or not self._folder.result.is_dir():
+            return ended
+        message = f"The result is saved, but could not be compared with the base model. {ended.failure.message}"
+        self._warn(message, ended.failure.traceback)
+        # The last step always has a checkpoint.
+        return Ended(outcome="succeeded", step=self._saved_step)
 
     def _host(self, task: HostTask, model_path: Path) -> Finish:
         def note_ready() -> None:
@@ -120,6 +132,7 @@ class AttemptRun:
         task.model_path = model_path
         if isinstance(task, TrainerTask) and (point := self._download_newest_checkpoint()):
             task.resume_step, task.best_step = point.step, self._download_best(point)
+            self._saved_step = point.step
             # This attempt may die before it has committed one of its own.
             self._keep(point.step, self._folder.checkpoint(point.step), point.best_step)
         self._folder.task.write_text(task.model_dump_json(indent=2))
@@ -178,21 +191,26 @@ class AttemptRun:
     def _note_saved(self, saved: CheckpointSaved) -> None:
         size = sum(path.stat().st_size for path in self._folder.checkpoint(saved.step).rglob("*"))
         self._shipper.offer(saved)
+        self._saved_step = saved.step
         # The trainer has read by now what it started from.
         while self._fetched_steps:
             shutil.rmtree(self._folder.checkpoint(self._fetched_steps.pop()), ignore_errors=True)
         # For the next two, which a slow store would leave on the disk beside this one.
         self._kept.make_room(2 * size)
+        self._shipper.make_room(2 * size)
 
     def _end_stall(self, stall: Failure) -> None:
         self._stall = stall
-        self._reporter.warn(stall.message)
-        for line in filter(None, (stall.traceback or "").splitlines()):
-            self._reporter.emit(Log(level="output", message=line))
+        self._warn(stall.message, stall.traceback)
         self._trainer.kill()
+
+    def _warn(self, message: str, traceback: str | None) -> None:
+        self._reporter.warn(message)
+        for line in filter(None, (traceback or "").splitlines()):
+            self._reporter.emit(Log(level="output", message=line))
 
     def _death(self) -> Failure:
         """On a full disk, the trainer cannot even write why it failed."""
         death = self._trainer.death()
         is_full = disk.is_full(self._folder.root)
-        return disk.DISK_FULL.model_copy(update={"traceback": death.traceback}) if is_full else death
+        return DISK_FULL.model_copy(update={"traceback": death.traceback}) if is_full else death

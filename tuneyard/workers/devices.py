@@ -216,9 +216,12 @@ def _uuid(index: int) -> str:
 def _visible(ids: list[str], variable: str) -> list[int]:
     if (limit := os.environ.get(variable)) is None:
         return list(range(len(ids)))
-    names = [name.strip() for name in limit.split(",") if name.strip()]
-    return [
-        index
-        for index, id in enumerate(ids)
-        if any(name == str(index) if name.isdecimal() else id.startswith(name) for name in names)
-    ]
+    visible: set[int] = set()
+    for name in filter(None, map(str.strip, limit.split(","))):
+        named = {at for at, id in enumerate(ids) if (name == str(at) if name.isdecimal() else id.startswith(name))}
+        # -1 is the usual way to hide them all.
+        if not named and name != "-1":
+            why = "MIG instances are not supported" if name.startswith("MIG-") else "the driver lists no such device"
+            logger.warning("%s names %s, which is left out: %s.", variable, name, why)
+        visible |= named
+    return sorted(visible)

@@ -4,17 +4,11 @@ import shutil
 from pathlib import Path
 
 from tuneyard.spec.errors import UnavailableError
-from tuneyard.spec.events import Failure
+from tuneyard.spec.events import DISK_FULL
 from tuneyard.spec.export import ExportTask
 from tuneyard.spec.model import count_parameters, read_shapes
 from tuneyard.spec.worker import Grant
 from tuneyard.spec.workfolder import TrainerTask
-
-DISK_FULL = Failure(
-    code="disk_full",
-    message="The worker's disk is full. Ask its operator to free space in its home or scratch folder.",
-    retry=True,
-)
 
 # A weight and AdamW's two moments, in fp32.
 _CHECKPOINT_BYTES_A_WEIGHT = 12

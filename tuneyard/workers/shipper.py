@@ -1,4 +1,4 @@
-"""Uploads checkpoints beside training: one at a time, and of those that wait, only the newest and the best."""
+"""Uploads checkpoints beside training: one at a time, and of those that wait, the newest, the best and kept epochs."""
 
 import shutil
 import threading
@@ -11,6 +11,7 @@ from tuneyard.spec.errors import UnavailableError
 from tuneyard.spec.events import CheckpointSaved
 from tuneyard.spec.manifest import Manifest, manifest_folder
 from tuneyard.spec.workfolder import WorkFolder
+from tuneyard.workers import disk
 from tuneyard.workers.reporter import Reporter
 from tuneyard.workers.transfers import Transfers
 
@@ -46,13 +47,30 @@ class Shipper:
 
     def offer(self, saved: CheckpointSaved) -> None:
         with self._changed:
-            superseded = [step for step in self._waiting if step not in (saved.step, saved.best_step)]
+            self._waiting[saved.step], self._best_step = saved, saved.best_step
+            superseded = [step for step in self._dispensable() if not self._waiting[step].keeps_epoch]
             for step in superseded:
                 del self._waiting[step]
-            self._waiting[saved.step], self._best_step = saved, saved.best_step
             self._changed.notify_all()
         for step in superseded:
             self._delete(step)
+
+    def make_room(self, wanted_bytes: int) -> None:
+        """Give up the kept epochs that wait, oldest first, until that much is free. A full disk would end training."""
+        while disk.free_bytes(self._folder.root) < wanted_bytes:
+            with self._changed:
+                if not (steps := self._dispensable()):
+                    return
+                del self._waiting[steps[0]]
+            self._delete(steps[0])
+            self._reporter.warn(
+                f"The checkpoint of step {steps[0]} ends an epoch, but is not kept: uploads have fallen behind, and "
+                "the worker's disk has no room for it to wait."
+            )
+
+    def _dispensable(self) -> list[int]:
+        """The waiting steps that no resume needs, oldest first."""
+        return [step for step in sorted(self._waiting)[:-1] if step != self._best_step]
 
     def drain(self) -> None:
         """Wait for the uploads, and give those that failed a last try, newest first."""

@@ -19,11 +19,10 @@ from typing import NoReturn
 
 from tuneyard.client.worker import AttemptClient
 from tuneyard.spec.errors import ConflictError, TuneyardError, UnavailableError
-from tuneyard.spec.events import Failure
+from tuneyard.spec.events import DISK_FULL, Failure
 from tuneyard.spec.logs import configure_logging
 from tuneyard.spec.worker import Finish
 from tuneyard.workers.attempt import AttemptRun, Launch
-from tuneyard.workers.disk import DISK_FULL
 from tuneyard.workers.placement import Placement
 from tuneyard.workers.reporter import Reporter
 from tuneyard.workers.trainer import Trainer

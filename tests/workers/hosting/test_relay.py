@@ -136,6 +136,19 @@ def test_a_process_that_owes_a_reply_and_is_silent_is_killed(scene):
     assert scene.relay.finish(Ended(outcome="failed")).failure.code == "stalled"
 
 
+def test_a_process_that_never_connects_is_said_not_to_have_loaded_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("tuneyard.workers.hosting.relay._LOAD_SECONDS", 0)
+    kills, server = queue.Queue(), AttemptClient("http://tuneyard.invalid", "token")
+    trainer = SimpleNamespace(folder=WorkFolder(tmp_path), kill=lambda: kills.put(True))
+
+    with Relay(trainer, server, Transfers(server, print), lambda: None) as relay:
+        assert kills.get(timeout=PATIENCE)
+
+    failure = relay.finish(Ended(outcome="failed")).failure
+    assert (failure.code, "had not loaded the model" in failure.message) == ("stalled", True)
+    assert "TUNEYARD_STALL_SECONDS" not in failure.message
+
+
 def test_weights_in_use_and_the_last_few_stay_on_the_disk(tmp_path):
     folders = Folders(tmp_path, None)
     for name in "abcdefg":

@@ -10,12 +10,10 @@ from typing import Any
 import accelerate.utils.other
 import torch
 
+from tuneyard.data.memory import DEEPSPEED_BUCKET
 from tuneyard.spec.errors import TuneyardError
 from tuneyard.training.engines.base import Engine
 from tuneyard.training.hardware import Hardware
-
-# In numbers. DeepSpeed's default takes 2 GB a bucket, even for a small adapter.
-_BUCKET = 50_000_000
 
 # accelerate would import DeepSpeed in every job, only to ask whether a model is one of its engines. That takes seconds.
 accelerate.utils.other.is_deepspeed_available = lambda: "deepspeed" in sys.modules
@@ -46,7 +44,11 @@ class Zero(Engine):
 
     def _config(self) -> dict[str, Any]:
         """DeepSpeed's own bf16 mode is left off: it would round the adapter's weights and gradients too."""
-        zero: dict[str, Any] = {"stage": self._stage, "reduce_bucket_size": _BUCKET, "allgather_bucket_size": _BUCKET}
+        zero: dict[str, Any] = {
+            "stage": self._stage,
+            "reduce_bucket_size": DEEPSPEED_BUCKET,
+            "allgather_bucket_size": DEEPSPEED_BUCKET,
+        }
         if self._offload:
             zero["offload_optimizer"] = {"device": "cpu", "pin_memory": not self.hardware.cpu}
         return {

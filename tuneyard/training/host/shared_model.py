@@ -24,7 +24,7 @@ from tuneyard.training.logprobs import LogProbs, add_scoring
 from tuneyard.training.repacking import repacked_forwards
 from tuneyard.training.selfcheck import attention_window, checked
 from tuneyard.training.targets import Targets
-from tuneyard.training.weights import ON_TUNED_MODEL, read_model
+from tuneyard.training.weights import adapter_base, read_model
 
 
 class SharedModel:
@@ -32,9 +32,9 @@ class SharedModel:
 
     def __init__(self, task: HostTask, folder: WorkFolder, events: EventLog, hardware: Hardware) -> None:
         self.hardware = hardware
-        # An operator's folder has no name on the hub, so only its path lets PEFT find the base model.
-        name = task.model_name if task.model_revision else str(task.model_path)
-        self.name, self.revision = (ON_TUNED_MODEL, None) if task.base_weights else (name, task.model_revision)
+        self.name, self.revision = adapter_base(
+            task.model_name, task.model_revision, task.model_path, is_tuned=bool(task.base_weights)
+        )
         self.renderer = Renderer.load(task.model_path)
         # Models without position embeddings name no limit.
         self.context_tokens = self.renderer.context_tokens or sys.maxsize

@@ -100,8 +100,12 @@ class Relay:
                 self._stopping = True
                 self._outbox.say_stopping()
             if self._link.silent_seconds > self._patience_seconds:
-                cause = f"Its process did nothing for {self._patience_seconds:.0f} seconds, and was ended."
-                fix = "If one call really takes that long, send smaller batches, or raise TUNEYARD_STALL_SECONDS."
+                if self._link.is_connected:
+                    cause = f"Its process did nothing for {self._patience_seconds:.0f} seconds, and was ended."
+                    fix = "If one call really takes that long, send smaller batches, or raise TUNEYARD_STALL_SECONDS."
+                else:
+                    cause = f"Its process had not loaded the model after {_LOAD_SECONDS} seconds, and was ended."
+                    fix = "Have the operator check the worker's devices, and the disk that holds the model."
                 self._fail(Failure(code="stalled", message=f"{cause} {fix}", retry=True))
                 return
 
