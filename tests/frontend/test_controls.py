@@ -83,15 +83,20 @@ def test_the_copy_buttons_fill_the_clipboard(page, showroom, script):
     assert copied(page.get_by_role("dialog").get_by_role("button", name="Copy")).startswith("# Save as job.yaml")
 
 
-def test_a_form_can_still_be_sent_after_signing_in_again_in_another_tab(page, showroom):
-    page.goto(f"/jobs/new?datasets={showroom.ids['sft_dataset']}")
-    expect(page.locator("#check")).to_contain_text("Training rows")
-    other = page.context.new_page()
-    other.goto("/jobs")
-    other.get_by_role("button", name="Sign out").click()
-    other.wait_for_url("/sign-in")
-    pages.sign_in(other, showroom, "ada")
+def test_a_form_can_still_be_sent_after_signing_in_again_in_another_tab(browser, showroom):
+    with pages.visit(browser, showroom, "ada", refused="/jobs/new") as page:
+        page.goto(f"/jobs/new?datasets={showroom.ids['sft_dataset']}")
+        expect(page.locator("#check")).to_contain_text("Training rows")
+        page.locator("#job-form [name=name]").fill("Typed before")
+        other = page.context.new_page()
+        other.goto("/jobs")
+        other.get_by_role("button", name="Sign out").click()
+        other.wait_for_url("/sign-in")
+        page.get_by_role("button", name="Start the job").click()
+        expect(page.locator("#page-error")).to_contain_text("You are signed out")
+        pages.sign_in(other, showroom, "ada")
 
-    page.get_by_role("button", name="Start the job").click()
+        page.get_by_role("button", name="Start the job").click()
 
-    page.wait_for_url(re.compile("/jobs/job_"))
+        page.wait_for_url(re.compile("/jobs/job_"))
+        expect(page.locator("h1")).to_contain_text("Typed before")

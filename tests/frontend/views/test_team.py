@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from django.test import Client
 from django.utils import timezone
 
@@ -25,6 +26,16 @@ def test_an_invitation_lets_one_person_in(ada):
     assert "ada&#x27;s team" in browser.get("/jobs").text
     assert second.status_code == 404
     assert not User.objects.filter(username="edsger").exists()
+
+
+@pytest.mark.parametrize(
+    ("public_url", "start"),
+    [("https://tuneyard.example.com", "https://tuneyard.example.com"), ("http://127.0.0.1:8000", "http://testserver")],
+)
+def test_an_invitation_has_the_public_url_if_others_can_reach_that(ada, settings, public_url, start):
+    settings.PUBLIC_URL = public_url
+
+    assert f"{start}/invitations/tyi_" in ada.browser().post("/team/invitations", {"role": "member"}).text
 
 
 def test_an_invitation_expires(ada):

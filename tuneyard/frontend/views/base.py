@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from django.conf import settings
 from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import PermissionDenied
 from django.core.paginator import Page, Paginator
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
-from django.shortcuts import render
+from django.shortcuts import redirect, render
 from django.utils.cache import add_never_cache_headers
 from django_htmx.http import HttpResponseClientRefresh
 
@@ -48,15 +49,22 @@ def _require(allowed: bool, reason: str) -> None:
         raise PermissionDenied(reason)
 
 
+def _signed_out(request: HttpRequest) -> HttpResponse:
+    is_read = request.method in ("GET", "HEAD")
+    # A fragment's redirect would put the sign-in page inside the page, and a refresh would clear a form.
+    if "HX-Request" in request.headers:
+        return HttpResponseClientRefresh() if is_read else HttpResponse(status=401)
+    # Signing in leads on with a GET, which most addresses of a POST refuse.
+    return redirect_to_login(request.get_full_path()) if is_read else redirect(settings.LOGIN_URL)
+
+
 def _guarded(view: View, check: Callable[[HttpRequest, Membership], None]) -> View:
     @wraps(view)
     def guarded(request: HttpRequest, **arguments: Any) -> HttpResponseBase:
         if "\0" in request.path:
             raise Http404
-        is_fragment = "HX-Request" in request.headers
         if not request.user.is_authenticated:
-            # A fragment's redirect would put the sign-in page inside the page.
-            return HttpResponseClientRefresh() if is_fragment else redirect_to_login(request.get_full_path())
+            return _signed_out(request)
         if (actor := current_membership(request)) is None:
             return render(request, "accounts/no_team.html", status=403)
         try:

@@ -15,7 +15,7 @@ from tuneyard.jobs.base_models import folder_models
 from tuneyard.jobs.datasets import catalog, create, rows
 from tuneyard.jobs.events import storable
 from tuneyard.jobs.model_templates import TEMPLATES
-from tuneyard.jobs.models import Dataset
+from tuneyard.jobs.models import Dataset, JobInput
 from tuneyard.platform.models import Membership
 from tuneyard.spec.base import parse
 from tuneyard.spec.dataset import Columns, ReadOptions, Templates
@@ -26,6 +26,12 @@ _LISTED_USES = 5
 
 def _dataset(actor: Membership, id: str) -> Dataset:
     return get_object_or_404(actor.team.datasets.select_related("storage", "reading"), pk=id)
+
+
+def _asked_use(request: HttpRequest, dataset: Dataset) -> JobInput | None:
+    """By the job whose tokens are asked for, which may have read the rows otherwise than the dataset now does."""
+    job_id = storable(request.GET.get("job", ""))
+    return dataset.uses.select_related("job__model", "reading").filter(job=job_id).first() if job_id else None
 
 
 @member_page
@@ -47,6 +53,8 @@ def dataset_page(request: HttpRequest, actor: Membership, id: str) -> HttpRespon
     columns = controls(Columns, "columns", values=options.get("columns"))
     models = [version.name for version in folder_models()] + [template.hub_id for template in TEMPLATES]
     uses = list(dataset.uses.select_related("job__model").order_by("-pk")[:_LISTED_USES])
+    asked = _asked_use(request, dataset)
+    likely = asked or next(iter(uses), None)
     return show(
         request,
         actor,
@@ -57,7 +65,8 @@ def dataset_page(request: HttpRequest, actor: Membership, id: str) -> HttpRespon
         parts=[(column, templates.get(column.label)) for column in columns],
         file_controls=controls(ReadOptions, without=["columns", "templates"], values=options),
         models=models,
-        model=request.GET.get("model") or (uses[0].job.model.name if uses else ""),
+        model=request.GET.get("model") or (likely.job.model.name if likely else ""),
+        asked_use=asked,
         uses=uses,
         other_storages=actor.team.storages.exclude(region=dataset.storage.region_id),
     )
@@ -99,6 +108,8 @@ def read_again(request: HttpRequest, actor: Membership, id: str) -> HttpResponse
 @member_page
 def tokens(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
     dataset = _dataset(actor, id)
+    if (use := _asked_use(request, dataset)) and use.reading:
+        dataset.reading = use.reading  # For this answer only: it is never saved.
     try:
         query = parse(previews.TokenQuery, nested(request.GET, previews.TokenQuery.model_fields))
         viewed = previews.view_tokens(actor, dataset, query)

@@ -1,37 +1,57 @@
 """Trying the job form's rewards on a row of its data and a typed reply."""
 
 import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse, QueryDict
 from django.views.decorators.http import require_POST
 
+from tuneyard.data.validate import preview
 from tuneyard.frontend.job_settings import rewards_from
 from tuneyard.frontend.views.base import member_page, show
 from tuneyard.jobs.datasets import rows
 from tuneyard.jobs.datasets.create import find_dataset
 from tuneyard.jobs.datasets.readings import find_reading
+from tuneyard.jobs.models import Dataset
 from tuneyard.jobs.reward_trials import Trial, try_reward
 from tuneyard.platform.models import Membership
+from tuneyard.rewards.scorer import needs_original
 from tuneyard.spec.base import parse
-from tuneyard.spec.dataset import ORIGINAL
+from tuneyard.spec.dataset import ORIGINAL, ReadOptions
 from tuneyard.spec.errors import FieldError, TuneyardError, UserError
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.rewards import reward_names
 
+_ROWS_FROM_FILE_START = 200
 
-def _row(actor: Membership, posted: QueryDict) -> dict[str, Any]:
+
+def _row(actor: Membership, posted: QueryDict, *, with_original: bool = False) -> dict[str, Any]:
     if not (ids := posted.getlist("datasets")):
         raise UserError("Add data above, and its rows appear here.")
     dataset = find_dataset(actor.team, ids[0], "datasets")
     options = dataset.options | {"method": "grpo"}
     for_graders = {"answers": "optional"} | options | {"keep_original": True}
-    reading = find_reading(dataset, for_graders) or find_reading(dataset, options) or rows.current_reading(dataset)
+    reading = find_reading(dataset, for_graders) or (None if with_original else find_reading(dataset, options))
     try:
         number = int(posted.get("trial_row") or 1)
     except ValueError:
         raise FieldError("trial_row", "Give the row's number, such as 1.") from None
-    return rows.row_at(reading, number=number).row
+    return rows.row_at(reading, number=number).row if reading else _from_file_start(dataset, for_graders, number)
+
+
+def _from_file_start(dataset: Dataset, options: dict[str, Any], number: int) -> dict[str, Any]:
+    """Rows that were read for another method have lost the columns that rewards look at."""
+    with TemporaryDirectory() as scratch:
+        file = rows.download(rows.current_reading(dataset), rows.FILE_START, Path(scratch))
+        start = preview(file, ReadOptions.model_validate(options), _ROWS_FROM_FILE_START)
+    if not start.rows:
+        errors = (problem.message for problem in start.report.problems if problem.level == "error")
+        raise UserError(next(errors, f"{dataset.name} has no rows that suit GRPO."))
+    if not 1 <= number <= len(start.rows):
+        raise UserError(f"There is no row {number} to try. Choose one of the first {len(start.rows)}.")
+    return start.rows[number - 1]
 
 
 @require_POST
@@ -46,7 +66,7 @@ def row(request: HttpRequest, actor: Membership) -> HttpResponse:
 
 
 def _readable(column: str, value: Any) -> str:
-    if column in ("prompt", "messages") and isinstance(value, list):
+    if column == "prompt" and isinstance(value, list):
         return "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
@@ -65,7 +85,8 @@ def _try_each(actor: Membership, posted: QueryDict) -> list[dict[str, Any]]:
     # Inside a JobSpec, so that an error names its field as it would at submission.
     spec = parse(JobSpec, {"model": "any", "datasets": ["any"], "grpo": {"rewards": rewards_from(posted)}})
     assert spec.grpo is not None
-    trial = {"row": _row(actor, posted), "completion": posted.get("trial_reply", "").replace("\r\n", "\n")}
+    found = _row(actor, posted, with_original=needs_original(spec.grpo.rewards))
+    trial = {"row": found, "completion": posted.get("trial_reply", "").replace("\r\n", "\n")}
     results: list[dict[str, Any]] = []
     for place, (name, reward) in enumerate(zip(reward_names(spec.grpo.rewards), spec.grpo.rewards, strict=True)):
         earlier = {item["name"]: item["result"].score for item in results}

@@ -1,7 +1,9 @@
 """The team page, and joining a team by invitation."""
 
 from typing import Any
+from urllib.parse import urlsplit
 
+from django.conf import settings
 from django.contrib import messages
 from django.contrib.auth import login
 from django.db import transaction
@@ -65,7 +67,14 @@ def invite(request: HttpRequest, actor: Membership) -> HttpResponse:
         return _page(request, actor, invite_form=form)
     issued, token = Invitation.issue(actor, form.cleaned_data["role"])
     audit.record(actor, "invitation.create", issued, role=issued.role)
-    return _page(request, actor, new_link=request.build_absolute_uri(reverse("invitation", args=[token])))
+    return _page(request, actor, new_link=_link_for_others(request, reverse("invitation", args=[token])))
+
+
+def _link_for_others(request: HttpRequest, path: str) -> str:
+    # A public URL that was never set is a loopback address, even on a server that others reach.
+    if urlsplit(settings.PUBLIC_URL).hostname in ("localhost", "127.0.0.1", "::1"):
+        return request.build_absolute_uri(path)
+    return settings.PUBLIC_URL + path
 
 
 @require_POST

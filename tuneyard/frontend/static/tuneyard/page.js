@@ -7,9 +7,10 @@ setInterval(localiseTimes, 30_000);
 document.addEventListener("htmx:afterSwap", localiseTimes);
 document.addEventListener("htmx:configRequest", (event) => (event.detail.headers["X-CSRFToken"] = csrfToken()));
 document.addEventListener("htmx:sendError", () => showError("The server did not answer. Nothing you typed is lost."));
-document.addEventListener("htmx:responseError", (event) =>
-  showError(`The server answered HTTP ${event.detail.xhr.status}. Nothing you typed is lost; try again.`),
-);
+document.addEventListener("htmx:responseError", ({ detail: { xhr } }) => {
+  if (xhr.status === 401) showError("You are signed out. Nothing you typed is lost: sign in again in another tab, then retry.");
+  else showError(`The server answered HTTP ${xhr.status}. Nothing you typed is lost; try again.`);
+});
 document.addEventListener("htmx:afterRequest", (event) => {
   if (event.detail.successful && $("#page-error").textContent.includes("Nothing you typed")) showError(null);
 });

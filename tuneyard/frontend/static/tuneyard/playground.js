@@ -46,7 +46,6 @@ async function ask(side, signal) {
   let end = { state: "failed", reason: "The connection to the server was lost. Send the prompt again." };
   try {
     const response = await fetch(form.action, { method: "POST", headers, body, signal });
-    if (response.headers.has("HX-Refresh")) throw new ApiError(401, "");
     if (!response.ok) throw new ApiError(response.status, await response.text());
     for await (const line of linesOf(response)) show(side, JSON.parse(line));
   } catch (error) {
