@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import rows
-from tuneyard.spec.job import TrainingMethod
+from tuneyard.spec.dataset import Method
 
 GROUP_SIZE = 8
 REPLY_TOKENS = 48
@@ -16,7 +16,7 @@ REPLY_TOKENS = 48
 class Workload:
     make_rows: Callable[[list[Any], Any], list[rows.Row]]
     least_speedup: float
-    method: TrainingMethod = "sft"
+    method: Method = "sft"
     batch_size: int = 8
     rank: int = 16
     target_modules: tuple[str, ...] | None = None

@@ -10,8 +10,9 @@ import yaml
 from tests.support.processes import ROOT
 from tuneyard.spec import combinations
 from tuneyard.spec.combinations import require_supported, supported_strategies
+from tuneyard.spec.dataset import Method
 from tuneyard.spec.errors import UserError
-from tuneyard.spec.job import JobSpec, Strategy, TrainingMethod
+from tuneyard.spec.job import JobSpec, Strategy
 
 PAGE = (ROOT / "docs/preflight.md").read_text()
 
@@ -40,7 +41,7 @@ def test_the_table_of_strategies_is_what_is_accepted():
     rows = {row["Strategy"]: row for row in table("Strategy")}
     assert list(rows) == list(get_args(Strategy))
 
-    choices = rows, get_args(TrainingMethod), ("lora", "qlora", "full"), (1, 2), (False, True), (False, True)
+    choices = rows, get_args(Method), ("lora", "qlora", "full"), (1, 2), (False, True), (False, True)
     for strategy, method, tuning, gpus, offload, vllm in product(*choices):
         if vllm and method != "grpo":
             continue

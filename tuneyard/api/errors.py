@@ -1,8 +1,8 @@
 """What an exception means to a caller. Native routes say it as {"error": {"code", "message", "fields"?}}."""
 
 import logging
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from django.core.exceptions import RequestDataTooBig, TooManyFieldsSent, TooManyFilesSent
 from django.db import OperationalError
@@ -36,6 +36,11 @@ class ApiError:
     def body(self) -> dict[str, Any]:
         fields = {"fields": self.fields} if self.fields else {}
         return {"error": {"code": self.code, "message": self.message, **fields}}
+
+    def for_retrying_clients(self) -> Self:
+        """The openai, tinker and hpcai packages repeat a request after a 409, to no end, and slow down at a 429."""
+        status = 429 if self.code == "queue_full" else 400 if self.status == 409 else self.status
+        return replace(self, status=status)
 
     def response(self, body: dict[str, Any] | None = None) -> JsonResponse:
         challenge = {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}

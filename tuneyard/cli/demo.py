@@ -50,10 +50,10 @@ LESSONS = {
     ),
 }
 
-Method = Annotated[Literal["sft", "grpo"], typer.Argument(help="Which method's example to train.")]
+Example = Annotated[Literal["sft", "grpo"], typer.Argument(help="Which method's example to train.")]
 
 
-def demo(method: Method = "sft", home: Home = DEFAULT_HOME, port: Port = 8000, devices: Devices = "auto") -> None:
+def demo(method: Example = "sft", home: Home = DEFAULT_HOME, port: Port = 8000, devices: Devices = "auto") -> None:
     """Start the platform and fine-tune a small model on a bundled example."""
     from tuneyard.client import Client
 

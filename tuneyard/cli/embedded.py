@@ -124,14 +124,15 @@ def _prepare_database(home: Path, url: str) -> dict[str, str]:
     set_up_django()
     from django.db import connections
 
-    from tuneyard.jobs.bootstrap import ADMIN_NAME, prepare_embedded_start
+    from tuneyard.jobs.bootstrap import ADMIN_NAME, new_admin_key, prepare_embedded_start
 
     file = home / "credentials.json"
     credentials: dict[str, str] = json.loads(file.read_text()) if file.exists() else {}
     password = os.environ.get("TUNEYARD_ADMIN_PASSWORD") or secrets.token_urlsafe(15)
     if migrate(password):
         credentials = {"username": ADMIN_NAME, "password": password}
-    if api_key := prepare_embedded_start(_WORKER_NAME, needs_key="api_key" not in credentials):
+    prepare_embedded_start(_WORKER_NAME)
+    if api_key := new_admin_key(credentials.get("api_key", "")):
         credentials["api_key"] = api_key
     connections.close_all()
     credentials["url"] = url

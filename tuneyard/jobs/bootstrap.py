@@ -40,15 +40,20 @@ def bootstrap(admin_password: str | None) -> bool:
     return True
 
 
-def prepare_embedded_start(worker_name: str, needs_key: bool) -> str | None:
-    """With `needs_key`, returns a new API key of the first admin."""
+def prepare_embedded_start(worker_name: str) -> None:
     # Or the health check would take the last start's worker for this one's.
     Worker.objects.update(last_seen_at=None)
     # Its token may have been replaced, and a name stays with the token that registered it.
     token = WorkerToken.objects.get(token_hash=hash_token(os.environ["TUNEYARD_WORKER_TOKEN"]))
     Worker.objects.filter(name=worker_name).update(token=token)
+
+
+def new_admin_key(saved_key: str) -> str | None:
+    """For `credentials.json`, unless the key that it holds still works."""
+    if ApiKey.objects.filter(token_hash=hash_token(saved_key), revoked_at=None).exists():
+        return None
     admin = Membership.objects.filter(user__is_superuser=True).order_by("pk").first()
-    return ApiKey.issue(admin, "credentials.json")[1] if needs_key and admin else None
+    return ApiKey.issue(admin, "credentials.json")[1] if admin else None
 
 
 def _require_long(variable: str, value: str) -> None:

@@ -19,9 +19,9 @@ from tuneyard.platform.models import Membership
 from tuneyard.rewards.scorer import needs_answer, needs_original
 from tuneyard.spec.base import suggest
 from tuneyard.spec.combinations import require_supported
-from tuneyard.spec.dataset import DataReport
+from tuneyard.spec.dataset import DataReport, Method
 from tuneyard.spec.errors import FieldError
-from tuneyard.spec.job import HubDataset, JobSpec, Resources, TrainingMethod
+from tuneyard.spec.job import HubDataset, JobSpec, Resources
 
 
 @dataclass
@@ -151,7 +151,7 @@ def freeze(draft: Draft) -> None:
     job.method, job.stored_spec = method, spec.model_dump(mode="json")
 
 
-def with_defaults(job: Job, method: TrainingMethod) -> JobSpec:
+def with_defaults(job: Job, method: Method) -> JobSpec:
     given = job.spec
     defaults = template_defaults(given.model, method, gpus=job.gpus, is_adapter=given.tuning.is_adapter)
     spec = given.resolved(method, defaults)
@@ -162,8 +162,8 @@ def with_defaults(job: Job, method: TrainingMethod) -> JobSpec:
     return spec
 
 
-def _method_of(inputs: list[JobInput]) -> TrainingMethod:
-    shared: list[TrainingMethod] = list(get_args(TrainingMethod))
+def _method_of(inputs: list[JobInput]) -> Method:
+    shared: list[Method] = list(get_args(Method))
     for item in inputs:
         report = item.dataset.report
         require_usable(item, report)

@@ -4,7 +4,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
-from tuneyard.spec.job import TrainingMethod
+from tuneyard.spec.dataset import Method
 
 Defaults = dict[str, dict[str, Any]]
 
@@ -13,7 +13,7 @@ Defaults = dict[str, dict[str, Any]]
 class ModelTemplate:
     hub_id: str
     note: str
-    defaults: dict[TrainingMethod, Defaults] = field(default_factory=dict)
+    defaults: dict[Method, Defaults] = field(default_factory=dict)
     """For an adapter on one GPU."""
 
     @property
@@ -21,7 +21,7 @@ class ModelTemplate:
         return self.hub_id.partition("/")[2]
 
 
-def _defaults(sft_rate: float, sft_batch: int, prompts: int, reply_tokens: int) -> dict[TrainingMethod, Defaults]:
+def _defaults(sft_rate: float, sft_batch: int, prompts: int, reply_tokens: int) -> dict[Method, Defaults]:
     return {
         "sft": {"training": {"learning_rate": sft_rate, "batch_size": sft_batch}},
         "grpo": {"training": {"batch_size": prompts}, "grpo": {"max_completion_tokens": reply_tokens}},
@@ -56,7 +56,7 @@ def find_template(name: str) -> ModelTemplate | None:
     return next((item for item in TEMPLATES if name.lower() in (item.name.lower(), item.hub_id.lower())), None)
 
 
-def template_defaults(model: str, method: TrainingMethod, *, gpus: int = 1, is_adapter: bool = True) -> Defaults:
+def template_defaults(model: str, method: Method, *, gpus: int = 1, is_adapter: bool = True) -> Defaults:
     if (template := find_template(model)) is None:
         return {}
     defaults = deepcopy(template.defaults[method])

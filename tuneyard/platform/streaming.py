@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.db import connection, connections
@@ -53,6 +53,14 @@ async def stream(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
     await release_request_connection()
     while (chunk := await off_loop(lambda: next(chunks, None))) is not None:
         yield chunk
+
+
+def file_chunks(file: IO[bytes]) -> Iterator[bytes]:
+    """From its start. Closes the file."""
+    with file:
+        file.seek(0)
+        while chunk := file.read(2**20):
+            yield chunk
 
 
 def detached(request: Any, respond: Respond, on_error: Callable[[Exception], HttpResponseBase] | None = None) -> Any:

@@ -5,15 +5,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, SecretStr, model_validator
 
 from tuneyard.spec.base import Settings
+from tuneyard.spec.dataset import Method
 from tuneyard.spec.fields import Name, lower_case, one_message
 from tuneyard.spec.rewards import Reward, default_rewards
 
-TrainingMethod = Literal["sft", "grpo", "dpo"]
 Strategy = Literal["ddp", "zero0", "zero1", "zero2", "fsdp2"]
 Priority = Literal["low", "normal", "high"]
 
-ADAPTER_LEARNING_RATES: dict[TrainingMethod, float] = {"sft": 2e-4, "grpo": 1e-5, "dpo": 1e-5}
-FULL_LEARNING_RATES: dict[TrainingMethod, float] = {"sft": 2e-5, "grpo": 1e-6, "dpo": 1e-6}
+ADAPTER_LEARNING_RATES: dict[Method, float] = {"sft": 2e-4, "grpo": 1e-5, "dpo": 1e-5}
+FULL_LEARNING_RATES: dict[Method, float] = {"sft": 2e-5, "grpo": 1e-6, "dpo": 1e-6}
 
 
 class HubDataset(Settings):
@@ -186,7 +186,7 @@ class Tracking(Settings):
 class JobSpec(Settings):
     name: Name | None = None
     """Default: the model's and the data's names."""
-    method: Annotated[TrainingMethod, lower_case] | None = None
+    method: Annotated[Method, lower_case] | None = None
     """Default: the method that the data suits, where there is only one."""
     model: Name
     """A template, a Hugging Face model id, or a model folder on the workers."""
@@ -212,10 +212,10 @@ class JobSpec(Settings):
         return self
 
     @property
-    def implied_method(self) -> TrainingMethod | None:
+    def implied_method(self) -> Method | None:
         return "grpo" if self.grpo else "dpo" if self.dpo else None
 
-    def resolved(self, method: TrainingMethod, defaults: dict[str, dict[str, Any]] | None = None) -> "JobSpec":
+    def resolved(self, method: Method, defaults: dict[str, dict[str, Any]] | None = None) -> "JobSpec":
         """A copy with every default that depends on another setting filled in.
 
         `defaults` holds a model template's values by section. What the user set wins over them.

@@ -117,7 +117,7 @@ def test_tuneyard_up_keeps_its_worker_when_the_token_is_replaced(root, machine, 
     token = fleet_control.issue_token(User.objects.get(is_superuser=True), "New")
     monkeypatch.setenv("TUNEYARD_WORKER_TOKEN", token)
 
-    prepare_embedded_start("machine", needs_key=False)
+    prepare_embedded_start("machine")
     post(root, f"tokens/{machine.row.id}/revoke")
 
     assert list(Worker.objects.values_list("token__name", "token__revoked")) == [("New", False)]

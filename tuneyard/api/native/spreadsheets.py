@@ -1,19 +1,19 @@
 """CSV downloads in which no cell can be taken for a formula."""
 
+import codecs
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import Any
 
 from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
-from tuneyard.platform.streaming import stream
+from tuneyard.platform.streaming import file_chunks, stream
 
 # Also after a semicolon or a tab, at which a spreadsheet in some locales starts a new cell, whatever the quotes.
 _FORMULA_START = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[-=+@－＝＋＠])""")
-_CHUNK_CHARACTERS = 2**20
 
 
 def _as_text(value: Any) -> Any:
@@ -22,16 +22,8 @@ def _as_text(value: Any) -> Any:
 
 def csv_download(name: str, rows: Iterable[Sequence[Any]]) -> StreamingHttpResponse:
     """Through a file, so that a slow reader holds no database connection."""
-    file = TemporaryFile("w+", encoding="utf-8", newline="")  # noqa: SIM115
+    file = TemporaryFile()  # noqa: SIM115
     # Without the byte order mark, Excel reads the file in the machine's own encoding.
-    file.write("\ufeff")
-    csv.writer(file).writerows(map(_as_text, row) for row in rows)
+    csv.writer(codecs.getwriter("utf-8-sig")(file)).writerows(map(_as_text, row) for row in rows)
     headers = {"Content-Disposition": content_disposition_header(True, name)}
-    return StreamingHttpResponse(stream(_chunks(file)), content_type="text/csv; charset=utf-8", headers=headers)
-
-
-def _chunks(file: IO[str]) -> Iterator[bytes]:
-    with file:
-        file.seek(0)
-        while text := file.read(_CHUNK_CHARACTERS):
-            yield text.encode()
+    return StreamingHttpResponse(stream(file_chunks(file)), content_type="text/csv; charset=utf-8", headers=headers)

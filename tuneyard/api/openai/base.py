@@ -1,7 +1,6 @@
 """The base of the OpenAI-compatible views: that API's errors and lists."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -43,12 +42,7 @@ class OpenAIView(KeyView):
         return {"error": {"message": error.message, "type": kind, "param": param, "code": code}}
 
     def error_reply(self, error: ApiError) -> HttpResponse:
-        if error.status == 409:
-            # The SDK would try a conflict twice more, to no end.
-            error = replace(error, status=400)
-        elif error.code == "queue_full":
-            error = replace(error, status=429)
-        return super().error_reply(error)
+        return super().error_reply(error.for_retrying_clients())
 
     def page(
         self, rows: QuerySet[Row], present: Callable[[Row], Json], size: int = 20, *, oldest_first: bool = False

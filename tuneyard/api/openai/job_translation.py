@@ -17,10 +17,11 @@ from tuneyard.jobs.sources import find_source
 from tuneyard.jobs.submission import Extras, submit
 from tuneyard.platform.models import Membership
 from tuneyard.spec.base import parse
+from tuneyard.spec.dataset import Method
 from tuneyard.spec.errors import FieldError, UserError
-from tuneyard.spec.job import JobSpec, TrainingMethod
+from tuneyard.spec.job import JobSpec
 
-METHODS: dict[MethodName, TrainingMethod] = {"supervised": "sft", "dpo": "dpo", "reinforcement": "grpo"}
+METHODS: dict[MethodName, Method] = {"supervised": "sft", "dpo": "dpo", "reinforcement": "grpo"}
 SETTINGS = {
     "n_epochs": auto_settings.EPOCHS,
     "batch_size": auto_settings.BATCH_SIZE,
@@ -35,7 +36,7 @@ _GRADER = "method.reinforcement.grader"
 _KEPT_EPOCHS, _LONGEST_ROW = 3, 32_768
 
 
-def usual_values(model: str, method: TrainingMethod, *, is_adapter: bool) -> dict[str, float]:
+def usual_values(model: str, method: Method, *, is_adapter: bool) -> dict[str, float]:
     """By multiplier, the value of its setting at 1."""
     bare = {"model": model, "datasets": ["any"], "tuning": {"type": "lora" if is_adapter else "full"}}
     usual = parse(JobSpec, bare).resolved(method, template_defaults(model, method, is_adapter=is_adapter))

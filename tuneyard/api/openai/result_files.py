@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from tempfile import TemporaryFile
-from typing import IO
 
 from django.core.cache import cache
 from django.db.models import QuerySet
@@ -12,13 +11,13 @@ from tuneyard.api.openai.job_metrics import renamed, scores_by_step
 from tuneyard.jobs import events
 from tuneyard.jobs.models import Job
 from tuneyard.platform.models import Team
+from tuneyard.platform.streaming import file_chunks
 
 PURPOSE, NAME = "fine-tune-results", "step_metrics.csv"
 
 _PREFIX = "results_"
 _COLUMNS = ["step", "train_loss", "train_accuracy", "valid_loss", "valid_mean_token_accuracy"]
 _MORE_COLUMNS = {"dpo": ["valid_accuracy"], "grpo": ["train_reward", "valid_reward"]}
-_CHUNK_BYTES = 2**20
 
 
 def id_of(job: Job) -> str:
@@ -55,14 +54,7 @@ def content(job: Job) -> tuple[int, Iterator[bytes]]:
     """With its size. Through a file, so that a slow reader holds no database connection."""
     file = TemporaryFile()  # noqa: SIM115
     file.writelines(_lines(job))
-    return file.tell(), _chunks(file)
-
-
-def _chunks(file: IO[bytes]) -> Iterator[bytes]:
-    with file:
-        file.seek(0)
-        while chunk := file.read(_CHUNK_BYTES):
-            yield chunk
+    return file.tell(), file_chunks(file)
 
 
 def _size(job: Job) -> int | None:

@@ -23,10 +23,8 @@ class TrainingView(KeyView):
         return "hpcai" if "hpcai" in self.request.headers.get("User-Agent", "").lower() else "tinker"
 
     def error_reply(self, error: ApiError) -> HttpResponse:
-        # Both clients send a request again for minutes after a 409, and take a 429 as a sign to slow down.
-        status = 429 if error.code == "queue_full" else 400 if error.status == 409 else error.status
         message = error.message[:_MAX_MESSAGE_CHARACTERS]
-        return super().error_reply(replace(error, status=status, message=message, fields={}))
+        return super().error_reply(replace(error.for_retrying_clients(), message=message, fields={}))
 
     def key(self, scope: str, number: int | None) -> str:
         """What a repeat of this request has too. tinker numbers its requests, and may change the header."""

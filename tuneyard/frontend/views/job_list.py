@@ -12,9 +12,9 @@ from tuneyard.jobs import listing
 from tuneyard.jobs.models import Job
 from tuneyard.platform.models import Membership
 from tuneyard.spec.base import parse
+from tuneyard.spec.dataset import Method
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.events import Verdict
-from tuneyard.spec.job import TrainingMethod
 
 _LARGE_COLUMNS = ("stored_spec", "preflight", "evaluation", "error", "latest_metrics", "openai_request")
 
@@ -49,7 +49,7 @@ def job_list(request: HttpRequest, actor: Membership) -> HttpResponse:
         actor,
         "job_list/page.html",
         statuses=Job.Status,
-        methods=[*get_args(TrainingMethod), Job.INTERACTIVE],
+        methods=[*get_args(Method), Job.INTERACTIVE],
         verdicts=[(verdict, verdict.replace("_", " ")) for verdict in get_args(Verdict)],
         # A link may name someone who has left.
         people=sorted((people | {request.GET.get("user", "")}) - {""}),
