@@ -107,6 +107,12 @@ def test_a_missing_file_is_named(tmp_path):
     assert "nowhere.jsonl" in result.exception.message
 
 
+def test_check_with_a_model_does_not_say_that_pytorch_is_missing(tiny_model, monkeypatch):
+    monkeypatch.delenv("TRANSFORMERS_NO_ADVISORY_WARNINGS", raising=False)
+    command = [sys.executable, "-m", "tuneyard", "data", "check", "-", "--model", tiny_model]
+    assert subprocess.run(command, input=jsonl([HELLO]).encode(), capture_output=True, check=True).stderr == b""
+
+
 def test_convert_reads_a_pipe():
     command = [sys.executable, "-m", "tuneyard", "data", "convert", "-"]
     assert json.loads(subprocess.check_output(command, input=jsonl([HELLO]).encode())) == HELLO

@@ -200,7 +200,7 @@ def test_an_attempt_that_the_disk_cannot_hold_fails_before_it_starts(supervise):
 
     failure = server.finish["failure"]
     assert (failure["code"], failure["retry"], folder.root.exists()) == ("disk_full", True, False)
-    assert "needs 3,145,728.0 GiB of disk" in failure["message"]
+    assert "needs 3,072 TiB of disk" in failure["message"]
 
 
 def test_a_trainer_that_dies_without_a_word_on_a_full_disk_is_said_to(supervise, monkeypatch):

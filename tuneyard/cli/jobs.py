@@ -24,6 +24,7 @@ from tuneyard.cli.output import (
     tell,
 )
 from tuneyard.spec.errors import ConflictError, TuneyardError
+from tuneyard.spec.sizes import size_text
 from tuneyard.spec.statuses import JobStatus
 
 if TYPE_CHECKING:
@@ -190,7 +191,7 @@ def checkpoints(job: JobId, as_json: AsJson = False) -> None:
     found = connect().checkpoints(job)
     if as_json:
         return say_json(found)
-    rows = ((item.id, item.step, f"{item.size / 1e6:,.1f} MB", item.name or "best" * item.is_best) for item in found)
+    rows = ((item.id, item.step, size_text(item.size), item.name or "best" * item.is_best) for item in found)
     return table(["ID", "STEP", "SIZE", "NOTE"], rows, "The job has no checkpoints.")
 
 

@@ -1,6 +1,7 @@
 """The command's entry point. Commands import what they need when they run, so that `--help` is quick."""
 
 import io
+import os
 import sys
 
 import typer
@@ -26,6 +27,8 @@ for service in (up.up, demo.demo, server.server, worker.worker, doctor):
 def main() -> None:
     # Only the trainer needs torch. Where it is installed, loading a tokenizer would import it: seconds, for nothing.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    # Or transformers says that PyTorch was not found.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As on standard error. A pipe on Windows has a code page, which lacks most of what a name or a reply may hold.
         sys.stdout.reconfigure(errors="backslashreplace")

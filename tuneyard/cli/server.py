@@ -63,8 +63,6 @@ def set_up_django() -> None:
         raise UserError("Set TUNEYARD_SECRET_KEY to at least 32 random characters, as `openssl rand -hex 32` gives.")
     settings.HOME.mkdir(mode=0o700, parents=True, exist_ok=True)
     os.environ["DJANGO_SETTINGS_MODULE"] = settings.__name__
-    # The server only tokenises: it needs no word about a missing torch, nor about downloads.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     django.setup()

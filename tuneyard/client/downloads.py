@@ -11,6 +11,7 @@ from tuneyard.client.retry import patiently
 from tuneyard.spec.api import Artifact
 from tuneyard.spec.errors import TuneyardError, UnavailableError, UserError
 from tuneyard.spec.manifest import file_sha256
+from tuneyard.spec.sizes import size_text
 
 _PATIENCE_SECONDS = 120
 
@@ -21,7 +22,7 @@ def download(list_files: Callable[[], list[Artifact]], folder: Path, show: Show,
     total, done = sum(file.size for file in files), 0
 
     def note(size: int) -> None:
-        show((done + size) / (total or 1), f"Downloading: {(done + size) / 1e6:,.1f} of {total / 1e6:,.1f} MB")
+        show((done + size) / (total or 1), f"Downloading: {size_text(done + size)} of {size_text(total)}")
 
     try:
         # Not the server's client, which would send the API key to the store.

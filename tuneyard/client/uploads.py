@@ -9,6 +9,7 @@ from tuneyard.spec.api import Dataset, Upload
 from tuneyard.spec.errors import UserError
 from tuneyard.spec.manifest import file_sha256
 from tuneyard.spec.replies import read_reply
+from tuneyard.spec.sizes import size_text
 
 
 def upload(server: Session, file: Path, name: str, storage_id: str, read: dict[str, Any], show: Show) -> Dataset:
@@ -47,6 +48,6 @@ def _send(server: Session, file: Path, name: str, storage_id: str, read: dict[st
     )
     with file.open("rb") as source:
         for number in range(1, started.part_count + 1):
-            show(source.tell() / (size or 1), f"Uploading {name}: {source.tell() / 1e6:,.1f} of {size / 1e6:,.1f} MB")
+            show(source.tell() / (size or 1), f"Uploading {name}: {size_text(source.tell())} of {size_text(size)}")
             server.call("PUT", f"uploads/{started.id}/parts/{number}", content=source.read(started.part_size))
     return read_reply(Dataset, server.call("POST", f"uploads/{started.id}/complete", json=read))

@@ -16,7 +16,3 @@ MAX_WORKBOOK_TEXT_BYTES = 64 * 2**20
 
 def max_expanded_bytes(compressed_bytes: int) -> int:
     return min(MAX_FILE_BYTES, max(SMALL_EXPANSION_BYTES, compressed_bytes * MAX_EXPANSION_RATIO))
-
-
-def in_words(size: int) -> str:
-    return f"{size / 2**30:.3g} GiB" if size >= 2**30 else f"{size / 2**20:.4g} MiB"

@@ -12,6 +12,7 @@ import orjson
 
 from tuneyard.data import limits
 from tuneyard.data.problems import Kind, RowError, quote
+from tuneyard.spec.sizes import size_text
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +49,7 @@ def too_deep() -> RowError:
 
 
 def too_large() -> RowError:
-    size = limits.in_words(limits.MAX_ROW_BYTES)
+    size = size_text(limits.MAX_ROW_BYTES)
     return RowError(Kind.TOO_LARGE, f"The row is larger than the limit of {size}. Shorten it, or split it up.")
 
 

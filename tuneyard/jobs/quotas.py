@@ -8,6 +8,7 @@ from django.utils import timezone
 from tuneyard.jobs import usage
 from tuneyard.jobs.models import GpuWork, Quota, Storage
 from tuneyard.spec.errors import FieldError, UserError
+from tuneyard.spec.sizes import size_text
 
 _CODE = "quota_exceeded"
 _ASK = "ask a site admin to raise the quota"
@@ -49,10 +50,3 @@ def require_room(storage: Storage, size: int = 0) -> None:
         cause = f"Your team stores {size_text(stored)} under a quota of {size_text(limit)}{more}."
         fix = f"Delete jobs or datasets (the usage page lists the largest), use a bucket of your own, or {_ASK}."
         raise UserError(f"{cause} {fix}", code=_CODE)
-
-
-def size_text(size: int) -> str:
-    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= scale:
-            return f"{size / scale:,.1f} {unit}".replace(".0 ", " ")
-    return f"{size} bytes"

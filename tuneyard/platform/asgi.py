@@ -22,6 +22,7 @@ from tuneyard.platform.gathering import Gatherer
 from tuneyard.platform.static import static_files
 from tuneyard.platform.streaming import DETACHED, Respond, off_loop, store_threads
 from tuneyard.spec.relay import MAX_ANSWERS_BYTES
+from tuneyard.spec.sizes import size_text
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tuneyard.platform.settings")
 
@@ -174,7 +175,7 @@ async def _respond(respond: Respond, from_middleware: list[tuple[bytes, bytes]],
 
 
 async def _refuse(send: Send, limit: int) -> None:
-    message = f"The request is larger than the {limit // 2**20:,} MiB that this route takes. Split it up."
+    message = f"The request is larger than the {size_text(limit)} that this route takes. Split it up."
     headers = [(b"content-type", b"application/json"), (b"connection", b"close")]
     await send({"type": "http.response.start", "status": 413, "headers": headers})
     body = json.dumps({"error": {"code": "too_large", "message": message}})

@@ -7,6 +7,7 @@ from tuneyard.spec.errors import UnavailableError
 from tuneyard.spec.events import DISK_FULL
 from tuneyard.spec.export import ExportTask
 from tuneyard.spec.model import count_parameters, read_shapes
+from tuneyard.spec.sizes import size_text
 from tuneyard.spec.worker import Grant
 from tuneyard.spec.workfolder import TrainerTask
 
@@ -51,11 +52,7 @@ def is_full(folder: Path) -> bool:
 def require_room(folder: Path, needed: int, what: str, where: str) -> None:
     if (free := free_bytes(folder)) < needed:
         raise UnavailableError(
-            f"{what} needs {_size(needed)} of disk, and the worker has {_size(free)} free. "
+            f"{what} needs {size_text(needed)} of disk, and the worker has {size_text(free)} free. "
             f"Ask its operator to free space in {where}.",
             code=DISK_FULL.code,
         )
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

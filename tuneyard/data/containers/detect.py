@@ -12,6 +12,7 @@ from tuneyard.data.containers.json_stream import WRAPPER_START, JsonStream
 from tuneyard.data.containers.text import CHUNK_BYTES, Text
 from tuneyard.data.problems import FileError
 from tuneyard.data.shapes.messages import is_messages
+from tuneyard.spec.sizes import size_text
 
 _PREAMBLE = re.compile(r"(?:[\s\ufeff\x1e]++|(?://|#|```)[^\r\n]*+)*+")
 _ARRAY_START = re.compile(r"""\[\s*+(?:[\[\]{"'/#]|$|(?:[-\d.]++|null|true|false)\s*+[,\]])""")
@@ -23,7 +24,7 @@ _STRICT = json.JSONDecoder(parse_int=str)
 
 def open_container(file: BinaryIO, reading: Reading) -> Container:
     if reading.path.stat().st_size > limits.MAX_FILE_BYTES:
-        limit = limits.in_words(limits.MAX_FILE_BYTES)
+        limit = size_text(limits.MAX_FILE_BYTES)
         raise FileError(f"The file is larger than the limit of {limit}. Split it; a job can mix several datasets.")
     start = file.read(5)
     file.seek(0)

@@ -13,6 +13,7 @@ from tuneyard.data import limits
 from tuneyard.data.containers.base import Container, Reading, Record, sample_is_full
 from tuneyard.data.problems import FileError, RowError, quote
 from tuneyard.data.values import Number, too_deep, too_large
+from tuneyard.spec.sizes import size_text
 
 # Small, because a dictionary can make every row of a tiny file as large as the limit allows.
 _BATCH_ROWS = 16
@@ -120,5 +121,5 @@ def _damaged(error: Exception, line: int | None = None) -> FileError:
 
 
 def _expands_past(size: int) -> FileError:
-    limit = limits.in_words(size)
+    limit = size_text(size)
     return FileError(f"The Parquet file expands to more than {limit}, its limit. Split it, or save it as JSONL.")

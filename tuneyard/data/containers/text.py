@@ -16,6 +16,7 @@ from tuneyard.data.containers.base import Reading
 from tuneyard.data.containers.encoding import is_mostly_utf8, legacy_encoding, marked_encoding, wide_encoding
 from tuneyard.data.containers.foreign import refuse_binary, refuse_foreign
 from tuneyard.data.problems import FileError, ProblemLog, quote
+from tuneyard.spec.sizes import size_text
 
 CHUNK_BYTES = 2**18
 GZIP_MAGIC = b"\x1f\x8b"
@@ -165,8 +166,8 @@ def _gunzip(file: BinaryIO, size: int) -> Iterator[bytes]:
             total += len(piece)
             if total > most:
                 raise FileError(
-                    f"The gzip file expands to more than {limits.in_words(most)}, the limit for one of its size. "
-                    f"Upload it uncompressed, in files of up to {limits.in_words(limits.MAX_FILE_BYTES)}."
+                    f"The gzip file expands to more than {size_text(most)}, the limit for one of its size. "
+                    f"Upload it uncompressed, in files of up to {size_text(limits.MAX_FILE_BYTES)}."
                 )
             pending += piece
             if pending and (len(pending) >= CHUNK_BYTES or not piece):

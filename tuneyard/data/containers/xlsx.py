@@ -21,6 +21,7 @@ from tuneyard.data.containers.table import HEAD_ROWS, Table, count_known_names
 from tuneyard.data.containers.xlsx_cells import cell_text
 from tuneyard.data.problems import FileError, Kind, ProblemLog, quote, quote_all
 from tuneyard.data.values import too_large
+from tuneyard.spec.sizes import size_text
 
 _EXCEL_ROWS = 2**20
 _ROW_END = re.compile(rb"</(?:\w+:)?row>")
@@ -141,10 +142,10 @@ def _check_sizes(archive: zipfile.ZipFile, size: int) -> None:
         raise FileError(f"The file is a zip archive or a document, not a workbook. Upload the rows as {SUPPORTED}.")
     most = min(limits.MAX_WORKBOOK_BYTES, limits.max_expanded_bytes(size))
     if sum(entry.file_size for entry in entries) > most:
-        raise FileError(f"The workbook expands to more than {limits.in_words(most)}, its limit. Save it as CSV.")
+        raise FileError(f"The workbook expands to more than {size_text(most)}, its limit. Save it as CSV.")
     held = sum(entry.file_size for entry in entries if not entry.filename.startswith(("xl/worksheets/", "xl/media/")))
     if held > limits.MAX_WORKBOOK_TEXT_BYTES:
-        limit = limits.in_words(limits.MAX_WORKBOOK_TEXT_BYTES)
+        limit = size_text(limits.MAX_WORKBOOK_TEXT_BYTES)
         raise FileError(f"The workbook's text is larger than the limit of {limit}. Save it as CSV.")
     for entry in entries:
         if entry.filename.startswith("xl/worksheets/") and entry.file_size > limits.MAX_ROW_BYTES:

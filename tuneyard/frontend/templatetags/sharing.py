@@ -4,8 +4,8 @@ from typing import Any
 
 from django import template
 
-from tuneyard.jobs.quotas import size_text
 from tuneyard.jobs.usage_report import Allowance
+from tuneyard.spec.sizes import size_text
 
 register = template.Library()
 

@@ -11,9 +11,9 @@ from django.utils.html import format_html, format_html_join
 
 from tuneyard.jobs.chat.names import tuned_name
 from tuneyard.jobs.models import Job
-from tuneyard.jobs.quotas import size_text
 from tuneyard.jobs.sources import Source
 from tuneyard.spec.dataset import Problem, by_level
+from tuneyard.spec.sizes import size_text
 
 register = template.Library()
 

@@ -21,6 +21,7 @@ from tuneyard.spec.dataset import ReadOptions
 from tuneyard.spec.errors import ConflictError, FieldError
 from tuneyard.spec.job import HubDataset
 from tuneyard.spec.manifest import file_sha256
+from tuneyard.spec.sizes import size_text
 
 
 class ReadSettings(Settings):
@@ -42,8 +43,8 @@ def find_dataset(team: Team, dataset_id: str, field: str) -> Dataset:
 
 def check_size(size: int, field: str) -> None:
     if size > MAX_FILE_BYTES:
-        limit = f"{MAX_FILE_BYTES / 1e9:.1f} GB"
-        message = f"The file has {size / 1e9:.1f} GB, and the limit is {limit}. Split it: a job can mix datasets."
+        limit = size_text(MAX_FILE_BYTES)
+        message = f"The file has {size_text(size)}, and the limit is {limit}. Split it: a job can mix datasets."
         raise FieldError(field, message, code="too_large")
 
 

@@ -16,6 +16,7 @@ from tuneyard.jobs.models import Checkpoint, Host, Job, ModelVersion, Operation
 from tuneyard.platform.models import Team
 from tuneyard.spec import interactive
 from tuneyard.spec.errors import UserError
+from tuneyard.spec.sizes import size_text
 
 MOST_PENDING = 4096
 MOST_PENDING_BYTES = 4 * 2**30
@@ -126,5 +127,5 @@ def _digest(key: str) -> str:
 def _require_room(team_id: str, size: int) -> None:
     queued = operations.pending(team=team_id).aggregate(count=Count("pk"), size=Sum("request_bytes", default=0))
     if queued["count"] >= MOST_PENDING or queued["size"] + size > MOST_PENDING_BYTES:
-        what = f"Your team has {queued['count']:,} calls waiting, with {queued['size'] / 2**20:,.0f} MiB of data"
+        what = f"Your team has {queued['count']:,} calls waiting, with {size_text(queued['size'])} of data"
         raise operations.QueueFullError(f"{what}, which is the most. Wait for some results before you send more.")
