@@ -23,7 +23,7 @@ File = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings in place of the file's.", show_default=False),
+    typer.Argument(metavar="KEY=VALUE", help="Settings in place of the file's.", show_default=False),
 ]
 
 
