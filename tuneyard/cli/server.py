@@ -1,5 +1,6 @@
 """`tuneyard server`: the web process, the server tasks and the scheduler."""
 
+import gc
 import os
 import socket
 import sys
@@ -18,6 +19,8 @@ Host = Annotated[str, typer.Option(envvar="TUNEYARD_HOST", help="The address to 
 Port = Annotated[int, typer.Option(envvar="TUNEYARD_PORT", min=1, max=65535, help="The port to listen on.")]
 
 _PORTS_TRIED = 20
+# Above what a page or a batch of reports makes, so that little of it is still alive when a collection comes.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 class Role(StrEnum):
@@ -112,6 +115,7 @@ def server_children(host: str, port: int) -> list[Child]:
 def _serve_web(host: str, port: int) -> None:
     import uvicorn
     from django.conf import settings
+    from django.urls import get_resolver
 
     from tuneyard.jobs import leases
     from tuneyard.platform.streaming import shutting_down
@@ -139,6 +143,12 @@ def _serve_web(host: str, port: int) -> None:
     )
     # A thread waits this long after each query while another renders a page. At Python's 5 ms, reports fall behind.
     sys.setswitchinterval(0.0005)
+    config.load()
+    get_resolver().check()
+    # A full collection stops every thread, for as long as it takes to walk all that the imports made.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     Server(config).run()
 
 

@@ -23,7 +23,7 @@ from tuneyard.platform.streaming import off_loop
 logger = logging.getLogger(__name__)
 
 # Between the starts of two batches. A request to an idle route does not wait.
-PACE_SECONDS = 0.1
+PACE_SECONDS = 0.2
 # A batch that hangs must not keep every request from being answered.
 PATIENCE_SECONDS = 5
 _LARGEST_BATCH = 200
