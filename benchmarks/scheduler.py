@@ -13,10 +13,12 @@ import sys
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from importlib import import_module
 from statistics import median
 from typing import Any
 
 from benchmarks.services import database_and_broker
+from tuneyard.platform.garbage import shorten_collections
 
 MOST_SECONDS = 1.0
 # Four times the size may cost this many times the time, which leaves room for noise. Its square would be 16.
@@ -135,6 +137,9 @@ def main() -> None:
     arguments = parser.parse_args()
     missed = []
     with database_and_broker():
+        # As the scheduler's process starts.
+        import_module("tuneyard.jobs.scheduling.loop")
+        shorten_collections()
         print("fleet    jobs  workers  plan s  pass s  slowest s  started  yielded")
         for fleet in arguments.fleets:
             small, _, large = (measure(arguments.jobs // part, fleet, arguments.repeats) for part in (4, 2, 1))

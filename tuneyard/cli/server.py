@@ -1,11 +1,11 @@
 """`tuneyard server`: the web process, the server tasks and the scheduler."""
 
-import gc
 import os
 import socket
 import sys
 import warnings
 from enum import StrEnum
+from importlib import import_module
 from types import FrameType
 from typing import Annotated
 
@@ -19,8 +19,6 @@ Host = Annotated[str, typer.Option(envvar="TUNEYARD_HOST", help="The address to 
 Port = Annotated[int, typer.Option(envvar="TUNEYARD_PORT", min=1, max=65535, help="The port to listen on.")]
 
 _PORTS_TRIED = 20
-# Above what a page or a batch of reports makes, so that little of it is still alive when a collection comes.
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 class Role(StrEnum):
@@ -115,9 +113,9 @@ def server_children(host: str, port: int) -> list[Child]:
 def _serve_web(host: str, port: int) -> None:
     import uvicorn
     from django.conf import settings
-    from django.urls import get_resolver
 
     from tuneyard.jobs import leases
+    from tuneyard.platform.garbage import shorten_collections
     from tuneyard.platform.streaming import shutting_down
 
     class Server(uvicorn.Server):
@@ -144,11 +142,8 @@ def _serve_web(host: str, port: int) -> None:
     # A thread waits this long after each query while another renders a page. At Python's 5 ms, reports fall behind.
     sys.setswitchinterval(0.0005)
     config.load()
-    get_resolver().check()
-    # A full collection stops every thread, for as long as it takes to walk all that the imports made.
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    import_module(settings.ROOT_URLCONF)
+    shorten_collections()
     Server(config).run()
 
 

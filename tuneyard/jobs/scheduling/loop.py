@@ -12,6 +12,7 @@ from tuneyard.jobs.interactive import upkeep
 from tuneyard.jobs.scheduling.passes import schedule
 from tuneyard.jobs.webhooks.dispatcher import Dispatcher
 from tuneyard.platform.celery import send_to_server
+from tuneyard.platform.garbage import shorten_collections
 from tuneyard.spec import tasks
 from tuneyard.spec.liveness import mark_alive
 
@@ -23,6 +24,7 @@ STORAGE_SWEEP_SECONDS = 60
 
 
 def run_forever() -> None:
+    shorten_collections()
     # Not among the server's tasks, where a receiver that hangs and a validation would wait for each other.
     threading.Thread(target=Dispatcher().run_forever, name="webhooks", daemon=True).start()
     swept_at, storage_swept_at = 0.0, time.monotonic()
