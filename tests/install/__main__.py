@@ -92,7 +92,8 @@ def run_embedded(environment, folder, models):
 
 
 def check(folder):
-    wheel, url = build_wheel(folder), f"git+{ROOT.as_uri()}"
+    # The pip that comes with Python 3.11 refuses a URL with no host.
+    wheel, url = build_wheel(folder), "git+" + ROOT.as_uri().replace("://", "://localhost", 1)
     models = build_tiny_model(folder / "models/tiny").parent
     from_wheel, from_git = Environment(folder / "from-wheel"), Environment(folder / "from-git")
 
