@@ -54,7 +54,8 @@ def sign_in(page, platform, username):
 def _is_fault(line, page, refused):
     # Chromium also logs a request that a test breaks on purpose, and the status of an error page.
     is_expected = "status of 40" in line.text and line.location["url"].endswith((page.url, refused or page.url))
-    return line.type == "error" and "net::ERR" not in line.text and not is_expected
+    is_from_htmx = refused and line.text.startswith(f"Response Status Error Code 401 from {refused},")
+    return line.type == "error" and "net::ERR" not in line.text and not is_expected and not is_from_htmx
 
 
 def flaws(page):
