@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from tuneyard.data.chat.reply_format import reply_format
+from tuneyard.data.evaluation.tasks import Task, label_key, task_of
 from tuneyard.data.step_plan import MOST_HELD_OUT, Rows
 from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.scorer import Scorer
@@ -13,7 +14,6 @@ from tuneyard.spec.verdict import PredictedReply, Side
 from tuneyard.training.evaluation.measures import Measured, opened, shared_out
 from tuneyard.training.evaluation.prompting import MOST_EXAMPLES, MOST_SHORT_EXAMPLES, BaselinePrompt
 from tuneyard.training.evaluation.samples import EvalPrompt, is_an_aside, read_with_calls, reference_of
-from tuneyard.training.evaluation.tasks import Task, label_key, task_of
 from tuneyard.training.loop.session import Session
 from tuneyard.training.loop.sizing import sampling_batch
 

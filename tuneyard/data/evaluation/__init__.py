@@ -1,0 +1,1 @@
+"""What task a dataset shows, and the questions that an evaluation makes of its rows."""
