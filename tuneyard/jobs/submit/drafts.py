@@ -39,12 +39,12 @@ def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False) ->
     references = [(reference, "datasets") for reference in spec.datasets]
     if spec.evaluation.dataset:
         references.append((spec.evaluation.dataset, "evaluation.dataset"))
-    sources = [(_find_source(actor, reference, field), field) for reference, field in references]
+    sources = [(find_data(actor, reference, field), field) for reference, field in references]
     start = find_start(actor, spec)
     homes = [source.storage for source, _ in sources if isinstance(source, Dataset)]
-    storage = _choose_storage(actor, spec.resources, next(iter(homes), start.job.storage if start else None))
-    inputs = [_input(actor, storage, source, field) for source, field in sources]
-    gpu_type, gpus = _choose_gpus(spec.resources, storage.region_id)
+    storage = choose_storage(actor, spec.resources, next(iter(homes), start.job.storage if start else None))
+    inputs = [data_input(actor, storage, source, field) for source, field in sources]
+    gpu_type, gpus = choose_gpus(spec.resources, storage.region_id)
     model = start.job.model if start else resolve_model(spec.model, actor.user, for_preview=for_preview)
     if spec.tuning.is_adapter and spec.tuning.target_modules != "all":
         folder = description_folder(model, actor.user)
@@ -78,7 +78,7 @@ def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False) ->
     return draft
 
 
-def _find_source(actor: Membership, reference: str | HubDataset, field: str) -> Dataset | HubDataset:
+def find_data(actor: Membership, reference: str | HubDataset, field: str) -> Dataset | HubDataset:
     if isinstance(reference, HubDataset):
         return reference
     if catalog.find_built_in(reference):
@@ -86,7 +86,7 @@ def _find_source(actor: Membership, reference: str | HubDataset, field: str) -> 
     return find_dataset(actor.team, reference, field)
 
 
-def _choose_storage(actor: Membership, resources: Resources, nearest: Storage | None) -> Storage:
+def choose_storage(actor: Membership, resources: Resources, nearest: Storage | None) -> Storage:
     """`nearest` holds the job's first dataset, or else the weights that it starts from."""
     region = find_region(resources.region, "resources.region") if resources.region else None
     if resources.storage:
@@ -100,7 +100,7 @@ def _choose_storage(actor: Membership, resources: Resources, nearest: Storage | 
     return default_storage(actor.team, region, "resources.storage")
 
 
-def _input(actor: Membership, storage: Storage, source: Dataset | HubDataset, field: str) -> JobInput:
+def data_input(actor: Membership, storage: Storage, source: Dataset | HubDataset, field: str) -> JobInput:
     dataset = source if isinstance(source, Dataset) else hub_dataset(actor, storage, source, None, field)
     if dataset.storage.region_id != storage.region_id:
         raise FieldError(
@@ -116,7 +116,7 @@ def _input(actor: Membership, storage: Storage, source: Dataset | HubDataset, fi
     )
 
 
-def _choose_gpus(resources: Resources, region: str) -> tuple[str, int]:
+def choose_gpus(resources: Resources, region: str) -> tuple[str, int]:
     offers = registry.availability(region)
     if wanted := resources.gpu_type:
         offer = next((offer for offer in offers if offer.gpu_type.lower() == wanted.lower()), None)
