@@ -1,6 +1,7 @@
 """The Python client. The names here are Tuneyard's whole Python interface: every other module is internal."""
 
-from tuneyard.client.api import Client, UnsuccessfulError
+from tuneyard.client.api import Client
+from tuneyard.client.base import UnsuccessfulError
 from tuneyard.client.connection import AuthenticationError
 from tuneyard.common.errors import ConflictError, NotFoundError, TuneyardError, UnavailableError, UserError
 from tuneyard.spec.api import BaseModelChoice, Checkpoint, Dataset, Export, Identity, Job, Region, Storage, WorkEvent

@@ -1,24 +1,17 @@
 """The Python client."""
 
-import math
 import os
 import time
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
-from urllib.parse import quote
+from typing import Any
 
-from pydantic import BaseModel, SecretStr
-from pydantic_core import to_jsonable_python
-
-from tuneyard.client import downloads, sign_in, uploads
+from tuneyard.client import uploads
+from tuneyard.client.base import POLL_SECONDS, WAIT_RETRY_SECONDS, BaseClient, id_of, path_of, request_body
 from tuneyard.client.progress import export_progress, job_progress, progress_bar
 from tuneyard.client.rows import Rows, as_file
-from tuneyard.client.session import Session, logger
-from tuneyard.client.warning_log import WarningLog
-from tuneyard.common.errors import ConflictError, NotFoundError, TuneyardError, UnavailableError, UserError
+from tuneyard.client.session import logger
+from tuneyard.common.errors import NotFoundError, TuneyardError, UnavailableError, UserError
 from tuneyard.common.schema import parse
 from tuneyard.spec import api
 from tuneyard.spec.dataset import ReadOptions
@@ -29,49 +22,13 @@ from tuneyard.spec.replies import read_reply
 from tuneyard.spec.statuses import JobStatus
 from tuneyard.spec.verdict import Prediction, Shown
 
-_Followed = TypeVar("_Followed", api.Job, api.Export)
 
-_POLL_SECONDS = 0.5
-_LOG_SECONDS = 5
-# Jobs keep running while the server is down, so waiting for one retries for a long time.
-_WAIT_RETRY_SECONDS = 3600
-
-
-class UnsuccessfulError(TuneyardError):
-    """A job or an export failed, or was cancelled. `work` is how it ended."""
-
-    def __init__(self, work: api.Job | api.Export) -> None:
-        message = f"{work.id} failed. {work.error.message}" if work.error else f"{work.id} was {work.status}."
-        super().__init__(message, code=work.error.code if work.error else work.status)
-        self.work = work
-
-    def __reduce__(self) -> tuple[type[Self], tuple[api.Job | api.Export]]:
-        """A process pool sends an exception back by pickle, which would call this class with the message."""
-        return type(self), (self.work,)
-
-
-class Client:
+class Client(BaseClient):
     """Each method that takes an id also takes the object that has it. Its errors are `TuneyardError`s.
 
     With no arguments, the server is that of TUNEYARD_URL and TUNEYARD_API_KEY, of `tuneyard login`, or of a
     `tuneyard up` on this machine. `progress=False` draws no progress bars. Warnings are logged to `tuneyard.client`.
     """
-
-    def __init__(self, url: str | None = None, api_key: str | None = None, *, progress: bool = True) -> None:
-        found = sign_in.find(url, api_key)
-        self._server = Session(found.url, found.api_key)
-        self._progress = progress
-        self.warning_log = WarningLog(self._server)
-        self.url = self._server.url
-
-    def close(self) -> None:
-        self._server.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def me(self) -> api.Identity:
         """Whose key this is, and whether it may change anything."""
@@ -89,7 +46,7 @@ class Client:
 
     def storage(self, storage: str | api.Storage | None = None, *, region: str | None = None) -> api.Storage:
         """The one with this id or name, or else the team's first, in `region` if one is given."""
-        storages, storage = self.storages(), None if storage is None else _id(storage)
+        storages, storage = self.storages(), None if storage is None else id_of(storage)
         for item in storages:
             if storage in (None, item.id, item.name) and (region or item.region).lower() == item.region.lower():
                 return item
@@ -132,7 +89,7 @@ class Client:
 
     def refresh_dataset(self, dataset: str | api.Dataset) -> api.Dataset:
         """Fetches a hub dataset again, as a new dataset. Jobs that name it by its hub id then get that one."""
-        return self._fetch(f"{_path('datasets', dataset)}/refresh")
+        return self._fetch(f"{path_of('datasets', dataset)}/refresh")
 
     def _fetch(self, path: str, body: Any = None) -> api.Dataset:
         dataset = read_reply(api.Dataset, self._server.call("POST", path, json=body))
@@ -142,35 +99,35 @@ class Client:
     def _checked(self, dataset: api.Dataset, show: Callable[[float, str], None]) -> api.Dataset:
         while dataset.status == "validating":
             show(dataset.validation_progress, dataset.waiting_reason or f"Checking {dataset.name}")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
             dataset = self.dataset(dataset)
         show(1, f"{dataset.name}: {dataset.valid:,} of {dataset.rows:,} rows are usable")
         self.warning_log.log_dataset(dataset)
         return dataset
 
     def dataset(self, dataset: str | api.Dataset) -> api.Dataset:
-        return read_reply(api.Dataset, self._server.call("GET", _path("datasets", dataset)))
+        return read_reply(api.Dataset, self._server.call("GET", path_of("datasets", dataset)))
 
     def datasets(self) -> Iterator[api.Dataset]:
         """Newest first."""
         return (read_reply(api.Dataset, item) for item in self._server.listing("datasets"))
 
     def delete_dataset(self, dataset: str | api.Dataset) -> None:
-        self._delete(_path("datasets", dataset))
+        self._delete(path_of("datasets", dataset))
 
     def preflight(self, spec: JobSpec | Mapping[str, Any] | None = None, /, **settings: Any) -> Preflight:
         """What `submit` would train on and what would go wrong, from a sample of the rows."""
-        body = _body(spec, settings)
+        body = request_body(spec, settings)
         return read_reply(Preflight, self._server.call("POST", "jobs/preflight", json=body, timeout=600))
 
     def submit(
         self, spec: JobSpec | Mapping[str, Any] | None = None, /, *, idempotency_key: str | None = None, **settings: Any
     ) -> api.Job:
         """A JobSpec, a dict or keywords. However often the request must be sent, it starts one job."""
-        return read_reply(api.Job, self._create("jobs", _body(spec, settings), idempotency_key))
+        return read_reply(api.Job, self._create("jobs", request_body(spec, settings), idempotency_key))
 
     def job(self, job: str | api.Job) -> api.Job:
-        return read_reply(api.Job, self._server.call("GET", _path("jobs", job)))
+        return read_reply(api.Job, self._server.call("GET", path_of("jobs", job)))
 
     def jobs(self, *, status: JobStatus | None = None) -> Iterator[api.Job]:
         """Newest first."""
@@ -178,36 +135,38 @@ class Client:
 
     def pause(self, job: str | api.Job) -> api.Job:
         """A running job saves a checkpoint first, so it may still be running when this returns."""
-        return read_reply(api.Job, self._server.call("POST", f"{_path('jobs', job)}/pause"))
+        return read_reply(api.Job, self._server.call("POST", f"{path_of('jobs', job)}/pause"))
 
     def resume(self, job: str | api.Job) -> api.Job:
         """Queue a paused job again, or a failed one whose error is `resumable`."""
-        return read_reply(api.Job, self._server.call("POST", f"{_path('jobs', job)}/resume"))
+        return read_reply(api.Job, self._server.call("POST", f"{path_of('jobs', job)}/resume"))
 
     def cancel(self, job: str | api.Job) -> api.Job:
         """Its checkpoints stay."""
-        return read_reply(api.Job, self._server.call("POST", f"{_path('jobs', job)}/cancel"))
+        return read_reply(api.Job, self._server.call("POST", f"{path_of('jobs', job)}/cancel"))
 
     def delete_job(self, job: str | api.Job) -> None:
         """One that has ended, with its result, checkpoints and exports."""
-        self._delete(_path("jobs", job))
+        self._delete(path_of("jobs", job))
 
     def metrics(self, job: str | api.Job) -> list[dict[str, float]]:
         """One dict for each step, as `pandas.DataFrame` takes them."""
-        return list(self._server.listing(f"{_path('jobs', job)}/metrics"))
+        return list(self._server.listing(f"{path_of('jobs', job)}/metrics"))
 
     def predictions(self, job: str | api.Job, show: Shown = "all") -> list[Prediction]:
         """The held-out rows behind the verdict, with each model's reply: all, or those `fixed`, `broken` or `wrong`."""
-        found = self._server.listing(f"{_path('jobs', job)}/predictions", show=show)
+        found = self._server.listing(f"{path_of('jobs', job)}/predictions", show=show)
         return [read_reply(Prediction, item) for item in found]
 
     def checkpoints(self, job: str | api.Job) -> list[api.Checkpoint]:
         """Oldest first."""
-        return [read_reply(api.Checkpoint, item) for item in self._server.listing(f"{_path('jobs', job)}/checkpoints")]
+        return [
+            read_reply(api.Checkpoint, item) for item in self._server.listing(f"{path_of('jobs', job)}/checkpoints")
+        ]
 
     def events(self, job: str | api.Job, *, after: int = 0, follow: bool = True) -> Iterator[api.WorkEvent]:
         """Each event once and in order, across broken connections. With `follow`, until the job ends."""
-        path = _path("jobs", job)
+        path = path_of("jobs", job)
         while True:
             for item in self._server.listing(f"{path}/events", after=after):
                 after = item["number"]
@@ -222,15 +181,15 @@ class Client:
                     yield read_reply(api.WorkEvent, item)
             except UnavailableError as error:
                 logger.info("%s", error.message)
-            time.sleep(_POLL_SECONDS)
-            self._server.call("GET", path, _WAIT_RETRY_SECONDS)
+            time.sleep(POLL_SECONDS)
+            self._server.call("GET", path, WAIT_RETRY_SECONDS)
 
     def wait(self, job: str | api.Job, *, timeout_seconds: float | None = None, check: bool = True) -> api.Job:
         """Until the job has ended. With `check`, any end but success raises `UnsuccessfulError`.
 
         After `timeout_seconds` comes `TimeoutError`, and the job goes on.
         """
-        return self._wait(api.Job, _path("jobs", job), job_progress, timeout_seconds, check)
+        return self._wait(api.Job, path_of("jobs", job), job_progress, timeout_seconds, check)
 
     def download(
         self, job: str | api.Job, folder: str | os.PathLike[str], *, checkpoint: str | api.Checkpoint | None = None
@@ -239,13 +198,13 @@ class Client:
 
         def files() -> list[api.Artifact]:
             if checkpoint is None:
-                return self._result(_path("jobs", job))
+                return self._result(path_of("jobs", job))
             stored = {item.id: item.files for item in self.checkpoints(job)}
-            if _id(checkpoint) not in stored:
+            if id_of(checkpoint) not in stored:
                 raise NotFoundError(
-                    f"The job has no checkpoint {_id(checkpoint)}. It has: {', '.join(stored) or 'none'}."
+                    f"The job has no checkpoint {id_of(checkpoint)}. It has: {', '.join(stored) or 'none'}."
                 )
-            return stored[_id(checkpoint)]
+            return stored[id_of(checkpoint)]
 
         return self._download(files, folder)
 
@@ -258,23 +217,23 @@ class Client:
         **settings: Any,
     ) -> api.Export:
         """As `submit`, with an ExportSpec's settings."""
-        return read_reply(api.Export, self._create("exports", _body(spec, settings), idempotency_key))
+        return read_reply(api.Export, self._create("exports", request_body(spec, settings), idempotency_key))
 
     def wait_for_export(
         self, export: str | api.Export, *, timeout_seconds: float | None = None, check: bool = True
     ) -> api.Export:
         """As `wait`."""
-        return self._wait(api.Export, _path("exports", export), export_progress, timeout_seconds, check)
+        return self._wait(api.Export, path_of("exports", export), export_progress, timeout_seconds, check)
 
     def download_export(self, export: str | api.Export, folder: str | os.PathLike[str]) -> Path:
-        return self._download(lambda: self._result(_path("exports", export)), folder)
+        return self._download(lambda: self._result(path_of("exports", export)), folder)
 
     def chat(
         self, model: str | api.Job | api.Checkpoint, messages: str | Sequence[Mapping[str, Any]], **options: Any
     ) -> Iterator[str]:
         """A reply, piece by piece. `model` is a base model, a job or a checkpoint, and `options` are OpenAI's."""
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-        body = options | {"model": _id(model), "messages": turns, "stream": True}
+        body = options | {"model": id_of(model), "messages": turns, "stream": True}
         for chunk in self._server.stream("POST", f"{self.url}/v1/chat/completions", json=body, timeout=900):
             if not chunk:
                 return
@@ -283,100 +242,7 @@ class Client:
             yield from (text for choice in chunk["choices"] if (text := choice["delta"].get("content")))
         raise UnavailableError(f"The server at {self.url} broke off its reply. Ask again.")
 
-    def _create(self, path: str, body: Any, idempotency_key: str | None) -> Any:
-        headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
-        return self._server.call("POST", path, json=body, headers=headers, timeout=600)
-
-    def _delete(self, path: str) -> None:
-        self._server.call("GET", path)
-        # It existed just now, so a 404 means that an earlier try deleted it and the reply was lost.
-        with suppress(NotFoundError):
-            self._server.call("DELETE", path)
-
-    def _wait(
-        self,
-        kind: type[_Followed],
-        path: str,
-        describe: Callable[[_Followed], tuple[float | None, str]],
-        timeout_seconds: float | None,
-        check: bool,
-    ) -> _Followed:
-        deadline = float("inf") if timeout_seconds is None else time.monotonic() + timeout_seconds
-        log_status, log_time = None, 0.0
-        with progress_bar(self._progress) as show:
-            while True:
-                retry_seconds = min(_WAIT_RETRY_SECONDS, deadline - time.monotonic())
-                work = read_reply(kind, self._server.call("GET", path, retry_seconds))
-                if isinstance(work, api.Job) and (work.status != log_status or time.monotonic() > log_time):
-                    # The next round fetches the log again, and retries for longer if the server is down.
-                    with suppress(UnavailableError):
-                        self.warning_log.log_job(work)
-                    log_status, log_time = work.status, time.monotonic() + _LOG_SECONDS
-                show(*describe(work))
-                if work.ended_at:
-                    break
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"{work.id} is still {work.status}, and goes on without this program.")
-                time.sleep(_POLL_SECONDS)
-        if check and work.status != "succeeded":
-            raise UnsuccessfulError(work)
-        return work
-
-    def _result(self, path: str) -> list[api.Artifact]:
-        if files := [read_reply(api.Artifact, item) for item in self._server.listing(f"{path}/artifacts")]:
-            return files
-        work = self._server.call("GET", path)
-        raise ConflictError(f"{work['id']} has no result: its status is {work['status']}. Only a success leaves one.")
-
-    def _download(self, files: Callable[[], list[api.Artifact]], folder: str | os.PathLike[str]) -> Path:
-        with progress_bar(self._progress) as show:
-            downloads.download(files, target := Path(folder).expanduser(), show, logger.warning)
-        return target
-
-
-def _id(thing: Any) -> str:
-    return thing if isinstance(thing, str) else thing.id
-
-
-def _path(kind: str, thing: Any) -> str:
-    if not (id := _id(thing).strip(". ")):
-        raise UserError("The id is empty.")
-    return f"{kind}/{quote(id, safe='')}"
-
 
 def _read_settings(options: ReadOptions | Mapping[str, Any] | None, skip_bad_rows: bool) -> dict[str, Any]:
     checked = options if isinstance(options, ReadOptions) else parse(ReadOptions, dict(options or {}))
     return {"options": checked.model_dump(exclude_defaults=True), "skip_bad_rows": skip_bad_rows}
-
-
-def _body(spec: BaseModel | Mapping[str, Any] | None, settings: dict[str, Any]) -> Any:
-    return _merged(_sendable(spec or {}), _sendable(settings))
-
-
-def _merged(under: Any, over: Any) -> Any:
-    if not (isinstance(under, dict) and isinstance(over, dict)):
-        return over
-    return under | {key: _merged(under.get(key), value) for key, value in over.items()}
-
-
-def _sendable(value: Any) -> Any:
-    """Sends only what was set, so that the server's defaults apply. Unlike `model_dump`, it keeps trackers' keys."""
-    match value:
-        case api.Dataset() | api.Job() | api.Checkpoint() | api.Storage():
-            return value.id
-        case SecretStr():
-            return value.get_secret_value()
-        case BaseModel():
-            # A section that was left at its default may have been changed in place since.
-            fields = type(value).model_fields
-            changed = (name for name, item in value if item != fields[name].get_default(call_default_factory=True))
-            return {name: _sendable(getattr(value, name)) for name in sorted({*value.model_fields_set, *changed})}
-        case _ if hasattr(value, "tolist"):  # NumPy's numbers and arrays, as a sweep over settings makes them
-            return _sendable(value.tolist())
-        case Mapping():
-            return {key: _sendable(item) for key, item in value.items()}
-        case list() | tuple():
-            return [_sendable(item) for item in value]
-        case float() if not math.isfinite(value):
-            return str(value)  # JSON has no such number. As text, the server refuses it by its setting's name.
-    return to_jsonable_python(value)
