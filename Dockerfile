@@ -14,7 +14,14 @@ USER tuneyard
 EXPOSE 8000
 CMD ["tuneyard", "server", "--host", "0.0.0.0"]
 
+# GGUF exports are quantised and checked with it, on the CPU.
+FROM mambaorg/micromamba:2 AS llama.cpp
+USER root
+RUN micromamba create --yes --prefix /opt/llama.cpp --channel conda-forge 'llama.cpp=9222=cpu*'
+
 FROM base AS worker
+COPY --from=llama.cpp /opt/llama.cpp /opt/llama.cpp
+RUN ln --symbolic /opt/llama.cpp/bin/llama-* /usr/local/bin/
 # Triton and torch.compile build on first use. PyTorch's wheels bring CUDA 13, for which the host needs driver 580.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 COPY requirements.txt .

@@ -1,11 +1,12 @@
 import gc
 import os
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 
 from tests.support.order import Order
-from tests.support.processes import require_sandbox
+from tests.support.processes import find_program, require_sandbox
 from tests.support.tiny_model import build_tiny_model
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -31,6 +32,22 @@ def pytest_collection_finish():
 def sandbox():
     """For a test that runs a Python reward."""
     require_sandbox()
+
+
+@pytest.fixture(scope="module")
+def llama_cpp():
+    """Puts llama.cpp's programs on the PATH, of this process and of those that it starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", os.pathsep.join([os.environ["PATH"], str(Path(find_program("llama-server")).parent)]))
+        yield
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    from tests.support.ollama import running_ollama
+
+    with running_ollama(tmp_path_factory.mktemp("ollama")) as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,11 @@ IS_BARE = os.environ.get("TESTS_BARE") == "1"
 
 def find_program(name):
     """Its path. Without it the test is skipped, or under CI failed."""
-    folders = [ROOT / ".tools/bin", *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)]
+    folders = [
+        ROOT / ".tools/bin",
+        *ROOT.glob(".tools/*/bin"),
+        *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True),
+    ]
     if path := shutil.which(name, path=os.pathsep.join([*map(str, [] if IS_BARE else folders), os.environ["PATH"]])):
         return path
     return missing(f"{name} is not installed; .ci/run shows where to get it")

@@ -1,6 +1,7 @@
 """Telling the user how to load what a command has saved."""
 
 import re
+import shlex
 from pathlib import Path
 
 from tuneyard.cli.output import echo_err
@@ -18,9 +19,23 @@ def warn_of_precision(folder: Path) -> None:
 
 def print_usage(folder: Path) -> None:
     """Prints the Use section of an export's model card."""
-    from tuneyard.spec.load_commands import THIS_FOLDER
-
     card = folder / "README.md"
     if use := card.is_file() and re.search(r"(?ms)^## Use\n(.*?)^## ", card.read_text(encoding="utf-8")):
-        lines = use[1].replace(THIS_FOLDER, str(folder)).splitlines()
-        echo_err(*(line.removeprefix("### ") for line in lines if not line.startswith("```")))
+        lines = _with_folder(use[1], folder).splitlines()
+        echo_err(
+            *(
+                re.sub(r"^\*\*(.+?)\.\*\*", r"\1:", line.removeprefix("### "))
+                for line in lines
+                if not line.startswith("```")
+            )
+        )
+
+
+def _with_folder(text: str, folder: Path) -> str:
+    """Quoted for Python where the placeholder is a string, and otherwise for the shell."""
+    from tuneyard.spec.load_commands import THIS_FOLDER
+
+    def quoted(found: re.Match[str]) -> str:
+        return repr(str(folder)) if found[0].startswith("'") else shlex.quote(str(folder))
+
+    return re.sub(f"'{THIS_FOLDER}'|{THIS_FOLDER}", quoted, text)

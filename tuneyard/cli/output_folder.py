@@ -21,6 +21,7 @@ _WEIGHTS = (
     "*_model*.bin",
     "*_model.bin.index.json",
     "adapter_config.json",
+    "model-*.gguf",
 )
 
 _DESCRIPTIONS = ("chat_template.jinja", "generation_config.json", "special_tokens_map.json", "added_tokens.json")

@@ -11,6 +11,7 @@ from pydantic import ConfigDict
 from tuneyard.common.schema import Message
 from tuneyard.spec.dataset import DataReport
 from tuneyard.spec.events import Evaluated
+from tuneyard.spec.gguf import QuantizedScore
 from tuneyard.spec.manifest import StoredFile
 from tuneyard.spec.preflight import Preflight
 from tuneyard.spec.replies import Growing
@@ -216,6 +217,10 @@ class Export(Message):
     error: WorkError | None
     difference: float | None
     """Mean difference in a token's log-probability, between the export loaded afresh and its checkpoints."""
+    score: QuantizedScore | None = None
+    """For GGUF: the job's task, before and after quantising. Where it was not scored, `notes` says why."""
+    notes: list[str] = []
+    """What the check found that is worth knowing before the files are used."""
     hub_url: str | None
     sources: list[ExportedFrom]
     files: list[Artifact]

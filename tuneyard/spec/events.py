@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, FiniteFloat
 
 from tuneyard.common.schema import Message
+from tuneyard.spec.gguf import QuantizedScore
 from tuneyard.spec.methods import Metric
 from tuneyard.spec.replies import Growing
 from tuneyard.spec.verdict import Advice, Prediction, TaskScore
@@ -97,6 +98,8 @@ class Exported(Message):
     difference: FiniteFloat
     """Mean difference in a token's log-probability, between the export loaded afresh and its checkpoints."""
     hub_url: str | None = None
+    score: QuantizedScore | None = None
+    notes: list[str] = []
 
 
 class CheckpointSaved(Message):

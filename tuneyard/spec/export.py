@@ -8,8 +8,11 @@ from pydantic import Field
 from tuneyard.common.schema import Message, Settings
 from tuneyard.spec.events import Evaluated
 from tuneyard.spec.fields import Name
+from tuneyard.spec.gguf import Quantization
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.run import RunSpec
+
+Format = Literal["merged", "adapter", "gguf"]
 
 
 class ExportSource(Settings):
@@ -31,14 +34,20 @@ class HubTarget(Settings):
 class ExportSpec(Settings):
     sources: list[ExportSource] = Field(min_length=1, max_length=16)
     """Several must all be adapters on the same base model. Their changes are added up."""
-    format: Literal["merged", "adapter"] = "merged"
-    """`merged` is a whole model that needs no PEFT. `adapter` is small, and is loaded on top of the base model."""
+    format: Format = "merged"
+    """`merged` is a whole model, `adapter` goes on top of the base model, and `gguf` is for Ollama and llama.cpp."""
+    quantization: Quantization = "q8_0"
+    """Of a GGUF file. `q8_0` is about half the size of `f16`, and `q4_k_m` about a third."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """Of a merged model's weights. `auto` is the base model's own, or fp32 where that would round the training away."""
     shard_gib: float = Field(5, gt=0, le=1000, title="Largest file, in GiB")
     """A merged model is split into safetensors files of at most this size."""
     hub: HubTarget | None = None
     """Also push the files to the Hugging Face Hub."""
+
+
+def label(format: Format, quantization: Quantization) -> str:
+    return f"gguf {quantization}" if format == "gguf" else format
 
 
 class DataFacts(Message):
@@ -59,6 +68,8 @@ class ExportInput(Message):
     data: list[DataFacts]
     evaluation: Evaluated | None = None
     """Only where the verdict is about these very weights."""
+    longest_row: int = 0
+    """In tokens."""
 
 
 class ExportTask(Message):

@@ -1,14 +1,16 @@
 """The commands that load a result or an export so that it keeps what was trained, told from its own config file."""
 
 import json
+import re
 import shlex
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuneyard.common.model_files import IMAGE_TEXT_MODELS
 from tuneyard.spec.vllm import LORA_RANKS
 
 ADAPTER_CONFIG, MODEL_CONFIG = "adapter_config.json", "config.json"
+MODELFILE = "Modelfile"
 TUNED_BASE = "base"
 """In the download of an adapter that was trained on a fully tuned model, the folder with that model."""
 THIS_FOLDER = "PATH_OF_THIS_FOLDER"
@@ -17,19 +19,54 @@ ROUNDING_LOSES = "Rounding to"
 NEEDS_FP32 = (
     "These weights are in fp32. Load them so: in 16 bits, which is vLLM's default, a small change is rounded away."
 )
+NO_MODELFILE = (
+    "There is no Modelfile, since the chat template does more than put fixed text around each message, and so cannot "
+    "be rewritten for Ollama. Without a template Ollama sends the bare text, and the replies are wrong."
+)
 SERVE_THE_ADAPTER = "Serve the adapter instead (export with format: adapter), which keeps all of its change in bf16."
 _MERGE_FOR_VLLM = "vLLM may refuse or misread this adapter. For vLLM, export it as a merged model."
 _NO_FP32_IN_VLLM = (
     "vLLM cannot run this family in fp32, and in 16 bits it would lose the change. It can serve an adapter."
 )
+_NOT_GGUF = "transformers and vLLM may refuse or misread a GGUF file. For them, export a merged model."
+_OLLAMA_TOOLS = "The Modelfile has no place for tools. To call them, use llama.cpp."
+_OLLAMA_CONVERTS = (
+    "Ollama converts the folder itself, and may split a text into other tokens than training did. "
+    "A GGUF export is checked for that."
+)
+
+
+class Usage(NamedTuple):
+    runtime: str
+    command: str | None
+    remark: str = ""
+    language: str = "sh"
 
 
 @dataclass(frozen=True)
 class Commands:
-    python: str
+    python: str | None
     vllm: str | None
     """None for what vLLM would refuse or misread."""
     needs_fp32: bool = False
+    ollama: str | None = None
+    llama_cpp: str | None = None
+
+    @property
+    def usages(self) -> list[Usage]:
+        """For each runtime its command, or what to export for it."""
+        if self.llama_cpp:
+            return [
+                Usage("Ollama", self.ollama, _OLLAMA_TOOLS if self.ollama else NO_MODELFILE),
+                Usage("llama.cpp", self.llama_cpp),
+                Usage("transformers and vLLM", None, _NOT_GGUF),
+            ]
+        return [
+            Usage("transformers", self.python, language="python"),
+            Usage("vLLM", self.vllm, "" if self.vllm else self.why_not_vllm),
+            *([Usage("Ollama", self.ollama, _OLLAMA_CONVERTS)] if self.ollama else []),
+            Usage("llama.cpp" if self.ollama else "Ollama and llama.cpp", None, "Export it as GGUF."),
+        ]
 
     @property
     def why_not_vllm(self) -> str:
@@ -42,6 +79,31 @@ def commands_for(file_name: str, content: bytes, name: str, *, has_tuned_base: b
         # vLLM serves an adapter only on 16-bit weights, which may lose what the base was taught.
         return replace(adapter_commands(config | {"base_model_name_or_path": f"{name}/{TUNED_BASE}"}, name), vllm=None)
     return (adapter_commands if file_name == ADAPTER_CONFIG else model_commands)(config, name)
+
+
+def gguf_commands(file_name: str, name: str, *, on_hub: bool = False) -> Commands:
+    folder, download = _downloaded(name, on_hub)
+    model = ["--model", f"{folder}/{file_name}", "--jinja", "--temp", "0"]
+    lines = [
+        f"{download}{shlex.join(['llama-cli', *model])}",
+        "# Or serve OpenAI's API, on port 8080:",
+        shlex.join(["llama-server", *model]),
+    ]
+    return Commands(None, None, llama_cpp="\n".join(lines))
+
+
+def with_ollama(commands: Commands, name: str, title: str, *, on_hub: bool = False) -> Commands:
+    """For an export that has a Modelfile. `title` is any text, from which the model's name in Ollama is made."""
+    folder, download = _downloaded(name, on_hub)
+    # The end says which format it is.
+    model = "-".join(re.findall("[a-z0-9][a-z0-9_]*", title.lower()))[-80:].lstrip("-_") or "tuned"
+    create = shlex.join(["ollama", "create", model, "--file", f"{folder}/{MODELFILE}"])
+    return replace(commands, ollama=f"{download}{create}\nollama run {model}")
+
+
+def _downloaded(name: str, on_hub: bool, folder: str = "model") -> tuple[str, str]:
+    """The folder that has the files, and any command that puts them there."""
+    return (folder, f"{shlex.join(['hf', 'download', name, '--local-dir', folder])}\n") if on_hub else (name, "")
 
 
 def model_commands(config: dict[str, Any], name: str) -> Commands:
@@ -71,8 +133,8 @@ def adapter_commands(config: dict[str, Any], name: str, *, on_hub: bool = False)
         f"base = {auto}.from_pretrained({base!r}{at})",
         f"model = PeftModel.from_pretrained(base, {name!r})",
     ]
-    vllm = _serve_adapter(config, base, "adapter" if on_hub else name)
-    download = f"{shlex.join(['hf', 'download', name, '--local-dir', 'adapter'])}\n" * on_hub
+    folder, download = _downloaded(name, on_hub, "adapter")
+    vllm = _serve_adapter(config, base, folder)
     return Commands("\n".join(python), vllm and download + vllm)
 
 

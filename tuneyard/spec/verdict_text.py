@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tuneyard.spec.events import Evaluated
+from tuneyard.spec.gguf import QuantizedScore
 from tuneyard.spec.verdict import TaskScore
 
 _HEADLINES = {
@@ -85,6 +86,22 @@ def _task_summary(task: TaskScore) -> str:
         return f"{tuned}, against {shown(task.base)} for the base model."
     prompted = f"{shown(task.prompted_base)} for the base model with a prompt"
     return f"{tuned}, against {prompted} and {shown(task.base)} without one."
+
+
+def quantizing_summary(score: QuantizedScore, quantization: str) -> str:
+    def shown(value: float) -> str:
+        return f"{round(value * score.rows):,}" if score.is_right_or_wrong else score_text(value, score.metric)
+
+    if score.is_right_or_wrong:
+        after = f"In llama.cpp, this file got {shown(score.after)} of {_rows(score.rows)} right"
+    else:
+        after = (
+            f"In llama.cpp, this file's mean {_spoken(score.metric)} on {_rows(score.rows)} was {shown(score.after)}"
+        )
+    if quantization == "f16":
+        return f"{after}."
+    replies = f"{score.changed or 'no'} {'replies' if score.changed > 1 else 'reply'}"
+    return f"{after}, against {shown(score.before)} before quantising. Quantising changed {replies}."
 
 
 def _change(subject: str, low: float, high: float, metric: str) -> str:

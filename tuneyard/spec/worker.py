@@ -71,6 +71,8 @@ class WorkerState(Message):
     """The models whose weights are on this machine."""
     ram_gib: float = Field(0, ge=0, allow_inf_nan=False)
     free_ram_gib: float = Field(0, ge=0, allow_inf_nan=False)
+    has_llama_cpp: bool = False
+    """Which a GGUF export needs."""
     running: list[str] = []
     """Attempts whose supervisor is alive."""
     kept: list[Name] = []

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuneyard.client.worker import WorkerClient
+from tuneyard.common import llama_cpp
 from tuneyard.common.errors import TuneyardError, UnavailableError, UserError
 from tuneyard.common.liveness import mark_alive
 from tuneyard.common.ram import usable_ram
@@ -145,6 +146,7 @@ class Worker:
             models=folder_models + self._cache.models(),
             ram_gib=ram.total / 2**30,
             free_ram_gib=ram.available / 2**30,
+            has_llama_cpp=not llama_cpp.missing_programs(),
             running=list(self._running),
             kept=self._checkpoint_cache.job_ids(),
             stopping=self.stop_requests > 0,

@@ -28,7 +28,7 @@ def test_a_results_commands_follow_its_stored_config_and_are_for_its_team_alone(
 
     shown = browser.get(url).text
     assert "AutoModelForImageTextToText.from_pretrained('<b>')" in html.unescape(shown)
-    assert "<b>" not in shown
+    assert "&lt;b&gt;" in shown
     assert Member("bo").browser().get(url).status_code == 404
 
 
@@ -45,3 +45,24 @@ def test_an_export_that_had_to_be_in_fp32_says_so_in_its_row_and_in_its_commands
 
     assert [message in row for message in messages] == [True, False]
     assert "--dtype float32" in commands
+
+
+def test_a_gguf_export_shows_what_quantising_cost_and_the_commands_for_its_files(ada, machine, tmp_path):
+    job_id = machine.complete(ada.validated_job(name="It's $(mine); <i>--x"))
+    export_id = ada.call("POST", "exports", {"sources": [{"id": job_id}], "format": "gguf"})["id"]
+    machine.beat(has_llama_cpp=True)
+    run = machine.take(export_id)
+    score = {"metric": "accuracy", "rows": 50, "is_right_or_wrong": True, "before": 0.96, "after": 0.9, "changed": 4}
+    run.report({"type": "exported", "difference": 0.1, "score": score, "notes": ["A <note>"]})
+    run.commit("result", 0)
+    run.finish("succeeded")
+    for name in ("model-q8_0.gguf", "Modelfile"):
+        add_config({"export": export_id}, name, {}, tmp_path)
+
+    page, commands = (ada.browser().get(url).text for url in (f"/jobs/{job_id}", f"/exports/{export_id}/loading"))
+
+    assert "got 45 of 50 held-out rows right, against 48 before quantising. Quantising changed 4 replies" in page
+    assert "A &lt;note&gt;" in page
+    assert "ollama create it-s-mine-i-x-gguf-q8_0 --file PATH_OF_THE_UNZIPPED_FOLDER/Modelfile" in commands
+    assert "llama-server --model PATH_OF_THE_UNZIPPED_FOLDER/model-q8_0.gguf" in commands
+    assert ada.call("GET", f"exports/{export_id}")["score"] == score

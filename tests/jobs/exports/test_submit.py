@@ -18,6 +18,7 @@ from tuneyard.jobs.models import Checkpoint, Export, Job, ModelVersion
 from tuneyard.jobs.scheduling.passes import schedule
 from tuneyard.jobs.storage.sources import partners_of
 from tuneyard.platform.models import Secret
+from tuneyard.spec import gguf
 
 FULL = {"type": "full"}
 
@@ -242,3 +243,26 @@ def test_a_checkpoint_that_is_tidied_during_the_request_is_refused(ada, job_id, 
     monkeypatch.setattr(exports, "require_model", lambda *_: Checkpoint.objects.filter(pk=checkpoint).delete())
 
     assert "just been replaced" in ada.refusal("POST", "exports", body(checkpoint))["message"]
+
+
+def test_a_gguf_export_says_what_to_install_until_a_worker_has_llama_cpp(ada, machine, job_id, tiny_model):
+    export_id = submit(ada, job_id, format="gguf", quantization="q4_k_m")
+    schedule(timezone.now())
+    assert "has llama.cpp, which a GGUF export needs. Install it" in read(ada, export_id)["waiting_reason"]
+    other = Machine(tiny_model.parent, name="other")
+    other.beat(has_llama_cpp=True)
+
+    run = other.take(export_id)
+
+    assert Export.objects.get().attempts.get().worker_id == other.id
+    assert run.assignment["task"]["spec"]["quantization"] == "q4_k_m"
+    assert read(ada, export_id)["name"].endswith("(gguf q4_k_m)")
+
+
+def test_a_model_that_cannot_be_written_as_gguf_is_refused_before_it_is_queued(ada, job_id, monkeypatch):
+    monkeypatch.delitem(gguf.ARCHITECTURES, "qwen2")
+
+    refusal = ada.refusal("POST", "exports", body(job_id, format="gguf"))["fields"]["format"]
+
+    assert "'qwen2' cannot be exported as GGUF" in refusal
+    assert "Export it merged" in refusal

@@ -63,7 +63,7 @@ def test_users_text_stays_text(tmp_path, base, lora):
 
     assert (card.data.base_model, card.data.license) == (text, None)
     html = MarkdownIt().enable("table").render(card.text)
-    assert (html.count("<td>"), html.count("<pre>"), html.count("<h1>")) == (4, 3, 1)
+    assert (html.count("<td>"), html.count("<pre>"), html.count("<h1>")) == (4, 4, 1)
     assert "<i>" not in html
 
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def export(file: File, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Merge adapters into a model folder: jobs' on the server, and with any local folder on this machine."""
+    """Make a merged model, an adapter or a GGUF file: of jobs on the server, or of any local folder on this machine."""
     from tuneyard.cli.files.export_file import read_export_file
     from tuneyard.cli.output_folder import OutputFolder, OutputRecord
 
@@ -42,6 +42,8 @@ def export(file: File, overrides: Overrides = None, as_json: AsJson = False) -> 
 
 
 def _merge_on_server(asked: "ExportFile", target: Path) -> None:
+    from tuneyard.spec.verdict_text import quantizing_summary
+
     shutil.rmtree(target, ignore_errors=True)
     name = asked.model_name
     with some_server((name, Path(asked.model)) if name and asked.model else None, asked.cache_dir) as server:
@@ -59,6 +61,9 @@ def _merge_on_server(asked: "ExportFile", target: Path) -> None:
             echo_err(ended.error.message if ended.error else f"The export was {ended.status}.")
             raise exit_as(ended)
         client.download_export(ended, target)
+        echo_err(*(f"warning: {note}" for note in ended.notes))
+        if ended.score:
+            echo_err(quantizing_summary(ended.score, asked.spec.quantization))
         if ended.hub_url:
             echo_err(f"Pushed to {ended.hub_url}")
 

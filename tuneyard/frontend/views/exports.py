@@ -20,7 +20,9 @@ from tuneyard.platform.auth.permissions import require_change
 from tuneyard.platform.models import Membership, Secret
 from tuneyard.platform.tokens import new_token
 from tuneyard.spec.export import ExportSpec, HubTarget
+from tuneyard.spec.gguf import QuantizedScore
 from tuneyard.spec.load_commands import ROUNDING_LOSES
+from tuneyard.spec.verdict_text import quantizing_summary
 
 _MAX_LISTED = 20
 
@@ -30,10 +32,15 @@ def _rows(exports: QuerySet[Export]) -> list[dict[str, Any]]:
     rounding = Event.objects.filter(type="log", data__level="warning", data__message__startswith=ROUNDING_LOSES)
     warnings = Prefetch("events", rounding.order_by("-number")[:1], to_attr="warnings")
     listed = exports.select_related("created_by").prefetch_related("sources", results, warnings).order_by("-created_at")
-    return [
-        {"export": export, "result": export.checkpoints.first() if export.status == Export.Status.SUCCEEDED else None}
-        for export in listed[:_MAX_LISTED]
-    ]
+    return [_row(export) for export in listed[:_MAX_LISTED]]
+
+
+def _row(export: Export) -> dict[str, Any]:
+    return {
+        "export": export,
+        "result": export.checkpoints.first() if export.status == Export.Status.SUCCEEDED else None,
+        "score": export.score and quantizing_summary(QuantizedScore(**export.score), export.spec.quantization),
+    }
 
 
 def exports_of(job: Job) -> list[dict[str, Any]]:
@@ -70,6 +77,7 @@ def new_export(request: HttpRequest, actor: Membership, id: str) -> HttpResponse
         own_weights=own,
         other_weights=weights_of(partners_of(job)) + own,
         merged_controls=controls(ExportSpec, only=["precision", "shard_gib"]),
+        gguf_controls=controls(ExportSpec, only=["quantization"]),
         hub_controls=controls(HubTarget, "hub"),
         has_hub_token=actor.user.secrets.filter(kind=Secret.Kind.HUB).exists(),
         idempotency_key=new_token("form"),

@@ -8,16 +8,18 @@ from tuneyard.data.memory import GIB, RUNTIME_BYTES
 from tuneyard.data.memory.export import ExportMemory
 from tuneyard.data.memory.passes import BF16, FP32, Passes
 from tuneyard.data.memory.size import ModelSize
+from tuneyard.data.model.config import ModelConfig
 from tuneyard.jobs.fleet import registry
 from tuneyard.jobs.history import events
-from tuneyard.jobs.models import Export, ExportSource
+from tuneyard.jobs.models import Export, ExportSource, Job
 from tuneyard.jobs.quotas import limits
 from tuneyard.jobs.storage.sources import Source, find_source, lock_checkpoints, require_model
 from tuneyard.jobs.submit import idempotency
 from tuneyard.jobs.submit.base_models import description_folder
 from tuneyard.platform import audit
 from tuneyard.platform.models import Membership, Secret, User
-from tuneyard.spec.export import ExportSpec
+from tuneyard.spec.export import ExportSpec, label
+from tuneyard.spec.gguf import why_not_gguf
 
 
 def submit_export(actor: Membership, spec: ExportSpec, idempotency_key: str = "") -> Export:
@@ -46,12 +48,14 @@ def _draft(actor: Membership, spec: ExportSpec, sources: list[Source]) -> Export
         hub_push_token(actor.user)
     job = first.job
     require_model(first, actor.user, "sources")
+    if spec.format == "gguf":
+        _check_gguf(job, actor.user)
     limits.require_storage_space(job.storage)
     names = [item.job.name if item.is_result else f"{item.job.name} at step {item.step}" for item in sources]
     return Export(
         team=actor.team,
         created_by=actor.user,
-        name=f"{' + '.join(names)[:180]} ({spec.format})",
+        name=f"{' + '.join(names)[:180]} ({label(spec.format, spec.quantization)})",
         stored_spec=spec.model_dump(mode="json"),
         model=job.model,
         base_weights=job.base_weights if first.is_adapter else None,
@@ -103,19 +107,26 @@ def _check_settings(spec: ExportSpec, first: Source) -> None:
         raise FieldError("sources.0.weight", "With every weight 0, nothing of the training is left. Give another.")
 
 
+def _check_gguf(job: Job, user: User) -> None:
+    if why := why_not_gguf(ModelConfig.read(description_folder(job.model, user)).model_type):
+        raise FieldError("format", why)
+
+
 def _ram_gib(spec: ExportSpec, sources: list[Source], user: User) -> float:
     """An estimate for the scheduler. The export itself knows the files' sizes, and checks again before it starts."""
     job = sources[0].job
     model, region = ModelSize.described(description_folder(job.model, user)), job.region_id
     adapters = [Passes(model, item.job.spec.tuning, BF16, BF16, cpu=True) for item in sources]
+    # GGUF is summed in fp32, and written a weight at a time.
+    is_gguf = spec.format == "gguf"
     memory = ExportMemory(
         model,
         adapters=sum(FP32 * passes.adapter for passes in adapters),
         adapts_head=any(passes.adapts_head for passes in adapters),
-        merged=0 if spec.format == "adapter" else FP32 if spec.precision == "fp32" else BF16,
+        merged=0 if spec.format == "adapter" else FP32 if is_gguf or spec.precision == "fp32" else BF16,
         in_memory=BF16 * (model.has_split_experts or model.config.quantisation is not None),
     )
-    needed, least = ((memory.peak_bytes(gib) + RUNTIME_BYTES) / GIB for gib in (spec.shard_gib, 0))
+    needed, least = ((memory.peak_bytes(gib) + RUNTIME_BYTES) / GIB for gib in (0 if is_gguf else spec.shard_gib, 0))
     most = registry.known_workers().filter(region=region).aggregate(most=Max("ram_gib"))["most"]
     if most and most < needed:
         cause = f"This takes about {needed:.0f} GiB of RAM, and the largest worker in {region} has {most:.0f}."

@@ -59,6 +59,7 @@ def _changes(worker: Worker, state: WorkerState) -> dict[str, Any]:
         **{name: value for name, value in lists.items() if value != getattr(worker, name)},
         "ram_gib": state.ram_gib,
         "free_ram_gib": state.free_ram_gib,
+        "has_llama_cpp": state.has_llama_cpp,
         "last_seen_at": None if state.stopping else timezone.now(),
         "forgotten": False,
     }

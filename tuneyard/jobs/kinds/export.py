@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+from django.db.models.fields.json import KT
+
 from tuneyard.common.errors import UserError
 from tuneyard.jobs.attempts import credentials
 from tuneyard.jobs.exports.submit import hub_push_token
@@ -31,12 +33,12 @@ class ExportKind(Kind[Export]):
     attempt_kind = "export"
 
     def queue_columns(self) -> Sequence[Any]:
-        return ["ram_gib"]
+        return ["ram_gib", KT("stored_spec__format")]
 
     def queue_entry(
         self, id: str, region: str, model: ModelRef, not_before: datetime | None, columns: Sequence[Any]
     ) -> QueuedExport:
-        return QueuedExport(id, region, columns[0], model, not_before)
+        return QueuedExport(id, region, columns[0], model, not_before, needs_llama_cpp=columns[1] == "gguf")
 
     def add_task(self, assignment: Assignment, work: Export) -> None:
         inputs = []
@@ -50,6 +52,7 @@ class ExportKind(Kind[Export]):
                     spec=item.job.spec,
                     data=[_data_facts(data) for data in item.job.inputs.all()],
                     evaluation=Source(item.job, item.checkpoint).evaluation,
+                    longest_row=(item.job.preflight or {}).get("longest_row", 0),
                 )
             )
         model = credentials.base_model(assignment, work)
@@ -69,7 +72,9 @@ class ExportKind(Kind[Export]):
                         export.progress, export.doing = body.share, events.storable(body.doing)
                     case reported.Exported():
                         export.difference, export.hub_url = body.difference, events.safe_link(body.hub_url)
-            export.save(update_fields=["phase", "progress", "doing", "difference", "hub_url"])
+                        export.score = body.score and events.storable(body.score.model_dump())
+                        export.notes = events.storable(body.notes)
+            export.save(update_fields=["phase", "progress", "doing", "difference", "score", "notes", "hub_url"])
             kept = [event for event in sent if isinstance(event.body, reported.Phase | reported.Log)]
             events.record(export.id, [events.from_report(event) for event in kept])
 

@@ -17,6 +17,9 @@ class Export(Work):
     progress = models.FloatField(default=0)
     doing = models.TextField(blank=True)
     difference = models.FloatField(null=True)
+    # A `spec.gguf.QuantizedScore`.
+    score = models.JSONField(null=True)
+    notes = models.JSONField(default=list)
     hub_url = models.CharField(max_length=1000, blank=True)
 
     @property

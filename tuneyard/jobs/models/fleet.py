@@ -71,6 +71,7 @@ class Worker(models.Model):
     # The machine's own, which is what an export uses.
     ram_gib = models.FloatField("RAM (GiB)", default=0)
     free_ram_gib = models.FloatField("free RAM (GiB)", default=0)
+    has_llama_cpp = models.BooleanField("has llama.cpp", default=False)
     last_seen_at = models.DateTimeField(null=True)
     draining = models.BooleanField(default=False)
     # The row stays, since attempts name it. It is listed again if the worker comes back.

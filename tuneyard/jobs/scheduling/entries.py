@@ -63,6 +63,7 @@ class QueuedExport:
     model: ModelRef
     not_before: datetime | None = None
     failed_on: Set[str] = frozenset()
+    needs_llama_cpp: bool = False
 
 
 @dataclass(slots=True)
@@ -82,6 +83,7 @@ class Machine:
     is_exporting: bool = False
     is_cluster: bool = False
     is_draining: bool = False
+    has_llama_cpp: bool = False
 
 
 @dataclass(slots=True, eq=False)

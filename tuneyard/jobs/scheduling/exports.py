@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
+from tuneyard.common import llama_cpp
 from tuneyard.jobs.scheduling.entries import Machine, QueuedExport, Start, Wait
 
 _LESS_RAM = "A merged export takes less with a lower shard_gib."
@@ -23,6 +24,8 @@ class ExportPlanner:
         key, where = export.model.key, f"online in {export.region}"
         if not (machines := self._regions[export.region]):
             return Wait(export.id, f"No worker is {where} and taking work. The export starts when one is.")
+        if export.needs_llama_cpp and not (machines := [item for item in machines if item.has_llama_cpp]):
+            return Wait(export.id, f"No worker {where} has llama.cpp, which a GGUF export needs. {llama_cpp.INSTALL}")
         with_model = machines if export.model.source == "hub" else [item for item in machines if key in item.model_keys]
         if not with_model:
             return Wait(export.id, f"No worker {where} has the model folder {export.model.name} as it was in training.")

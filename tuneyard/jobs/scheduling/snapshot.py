@@ -138,13 +138,14 @@ def _add_history(entries: dict[str, QueuedJob | QueuedExport]) -> None:
 def _machines(live: _Live) -> list[Machine]:
     machines = []
     columns = ("id", "name", "region", "devices", "model_keys", "ram_gib", "free_ram_gib", "launcher", "draining")
-    for row in registry.online_workers().order_by("name").values_list(*columns):
-        id, name, region, devices, model_keys, ram_gib, free_ram_gib, launcher, draining = row
+    for row in registry.online_workers().order_by("name").values_list(*columns, "has_llama_cpp"):
+        id, name, region, devices, model_keys, ram_gib, free_ram_gib, launcher, draining, has_llama_cpp = row
         for gpu_type, alike in registry.by_type(devices).items():
             free = [device["index"] for device in alike if registry.is_free(device, live.held[id])]
             machine = Machine(id, name, region, gpu_type, registry.most_for_one_attempt(alike), free, set(model_keys))
             machine.ram_gib, machine.free_ram_gib, machine.is_exporting = ram_gib, free_ram_gib, id in live.exporting
             machine.is_cluster, machine.is_draining = launcher == "slurm", draining
+            machine.has_llama_cpp = has_llama_cpp
             machines.append(machine)
     return machines
 

@@ -26,8 +26,8 @@ def export_folders(task: LocalExport) -> None:
     name, path, revision = _base_model(task.model, sources)
     if path.resolve() == task.output_dir.resolve():
         raise UserError(f"{path} is the base model, which would be overwritten. Choose another output_dir.")
-    settings = task.spec.model_dump(include={"format", "precision", "shard_gib"})
-    request, last = Request(sources, path, name, revision, **settings), ""
+    settings = task.spec.model_dump(include={"format", "quantization", "precision", "shard_gib"})
+    request, last = Request(sources, path, name, revision, title=task.output_dir.name, **settings), ""
 
     def progress(share: float, doing: str) -> None:
         nonlocal last
@@ -37,6 +37,8 @@ def export_folders(task: LocalExport) -> None:
     with whole_folder(task.target) as staging:
         built = build(request, staging, progress)
         write_card(staging, request, built, [None] * len(sources), None)
+    for note in built.notes:
+        print(f"warning: {note}", file=sys.stderr)
 
 
 def _base_model(given: str | None, sources: list[Source]) -> tuple[str, Path, str | None]:

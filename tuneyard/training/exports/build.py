@@ -1,7 +1,6 @@
 """Writes an export's weights and tokenizer into a folder, and checks them."""
 
 import gc
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,12 +12,14 @@ from tuneyard.training.exports.adapters import attach, write_adapter
 from tuneyard.training.exports.capacity import GIB, require_room
 from tuneyard.training.exports.chat_files import write_chat_files
 from tuneyard.training.exports.check import (
+    Built,
     Comparison,
     Probe,
     distance,
     mismatch,
     require_numbers,
 )
+from tuneyard.training.exports.gguf.build import build_gguf
 from tuneyard.training.exports.loading import load_whole, stored_dtype
 from tuneyard.training.exports.merging import WholeModel
 from tuneyard.training.exports.request import OnProgress, Request, within
@@ -27,21 +28,12 @@ from tuneyard.training.model.towers import copy_processor_files
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
-@dataclass(frozen=True)
-class Built:
-    comparison: Comparison
-    precision: str | None
-    """The precision that a merged model was written in."""
-    adapted: list[str]
-    """The weights that adapters change."""
-    warning: str | None = None
-    """Why `auto` gave fp32 and not the base model's precision, and what to do about it."""
-
-
 @torch.no_grad()
 def build(request: Request, folder: Path, progress: OnProgress) -> Built:
     """`folder` is empty. If this raises, what it leaves there must not be used."""
     request.require_possible()
+    if request.format == "gguf":
+        return build_gguf(request, folder, progress)
     dtype = _dtype(request)
     require_room(request, dtype, folder)
     renderer = Renderer.load(request.model_path)

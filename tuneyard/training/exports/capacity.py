@@ -14,6 +14,7 @@ from tuneyard.common.ram import usable_ram
 from tuneyard.data.memory import GIB
 from tuneyard.data.memory.export import ExportMemory
 from tuneyard.data.model.config import ModelConfig
+from tuneyard.spec.gguf import DISK_BYTES
 from tuneyard.training.checkpoints.weights import ADAPTER_WEIGHTS
 from tuneyard.training.exports.loading import skeleton, stored_dtype
 from tuneyard.training.exports.request import Request
@@ -48,12 +49,16 @@ def needed_bytes(request: Request, dtype: torch.dtype) -> tuple[int, int]:
     files = [file for source in request.adapters if (file := source.folder / ADAPTER_WEIGHTS).is_file()]
     adapters = sum(file.stat().st_size for file in files)
     adapts_head = any(_has_rows(file, size.vocabulary) for file in files)
-    merged = dtype.itemsize if request.format == "merged" else 0
+    merged = 0 if request.format == "adapter" else dtype.itemsize
     is_rearranged = any(isinstance(step, WeightConverter) for step in get_model_conversion_mapping(model))
     is_converted = is_rearranged or ModelConfig.read(request.weights).quantisation is not None
     in_memory = stored_dtype(request.weights).itemsize * is_converted
-    memory = ExportMemory(size, adapters, adapts_head, merged, in_memory).peak_bytes(request.shard_gib)
-    return _SPARE_MEMORY + int(memory), _SPARE_DISK + (size.parameters * merged or 2 * adapters)
+    memory = ExportMemory(size, adapters, adapts_head, merged, in_memory)
+    if request.format == "gguf":
+        disk = size.parameters * DISK_BYTES[request.quantization]
+        return _SPARE_MEMORY + int(memory.peak_bytes(0)), _SPARE_DISK + int(disk)
+    disk = size.parameters * merged or 2 * adapters
+    return _SPARE_MEMORY + int(memory.peak_bytes(request.shard_gib)), _SPARE_DISK + disk
 
 
 def _has_rows(file: Path, rows: int) -> bool:

@@ -9,21 +9,25 @@ from typing import Any
 from huggingface_hub.utils import yaml_dump
 
 from tuneyard.spec.events import Evaluated
-from tuneyard.spec.export import ExportInput
+from tuneyard.spec.export import ExportInput, label
+from tuneyard.spec.gguf import gguf_name
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.load_commands import (
     ADAPTER_CONFIG,
     MODEL_CONFIG,
+    MODELFILE,
     NEEDS_FP32,
     THIS_FOLDER,
     Commands,
     adapter_commands,
+    gguf_commands,
     model_commands,
+    with_ollama,
 )
 from tuneyard.spec.methods import METHOD_SECTIONS
 from tuneyard.spec.run import RunSpec
-from tuneyard.spec.verdict_text import explanation, headline
-from tuneyard.training.exports.build import Built
+from tuneyard.spec.verdict_text import explanation, headline, quantizing_summary
+from tuneyard.training.exports.check import Built
 from tuneyard.training.exports.request import Request, Source
 
 _TUNINGS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}
@@ -32,10 +36,9 @@ _TUNINGS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}
 def write_card(folder: Path, request: Request, built: Built, jobs: list[ExportInput | None], repo: str | None) -> None:
     """`jobs` goes with `request.sources`, and has None for a folder that came from no job."""
     known = [job for job in jobs if job]
-    title = repo.partition("/")[2] if repo else " + ".join(job.spec.name or job.job_id for job in known)
     parts = [
         f"---\n{_yaml(_metadata(request, known))}---",
-        f"# {_plain(title or 'A fine-tuned model')}",
+        f"# {_plain(request.title)}",
         *_summary(request, built, known),
         "## Use",
         *_use(folder, request, built, repo),
@@ -49,7 +52,7 @@ def _metadata(request: Request, jobs: list[ExportInput]) -> dict[str, Any]:
     adapter = request.format == "adapter"
     kinds = {kind for job in jobs for kind in (job.spec.method, job.spec.tuning.type) if kind and kind != "full"}
     metadata = {
-        "library_name": "peft" if adapter else "transformers",
+        "library_name": {"adapter": "peft", "merged": "transformers", "gguf": "gguf"}[request.format],
         "pipeline_tag": "text-generation",
         "tags": ["tuneyard", *sorted(kinds)],
     }
@@ -62,7 +65,8 @@ def _metadata(request: Request, jobs: list[ExportInput]) -> dict[str, Any]:
 def _summary(request: Request, built: Built, jobs: list[ExportInput]) -> list[str]:
     base = _plain(request.model_name)
     base += f" at revision {_plain(request.model_revision)}" if request.model_revision else " (a local model folder)"
-    what = "A LoRA adapter for" if request.format == "adapter" else f"A whole model in {built.precision}, tuned from"
+    whole = f"A {'GGUF file' if request.format == 'gguf' else 'whole model'} in {built.precision}, tuned from"
+    what = "A LoRA adapter for" if request.format == "adapter" else whole
     parts = [f"{what} {base} and exported with Tuneyard. The base model's licence applies."]
     if len(request.sources) > 1:
         parts.append("Its change to the base model is the weighted sum of the changes of the adapters below.")
@@ -74,19 +78,28 @@ def _summary(request: Request, built: Built, jobs: list[ExportInput]) -> list[st
             f"QLoRA trains on a 4-bit (NF4) copy of the base model. Its adapter {use} the unquantised weights, so "
             "the outputs differ a little from those that training and its verdict saw."
         )
-    comparison = built.comparison
+    comparison, where = built.comparison, "in llama.cpp" if request.format == "gguf" else "again"
     parts.append(
-        f"Loaded again and run on a short chat, its log-probabilities differ from its sources' by "
+        f"Loaded {where} and run on a short chat, its log-probabilities differ from its sources' by "
         f"{comparison.difference:.2g} on average. Training moved them by {comparison.change:.2g}."
     )
-    return parts
+    if built.score:
+        parts.append(_plain(quantizing_summary(built.score, request.quantization)))
+    return parts + built.notes
 
 
 def _use(folder: Path, request: Request, built: Built, repo: str | None) -> list[str]:
     name = repo or THIS_FOLDER
     if request.format == "adapter":
         return _blocks(adapter_commands(_read(folder / ADAPTER_CONFIG), name, on_hub=bool(repo)))
-    whole = model_commands(_read(folder / MODEL_CONFIG), name)
+    if request.format == "gguf":
+        whole = gguf_commands(gguf_name(request.quantization), name, on_hub=bool(repo))
+    else:
+        whole = model_commands(_read(folder / MODEL_CONFIG), name)
+    if (folder / MODELFILE).is_file():
+        whole = with_ollama(
+            whole, name, f"{request.title} {label(request.format, request.quantization)}", on_hub=bool(repo)
+        )
     caution = [built.warning or NEEDS_FP32] if whole.needs_fp32 else []
     if not (built.warning and request.could_be_adapter):
         return [*caution, *_blocks(whole)]
@@ -106,8 +119,12 @@ def _as_adapter(request: Request, built: Built) -> dict[str, Any]:
 
 
 def _blocks(commands: Commands) -> list[str]:
-    vllm = _fenced("sh", f"{commands.vllm}\n") if commands.vllm else commands.why_not_vllm
-    return [_fenced("python", f"{commands.python}\n"), vllm]
+    blocks = []
+    for runtime, command, remark, language in commands.usages:
+        blocks.append(f"**{runtime}.** {remark}".rstrip())
+        if command:
+            blocks.append(_fenced(language, f"{command}\n"))
+    return blocks
 
 
 def _read(path: Path) -> dict[str, Any]:

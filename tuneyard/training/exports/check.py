@@ -1,6 +1,6 @@
 """Loading an export as its user will, and comparing its outputs with those of its sources."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from tuneyard.common.errors import TuneyardError, UserError
 from tuneyard.data.rendering.chat_template import Options
 from tuneyard.data.rendering.render import Renderer
+from tuneyard.spec.gguf import QuantizedScore
 from tuneyard.training.checkpoints.rounding import MOST_LOST_SHARE
 from tuneyard.training.exports.loading import compute_in_fp32, load_whole
 from tuneyard.training.exports.request import Request
@@ -22,7 +23,7 @@ NOISE = 1e-4
 # Rounding is judged more finely, since a few steps at a low rate change the outputs by less than `NOISE`.
 _NO_CHANGE = 1e-5
 
-_CHAT = [
+CHAT = [
     {"role": "user", "content": "Pens cost $3 each. What do 12 cost? Answer in JSON."},
     {"role": "assistant", "content": 'Twelve pens cost 12 * 3 = 36 dollars.\n\n{"answer": 36}'},
     {"role": "user", "content": "Thanks! Why is the sky blue?"},
@@ -46,23 +47,37 @@ class Comparison:
         return self.difference <= max(_NO_CHANGE, MOST_LOST_SHARE * self.change)
 
 
+@dataclass(frozen=True)
+class Built:
+    comparison: Comparison
+    precision: str | None
+    """The precision that a merged model was written in, or a GGUF file's quantization."""
+    adapted: list[str]
+    """The weights that adapters change."""
+    warning: str | None = None
+    """Why `auto` gave fp32 and not the base model's precision, and what to do about it."""
+    notes: list[str] = field(default_factory=list)
+    """What else the user should know before relying on the files."""
+    score: QuantizedScore | None = None
+
+
 class Probe:
     """Every model runs in fp32 on one short chat, so that only its weights make a difference."""
 
     def __init__(self, renderer: Renderer, options: Options = None) -> None:
         self._renderer = renderer
-        self._prompt = renderer.prompt(_CHAT, None, options)
-        self._tokens = torch.tensor([self._prompt[-min(_MOST_TOKENS, renderer.context_tokens or _MOST_TOKENS) :]])
+        self._prompt = renderer.prompt(CHAT, None, options)
+        self.tokens = self._prompt[-min(_MOST_TOKENS, renderer.context_tokens or _MOST_TOKENS) :]
 
     def outputs(self, model: Any) -> torch.Tensor:
         """Each position's log-probabilities of every token."""
         compute_in_fp32(model)
-        return model(input_ids=self._tokens, use_cache=False).logits[0].float().log_softmax(-1)
+        return model(input_ids=torch.tensor([self.tokens]), use_cache=False).logits[0].float().log_softmax(-1)
 
     def outputs_of_export(self, folder: Path, request: Request) -> torch.Tensor:
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True)
-            prompt = tokenizer.apply_chat_template(_CHAT, add_generation_prompt=True, return_dict=False)
+            prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
             stop_token_ids = GenerationConfig.from_pretrained(folder, local_files_only=True).eos_token_id
             if request.format == "merged":
                 model = load_whole(folder)

@@ -27,6 +27,8 @@ _LOADED_PATTERNS = [
         "vocab.txt",
         "merges.txt",
         "*processor_config.json",
+        "model-*.gguf",
+        "Modelfile",
     ),
 ]
 _CARD, _OTHER_CARD = "README.md", "MODEL_CARD.md"

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
+from tuneyard.spec.load_commands import MODEL_CONFIG
 from tuneyard.training.checkpoints.weights import config_to_store
 from tuneyard.training.exports.adapters import Layers
 from tuneyard.training.exports.loading import widened
@@ -35,11 +36,19 @@ class WholeModel:
         self._tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
 
     def write(self, folder: Path, layers: Layers, dtype: torch.dtype, shard_bytes: int, progress: OnProgress) -> None:
-        # An adapter on the output head does not change the embeddings that share its weight.
-        untie = bool(self._tied & layers.keys())
-        config_to_store(self._model, dtype, untie=untie).save_pretrained(folder)
-        names = list(self._tensors) if untie else self._distinct
-        _write_shards(folder, self._merged(names, layers, dtype, progress), shard_bytes)
+        config = config_to_store(self._model, dtype, untie=self._is_untied(layers))
+        config.save_pretrained(folder)
+        _add_older_rope_settings(folder / MODEL_CONFIG)
+        _write_shards(folder, self._merged(list(self.shapes(layers)), layers, dtype, progress), shard_bytes)
+
+    def shapes(self, layers: Layers) -> dict[str, torch.Size]:
+        """Of the weights to write, by their names in the loaded model."""
+        names = self._tensors if self._is_untied(layers) else self._distinct
+        return {name: self._tensors[name].shape for name in names}
+
+    def _is_untied(self, layers: Layers) -> bool:
+        """An adapter on the output head does not change the embeddings that share its weight."""
+        return bool(self._tied & layers.keys())
 
     def _merged(
         self, names: list[str], layers: Layers, dtype: torch.dtype, progress: OnProgress
@@ -47,11 +56,11 @@ class WholeModel:
         groups = by_layer(names)
         for done, group in enumerate(groups):
             progress(done / len(groups), "Writing the model")
-            tensors = {name: self._merge(name, layers.get(name, []), dtype) for name in group}
+            tensors = {name: self.merge(name, layers.get(name, []), dtype) for name in group}
             # Other programs know the names and shapes that the base model was published with.
             yield from revert_weight_conversion(self._model, tensors).items()
 
-    def _merge(self, name: str, layers: list[Any], dtype: torch.dtype) -> torch.Tensor:
+    def merge(self, name: str, layers: list[Any], dtype: torch.dtype) -> torch.Tensor:
         tensor = self._tensors[name]
         # Buffers, and what the architecture keeps in a wider precision, are never rounded.
         kept_wide = any(re.search(pattern, name) for pattern in self._model._keep_in_fp32_modules_strict or ())
@@ -66,6 +75,16 @@ class WholeModel:
                     for adapter in layer.lora_A:
                         tensor += layer.get_delta_weight(adapter)
         return tensor.to(dtype)
+
+
+def _add_older_rope_settings(path: Path) -> None:
+    """Ollama and transformers 4 do not read `rope_parameters`, and would rotate by their defaults without a word."""
+    config = json.loads(path.read_bytes())
+    if "rope_theta" in (scaling := dict(config.get("rope_parameters") or {})):
+        config["rope_theta"] = scaling.pop("rope_theta")
+        if scaling.get("rope_type", "default") != "default":
+            config["rope_scaling"] = scaling
+        path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 
 def by_layer(names: Iterable[str]) -> list[list[str]]:

@@ -7,6 +7,8 @@ from typing import Literal
 
 from tuneyard.common.errors import UserError
 from tuneyard.data.rendering.chat_template import Options
+from tuneyard.spec.export import Format
+from tuneyard.spec.gguf import Quantization
 from tuneyard.spec.load_commands import ADAPTER_CONFIG
 
 OnProgress = Callable[[float, str], None]
@@ -34,10 +36,14 @@ class Request:
     model_revision: str | None = None
     base_weights: Path | None = None
     """A fully tuned model that the sources were trained from, in place of the base model's own weights."""
-    format: Literal["merged", "adapter"] = "merged"
+    format: Format = "merged"
+    quantization: Quantization = "q8_0"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     shard_gib: float = 5
     template_options: Options = None
+    title: str = "A fine-tuned model"
+    context_tokens: int = 0
+    """The longest text that training saw, if that is known."""
 
     @property
     def adapters(self) -> list[Source]:
@@ -66,7 +72,7 @@ class Request:
             if len(self.sources) > 1 or source.weight != 1 or self.format == "adapter":
                 raise UserError(
                     f"{source.name} is a fully tuned model and has no adapter. Export it alone, with weight 1, "
-                    "in the merged format.",
+                    "in the merged format or as GGUF.",
                     code="export_impossible",
                 )
         if self.base_weights and self.format == "adapter":

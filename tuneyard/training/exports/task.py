@@ -32,12 +32,12 @@ def export(task: ExportTask, folder: WorkFolder, events: EventLog, stop: StopSwi
     built_share = 0.5 if repository else 1
     with whole_folder(folder.result) as staging:
         built = build(request, staging, within(progress, 0, built_share))
-        if built.warning:
-            events.warning(built.warning)
+        for warning in filter(None, [built.warning, *built.notes]):
+            events.warning(warning)
         write_card(staging, request, built, list(task.inputs), task.spec.hub.repo if task.spec.hub else None)
         url = repository.push(staging, within(progress, built_share, 1)) if repository else None
     events.emit(Progress(share=1, doing="Done"))
-    events.emit(Exported(difference=built.comparison.difference, hub_url=url))
+    events.emit(Exported(difference=built.comparison.difference, hub_url=url, score=built.score, notes=built.notes))
 
 
 def _mark(task: ExportTask) -> str:
@@ -60,6 +60,7 @@ def _request(task: ExportTask, folder: WorkFolder) -> Request:
             "Choose sources with the same options.",
             code="export_impossible",
         )
+    names = [given.spec.name or given.job_id for given in task.inputs]
     return Request(
         sources=[
             Source(source.id, folder.root / given.folder, source.weight)
@@ -70,7 +71,10 @@ def _request(task: ExportTask, folder: WorkFolder) -> Request:
         model_revision=task.model_revision,
         base_weights=folder.root / task.base_weights if task.base_weights else None,
         format=task.spec.format,
+        quantization=task.spec.quantization,
         precision=task.spec.precision,
         shard_gib=task.spec.shard_gib,
         template_options=options[0],
+        title=task.spec.hub.repo.partition("/")[2] if task.spec.hub else " + ".join(names),
+        context_tokens=max(given.longest_row + given.spec.sampled_tokens for given in task.inputs),
     )

@@ -8,6 +8,7 @@ from tuneyard.common.model_files import count_parameters, read_shapes
 from tuneyard.common.sizes import size_text
 from tuneyard.spec.events import DISK_FULL
 from tuneyard.spec.export import ExportTask
+from tuneyard.spec.gguf import DISK_BYTES
 from tuneyard.spec.worker import Assignment
 from tuneyard.spec.workfolder import TrainerTask
 
@@ -27,6 +28,8 @@ def needed_bytes(assignment: Assignment, model_path: Path) -> int:
         outputs = copies * (stored or _CHECKPOINT_BYTES_A_WEIGHT * _trained_weights(task, model_path))
     elif isinstance(task, ExportTask) and task.spec.format == "merged":
         outputs = (4 if task.spec.precision == "fp32" else 2) * count_parameters(model_path)
+    elif isinstance(task, ExportTask) and task.spec.format == "gguf":
+        outputs = int(DISK_BYTES[task.spec.quantization] * count_parameters(model_path))
     else:
         outputs = inputs if isinstance(task, ExportTask) else 0
     return inputs + outputs + _MARGIN_BYTES

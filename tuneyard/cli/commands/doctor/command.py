@@ -14,7 +14,7 @@ from tuneyard.cli.output import AsJson, echo, echo_json
 if TYPE_CHECKING:
     from tuneyard.cli.commands.doctor.checks import Check, Finding
 
-Subject = Literal["database", "brokers", "storage", "server", "gpus", "sandbox", "training"]
+Subject = Literal["database", "brokers", "storage", "server", "gpus", "sandbox", "exports", "training"]
 
 
 def doctor(
@@ -29,7 +29,7 @@ def doctor(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check the database, brokers, storage, GPUs and sandbox, and say how to mend each. Exits with 1 if one fails."""
+    """Check the database, brokers, storage, GPUs, sandbox and llama.cpp, with fixes. Exits with 1 if one fails."""
     from tuneyard.cli.commands.doctor.checks import run
 
     os.environ["TUNEYARD_HOME"] = str(home.expanduser().resolve())
@@ -47,7 +47,7 @@ def doctor(
 
 
 def _checks(devices: str) -> "dict[Subject, Check]":
-    from tuneyard.cli.commands.doctor import brokers, database, gpus, sandbox, server, storage, training
+    from tuneyard.cli.commands.doctor import brokers, database, exports, gpus, sandbox, server, storage, training
     from tuneyard.cli.commands.doctor.checks import Check
 
     return {
@@ -57,6 +57,7 @@ def _checks(devices: str) -> "dict[Subject, Check]":
         "server": Check(server.check, server.FIX),
         "gpus": Check(partial(gpus.check, devices), gpus.FIX),
         "sandbox": Check(sandbox.check, sandbox.FIX),
+        "exports": Check(exports.check, exports.FIX),
         "training": Check(partial(training.check, devices), training.FIX, training.SECONDS),
     }
 

@@ -1,0 +1,1 @@
+"""GGUF exports: converting the model, and checking the file in llama.cpp."""
