@@ -30,12 +30,15 @@ class Api:
     def submit(self, dataset: str, settings: dict[str, Any]) -> str:
         return self.call("POST", "jobs", json={"model": MODEL_NAME, "datasets": [dataset]} | settings)["id"]
 
-    def steps_when_done(self, job_id: str) -> list[dict[str, Any]]:
+    def when_ended(self, path: str) -> dict[str, Any]:
         def ended() -> dict[str, Any] | None:
-            job = self.call("GET", f"jobs/{job_id}")
-            return job if job["status"] in ("succeeded", "failed", "cancelled") else None
+            work = self.call("GET", path)
+            return work if work["ended_at"] else None
 
-        if (job := _wait(ended, "the job", 7200, JOB_POLL_SECONDS))["status"] != "succeeded":
+        return _wait(ended, path, 6 * 3600, JOB_POLL_SECONDS)
+
+    def steps_when_done(self, job_id: str) -> list[dict[str, Any]]:
+        if (job := self.when_ended(f"jobs/{job_id}"))["status"] != "succeeded":
             sys.exit(f"The job ended as {job['status']}: {job['error']}")
         page, steps = {"next": f"jobs/{job_id}/events"}, []
         while page["next"]:

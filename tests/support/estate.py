@@ -36,13 +36,14 @@ class Estate:
         self._add_webhook()
         self._add_data()
         self._add_jobs(machine)
+        self._add_sweep()
         self._add_run(machine)
         self.running = owner.validated_job(name=text, datasets=[self.dataset])
         self.attempt = machine.take(self.running)
         self.attempt.report({"type": "log", "level": "warning", "message": text})
         self.ids = [self.team, self.storage, self.dataset, self.upload, self.trained, self.checkpoint, self.failed]
         self.ids += [self.export, self.running, self.session, self.run, self.run_job, self.operation, self.key]
-        self.ids += [self.webhook, self.delivery, self.hub_dataset]
+        self.ids += [self.webhook, self.delivery, self.hub_dataset, self.sweep]
 
     def join(self, username, role):
         return Membership.objects.create(user=User.objects.create(username=username), team_id=self.team, role=role)
@@ -73,6 +74,13 @@ class Estate:
         exporting.finish("succeeded")
         self.failed = owner.validated_job(name=text, datasets=[self.dataset])
         machine.take(self.failed).finish("failed", message=text, traceback=text)
+
+    def _add_sweep(self):
+        """It stays `validating`, and so takes no device."""
+        job = {"name": self.text, "model": "tiny", "datasets": [self.dataset]}
+        self.sweep = self.owner.call("POST", "sweeps", {"job": job})["id"]
+        self.ended_sweep = self.owner.call("POST", "sweeps", {"job": job})["id"]
+        self.owner.call("POST", f"sweeps/{self.ended_sweep}/cancel")
 
     def _add_run(self, machine):
         client = Caller(f"tml-{self.owner.token}", TRAINING)
@@ -106,6 +114,7 @@ def paths_to(route, method, estate, machine):
         "jobs": jobs,
         "datasets": [estate.spare_dataset if method == "DELETE" else dataset],
         "exports": [estate.export],
+        "sweeps": [estate.ended_sweep if method == "DELETE" else estate.sweep],
         "storages": [estate.storage],
         "uploads": [estate.openai_upload if route.text.startswith("/v1/") else estate.upload],
         "files": [estate.spare_dataset if method == "DELETE" else estate.dataset, f"results_{estate.trained}"],
@@ -193,6 +202,7 @@ def bodies(ours, theirs):
     return {f"{TRAINING}/{route}": each for route, each in training.items()} | {
         "/api/v1/jobs": specs,
         "/api/v1/jobs/preflight": specs,
+        "/api/v1/sweeps": [{"job": job} for job in (*specs, theirs.trained)],
         "/api/v1/exports": [{"sources": [{"id": id}]} for id in (theirs.trained, theirs.checkpoint)],
         "/api/v1/storages": [{"name": "second", "region": "local"}],
         "/api/v1/storages/{id}/keys": [{"access_key_id": "key", "secret_access_key": "secret"}],

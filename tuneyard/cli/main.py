@@ -8,7 +8,21 @@ import sys
 import typer
 
 from tuneyard.cli import connecting
-from tuneyard.cli.commands import chat, data, datasets, demo, export, jobs, login, models, server, train, up, worker
+from tuneyard.cli.commands import (
+    chat,
+    data,
+    datasets,
+    demo,
+    export,
+    jobs,
+    login,
+    models,
+    server,
+    sweeps,
+    train,
+    up,
+    worker,
+)
 from tuneyard.cli.commands.doctor.command import doctor
 from tuneyard.cli.output import echo_err
 from tuneyard.cli.without_torch import hide_torch
@@ -18,9 +32,10 @@ from tuneyard.common.errors import TuneyardError
 app = typer.Typer(
     help="Fine-tune language models on your own GPUs.", no_args_is_help=True, pretty_exceptions_enable=False
 )
-for command in (train.train, export.export, chat.chat, models.models, login.login, login.logout):
+for command in (train.train, sweeps.sweep, export.export, chat.chat, models.models, login.login, login.logout):
     app.command(rich_help_panel="Use")(command)
 app.add_typer(jobs.app, name="jobs", rich_help_panel="Use")
+app.add_typer(sweeps.app, name="sweeps", rich_help_panel="Use")
 app.add_typer(datasets.app, name="datasets", rich_help_panel="Use")
 app.add_typer(data.app, name="data", rich_help_panel="Use")
 for service in (up.up, demo.demo, server.server, worker.worker, doctor):

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tuneyard.spec.api import Dataset, Export, Job
     from tuneyard.spec.dataset import Problem
     from tuneyard.spec.preflight import Preflight
+    from tuneyard.spec.sweep import Sweep
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Limit = Annotated[int, typer.Option(min=1, help="How many to list, from the newest.")]
@@ -132,6 +133,6 @@ def describe_verdict(job: "Job") -> list[str]:
     return [line for line in (words, verdict_text.caveat(found), found.advice and found.advice.cause) if line]
 
 
-def exit_as(work: "Job | Export") -> typer.Exit:
+def exit_as(work: "Job | Export | Sweep") -> typer.Exit:
     """An end that this release does not know is no success."""
     return typer.Exit(_EXIT_CODES.get(work.status, 1) if work.ended_at else 0)

@@ -10,6 +10,7 @@ from tuneyard.spec.export import ExportSpec
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.preflight import Preflight
 from tuneyard.spec.statuses import JobStatus
+from tuneyard.spec.sweep import Sweep, SweepSpec
 from tuneyard.spec.verdict import Prediction
 
 __all__ = [
@@ -31,6 +32,8 @@ __all__ = [
     "ReadOptions",
     "Region",
     "Storage",
+    "Sweep",
+    "SweepSpec",
     "TuneyardError",
     "UnavailableError",
     "UnsuccessfulError",

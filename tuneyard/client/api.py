@@ -11,6 +11,7 @@ from tuneyard.client.base import POLL_SECONDS, WAIT_RETRY_SECONDS, BaseClient, i
 from tuneyard.client.progress import export_progress, job_progress, progress_bar
 from tuneyard.client.rows import Rows, as_file
 from tuneyard.client.session import logger
+from tuneyard.client.sweeps import SweepMethods
 from tuneyard.common.errors import NotFoundError, TuneyardError, UnavailableError, UserError
 from tuneyard.common.schema import parse
 from tuneyard.spec import api
@@ -23,7 +24,7 @@ from tuneyard.spec.statuses import JobStatus
 from tuneyard.spec.verdict import Prediction, Shown
 
 
-class Client(BaseClient):
+class Client(SweepMethods, BaseClient):
     """Each method that takes an id also takes the object that has it. Its errors are `TuneyardError`s.
 
     With no arguments, the server is that of TUNEYARD_URL and TUNEYARD_API_KEY, of `tuneyard login`, or of a

@@ -20,8 +20,9 @@ from tuneyard.client.warning_log import WarningLog
 from tuneyard.common.errors import ConflictError, NotFoundError, TuneyardError, UnavailableError, UserError
 from tuneyard.spec import api
 from tuneyard.spec.replies import read_reply
+from tuneyard.spec.sweep import Sweep
 
-_Followed = TypeVar("_Followed", api.Job, api.Export)
+_Followed = TypeVar("_Followed", api.Job, api.Export, Sweep)
 
 POLL_SECONDS = 0.5
 _LOG_SECONDS = 5
@@ -30,14 +31,14 @@ WAIT_RETRY_SECONDS = 3600
 
 
 class UnsuccessfulError(TuneyardError):
-    """A job or an export failed, or was cancelled. `work` is how it ended."""
+    """A job, an export or a sweep failed, or was cancelled. `work` is how it ended."""
 
-    def __init__(self, work: api.Job | api.Export) -> None:
+    def __init__(self, work: api.Job | api.Export | Sweep) -> None:
         message = f"{work.id} failed. {work.error.message}" if work.error else f"{work.id} was {work.status}."
         super().__init__(message, code=work.error.code if work.error else work.status)
         self.work = work
 
-    def __reduce__(self) -> tuple[type[Self], tuple[api.Job | api.Export]]:
+    def __reduce__(self) -> tuple[type[Self], tuple[api.Job | api.Export | Sweep]]:
         """A process pool sends an exception back by pickle, which would call this class with the message."""
         return type(self), (self.work,)
 

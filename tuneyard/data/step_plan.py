@@ -93,7 +93,7 @@ class Split:
         cls, train_files: list[TokenFile], evaluation_file: TokenFile | None, spec: JobSpec, seen: Hashes = NONE_SEEN
     ) -> Self:
         """`seen` holds the prompts that the job's starting weights were trained on."""
-        train, seed = Rows(train_files), spec.training.seed
+        train, seed, more = Rows(train_files), spec.training.seed, spec.evaluation.validation_rows or 0
         if evaluation_file is not None:
             evaluation = Rows([evaluation_file])
         else:
@@ -102,12 +102,20 @@ class Split:
             held_out[is_new] = _choose_prompts(
                 train.column("prompt_hash")[is_new], held_out_rows(len(train), spec, train), seed
             )
+            # Chosen second, so that the verdict has the same rows with them as without.
+            others = train.column("prompt_hash")[is_new & ~held_out]
+            watched = others[_choose_prompts(others, more, seed)]
+            held_out |= np.isin(train.column("prompt_hash"), watched)
             train, evaluation = train.where(~held_out), train.where(held_out)
         seen = np.union1d(seen, train.column("whole_prompt_hash"))
         evaluation = evaluation.where(~np.isin(evaluation.column("whole_prompt_hash"), seen))
         prompts, groups = np.unique(evaluation.column("prompt_hash"), return_inverse=True)
         validation_prompts = len(prompts) // 2 if spec.evaluation.steps else 0
         validates = _permutation(len(prompts), seed, _VALIDATION_STREAM, 0)[groups] < validation_prompts
+        if more and evaluation_file is None:
+            validates = np.isin(evaluation.column("prompt_hash"), watched)
+        elif more:
+            validates = _choose_prompts(evaluation.column("prompt_hash"), min(more, len(evaluation) // 2), seed)
         return cls(train, evaluation, evaluation.where(validates), evaluation.where(~validates), seen)
 
 
@@ -122,7 +130,8 @@ def held_out_rows(row_count: int, spec: JobSpec, sample: Rows | None = None) -> 
     judged = max(VERDICT_ROWS, min(max(_USUAL_SHARE * row_count, _LEAST_HELD_OUT), affordable))
     if sample and METHODS[spec.method or "sft"].has_labels and (rarer := min(sample.count_labels())):
         judged = max(judged, _EXPECTED_OF_A_LABEL * len(sample) / rarer)
-    rows = math.floor(min(judged * (2 if spec.evaluation.steps else 1), _MOST_OF_THE_ROWS * row_count, MOST_HELD_OUT))
+    is_halved = spec.evaluation.steps and not spec.evaluation.validation_rows
+    rows = math.floor(min(judged * (2 if is_halved else 1), _MOST_OF_THE_ROWS * row_count, MOST_HELD_OUT))
     # Too few for a verdict are better trained on.
     return rows if rows >= VERDICT_ROWS else 0
 

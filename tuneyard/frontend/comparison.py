@@ -65,7 +65,8 @@ def setting_rows(jobs: list[Compared]) -> list[SettingRow]:
 def _judged_rows(item: Compared) -> object:
     """All that `data.step_plan.Split` goes by."""
     spec, given = item.job.spec, item.inputs(for_evaluation=True)
-    is_halved = bool(spec.evaluation.steps)
+    more = spec.evaluation.validation_rows
+    is_halved = (given and more) or bool(spec.evaluation.steps and not more)
     seed = spec.training.seed if is_halved or not given else None
     files = [_rows_of(each) for each in given or item.inputs(for_evaluation=False)]
     # Rows that are too long, or were trained on, are not among them.

@@ -17,7 +17,8 @@ class JobPresentation:
     running = result_name = settings_note = machine_note = clone_warning = ""
 
     def can_resume(self, job: Job) -> bool:
-        return job.status == Job.Status.PAUSED or job.is_resumable
+        is_waiting = job.as_trial is not None and job.as_trial.is_waiting
+        return (job.status == Job.Status.PAUSED and not is_waiting) or job.is_resumable
 
 
 class RunPresentation(JobPresentation):

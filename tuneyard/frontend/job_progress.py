@@ -20,11 +20,18 @@ PHASES = {
     "loading": "Loading the model",
     "training": "Training",
     "saving": "Saving",
+    "scoring": "Scoring the trial for its sweep",
     "evaluating": "Comparing with the base model",
     "uploading": "Uploading to storage",
 }
 _STAGES = ("Check", "Queue", "Load", "Train", "Evaluate", "Store")
-_STAGE_OF_PHASE = {"training": "Train", "saving": "Train", "evaluating": "Evaluate", "uploading": "Store"}
+_STAGE_OF_PHASE = {
+    "training": "Train",
+    "saving": "Train",
+    "scoring": "Evaluate",
+    "evaluating": "Evaluate",
+    "uploading": "Store",
+}
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ from tuneyard.jobs.cleanup import periodic, retention, trash
 from tuneyard.jobs.datasets import readings
 from tuneyard.jobs.storage.stores.base import StoreError
 from tuneyard.jobs.submit import validation
+from tuneyard.jobs.sweeps import rounds
 from tuneyard.platform.celery import app
 from tuneyard.spec import tasks
 
 app.task(name=tasks.VALIDATE_DATASET)(readings.validate_dataset)
 app.task(name=tasks.VALIDATE_JOB)(validation.validate_job)
+app.task(name=tasks.ADVANCE_SWEEP)(rounds.advance)
 app.task(name=tasks.TIDY, autoretry_for=(StoreError,), retry_backoff=10, max_retries=8)(retention.tidy)
 
 

@@ -12,7 +12,15 @@ from tuneyard.spec.replies import Growing
 from tuneyard.spec.verdict import Advice, Prediction, TaskScore
 
 PhaseName = Literal[
-    "downloading_model", "downloading_data", "loading", "training", "serving", "saving", "evaluating", "uploading"
+    "downloading_model",
+    "downloading_data",
+    "loading",
+    "training",
+    "serving",
+    "saving",
+    "scoring",
+    "evaluating",
+    "uploading",
 ]
 
 
@@ -135,6 +143,21 @@ class Scored(Message):
     rows: int
 
 
+class RoundScored(Message):
+    """A trial of a sweep at the end of a round, on rows that the verdict does not use."""
+
+    type: Literal["round_score"] = "round_score"
+    round: int = Field(ge=1, lt=2**15)
+    step: int = Field(ge=0, lt=2**31)
+    metric: str = Field(max_length=200)
+    """The task's where the job has one, and otherwise the method's own."""
+    lower_is_better: bool = False
+    value: FiniteFloat
+    loss: FiniteFloat | None = None
+    """Beside a task's score in SFT. It decides between equal scores."""
+    rows: int
+
+
 class Evaluated(Message):
     """The verdict. The base model is the one that the job started with."""
 
@@ -230,6 +253,7 @@ EventBody = (
     | Machine
     | CheckpointSaved
     | Scored
+    | RoundScored
     | EarlyStop
     | Predictions
     | Evaluated

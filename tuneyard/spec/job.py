@@ -137,6 +137,8 @@ class Evaluation(Settings):
     """Also evaluate during training, on half of the evaluation rows. The verdict then has the other half."""
     patience: int | None = Field(None, ge=1, le=1000, title="Early stopping patience")
     """Stop after this many evaluations in a row without a new best score. The result is the best checkpoint."""
+    validation_rows: int | None = Field(None, ge=1, le=1000)
+    """Hold out this many more rows for those evaluations, and leave the verdict its own. A sweep chooses on them."""
     samples: int = Field(3, ge=0, le=32, title="Sample replies")
     """How many evaluation prompts both models answer, to be shown side by side."""
     sample_tokens: int = Field(128, ge=1, le=32_768, title="Longest sample, in tokens")

@@ -9,6 +9,7 @@ from typing import Any
 ACCEPT_ATTEMPT = "tuneyard.accept_attempt"
 VALIDATE_DATASET = "tuneyard.validate_dataset"
 VALIDATE_JOB = "tuneyard.validate_job"
+ADVANCE_SWEEP = "tuneyard.advance_sweep"
 TIDY = "tuneyard.tidy"
 PURGE = "tuneyard.purge"
 CLEAN_UP = "tuneyard.sweep"

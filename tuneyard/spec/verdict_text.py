@@ -35,7 +35,7 @@ def lead(evaluated: Evaluated) -> Lead:
 
 
 def score_text(value: float, metric: str) -> str:
-    return f"{value:.1%}" if _is_share(metric) else figure_text(value)
+    return f"{value:.1%}" if is_share(metric) else figure_text(value)
 
 
 def headline(evaluated: Evaluated) -> str:
@@ -106,9 +106,9 @@ def quantizing_summary(score: QuantizedScore, quantization: str) -> str:
 
 def _change(subject: str, low: float, high: float, metric: str) -> str:
     def size(change: float) -> str:
-        return figure_text(abs(change) * (100 if _is_share(metric) else 1))
+        return figure_text(abs(change) * (100 if is_share(metric) else 1))
 
-    unit = " percentage points" if _is_share(metric) else ""
+    unit = " percentage points" if is_share(metric) else ""
     if low > 0 or high < 0:
         least, most = map(size, sorted([low, high], key=abs))
         amount = least if least == most else f"between {least} and {most}"
@@ -119,10 +119,10 @@ def _change(subject: str, low: float, high: float, metric: str) -> str:
 
 
 def _spoken(metric: str) -> str:
-    return metric.replace("_", " ") if metric == "reward" or _is_share(metric) else f"{metric} score"
+    return metric.replace("_", " ") if metric == "reward" or is_share(metric) else f"{metric} score"
 
 
-def _is_share(metric: str) -> bool:
+def is_share(metric: str) -> bool:
     return metric.endswith("accuracy") or metric in ("macro_f1", "valid_json")
 
 

@@ -14,6 +14,18 @@ SUPERVISED_VARIABLE = "TUNEYARD_SUPERVISED"
 OFFLINE_RUNS_VARIABLE = "TUNEYARD_OFFLINE_RUNS"
 
 
+class Round(Message):
+    """How far a trial of a sweep trains before it is scored."""
+
+    number: int
+    share: float
+    """Of the job's steps. Below 1, the trainer saves a checkpoint there and stops."""
+
+    @property
+    def is_last(self) -> bool:
+        return self.share >= 1
+
+
 class TrainerTask(Message):
     version: Literal[1] = 1
     kind: Literal["train"] = "train"
@@ -35,6 +47,7 @@ class TrainerTask(Message):
     """Continue from `WorkFolder.checkpoint(resume_step)`."""
     best_step: int | None = None
     """That checkpoint's `CheckpointSaved.best_step`, if its weights are at `WorkFolder.checkpoint(best_step)`."""
+    round: Round | None = None
     layout: PassLayout | None = None
     """Overrides the checkpoint's layout, or the one that the trainer would choose."""
     cpu: bool = False

@@ -10,6 +10,7 @@ from tuneyard.api.native import (
     resources,
     rewards,
     storages,
+    sweeps,
     uploads,
     webhooks,
 )
@@ -58,6 +59,9 @@ urlpatterns = [
     path("jobs/<str:id>/checkpoints/<str:checkpoint_id>", jobs.CheckpointDetail.as_view()),
     path("jobs/<str:id>/artifacts", jobs.Artifacts.as_view()),
     path("jobs/<str:id>/download", jobs.Download.as_view()),
+    path("sweeps", sweeps.Sweeps.as_view()),
+    path("sweeps/<str:id>", sweeps.SweepDetail.as_view()),
+    path("sweeps/<str:id>/cancel", sweeps.Cancel.as_view()),
     path("rewards/test", rewards.RewardTest.as_view()),
     path("exports", exports.Exports.as_view()),
     path("exports/<str:id>", exports.ExportDetail.as_view()),

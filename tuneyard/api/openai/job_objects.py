@@ -25,7 +25,7 @@ _OWN = {"dpo": ("beta",), "grpo": ("compute_multiplier", "eval_interval")}
 
 def fine_tuning_jobs(team: Team) -> QuerySet[Job]:
     """A run of the training API has no file and no hyperparameters, so it is not one."""
-    return JOBS.rows().filter(team=team).select_related("model", "team").prefetch_related("metadata")
+    return JOBS.rows().filter(Job.LISTED, team=team).select_related("model", "team").prefetch_related("metadata")
 
 
 def job_object(job: Job) -> Json:

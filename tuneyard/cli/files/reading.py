@@ -50,7 +50,10 @@ def read_settings(path: Path, overrides: list[str] | None = None) -> dict[str, A
         raise UserError(f"{path} holds {len(documents)} documents, parted by ---. Give each a file of its own.")
     if not documents or not isinstance(documents[0], dict):
         raise UserError(f"{path} holds no settings. Write one on each line, as `name: value`.")
-    settings = {str(key): value for key, value in documents[0].items()}
+    return overridden({str(key): value for key, value in documents[0].items()}, overrides)
+
+
+def overridden(settings: dict[str, Any], overrides: list[str] | None) -> dict[str, Any]:
     for override in overrides or []:
         _override(settings, override)
     return settings

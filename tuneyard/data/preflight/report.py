@@ -243,7 +243,7 @@ def _too_few_to_evaluate(
 ) -> Iterator[PreflightProblem]:
     """Without the `split` of all the rows, their prompts are taken to be different."""
     if split is None:
-        watched = report.evaluation_rows // 2 if spec.evaluation.steps else 0
+        watched = report.evaluation_rows // 2 if spec.evaluation.steps or spec.evaluation.validation_rows else 0
         judged = report.evaluation_rows - watched
     else:
         watched, judged = (len(np.unique(rows.column("prompt_hash"))) for rows in (split.validation, split.test))

@@ -11,7 +11,7 @@ from tuneyard.spec.verdict import SIDE_NAMES, SideScores, TaskScore
 
 register = template.Library()
 register.filter("side_name", lambda side: SIDE_NAMES[side])
-for name in ("lead", "headline", "summary", "certainty", "caveat", "explanation"):
+for name in ("lead", "headline", "summary", "certainty", "caveat", "explanation", "is_share"):
     register.filter(name, getattr(verdict_text, name))
 
 

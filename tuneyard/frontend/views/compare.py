@@ -9,7 +9,7 @@ from django.urls import reverse
 from tuneyard.frontend.comparison import Compared, objections, setting_rows
 from tuneyard.frontend.views.base import member_page, show
 from tuneyard.jobs.history.events import storable
-from tuneyard.jobs.models import JobInput
+from tuneyard.jobs.models import Job, JobInput
 from tuneyard.platform.models import Membership
 
 # As many as the charts have colours.
@@ -34,7 +34,8 @@ def compare_page(request: HttpRequest, actor: Membership) -> HttpResponse:
     jobs = [Compared(job, place) for place, job in enumerate(found[id] for id in ids if id in found)]
     kept = [item.job.id for item in jobs]
     rows = setting_rows(jobs)
-    offered = actor.team.jobs.exclude(pk__in=kept).order_by("-created_at").values("id", "name", "status")
+    others = actor.team.jobs.filter(Job.LISTED).exclude(pk__in=kept)
+    offered = others.order_by("-created_at").values("id", "name", "status")
     return show(
         request,
         actor,

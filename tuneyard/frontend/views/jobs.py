@@ -36,7 +36,7 @@ class LogQuery(Settings):
 
 def _context(request: HttpRequest, actor: Membership, id: str) -> dict[str, Any]:
     """Values that cost a query are functions, so that only the parts which show them pay for it."""
-    job = get_object_or_404(actor.team.jobs.select_related("team", "model", "created_by", "storage"), pk=id)
+    job = get_object_or_404(actor.team.jobs.select_related("team", "model", "created_by", "storage", "trial"), pk=id)
     result = cache(lambda: checkpoints.result_of(job))
     verdict = cache(lambda: job.evaluation and Evaluated.model_validate(job.evaluation))
     newest = cache(lambda: list(checkpoints.newest_first(job)[:_LISTED_CHECKPOINTS]))

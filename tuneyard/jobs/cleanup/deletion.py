@@ -20,6 +20,7 @@ from tuneyard.jobs.models import (
     Upload,
     Work,
 )
+from tuneyard.jobs.sweeps import trials
 from tuneyard.platform import audit
 from tuneyard.platform.models import Membership
 
@@ -31,6 +32,7 @@ def delete_job(actor: Membership, job_id: str) -> None:
     _unload(job_id)
     with states.locked(job_id) as job:
         assert isinstance(job, Job)
+        trials.refuse_deleting(job)
         _require_over(job)
         exports = Export.objects.filter(pk__in=job.export_sources.values("export"))
         for export in exports.select_for_update().order_by("pk"):

@@ -45,7 +45,7 @@ class Page:
 
 def matching(team: Team, wanted: JobFilter) -> QuerySet[Job]:
     """Models and users are looked up first: only with their keys can the database pick the right index."""
-    jobs = team.jobs.order_by(*NEWEST_FIRST)
+    jobs = team.jobs.filter(Job.LISTED).order_by(*NEWEST_FIRST)
     for word in search.words(storable(wanted.q or "")):
         models = list(ModelVersion.objects.filter(search.contains("name", word)).values_list("pk", flat=True))
         jobs = jobs.filter(search.name_or_id(word, "job") | Q(model__in=models))

@@ -63,6 +63,9 @@ def _digest(job: Job, received: list[reported.Event]) -> list[Event]:
                 rows = [kept for kept in rows if (kept.type, kept.step) != ("score", body.step)]
                 events.scores(job).filter(step=body.step).delete()
                 row.step = body.step
+            case reported.RoundScored():
+                _note_round(job, body.round, events.storable(body.model_dump()))
+                continue
             case reported.Evaluated():
                 job.evaluation = row.data
             case reported.EarlyStop():
@@ -91,6 +94,13 @@ def _forget_from(job: Job, step: int) -> None:
     job.predictions.all().delete()
     events.besides_steps(job).filter(type__in=["evaluation", "early_stop"]).delete()
     job.evaluation, job.early_stop_reason = None, ""
+
+
+def _note_round(job: Job, round: int, score: dict[str, Any]) -> None:
+    """An attempt that follows a lost one may score the same round again."""
+    if (trial := job.as_trial) and trial.round == round:
+        trial.stored_scores = [*(kept for kept in trial.stored_scores if kept["round"] != round), score]
+        trial.save(update_fields=["stored_scores"])
 
 
 def _note_step(job: Job, step: int, metrics: dict[str, Any]) -> None:

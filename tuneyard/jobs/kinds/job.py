@@ -12,9 +12,10 @@ from tuneyard.jobs.cleanup import deletion, retention
 from tuneyard.jobs.history import events, training_events
 from tuneyard.jobs.kinds.base import Kind
 from tuneyard.jobs.lifecycle import retries, states
-from tuneyard.jobs.models import Checkpoint, Dataset, Job, JobInput, Storage
+from tuneyard.jobs.models import Attempt, Checkpoint, Dataset, Job, JobInput, Storage
 from tuneyard.jobs.storage import checkpoints
 from tuneyard.jobs.submit import trackers
+from tuneyard.jobs.sweeps import trials
 from tuneyard.platform.auth import members
 from tuneyard.platform.models import Membership
 from tuneyard.spec import events as reported
@@ -41,6 +42,8 @@ class JobKind(Kind[Job]):
     def resume(self, work_id: str) -> None:
         with states.locked(work_id) as job:
             if job.status == Status.PAUSED:
+                assert isinstance(job, Job)
+                trials.refuse_resuming(job)
                 retries.trust_checkpoints_again(job)
                 is_saving = job.attempts.filter(ended_at=None).exists()
                 reason = "Waiting for the pause's checkpoint to be stored." if is_saving else ""
@@ -80,6 +83,7 @@ class JobKind(Kind[Job]):
             start_adapter=job.start_adapter and credentials.add_weights(assignment, job.start_adapter, "start"),
             train_files=[_add_tokens(assignment, item) for item in inputs if not item.for_evaluation],
             evaluation_file=next((_add_tokens(assignment, item) for item in inputs if item.for_evaluation), None),
+            round=job.as_trial and job.as_trial.current_round,
             layout=next(filter(None, (Failure.model_validate(item).next_layout for item in failures)), None),
             cpu=job.gpu_type_id == CPU,
             stall_seconds=retries.stall_seconds(job),
@@ -99,7 +103,11 @@ class JobKind(Kind[Job]):
         # Not every step has an event. And only failures without progress count: a long job may outlive many machines.
         work.row.update(step=max(work.step, manifest.step), failure_count=0)
 
+    def on_attempt_end(self, work: Job, attempt: Attempt) -> None:
+        trials.pause_if_scored(work, attempt)
+
     def forget_surplus(self, work: Job) -> None:
+        trials.forget_checkpoints_if_out(work)
         retention.forget_old_checkpoints(work)
 
     def kept_in(self, storage: Storage) -> QuerySet[Job]:

@@ -10,6 +10,7 @@ from tuneyard.spec.worker import StopReason
 class EndReason(StrEnum):
     FINISHED = "finished"
     PAUSED = "paused"
+    ROUND_ENDED = "round_ended"
     CANCELLED = "cancelled"
     YIELDED = "yielded"
     WORKER_STOPPED = "worker_stopped"
@@ -28,6 +29,7 @@ BY_ORDER = {"pause": EndReason.PAUSED, "cancel": EndReason.CANCELLED, "yield": E
 _EXPLANATIONS: dict[str, str] = {
     EndReason.FINISHED: "It finished.",
     EndReason.PAUSED: "It was paused.",
+    EndReason.ROUND_ENDED: "It reached the end of a round of its sweep.",
     EndReason.CANCELLED: "It was cancelled.",
     EndReason.WORKER_STOPPED: "Its worker was stopped, and handed it back.",
     EndReason.TIME_LIMIT: "It was handed back before Slurm's time limit.",

@@ -22,6 +22,8 @@ _CLUSTER_FAULTS = ("slurm_refused", "slurm_never_starts", "time_limit_too_short"
 
 def retry_or_fail(attempt: Attempt, failure: Failure | None) -> None:
     """For an attempt that has just ended without succeeding. The caller holds its work's lock."""
+    if attempt.end_reason == EndReason.ROUND_ENDED:
+        return  # Its sweep says whether it goes on.
     work, worker = attempt.work, attempt.worker.name
     count = work.failure_count + 1
     if _was_interrupted_before_saving(attempt):

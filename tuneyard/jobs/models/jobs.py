@@ -1,11 +1,12 @@
 from typing import Any
 
 from django.db import models
-from django.db.models import F
+from django.db.models import F, Q
 from django.db.models.fields.json import KT
 
 from tuneyard.jobs.models.claims import Validated
 from tuneyard.jobs.models.datasets import Dataset, Reading, Tokenization
+from tuneyard.jobs.models.sweeps import Trial
 from tuneyard.jobs.models.work import GpuWork, Work
 from tuneyard.platform.models import id_field
 from tuneyard.spec.job import JobSpec
@@ -19,6 +20,8 @@ class Job(GpuWork, Validated):
     LIVE_COLUMNS = (*GpuWork.LIVE_COLUMNS, "step", "total_steps")
     INTERACTIVE = "interactive"
     """The method of a run of the training API. It has no attempts of its own, and lives in a host's."""
+    LISTED = Q(trial=None) | Q(status=Work.Status.SUCCEEDED)
+    """Of a sweep's trials, lists and webhooks have only the best one, once it has succeeded."""
     PROGRESS = (
         "phase",
         "step",
@@ -78,6 +81,10 @@ class Job(GpuWork, Validated):
         return self.start_adapter or self.base_weights
 
     @property
+    def as_trial(self) -> Trial | None:
+        return getattr(self, "trial", None)
+
+    @property
     def stopped_early(self) -> bool:
         return self.status == self.Status.SUCCEEDED and bool(self.early_stop_reason)
 
@@ -93,8 +100,9 @@ class Job(GpuWork, Validated):
     def fields_on_entering(cls, status: Work.Status) -> dict[str, Any]:
         return super().fields_on_entering(status) | ({"encrypted_tracker_keys": {}} if status in cls.ENDED else {})
 
-    def fields_kept_for_resuming(self) -> dict[str, Any]:
-        return {"encrypted_tracker_keys": self.encrypted_tracker_keys}
+    def fields_kept_for_resuming(self) -> dict[str, Any] | None:
+        # A sweep does not wait for a trial that has failed.
+        return None if self.as_trial else {"encrypted_tracker_keys": self.encrypted_tracker_keys}
 
 
 class MetadataPair(models.Model):

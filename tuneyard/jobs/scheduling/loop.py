@@ -11,6 +11,7 @@ from tuneyard.common.liveness import mark_alive
 from tuneyard.jobs.attempts import leases, lifecycle
 from tuneyard.jobs.interactive import maintenance
 from tuneyard.jobs.scheduling.passes import schedule
+from tuneyard.jobs.sweeps import rounds
 from tuneyard.jobs.validation_queue import claims
 from tuneyard.jobs.webhooks.dispatcher import Dispatcher
 from tuneyard.platform.celery import send_to_server
@@ -38,6 +39,7 @@ def run_forever() -> None:
                 mark_alive()
                 lifecycle.expire_leases(leases.current_time())
                 maintenance.reconcile(timezone.now())
+                rounds.send_due(timezone.now())
             if time.monotonic() - cleaned_at > CLEAN_UP_SECONDS:
                 cleaned_at = time.monotonic()
                 send_to_server(tasks.CLEAN_UP, "")

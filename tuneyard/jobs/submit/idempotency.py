@@ -9,10 +9,10 @@ from django.db.models import QuerySet
 from pydantic import BaseModel
 
 from tuneyard.common.errors import ConflictError, UserError
-from tuneyard.jobs.models import Dataset, Work
+from tuneyard.jobs.models import Dataset, Sweep, Work
 
-Started = TypeVar("Started", bound=Work)
-Made = TypeVar("Made", bound=Work | Dataset)
+Started = TypeVar("Started", bound=Work | Sweep)
+Made = TypeVar("Made", bound=Work | Sweep | Dataset)
 
 
 def once(rows: QuerySet[Started], key: str, request: BaseModel, start: Callable[[str], Started]) -> Started:
@@ -39,6 +39,6 @@ def find_or_make(rows: QuerySet[Made], key: str, make: Callable[[], Made]) -> Ma
         raise
 
 
-def key_reused(earlier: Work | Dataset, difference: str) -> ConflictError:
+def key_reused(earlier: Work | Sweep | Dataset, difference: str) -> ConflictError:
     message = f"This idempotency key already started {earlier.pk}, with {difference}. Use a new key."
     return ConflictError(message, code="idempotency_key_reused")

@@ -7,7 +7,7 @@ from django.db import transaction
 from tuneyard.common.schema import Message
 from tuneyard.jobs.datasets.create import begin_validation, lock_datasets
 from tuneyard.jobs.history import events
-from tuneyard.jobs.models import Job, MetadataPair
+from tuneyard.jobs.models import Job, JobInput, MetadataPair
 from tuneyard.jobs.storage import sources
 from tuneyard.jobs.submit import idempotency, trackers
 from tuneyard.jobs.submit.drafts import Draft, draft_job
@@ -15,6 +15,11 @@ from tuneyard.jobs.validation_queue.claims import request_validation
 from tuneyard.platform import audit
 from tuneyard.platform.models import Membership
 from tuneyard.spec.job import JobSpec
+
+_OF_A_VARIANT = (
+    "team created_by method model base_weights start_adapter region storage gpu_type gpus priority preemptible"
+)
+_OF_ITS_INPUTS = "dataset for_evaluation options skip_bad_rows reading"
 
 
 class Extras(Message):
@@ -36,20 +41,40 @@ def submit(actor: Membership, spec: JobSpec, idempotency_key: str = "", extras: 
     given = extras or Extras()
 
     def start(request_sha256: str) -> Job:
-        keys = trackers.encrypted_keys(actor.user, spec)
-        draft = draft_job(actor, spec)
+        draft = prepare(actor, spec, given)
         job = draft.job
-        job.idempotency_key, job.request_sha256, job.encrypted_tracker_keys = idempotency_key, request_sha256, keys
-        job.auto_settings, job.openai_request = given.auto_settings, given.openai_request
-        _save(draft, given)
+        job.idempotency_key, job.request_sha256 = idempotency_key, request_sha256
+        save(draft, given)
         audit.record(actor, "job.submit", job)
         return job
 
     return idempotency.once(actor.team.jobs.all(), idempotency_key, _Request(spec=spec, extras=given), start)
 
 
+def prepare(actor: Membership, spec: JobSpec, extras: Extras) -> Draft:
+    """All of `submit` that may wait for the Hub, and so must come before a transaction."""
+    keys = trackers.encrypted_keys(actor.user, spec)
+    draft = draft_job(actor, spec)
+    job = draft.job
+    job.encrypted_tracker_keys = keys
+    job.auto_settings, job.openai_request = extras.auto_settings, extras.openai_request
+    return draft
+
+
+def submit_variant(job: Job, spec: JobSpec, encrypted_tracker_keys: dict[str, str]) -> Job:
+    """A validated job with other hyperparameters. It has the very same model, starting weights and rows."""
+    variant = Job(name=spec.name or job.name, stored_spec=spec.model_dump(mode="json"), **_copied(job, _OF_A_VARIANT))
+    variant.encrypted_tracker_keys = encrypted_tracker_keys
+    save(Draft(variant, [JobInput(**_copied(item, _OF_ITS_INPUTS)) for item in job.inputs.all()]), Extras())
+    return variant
+
+
+def _copied(row: object, names: str) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in names.split()}
+
+
 @transaction.atomic
-def _save(draft: Draft, extras: Extras) -> None:
+def save(draft: Draft, extras: Extras) -> None:
     job = draft.job
     if job.start:
         sources.lock_checkpoints([job.start], "start_from")

@@ -24,6 +24,7 @@ from tuneyard.jobs.submit.base_models import description_folder
 from tuneyard.jobs.submit.drafts import Draft, freeze, require_usable
 from tuneyard.jobs.submit.estimates import estimate_seconds
 from tuneyard.jobs.submit.start_from import check_held_out, seen_prompts
+from tuneyard.jobs.sweeps import trials
 from tuneyard.jobs.validation_queue.claims import Claim, Progress, run_claimed, within
 from tuneyard.jobs.validation_queue.fair_share import validating
 from tuneyard.spec.dataset import by_level
@@ -71,6 +72,7 @@ def _validate(claim: Claim) -> None:
 
         files = token_files(draft, model_folder, tokenize)
         chosen = auto_settings.choose(draft, files)
+        trials.settle_rows(job, draft.inputs, files)
         report = check(draft, files, model_folder)
 
     with transaction.atomic():

@@ -14,11 +14,13 @@ KEPT = timedelta(days=30)
 _MAX_DELETED = 5000
 
 
-def announce(job_id: str) -> None:
+def announce(job_id: str, *, even_of_a_trial: bool = False) -> None:
     """In the transaction that changed the job's status, so that either both are stored or neither is."""
     if not (webhooks := list(Webhook.objects.filter(team__jobs=job_id, enabled=True))):
         return
-    job = Job.objects.select_related("model").defer("stored_spec", "preflight", "evaluation").get(pk=job_id)
+    jobs = Job.objects.filter(Q() if even_of_a_trial else Job.LISTED, pk=job_id)
+    if (job := jobs.select_related("model").defer("stored_spec", "preflight", "evaluation").first()) is None:
+        return
     kind, data = f"job.{job.status}", _describe(job)
     WebhookDelivery.objects.bulk_create(new_delivery(each, kind, data) for each in webhooks if kind in each.events)
 

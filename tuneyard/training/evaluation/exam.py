@@ -66,9 +66,11 @@ class Exam:
         asked: dict[Side, list[list[int]]] = {"base": own, "tuned": own}
         if self.baseline:
             asked["prompted_base"] = self.baseline.prompts
-        return {side: self._replies(session, scorer, side, prompts, known.get(side)) for side, prompts in asked.items()}
+        return {
+            side: self.replies_of(session, scorer, side, prompts, known.get(side)) for side, prompts in asked.items()
+        }
 
-    def _replies(
+    def replies_of(
         self, session: Session, scorer: Scorer, side: Side, prompts: list[list[int]], known: Measured | None
     ) -> list[PredictedReply]:
         answers = [known.answers[question.index] for question in self.questions] if known else []

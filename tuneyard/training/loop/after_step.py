@@ -42,7 +42,7 @@ class AfterStep:
         else:
             due = time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
         any_due, any_stop = map(any, zip(*session.hardware.gather((due, session.stop.requested)), strict=True))
-        stop = any_stop or is_last or state.early_stop_reason is not None
+        stop = any_stop or step == session.last_step or state.early_stop_reason is not None
         # The last step is saved too, so that a crash in evaluation or upload costs no training.
         return any_due or stop or keeps_epoch or (state.best is not None and state.best.step == step), stop
 

@@ -156,6 +156,12 @@ class Session:
         return self.state.layout
 
     @property
+    def last_step(self) -> int:
+        """Of the job, or of a trial's round. The learning rate follows the whole job's schedule either way."""
+        total = self.plan.total_steps
+        return max(1, round(total * self.task.round.share)) if self.task.round else total
+
+    @property
     def metric(self) -> Metric:
         """What held-out rows are scored by."""
         return self.spec.method_info.metric

@@ -13,6 +13,7 @@ from tuneyard.training.checkpoints.outputs import write_result
 from tuneyard.training.checkpoints.weights import trained_weights
 from tuneyard.training.evaluation.comparison import give_verdict
 from tuneyard.training.loop.early_stopping import recover_best, restore_best, score_start
+from tuneyard.training.loop.rounds import end_round
 from tuneyard.training.loop.session import Session
 from tuneyard.training.loop.sizing import describe_layout
 from tuneyard.training.methods import trainer_for
@@ -50,6 +51,8 @@ def train(task: TrainerTask, folder: WorkFolder, events: EventLog, stop: StopSwi
             training_seconds = (time.monotonic() - began) * step / taken if taken > 0 else None
             events.phase("saving")
             step = restore_best(session, step)
+            if task.round:
+                end_round(session.with_layout(session.layout), task.round, step)
             write_result(session)
             if session.split.test:
                 events.phase("evaluating")
@@ -70,7 +73,7 @@ def _take_steps(session: Session) -> int:
     session.events.emit(Plan(first_step=done + 1, total_steps=total))
     if reason := session.state.early_stop_reason:
         session.events.emit(EarlyStop(reason=reason))
-    if done >= total or reason:
+    if done >= session.last_step or reason:
         return done
     trainer = trainer_for(session.spec)(session)
     session.events.phase("training")
@@ -78,7 +81,7 @@ def _take_steps(session: Session) -> int:
         score_start(session)
     trainer.train(resume_from_checkpoint=str(session.folder.checkpoint(done)) if done else None)
     step = trainer.state.global_step
-    if step < total and not session.state.early_stop_reason:
+    if step < session.last_step and not session.state.early_stop_reason:
         raise StopRequestedError
     session.engine.finish()
     return step

@@ -1,0 +1,1 @@
+"""Sweeps: searches for better settings, whose trials are ordinary jobs."""
