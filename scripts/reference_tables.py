@@ -20,6 +20,7 @@ from tuneyard.cli.main import app
 from tuneyard.jobs.datasets.catalog import BUILT_IN
 from tuneyard.jobs.submit.model_templates import TEMPLATES
 from tuneyard.spec.dataset import ReadOptions
+from tuneyard.spec.evaluation import EvaluationSpec
 from tuneyard.spec.export import ExportSpec
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.methods import METHODS
@@ -97,6 +98,7 @@ def routes() -> str:
 
 TABLES: dict[str, Callable[[], str]] = {
     "job settings": lambda: settings(JobSpec),
+    "evaluation settings": lambda: settings(EvaluationSpec),
     "export settings": lambda: settings(ExportSpec),
     # These two have a key for each part of a row, which the page lists once.
     "read options": lambda: settings(ReadOptions, "columns", "templates"),

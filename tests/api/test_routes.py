@@ -48,7 +48,7 @@ NEEDS = {
     Rank.WORKER: ["* /api/worker/*"],
     Rank.SITE_ADMIN: ["* /admin/*", "* /fleet/*", "* /usage/teams*", "* /team/new"],
     Rank.OWNER: ["* /team/invitations*", "* /team/members/*", "* /team/audit", "* /api/v1/audit*", "* */webhooks*"],
-    Rank.MEMBER: ["GET /jobs/new", "GET /jobs/{id}/exports/new"],
+    Rank.MEMBER: ["GET /jobs/new", "GET /evaluations/new", "GET /jobs/{id}/exports/new"],
     Rank.VIEWER: [
         *("GET *", "* /account*", "* /team/switch", "* /datasets/{id}/preview", "* /v1/"),
         *(f"POST /api/v1/{route}" for route in ("jobs/preflight", "datasets/{id}/preview", "rewards/test")),
@@ -64,7 +64,7 @@ ANSWERS = {
     404: ["* /api/", "* /v1/", "* /admin/{url}", "* /admin/r/*", f"* {TRAINING}/{{route}}"],
     403: ["* /storage/*", "* /admin/autocomplete/"],
     409: [
-        *("* /api/v1/uploads/{id}/complete", "* /api/v1/exports/{id}/cancel"),
+        *("* /api/v1/uploads/{id}/complete", "* /api/v1/exports/{id}/cancel", "* /api/v1/evaluations/{id}/cancel"),
         *("DELETE /api/v1/storages/{id}", "* /api/v1/storages/{id}/keys"),
     ],
     400: [

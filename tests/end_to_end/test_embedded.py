@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import signal
 import stat
 import subprocess
@@ -12,10 +13,12 @@ import pandas
 import psutil
 import pytest
 
+from tests.end_to_end.test_command_line import Shell
 from tests.support import hub as hub_names
 from tests.support.platforms import TUNEYARD, signed_in
 from tests.support.processes import clean_environment, is_alive, wait_for
 from tests.support.rest import chat_rows, jsonl, loss_of_model, loss_of_reply, reply_batch
+from tuneyard.client import Client
 from tuneyard.spec.load_commands import ADAPTER_CONFIG, MODEL_CONFIG, commands_for
 
 pytestmark = pytest.mark.slow
@@ -145,6 +148,28 @@ def test_a_trainer_dies_with_its_supervisor_and_cancel_ends_the_next_one(embedde
     wait_for(lambda: not is_alive(trainer) and free_slots(rest) == 2, "the slot to come free")
     wait_for(lambda: not list(embedded.home.glob("worker/attempts/*/task.json")), "the work folder to go")
     assert rest.call("GET", f"jobs/{job_id}")["status"] == "cancelled"
+
+
+def test_an_evaluation_whose_trainer_is_killed_goes_on_from_its_saved_replies(embedded, tmp_path):
+    shell = Shell(tmp_path, TUNEYARD_URL=embedded.url, TUNEYARD_API_KEY=embedded.credentials["api_key"])
+    (tmp_path / "rows.jsonl").write_bytes(jsonl(chat_rows(768)))
+    # Long replies, so that most of the work is still to do when the first chunk has been stored.
+    options = "--dataset", "rows.jsonl", "--metric", "contains", "--max-tokens", "128", "--detach"
+    work_id = shell.json("eval", "tiny", *options)["id"]
+
+    def events(kind):
+        return [event for event in embedded.rest.all(f"evaluations/{work_id}/events") if event["type"] == kind]
+
+    wait_for(lambda: events("checkpoint"), "the first chunk", 400)
+    embedded.program.descendant("tuneyard.training").kill()
+    with Client(embedded.url, embedded.credentials["api_key"], progress=False) as client:
+        ended = client.wait_for_evaluation(work_id, timeout_seconds=400)
+        assert [row.line for row in client.evaluation_rows(ended)] == list(range(1, 769))
+
+    log = " ".join(event["message"] for event in events("log"))
+    assert re.search(r"The evaluation will continue from reply (\d+)\..* Going on from \1 saved replies", log), log
+    assert ended.summary in shell.run("evaluations", "show", work_id).stdout
+    wait_for(lambda: not list(embedded.home.glob(f"**/generations/{work_id}/**/*.json*")), "its files to go")
 
 
 def test_a_job_goes_on_from_a_fully_tuned_one_and_its_merged_export_loads(embedded, dataset, tiny_model, tmp_path):

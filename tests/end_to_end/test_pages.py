@@ -25,10 +25,11 @@ VISITS = {
         *("/jobs", "/jobs/new?clone={running}", "/jobs/compare?job={succeeded}&job={worse}"),
         *("/jobs/{running}", "/jobs/{worse}", "/jobs/{unchanged}", "/jobs/{failed}"),
         *("/datasets", "/datasets/{dpo_dataset}", "/datasets/{invalid_dataset}", "/models", "/storages", "/fleet"),
+        *("/evaluations", "/evaluations/{evaluation}", "/evaluations/new?job={succeeded}"),
         *("/usage", "/usage/teams", "/usage/teams/{empty_team}", "/team", "/team/audit?action=job", "/account"),
         *("/team/webhooks", "/team/webhooks/{webhook}", "/jobs/nothing"),
     ],
-    "vera": ["/jobs/new", "/jobs/{queued}"],
+    "vera": ["/jobs/new", "/jobs/{queued}", "/evaluations/{validating_evaluation}"],
     "bo": ["/jobs", "/models"],
     None: ["/sign-in", "/invitations/{invitation}"],
 }
@@ -66,6 +67,7 @@ def test_no_page_has_an_axe_finding_a_console_error_or_a_sideways_overflow(brows
 def test_every_page_is_visited(page, showroom):
     ids = showroom.ids
     samples = {"jobs": ids["succeeded"], "datasets": ids["sft_dataset"], "exports": ids["export"], "teams": ids["team"]}
+    samples["evaluations"] = ids["evaluation"]
     names = {"exports": "adapter.safetensors", "examples": "arithmetic.jsonl"}
     visited = {re.sub(r"{\w+}", "{}", path.partition("?")[0]) for paths in VISITS.values() for path in paths}
     for route in all_routes(urlpatterns):

@@ -2,6 +2,7 @@
 
 from django.utils.html import escape
 
+from tests.support.evaluations import pretend_evaluation
 from tests.support.hosts import HostSide
 from tests.support.rest import jsonl
 from tests.support.server import Caller, Member
@@ -43,7 +44,7 @@ class Estate:
         self.attempt.report({"type": "log", "level": "warning", "message": text})
         self.ids = [self.team, self.storage, self.dataset, self.upload, self.trained, self.checkpoint, self.failed]
         self.ids += [self.export, self.running, self.session, self.run, self.run_job, self.operation, self.key]
-        self.ids += [self.webhook, self.delivery, self.hub_dataset, self.sweep]
+        self.ids += [self.webhook, self.delivery, self.hub_dataset, self.sweep, self.evaluation]
 
     def join(self, username, role):
         return Membership.objects.create(user=User.objects.create(username=username), team_id=self.team, role=role)
@@ -72,6 +73,7 @@ class Estate:
         exporting = machine.take(self.export)
         exporting.commit("result", 0)
         exporting.finish("succeeded")
+        self.evaluation = pretend_evaluation(owner, machine, text, models=["tiny", self.trained], dataset=self.dataset)
         self.failed = owner.validated_job(name=text, datasets=[self.dataset])
         machine.take(self.failed).finish("failed", message=text, traceback=text)
 
@@ -113,6 +115,7 @@ def paths_to(route, method, estate, machine):
     ids = {
         "jobs": jobs,
         "datasets": [estate.spare_dataset if method == "DELETE" else dataset],
+        "evaluations": [estate.evaluation],
         "exports": [estate.export],
         "sweeps": [estate.ended_sweep if method == "DELETE" else estate.sweep],
         "storages": [estate.storage],
@@ -203,6 +206,14 @@ def bodies(ours, theirs):
         "/api/v1/jobs": specs,
         "/api/v1/jobs/preflight": specs,
         "/api/v1/sweeps": [{"job": job} for job in (*specs, theirs.trained)],
+        "/api/v1/evaluations": [
+            {"models": ["tiny"], "dataset": theirs.dataset},
+            *({"models": ["tiny", id], "dataset": ours.dataset} for id in (theirs.trained, theirs.checkpoint)),
+        ],
+        "/evaluations/new": [
+            {"models.0.model": "tiny", "dataset": theirs.dataset},
+            {"models.0.model": theirs.trained, "dataset": ours.dataset},
+        ],
         "/api/v1/exports": [{"sources": [{"id": id}]} for id in (theirs.trained, theirs.checkpoint)],
         "/api/v1/storages": [{"name": "second", "region": "local"}],
         "/api/v1/storages/{id}/keys": [{"access_key_id": "key", "secret_access_key": "secret"}],
@@ -239,6 +250,8 @@ def queries(theirs):
     return {
         "/api/v1/datasets/{id}/tokens": {"model": "tiny"},
         "/datasets/{id}/tokens": {"model": "tiny"},
+        "/api/v1/evaluations": {"job": theirs.trained},
+        "/evaluations/new": {"job": theirs.trained, "clone": theirs.evaluation},
         "/api/v1/exports": {"job": theirs.trained},
         "/api/v1/jobs/progress": {"id": theirs.trained},
         "/api/v1/jobs/{id}/download": {"checkpoint": theirs.checkpoint},

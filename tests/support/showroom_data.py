@@ -8,6 +8,7 @@ from datetime import timedelta
 from django.core.management import call_command
 from django.utils import timezone
 
+from tests.support.evaluations import pretend_evaluation
 from tests.support.rest import answer_rows, chat_rows, jsonl
 from tests.support.server import Caller, Machine, Member, add_region
 from tests.support.showroom import PASSWORD
@@ -76,6 +77,9 @@ def _jobs(ada, machine, ids):
     exporting = machine.take(made["export"])
     exporting.commit("result", 0)
     exporting.finish("succeeded")
+    compared = {"models": ["tiny", made["succeeded"], made["worse"]], "dataset": ids["sft_dataset"]}
+    made["evaluation"] = pretend_evaluation(ada, machine, LONG_NAME, **compared)
+    made["validating_evaluation"] = ada.call("POST", "evaluations", compared)["id"]
 
     made["failed"] = submit("Route tickets, high rate", training={"learning_rate": 0.5})
     message = "The loss became NaN at step 38. Lower the learning rate."

@@ -1,4 +1,4 @@
-"""GRPO with the real vLLM, on the CPU. tests/training/sampling/test_vllm.py runs this in vLLM's own environment."""
+"""The real vLLM, on the CPU. tests/training/sampling/test_vllm.py runs this in vLLM's own environment."""
 
 import tests.vllm.on_cpu  # isort: skip
 
@@ -12,13 +12,14 @@ from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from vllm.distributed.parallel_state import destroy_model_parallel
 
+from tests.training.evaluation.test_side_by_side import ROWS, Evaluation, answerer, write_adapters
 from tests.training.families import family_folder
 from tests.training.jobs import SEVENS, same_weights
 from tests.training.methods.test_grpo import grpo_job, shown_replies
 from tuneyard.spec.events import Ended, Evaluated, Scored, Step
 from tuneyard.training.checkpoints.weights import trained_weights
 from tuneyard.training.methods.grpo import GrpoTrainer
-from tuneyard.training.sampling import vllm_engine
+from tuneyard.training.sampling import vllm_choice, vllm_engine
 from tuneyard.training.sampling.sampler import Sampler
 from tuneyard.training.sampling.vllm_engine import Request, VllmEngine
 from tuneyard.training.sampling.vllm_weights import adapted_layers, weights_below_adapter
@@ -168,10 +169,10 @@ def test_a_sync_that_does_nothing_is_caught(tmp_path, model, monkeypatch, tuning
 
 def test_by_default_the_builtin_sampler_takes_over_from_a_vllm_that_fails(tmp_path, model, monkeypatch):
     stop_syncing(monkeypatch, "add_lora", 3)
-    job = grpo_job(tmp_path, model, 3, {"learning_rate": None}, VLLM)
+    job = grpo_job(tmp_path, model, 3, {"learning_rate": None}, VLLM | {"engine": None})
+    # On a CPU, only asking for it would start it.
+    monkeypatch.setattr(vllm_choice, "is_wanted", lambda *_: True)
     session = job.session()
-    # On a CPU, only asking for it starts it.
-    session.spec.grpo.engine = None
 
     with session.scorer:
         GrpoTrainer(session).train()
@@ -243,3 +244,23 @@ def test_each_of_two_ranks_samples_with_a_vllm_of_its_own(tmp_path, model):
     assert [ended.failure for ended in job.events(Ended)] == [None]
     assert max(job.metric("sampler_gap")) < 0.05 < job.metric("kl")[-1]
     assert [verdict.rows for verdict in job.events(Evaluated)] == [3]
+
+
+def test_one_engine_answers_an_evaluation_with_adapters_of_different_shapes(tmp_path, model, monkeypatch):
+    adapters, answerers = (
+        write_adapters(tmp_path / "adapters", model),
+        [answerer(0, "wide"), answerer(1), answerer(2, "narrow")],
+    )
+    # In fp32, so that no near tie is turned.
+    plain = vllm.LLM
+    monkeypatch.setattr(vllm, "LLM", lambda **settings: plain(**settings | {"dtype": "float32"}))
+
+    def replies(engine):
+        _, rows = Evaluation.of(tmp_path / engine, model, adapters, answerers, engine=engine, rows=ROWS[:4]).outcome()
+        return [tuple(row.replies[place].text[:3] for row in rows) for place in range(3)]
+
+    expected = replies("builtin")
+    never_builtin(monkeypatch)
+
+    assert len(set(expected)) == 3
+    assert replies("vllm") == expected

@@ -56,7 +56,7 @@ def explain(error: Exception) -> ApiError:
     """Logs what was not expected."""
     # Another request can delete it after a view has found it, and before that view has locked it.
     if isinstance(error, tuple(model.DoesNotExist for model in WORK_MODELS)):
-        return ApiError(404, "not_found", "The job or export has just been deleted.")
+        return ApiError(404, "not_found", "The job, export or evaluation has just been deleted.")
     match error:
         case TuneyardError():
             status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)

@@ -11,7 +11,7 @@ import typer
 from tuneyard.common.terminal import printable
 
 if TYPE_CHECKING:
-    from tuneyard.spec.api import Dataset, Export, Job
+    from tuneyard.spec.api import Dataset, Evaluation, Export, Job
     from tuneyard.spec.dataset import Problem
     from tuneyard.spec.preflight import Preflight
     from tuneyard.spec.sweep import Sweep
@@ -70,6 +70,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], when_empty:
         for row in cells:
             drawn.add_row(*row)
         Console(markup=False, emoji=False, highlight=False).print(drawn)
+
+
+def brief(text: str | None) -> str:
+    line = " ".join((text or "").split())
+    return line if len(line) <= 80 else f"{line[:79]}…"
 
 
 def moment(time: datetime) -> str:
@@ -133,6 +138,6 @@ def describe_verdict(job: "Job") -> list[str]:
     return [line for line in (words, verdict_text.caveat(found), found.advice and found.advice.cause) if line]
 
 
-def exit_as(work: "Job | Export | Sweep") -> typer.Exit:
+def exit_as(work: "Job | Export | Sweep | Evaluation") -> typer.Exit:
     """An end that this release does not know is no success."""
     return typer.Exit(_EXIT_CODES.get(work.status, 1) if work.ended_at else 0)

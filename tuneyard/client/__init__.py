@@ -4,8 +4,20 @@ from tuneyard.client.api import Client
 from tuneyard.client.base import UnsuccessfulError
 from tuneyard.client.connection import AuthenticationError
 from tuneyard.common.errors import ConflictError, NotFoundError, TuneyardError, UnavailableError, UserError
-from tuneyard.spec.api import BaseModelChoice, Checkpoint, Dataset, Export, Identity, Job, Region, Storage, WorkEvent
+from tuneyard.spec.api import (
+    BaseModelChoice,
+    Checkpoint,
+    Dataset,
+    Evaluation,
+    Export,
+    Identity,
+    Job,
+    Region,
+    Storage,
+    WorkEvent,
+)
 from tuneyard.spec.dataset import ReadOptions
+from tuneyard.spec.evaluation import EvaluatedRow, EvaluationSpec
 from tuneyard.spec.export import ExportSpec
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.preflight import Preflight
@@ -20,6 +32,9 @@ __all__ = [
     "Client",
     "ConflictError",
     "Dataset",
+    "EvaluatedRow",
+    "Evaluation",
+    "EvaluationSpec",
     "Export",
     "ExportSpec",
     "Identity",

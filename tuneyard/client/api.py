@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.client import uploads
-from tuneyard.client.base import POLL_SECONDS, WAIT_RETRY_SECONDS, BaseClient, id_of, path_of, request_body
+from tuneyard.client.base import POLL_SECONDS, WAIT_RETRY_SECONDS, id_of, path_of, request_body
+from tuneyard.client.evaluations import EvaluationMethods
 from tuneyard.client.progress import export_progress, job_progress, progress_bar
 from tuneyard.client.rows import Rows, as_file
 from tuneyard.client.session import logger
@@ -24,7 +25,7 @@ from tuneyard.spec.statuses import JobStatus
 from tuneyard.spec.verdict import Prediction, Shown
 
 
-class Client(SweepMethods, BaseClient):
+class Client(SweepMethods, EvaluationMethods):
     """Each method that takes an id also takes the object that has it. Its errors are `TuneyardError`s.
 
     With no arguments, the server is that of TUNEYARD_URL and TUNEYARD_API_KEY, of `tuneyard login`, or of a

@@ -22,7 +22,7 @@ from tuneyard.spec import api
 from tuneyard.spec.replies import read_reply
 from tuneyard.spec.sweep import Sweep
 
-_Followed = TypeVar("_Followed", api.Job, api.Export, Sweep)
+_Followed = TypeVar("_Followed", api.Job, api.Export, Sweep, api.Evaluation)
 
 POLL_SECONDS = 0.5
 _LOG_SECONDS = 5
@@ -31,14 +31,14 @@ WAIT_RETRY_SECONDS = 3600
 
 
 class UnsuccessfulError(TuneyardError):
-    """A job, an export or a sweep failed, or was cancelled. `work` is how it ended."""
+    """A job, an export, a sweep or an evaluation failed, or was cancelled. `work` is how it ended."""
 
-    def __init__(self, work: api.Job | api.Export | Sweep) -> None:
+    def __init__(self, work: api.Job | api.Export | Sweep | api.Evaluation) -> None:
         message = f"{work.id} failed. {work.error.message}" if work.error else f"{work.id} was {work.status}."
         super().__init__(message, code=work.error.code if work.error else work.status)
         self.work = work
 
-    def __reduce__(self) -> tuple[type[Self], tuple[api.Job | api.Export | Sweep]]:
+    def __reduce__(self) -> tuple[type[Self], tuple[api.Job | api.Export | Sweep | api.Evaluation]]:
         """A process pool sends an exception back by pickle, which would call this class with the message."""
         return type(self), (self.work,)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from tuneyard.common.terminal import printable
-from tuneyard.spec.api import Export, Job
+from tuneyard.spec.api import Evaluation, Export, Job
 
 ShowProgress = Callable[[float | None, str], None]
 """Takes the share that is done, where that is known, and what is going on."""
@@ -95,6 +95,10 @@ def job_progress(job: Job) -> tuple[float | None, str]:
     metric = "reward" if job.method == "grpo" else "loss"
     value = f", {metric} {job.latest_metrics[metric]:.3g}" if metric in job.latest_metrics else ""
     return share, f"Step {steps}{value}" + (f", {duration(job.seconds_left)} left" if job.seconds_left else "")
+
+
+def evaluation_progress(evaluation: Evaluation) -> tuple[float | None, str]:
+    return evaluation.progress, evaluation.doing or evaluation.waiting_reason or evaluation.status.capitalize()
 
 
 def export_progress(export: Export) -> tuple[float | None, str]:

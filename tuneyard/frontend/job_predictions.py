@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from django.core.paginator import Page, Paginator
-from django.db.models import Count
 from django.http import QueryDict
+from django.urls import reverse
 
+from tuneyard.frontend.row_table import Filter, RowTable
 from tuneyard.jobs.history import predictions
 from tuneyard.jobs.models import Job
-from tuneyard.spec.verdict import Prediction, Shown, TaskScore
+from tuneyard.spec.verdict import SIDE_NAMES, PredictedReply, Prediction, TaskScore
 
-_PAGE_ROWS = 10
 _MOST_LABELS_IN_A_MATRIX = 20
 _MOST_MISTAKES = 15
 
@@ -24,24 +23,19 @@ class PredictionsView:
     task: TaskScore
     asked: QueryDict
 
-    @property
-    def show(self) -> Shown:
-        return next((name for name in predictions.FILTERS if name == self.asked.get("show")), "all")
-
-    @property
-    def counts(self) -> dict[str, int]:
-        """Of the rows that each filter shows. A score below 1 is wrong only where 1 is the most."""
-        has_wrong = self.task.is_right_or_wrong or self.task.kind == "json"
-        filters = {name: wanted for name, wanted in predictions.FILTERS.items() if has_wrong or name != "wrong"}
-        return self.job.predictions.aggregate(**{name: Count("pk", filter=wanted) for name, wanted in filters.items()})
-
     @cached_property
-    def page(self) -> Page[Any]:
-        return Paginator(predictions.matching(self.job, self.show), _PAGE_ROWS).get_page(self.asked.get("page"))
-
-    @property
-    def rows(self) -> list[Prediction]:
-        return [Prediction.model_validate(row.data) for row in self.page]
+    def table(self) -> RowTable:
+        task, id = self.task, self.job.id
+        # A score below 1 is wrong only where 1 is the most.
+        has_wrong = task.is_right_or_wrong or task.kind == "json"
+        filters: dict[str, Filter] = {
+            name: Filter(name.capitalize(), condition, f"show={name}")
+            for name, condition in predictions.FILTERS.items()
+            if has_wrong or name != "wrong"
+        }
+        urls = reverse("job-predictions", args=[id]), f"/api/v1/jobs/{id}/predictions/csv"
+        rows = self.job.predictions.all()
+        return RowTable(rows, _read, filters, task.metric, task.is_right_or_wrong, *urls, self.asked)
 
     @cached_property
     def _confusion(self) -> Counter[tuple[str, str | None]]:
@@ -58,3 +52,8 @@ class PredictionsView:
     @property
     def mistakes(self) -> list[tuple[tuple[str, str | None], int]]:
         return [item for item in self._confusion.most_common() if item[0][0] != item[0][1]][:_MOST_MISTAKES]
+
+
+def _read(data: Any) -> tuple[Prediction, list[tuple[str, PredictedReply]]]:
+    row = Prediction.model_validate(data)
+    return row, [(SIDE_NAMES[side], reply) for side, reply in row.replies.items()]

@@ -13,6 +13,8 @@ from tuneyard.spec.job import Evaluation, JobSpec, Resources, Swanlab, Training,
 from tuneyard.spec.methods import METHOD_SECTIONS
 from tuneyard.spec.rewards import REWARD_TYPES, BaseReward, Reward
 
+VERBATIM = ("source", "pattern", "input", "reference")
+"""The settings of rewards in which white space counts."""
 _TRACKER_SETTINGS: dict[str, type[Settings]] = {"wandb": Wandb, "swanlab": Swanlab}
 
 
@@ -86,7 +88,7 @@ def _reward_card(path: str, reward: BaseReward | str) -> RewardCard:
 
 
 def _given(posted: QueryDict, *sections: str) -> dict[str, Any]:
-    return nested(posted, sections, verbatim=["source", "pattern", "input", "reference"])
+    return nested(posted, sections, verbatim=VERBATIM)
 
 
 def rewards_from(posted: QueryDict) -> list[Any]:

@@ -4,6 +4,7 @@ from django.utils import timezone
 
 from tuneyard.jobs.cleanup import periodic, retention, trash
 from tuneyard.jobs.datasets import readings
+from tuneyard.jobs.evaluations.validation import validate_evaluation
 from tuneyard.jobs.storage.stores.base import StoreError
 from tuneyard.jobs.submit import validation
 from tuneyard.jobs.sweeps import rounds
@@ -13,6 +14,7 @@ from tuneyard.spec import tasks
 app.task(name=tasks.VALIDATE_DATASET)(readings.validate_dataset)
 app.task(name=tasks.VALIDATE_JOB)(validation.validate_job)
 app.task(name=tasks.ADVANCE_SWEEP)(rounds.advance)
+app.task(name=tasks.VALIDATE_EVALUATION)(validate_evaluation)
 app.task(name=tasks.TIDY, autoretry_for=(StoreError,), retry_backoff=10, max_retries=8)(retention.tidy)
 
 

@@ -10,6 +10,7 @@ from pydantic import ConfigDict
 
 from tuneyard.common.schema import Message
 from tuneyard.spec.dataset import DataReport
+from tuneyard.spec.evaluation import Difference, ModelScores
 from tuneyard.spec.events import Evaluated
 from tuneyard.spec.gguf import QuantizedScore
 from tuneyard.spec.manifest import StoredFile
@@ -196,6 +197,49 @@ class Checkpoint(Message):
     """Of such a save: `state` has the optimizer too, and `sampler` only the weights."""
     files: list[Artifact]
     created_at: datetime
+
+
+class EvaluatedModel(Message):
+    model: str
+    """As it was given."""
+    name: str
+    job: str | None
+    """Null for a base model, and once the job has been deleted."""
+
+
+class ModelResult(ModelScores, EvaluatedModel):
+    pass
+
+
+class Evaluation(Message):
+    id: str
+    name: str
+    status: Growing[Literal["validating", "queued", "running", "succeeded", "failed", "cancelled"]]
+    waiting_reason: str | None
+    progress: float
+    """From 0 to 1: of the check while it is `validating`, and then of the replies."""
+    doing: str | None
+    error: WorkError | None
+    models: list[EvaluatedModel]
+    dataset_name: str
+    summary: str | None
+    """The result in one sentence."""
+    certainty: str | None
+    """Whether the best model's lead is more than chance."""
+    notes: list[str]
+    """Which rows were left out, and whatever else could mislead."""
+    metric: str | None
+    """The score that ranks the models. Higher is better, except for `loss` and `loss_per_character`."""
+    rows: int | None
+    """How many the scores are of. They are the same for every model."""
+    results: list[ModelResult]
+    """In the order of `models`. Empty until it has succeeded."""
+    differences: list[Difference]
+    """In `metric`, for each pair of models."""
+    spec: dict[str, Any]
+    created_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
 
 
 class ExportedFrom(Message):

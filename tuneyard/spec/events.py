@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 from pydantic import Field, FiniteFloat
 
 from tuneyard.common.schema import Message
+from tuneyard.spec.evaluation import EvaluatedRow, Findings
 from tuneyard.spec.gguf import QuantizedScore
 from tuneyard.spec.methods import Metric
 from tuneyard.spec.replies import Growing
-from tuneyard.spec.verdict import Advice, Prediction, TaskScore
+from tuneyard.spec.verdict import Advice, Prediction, TaskScore, Verdict
 
 PhaseName = Literal[
     "downloading_model",
@@ -94,7 +95,7 @@ class Machine(Message):
 
 
 class Progress(Message):
-    """How far an export has come."""
+    """How far an export or a generation has come."""
 
     type: Literal["progress"] = "progress"
     share: float = Field(ge=0, le=1)
@@ -118,7 +119,7 @@ class CheckpointSaved(Message):
     best_step: int | None = None
     """With early stopping: the checkpoint that has scored best so far. It must be stored, and kept."""
     keeps_epoch: bool = False
-    """It ends an epoch that `training.keep_epochs` asks for, so a later checkpoint does not take its place."""
+    """No later checkpoint takes its place: it ends an epoch that `training.keep_epochs` asks for, or holds replies."""
     seconds: float = 0
     """How long saving took."""
 
@@ -128,9 +129,6 @@ class Sample(Message):
     expected: str | None = None
     base: str
     tuned: str
-
-
-Verdict = Literal["better", "worse", "no_clear_change", "too_few_rows"]
 
 
 class Scored(Message):
@@ -189,6 +187,20 @@ class Predictions(Message):
 
     type: Literal["predictions"] = "predictions"
     rows: list[Prediction]
+
+
+class EvaluatedRows(Message):
+    """Some of the rows behind the `Compared` that follows."""
+
+    type: Literal["evaluated_rows"] = "evaluated_rows"
+    rows: list[EvaluatedRow]
+
+
+class Compared(Message):
+    """What an evaluation has found."""
+
+    type: Literal["compared"] = "compared"
+    findings: Findings
 
 
 class EarlyStop(Message):
@@ -257,6 +269,8 @@ EventBody = (
     | EarlyStop
     | Predictions
     | Evaluated
+    | EvaluatedRows
+    | Compared
     | TrackerStarted
     | Progress
     | Exported

@@ -10,6 +10,7 @@ from tuneyard.spec.replies import Growing
 TaskKind = Literal["labels", "json", "tools", "math", "rewards"]
 Side = Literal["base", "prompted_base", "tuned"]
 SIDE_NAMES: dict[Side, str] = {"base": "Base", "prompted_base": "Base with a prompt", "tuned": "Tuned"}
+Verdict = Literal["better", "worse", "no_clear_change", "too_few_rows"]
 Change = Literal["fixed", "broken", "same"]
 Shown = Literal["all", "fixed", "broken", "wrong"]
 
@@ -19,6 +20,10 @@ class SideScores(Message):
     prompted_base: FiniteFloat | None = None
     """The base model with the `baseline_prompt`. None where there is no such prompt."""
     tuned: FiniteFloat
+
+    @property
+    def baseline(self) -> float:
+        return self.base if self.prompted_base is None else max(self.base, self.prompted_base)
 
 
 class TaskScore(SideScores):
@@ -38,10 +43,6 @@ class TaskScore(SideScores):
     """What the prompted base model read in front of the first user message."""
     baseline_examples: int = 0
     """How many training rows followed that, as earlier turns."""
-
-    @property
-    def baseline(self) -> float:
-        return self.base if self.prompted_base is None else max(self.base, self.prompted_base)
 
     @property
     def stronger(self) -> Side:

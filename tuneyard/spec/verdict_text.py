@@ -58,7 +58,7 @@ def certainty(evaluated: Evaluated) -> str:
     found = lead(evaluated)
     if evaluated.verdict == "too_few_rows" or found.interval is None:
         return "That is too few to tell a change from chance. Hold out more, or add evaluation data."
-    subject = f"the {_spoken(found.metric)}" if evaluated.task else "it"
+    subject = f"the {spoken(found.metric)}" if evaluated.task else "it"
     return f"With 95% confidence, {_change(subject, *found.interval, found.metric)}."
 
 
@@ -81,7 +81,7 @@ def _task_summary(task: TaskScore) -> str:
     elif task.kind == "json":
         tuned = f"On {_rows(task.rows)}, the tuned model got {shown(task.tuned)} of the fields right"
     else:
-        tuned = f"On {_rows(task.rows)}, the tuned model's mean {_spoken(task.metric)} was {shown(task.tuned)}"
+        tuned = f"On {_rows(task.rows)}, the tuned model's mean {spoken(task.metric)} was {shown(task.tuned)}"
     if task.prompted_base is None:
         return f"{tuned}, against {shown(task.base)} for the base model."
     prompted = f"{shown(task.prompted_base)} for the base model with a prompt"
@@ -95,9 +95,7 @@ def quantizing_summary(score: QuantizedScore, quantization: str) -> str:
     if score.is_right_or_wrong:
         after = f"In llama.cpp, this file got {shown(score.after)} of {_rows(score.rows)} right"
     else:
-        after = (
-            f"In llama.cpp, this file's mean {_spoken(score.metric)} on {_rows(score.rows)} was {shown(score.after)}"
-        )
+        after = f"In llama.cpp, this file's mean {spoken(score.metric)} on {_rows(score.rows)} was {shown(score.after)}"
     if quantization == "f16":
         return f"{after}."
     replies = f"{score.changed or 'no'} {'replies' if score.changed > 1 else 'reply'}"
@@ -118,8 +116,9 @@ def _change(subject: str, low: float, high: float, metric: str) -> str:
     return f"the change lies between a fall of {size(low)} and a rise of {size(high)}{unit}, so it may be chance"
 
 
-def _spoken(metric: str) -> str:
-    return metric.replace("_", " ") if metric == "reward" or is_share(metric) else f"{metric} score"
+def spoken(metric: str) -> str:
+    is_a_noun = metric in ("reward", "loss", "loss_per_character") or is_share(metric)
+    return metric.replace("_", " ") if is_a_noun else f"{metric} score"
 
 
 def is_share(metric: str) -> bool:

@@ -9,6 +9,7 @@ from tuneyard.common.schema import Message
 from tuneyard.spec.events import Event, Failure
 from tuneyard.spec.export import ExportTask
 from tuneyard.spec.fields import Name
+from tuneyard.spec.generation import EvaluationTask
 from tuneyard.spec.interactive import HostTask
 from tuneyard.spec.manifest import Manifest, RelativePath, StoredFile
 from tuneyard.spec.workfolder import TrainerTask
@@ -16,7 +17,7 @@ from tuneyard.spec.workfolder import TrainerTask
 WORKER_API = "/api/worker/v1"
 CPU = "CPU"
 
-AttemptKind = Literal["fetch", "train", "export", "host"]
+AttemptKind = Literal["fetch", "train", "export", "host", "generate"]
 Order = Literal["cancel", "pause", "yield"]
 Launcher = Literal["local", "slurm"]
 StopReason = Literal["worker_stopped", "time_limit", "preempted", "idle"]
@@ -121,13 +122,13 @@ class Assignment(Message):
     heartbeat_seconds: float
     devices: list[int]
     work_id: str
-    """The job's, the export's or the host's."""
+    """The job's, the export's, the host's or the generation's."""
     model: ModelRef
     model_is_restricted: bool
     """Gated or private, so that being in the cache gives no right to use it."""
     hub_token: str | None = None
     """The token for downloading that model."""
-    task: Annotated[TrainerTask | ExportTask | HostTask, Field(discriminator="kind")] | None = None
+    task: Annotated[TrainerTask | ExportTask | HostTask | EvaluationTask, Field(discriminator="kind")] | None = None
     """None for a fetch. The worker fills in what only it knows: the model's path, and the checkpoint to resume from."""
     files: list[SignedDownload] = []
     """What the task names, by their paths in the work folder."""

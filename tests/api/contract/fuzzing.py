@@ -50,13 +50,22 @@ class Fuzzer:
         owner = estate.owner
         owner.call("PUT", f"uploads/{estate.upload}/parts/1", b"x")
         self._queued_export = owner.call("POST", "exports", {"sources": [{"id": estate.trained}]})["id"]
+        evaluation = {"models": ["tiny"], "dataset": estate.dataset}
+        self._new_evaluation = owner.call("POST", "evaluations", evaluation)["id"]
         second_storage = create_storage(owner.team, NewStorage(name="spare", region="local")).id
         s3 = {"bucket": "own", "endpoint": origin, "access_key_id": "key", "secret_access_key": "secret"}
         self._own_storage = owner.call("POST", "storages", {"name": "own", "region": "local", "s3": s3})["id"]
         self._real = {
             **dict.fromkeys(["id", "job", "start_from"], estate.trained),
             **dict.fromkeys(["dataset", "datasets"], estate.dataset),
-            **{"model": "tiny", "hub": hub.PUBLIC, "region": "local", "gpu_type": "H100", "encoding": "utf-8"},
+            **{
+                "model": "tiny",
+                "models": "tiny",
+                "hub": hub.PUBLIC,
+                "region": "local",
+                "gpu_type": "H100",
+                "encoding": "utf-8",
+            },
             **{"storage": second_storage, "checkpoint": estate.checkpoint, "delimiter": ",", "file": "rows.jsonl"},
         }
         self._client = Client(raise_request_exception=False, headers={"Authorization": f"Bearer {owner.token}"})
@@ -97,6 +106,7 @@ class Fuzzer:
         places = [re.fullmatch(pattern, path).groupdict() for path in paths]
         places = [{key: int(text) if text.isdecimal() else text for key, text in place.items()} for place in places]
         more = {"exports": [self._queued_export], "jobs": [self._estate.run_job], "storages": [self._own_storage]}
+        more["evaluations"] = [self._new_evaluation]
         return places + [places[0] | {"id": id} for id in more.get(route.noun, [])]
 
     def _send(self, operation, request):

@@ -5,7 +5,7 @@ import pytest
 from tests.rewards.scoring import rewards
 from tuneyard.data.evaluation.tasks import task_of
 from tuneyard.rewards.reply import Reply
-from tuneyard.training.evaluation.task_scores import macro_f1
+from tuneyard.training.evaluation.scoring import macro_f1
 
 ROWS = range(60)
 PROSE = "Thank you for writing to us about your order. We have looked into it, and will send you an answer by letter "

@@ -17,6 +17,7 @@ JSON_BODIES: dict[str, dict[str, Any]] = {
     "create_job": _JOB,
     "preflight_job": _JOB | {"datasets": ["DATASET_ID"]},
     "create_sweep": {"job": _JOB, "trials": 3, "search": {"training.learning_rate": [3e-4, 1e-3, 3e-3]}},
+    "create_evaluation": {"models": [_MODEL, "JOB_ID"], "dataset": "DATASET_ID"},
     "create_export": {"sources": [{"id": "JOB_ID"}], "format": "merged"},
     "test_reward": {"reward": {"type": "math"}, "row": {"prompt": "6 × 7?", "answer": "42"}, "completion": "It is 42."},
     "create_storage": {"name": "experiments", "region": "local"},

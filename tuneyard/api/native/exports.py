@@ -60,7 +60,7 @@ class ExportDetail(ExportView):
     @route("delete_export", {204: None})
     def delete(self, request: Request, id: str) -> HttpResponse:
         """Delete an export that has ended, with its files. What it pushed to the Hub stays there."""
-        deletion.delete_export(self.actor, self.export.id)
+        deletion.delete_ended(self.actor, self.export.id)
         return reply()
 
 

@@ -15,6 +15,7 @@ from tuneyard.cli.output import (
     AsJson,
     Limit,
     Yes,
+    brief,
     describe_job,
     echo,
     echo_err,
@@ -100,16 +101,11 @@ def predictions(
         return echo_json(found)
     sides = found[0].replies if found else {}
     rows = (
-        (row.line, row.change, *map(_brief, [row.prompt, row.reference, *(one.text for one in row.replies.values())]))
+        (row.line, row.change, *map(brief, [row.prompt, row.reference, *(one.text for one in row.replies.values())]))
         for row in found
     )
     empty = "There are no such rows. A job has predictions once it has a verdict on a task, and free text has none."
     return table(["LINE", "CHANGE", "PROMPT", "EXPECTED", *map(str.upper, sides)], rows, empty)
-
-
-def _brief(text: str | None) -> str:
-    line = " ".join((text or "").split())
-    return line if len(line) <= 80 else f"{line[:79]}…"
 
 
 @app.command()

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 from typing import Any
 
+from tuneyard.data.chat.reply_format import reply_format
+from tuneyard.data.rendering.render import Renderer
 from tuneyard.rewards.math.answers import marked_answer, stated_answer
 from tuneyard.rewards.math.numbers import plain_number
 from tuneyard.rewards.reply import Reply
@@ -15,6 +17,9 @@ from tuneyard.rewards.structured import Path, fields_of, structure_in
 from tuneyard.spec.rewards import Reward, read_rewards, reward_names
 from tuneyard.spec.verdict import TaskKind
 
+INSPECTED_ROWS = 5000
+"""Enough to find nearly every label."""
+_THINKING_TOKENS = 1024
 # Real data has a few stray rows.
 _NEARLY_ALL = 0.95
 # The other rows of tool data teach when to make no call.
@@ -87,6 +92,21 @@ class Task:
     def knowing(self, references: Sequence[Reply]) -> "Task":
         """With the labels that no training row has. The prompt still lists only the others."""
         return replace(self, labels=_labels(references) | self.labels) if self.kind == "labels" else self
+
+
+MATH = Task(
+    "math",
+    read_rewards([{"type": "math", "name": "accuracy"}]),
+    "Solve the problem, and end with the final answer.",
+    256,
+)
+
+
+def reply_tokens(renderer: Renderer, prompt: Sequence[int], longest_expected: int, least: int) -> int:
+    """The room for a reply. `prompt` is any one of them, and shows whether the model will reason first."""
+    form = reply_format(renderer)
+    may_think = form.reasoning.is_native and form.state_after(prompt) != "closed"
+    return max(2 * longest_expected, least + _THINKING_TOKENS * may_think)
 
 
 def label_key(text: str) -> str:
@@ -172,10 +192,13 @@ def _labels(references: Sequence[Reply]) -> dict[str, str]:
     return {label_key(text): text for text in texts if _is_short(text)}
 
 
+def is_numeric(labels: dict[str, str]) -> bool:
+    return _is_usual([plain_number(label) is not None or marked_answer(label) for label in labels.values()])
+
+
 def _labelling(references: Sequence[Reply]) -> Task | None:
     labels = _labels(references)
-    has_numbers = _is_usual([plain_number(label) is not None or marked_answer(label) for label in labels.values()])
-    most = min(_MOST_NUMBERED_LABELS if has_numbers else _MOST_LABELS, _MOST_LABELS_A_ROW * len(references))
+    most = min(_MOST_NUMBERED_LABELS if is_numeric(labels) else _MOST_LABELS, _MOST_LABELS_A_ROW * len(references))
     if not 2 <= len(labels) <= most or not _is_usual([_is_short(reply.content.strip()) for reply in references]):
         return None
     # Sentences that repeat are stock phrases, and another wording of one is not wrong.
@@ -191,7 +214,4 @@ def _math(references: Sequence[Reply]) -> Task | None:
         stated = stated_answer(text)
         return bool(marked_answer(text) or plain_number(text) is not None or (stated and re.search(r"\d", stated)))
 
-    if not _is_usual([has_a_result(reply.final) for reply in references]):
-        return None
-    rewards = read_rewards([{"type": "math", "name": "accuracy"}])
-    return Task("math", rewards, "Solve the problem, and end with the final answer.", 256)
+    return MATH if _is_usual([has_a_result(reply.final) for reply in references]) else None

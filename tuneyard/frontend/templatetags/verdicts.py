@@ -6,8 +6,7 @@ from django import template
 from django.utils.html import format_html
 
 from tuneyard.spec import verdict_text
-from tuneyard.spec.events import Verdict
-from tuneyard.spec.verdict import SIDE_NAMES, SideScores, TaskScore
+from tuneyard.spec.verdict import SIDE_NAMES, SideScores, TaskScore, Verdict
 
 register = template.Library()
 register.filter("side_name", lambda side: SIDE_NAMES[side])
@@ -40,5 +39,6 @@ def listed_scores(job: Any) -> str:
     """For a job of `page_of_jobs`: the stronger baseline's score, and the tuned model's."""
     before, after, metric = job.base_score, job.tuned_score, job.verdict_metric
     if job.task_tuned is not None:
-        before, after = max(one for one in (job.task_base, job.task_prompted_base) if one is not None), job.task_tuned
+        scores = SideScores(base=job.task_base, prompted_base=job.task_prompted_base, tuned=job.task_tuned)
+        before, after = scores.baseline, scores.tuned
     return f"{metric.replace('_', ' ')} {score(before, metric)} → {score(after, metric)}"

@@ -14,9 +14,8 @@ from tuneyard.frontend.views.base import PAGE_SIZE, member_page, show
 from tuneyard.jobs.history import listing
 from tuneyard.jobs.models import Job
 from tuneyard.platform.models import Membership
-from tuneyard.spec.events import Verdict
 from tuneyard.spec.methods import Method
-from tuneyard.spec.verdict import SIDE_NAMES
+from tuneyard.spec.verdict import SIDE_NAMES, Verdict
 
 _MAX_TICKED = 100
 _LARGE_COLUMNS = ("stored_spec", "preflight", "evaluation", "error", "latest_metrics", "openai_request")

@@ -139,6 +139,6 @@ def _end(
         worker = Worker.objects.filter(pk=attempt.worker_id)
         worker.update(model_keys=[*attempt.worker.model_keys, work.model.ref.key])
     elif outcome == Outcome.SUCCEEDED:
-        states.move(work.id, Status.SUCCEEDED)
+        kinds.of(work).on_success(work)
     else:
         retries.retry_or_fail(attempt, failure)

@@ -1,4 +1,6 @@
-"""Deleting jobs, exports, checkpoints and datasets. The rows go at once, and a server task frees the storage."""
+"""Deleting work, checkpoints and datasets. The rows go at once, and a server task frees the storage."""
+
+from collections.abc import Collection
 
 from django.db import transaction
 from django.db.models import Q, QuerySet
@@ -12,6 +14,7 @@ from tuneyard.jobs.models import (
     Checkpoint,
     Dataset,
     Export,
+    Generation,
     Host,
     Job,
     Operation,
@@ -50,10 +53,11 @@ def delete_job(actor: Membership, job_id: str) -> None:
             retention.request_tidying(start.work_id)
 
 
-def delete_export(actor: Membership, export_id: str) -> None:
-    with states.locked(export_id) as export:
-        _require_over(export)
-        _remove(actor, export)
+def delete_ended(actor: Membership, work_id: str) -> None:
+    """An export or an evaluation, on which nothing else rests."""
+    with states.locked(work_id) as work:
+        _require_over(work)
+        _remove(actor, work)
 
 
 def refuse_result(checkpoint: Checkpoint) -> None:
@@ -88,7 +92,8 @@ def delete_weights(actor: Membership, job_id: str) -> None:
 def delete_dataset(actor: Membership | None, dataset_id: str) -> None:
     if (dataset := Dataset.objects.select_for_update().filter(pk=dataset_id).first()) is None:
         return
-    if users := Job.objects.filter(inputs__dataset=dataset).exclude(status__in=Work.ENDED).distinct():
+    jobs = Job.objects.filter(inputs__dataset=dataset).exclude(status__in=Work.ENDED).distinct()
+    if users := [*jobs, *dataset.generations.exclude(status__in=Work.ENDED)]:
         raise ConflictError(f"The dataset is in use by {_names(users)}. Wait for the end, or cancel, and try again.")
     if dataset.copies.filter(size=None, status=Dataset.Status.VALIDATING).exists():
         raise ConflictError("The dataset is being copied to another storage. Try again once the copy is ready.")
@@ -96,6 +101,7 @@ def delete_dataset(actor: Membership | None, dataset_id: str) -> None:
     trash.add(dataset.storage, dataset.prefix)
     Upload.objects.filter(dataset_id=dataset.id).delete()
     dataset.copies.update(copied_from=None)
+    dataset.generations.update(dataset=None)
     if not dataset.uses.update(tokenization=None):
         dataset.delete()
         return
@@ -108,7 +114,7 @@ def delete_dataset(actor: Membership | None, dataset_id: str) -> None:
 
 
 def _require_over(work: AnyWork, subject: str = "", fix: str = "Cancel it first.") -> None:
-    subject = subject or f"The {work.NOUN}"
+    subject = subject or f"The {work.called()}"
     if not work.has_ended:
         raise ConflictError(f"{subject} has not ended: its status is {work.status}. {fix}")
     if work.attempts.filter(ended_at=None).exists():
@@ -128,7 +134,7 @@ def _unload(job_id: str) -> None:
 
 
 def _remove(actor: Membership, work: AnyWork) -> None:
-    audit.record(actor, f"{work.NOUN}.delete", work)
+    audit.record(actor, f"{work.called()}.delete", work)
     trash.add(work.storage, work.prefix)
     work.delete()
 
@@ -143,6 +149,9 @@ def _release(deleting: QuerySet[Checkpoint], what: str) -> None:
     exporting = Export.objects.filter(Q(sources__checkpoint__in=deleting) | Q(base_weights__in=deleting)).distinct()
     if pending := exporting.exclude(status__in=Work.ENDED):
         raise ConflictError(f"The weights of {what} are being exported as {_names(pending)}. Wait, or cancel that.")
+    evaluated = Q(answerers__adapter__in=deleting) | Q(answerers__base_weights__in=deleting)
+    if scoring := Generation.objects.filter(evaluated).exclude(status__in=Work.ENDED).distinct():
+        raise ConflictError(f"The weights of {what} are being evaluated in {_names(scoring)}. Wait, or cancel that.")
     if readers := Job.objects.filter(run__state__in=deleting).exclude(status__in=Work.ENDED):
         raise ConflictError(f"The weights of {what} are loaded in {_names(readers)}. End that run first.")
     sampling = Operation.objects.filter(ended_at=None, weights_id__in=deleting.values("pk"))
@@ -160,6 +169,6 @@ def _needs(child: Job, deleting: QuerySet[Checkpoint]) -> bool:
     return not child.has_ended or child.is_resumable or (lies_on_them and child.checkpoints.exists())
 
 
-def _names(works: "QuerySet[Job] | QuerySet[Export] | list[Job]") -> str:
+def _names(works: Collection[Work]) -> str:
     named = [f"'{work.name}' ({work.pk})" for work in list(works)[:_NAMED]]
     return ", ".join(named) + (f" and {len(works) - _NAMED} more" if len(works) > _NAMED else "")

@@ -55,6 +55,8 @@ def _conclude(claim: Claim, reading: Reading | None, failure: str = "") -> None:
     waiting = Job.objects.filter(status=Job.Status.VALIDATING, inputs__dataset=dataset)
     for job_id in waiting.values_list("pk", flat=True):
         send_to_server(tasks.VALIDATE_JOB, job_id)
+    for work_id in dataset.generations.filter(status=Job.Status.VALIDATING).values_list("pk", flat=True):
+        send_to_server(tasks.VALIDATE_EVALUATION, work_id)
 
 
 def find_reading(dataset: Dataset, options: dict[str, Any]) -> Reading | None:

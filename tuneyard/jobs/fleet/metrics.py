@@ -40,7 +40,7 @@ def _queue() -> Iterator[Metric]:
     for kind in WORK_MODELS:
         found = _counts(kind.objects.filter(status__in=unfinished), "status")
         work |= {(kind.NOUN, status): found.get((status,), 0) for status in unfinished}
-    yield _gauge("work", "Jobs, exports and hosts that have not ended.", ["kind", "status"], work)
+    yield _gauge("work", "Jobs, exports, hosts and generations that have not ended.", ["kind", "status"], work)
 
     now, labels = timezone.now(), ["region", "gpu_type"]
     queued = job.KIND.rows().filter(status=Work.Status.QUEUED)

@@ -15,7 +15,7 @@ from tuneyard.spec.worker import AttemptKind, Launcher
 
 class WorkOnWorker(Message):
     id: str
-    """The job's, the export's or the host's."""
+    """The job's, the export's, the host's or the evaluation's."""
     kind: AttemptKind
     name: str
     team: str

@@ -14,9 +14,9 @@ from tuneyard.jobs.history import search
 from tuneyard.jobs.history.events import storable
 from tuneyard.jobs.models import Job, ModelVersion
 from tuneyard.platform.models import Team, User
-from tuneyard.spec.events import Verdict
 from tuneyard.spec.methods import Method
 from tuneyard.spec.statuses import JobStatus
+from tuneyard.spec.verdict import Verdict
 
 NEWEST_FIRST = ("-created_at", "-id")
 _EPOCH, _MICROSECOND = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)

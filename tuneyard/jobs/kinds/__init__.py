@@ -1,4 +1,4 @@
-"""The kinds of work: a job, an interactive run, an export and a host.
+"""The kinds of work: a job, an interactive run, an export, a host and a generation.
 
 Shared code asks a kind what to do, and never tests which kind it has. To add one, give it a model and a column in
 `models.attempts.OfWork`, and put a module here that defines `KIND`.

@@ -38,10 +38,10 @@ class Kind(Generic[W]):
         states.cancel(work_id)
 
     def pause(self, work_id: str) -> None:
-        raise ConflictError(f"This {self.model.NOUN} cannot be paused. Cancel it instead.")
+        raise ConflictError(f"This {self.model.called()} cannot be paused. Cancel it instead.")
 
     def resume(self, work_id: str) -> None:
-        raise ConflictError(f"This {self.model.NOUN} cannot be resumed. Start a new one.")
+        raise ConflictError(f"This {self.model.called()} cannot be resumed. Start a new one.")
 
     def delete_checkpoint(self, actor: Membership, checkpoint: Checkpoint) -> None:
         raise ConflictError(f"These files belong to {checkpoint.work_id}. Delete that instead.")
@@ -97,6 +97,10 @@ class Kind(Generic[W]):
 
     def on_attempt_end(self, work: W, attempt: Attempt) -> None:
         """Called under the work's lock, before the retry rule. If this ends the work, it must refresh `work`."""
+
+    def on_success(self, work: W) -> None:
+        """Called under the work's lock, when an attempt has ended with a result."""
+        states.move(work.id, Work.Status.SUCCEEDED)
 
     # Clean-up.
 

@@ -14,4 +14,4 @@ Action = Literal["cancel", "pause", "resume"]
 def perform(actor: Membership, action: Action, work: AnyWork) -> None:
     permissions.require_may_cancel(actor, work)
     getattr(kinds.of(work), action)(work.id)
-    audit.record(actor, f"{work.NOUN}.{action}", work)
+    audit.record(actor, f"{work.called()}.{action}", work)

@@ -58,8 +58,8 @@ def _was_interrupted_before_saving(attempt: Attempt) -> bool:
 
 def _requeue(work: AnyWork, cause: str, level: str) -> None:
     steps = [checkpoint.step for checkpoint in usable_checkpoints(work)]
-    next_start = f"continue from step {max(steps)}" if steps else "start from the beginning"
-    events.log(work.id, f"{cause} The {work.NOUN} will {next_start}.", level)
+    next_start = f"continue from {work.STEP_NAME} {max(steps)}" if steps else "start from the beginning"
+    events.log(work.id, f"{cause} The {work.called()} will {next_start}.", level)
     states.move(work.id, Status.QUEUED, only_from=Status.RUNNING)
 
 

@@ -1,4 +1,4 @@
-"""The only module that changes the status of a job, an export or a host.
+"""The only module that changes the status of any work.
 
 Lock the work before any of its attempts, so that transactions never wait on each other in a circle.
 """
@@ -94,7 +94,7 @@ def interrupt(work_id: str, target: Status, order: Order) -> None:
         if work.status == target:
             return
         if not move(work_id, target):
-            raise ConflictError(f"You cannot {order} this {work.NOUN}, whose status is {work.status}.")
+            raise ConflictError(f"You cannot {order} this {work.called()}, whose status is {work.status}.")
         give_order(work.attempts.all(), order)
 
 

@@ -20,6 +20,7 @@ from tuneyard.jobs.models.datasets import (
 from tuneyard.jobs.models.events import Event, StepSummary
 from tuneyard.jobs.models.exports import Export, ExportSource
 from tuneyard.jobs.models.fleet import GpuType, ModelDescription, ModelVersion, Region, Worker, WorkerToken
+from tuneyard.jobs.models.generations import Answerer, Generation
 from tuneyard.jobs.models.hosts import Host
 from tuneyard.jobs.models.jobs import Job, JobInput, MachineSample, MetadataPair, Prediction, Rollout
 from tuneyard.jobs.models.leases import LeaseClock

@@ -9,23 +9,24 @@ from django.db.models import Q
 
 from tuneyard.jobs.models.exports import Export
 from tuneyard.jobs.models.fleet import Worker
+from tuneyard.jobs.models.generations import Generation
 from tuneyard.jobs.models.hosts import Host
 from tuneyard.jobs.models.jobs import Job
 from tuneyard.jobs.models.work import GpuWork
 from tuneyard.platform.models import id_field
 from tuneyard.spec.manifest import Manifest, manifest_folder
 
-AnyWork = Job | Export | Host
+AnyWork = Job | Export | Host | Generation
 WORK_MODELS: tuple[type[AnyWork], ...] = get_args(AnyWork)
 GPU_WORK_MODELS = [model for model in WORK_MODELS if issubclass(model, GpuWork)]
-_BY_NOUN = {model.NOUN: model for model in WORK_MODELS}
+_BY_PREFIX = {model.ID_PREFIX or model.NOUN: model for model in WORK_MODELS}
 SAVES = "saves"
 # An empty file in each folder that an attempt has committed.
 COMMIT_MARK = ".committed"
 
 
 def model_of(work_id: str) -> type[AnyWork]:
-    return _BY_NOUN.get(work_id.partition("_")[0], Job)
+    return _BY_PREFIX.get(work_id.partition("_")[0], Job)
 
 
 def by_model(work_ids: Iterable[str]) -> dict[type[AnyWork], list[str]]:
@@ -47,32 +48,34 @@ def save_folder(checkpoint_id: str) -> str:
 
 
 class OfWork(models.Model):
-    """A row that belongs to one job, one export or one host."""
+    """A row that belongs to one job, export, host or generation."""
 
     job = models.ForeignKey(Job, models.CASCADE, null=True, related_name="%(class)ss")
     export = models.ForeignKey(Export, models.CASCADE, null=True, related_name="%(class)ss")
     host = models.ForeignKey(Host, models.CASCADE, null=True, related_name="%(class)ss")
+    generation = models.ForeignKey(Generation, models.CASCADE, null=True, related_name="%(class)ss")
 
     class Meta:
         abstract = True
         constraints = [
             models.CheckConstraint(
-                condition=Q(job__isnull=False, export=None, host=None)
-                | Q(job=None, export__isnull=False, host=None)
-                | Q(job=None, export=None, host__isnull=False),
+                condition=Q(job__isnull=False, export=None, host=None, generation=None)
+                | Q(job=None, export__isnull=False, host=None, generation=None)
+                | Q(job=None, export=None, host__isnull=False, generation=None)
+                | Q(job=None, export=None, host=None, generation__isnull=False),
                 name="one_owner_a_%(class)s",
             )
         ]
 
     @property
     def work(self) -> AnyWork:
-        work = self.job or self.export or self.host
+        work = self.job or self.export or self.host or self.generation
         assert work is not None
         return work
 
     @property
     def work_id(self) -> str:
-        return self.job_id or self.export_id or self.host_id or ""
+        return self.job_id or self.export_id or self.host_id or self.generation_id or ""
 
 
 class Attempt(OfWork):
@@ -115,6 +118,9 @@ class Attempt(OfWork):
             models.UniqueConstraint(fields=["job"], condition=Q(ended_at=None), name="one_live_attempt_a_job"),
             models.UniqueConstraint(fields=["export"], condition=Q(ended_at=None), name="one_live_attempt_an_export"),
             models.UniqueConstraint(fields=["host"], condition=Q(ended_at=None), name="one_live_attempt_a_host"),
+            models.UniqueConstraint(
+                fields=["generation"], condition=Q(ended_at=None), name="one_live_attempt_a_generation"
+            ),
         ]
         indexes = [models.Index(fields=["worker"], condition=Q(ended_at=None), name="live_attempts")]
 
@@ -131,7 +137,8 @@ class Attempt(OfWork):
 class Checkpoint(OfWork):
     """A committed manifest. A job's result, and an export's files, are one of kind `result`.
 
-    What an interactive run saves has no attempt. Of those, one of kind `temporary` is in no list.
+    What an interactive run saves has no attempt. Of those, one of kind `temporary` is in no list. The files
+    that the server makes for a generation, of kind `inputs`, have none either.
     """
 
     class Purpose(models.TextChoices):

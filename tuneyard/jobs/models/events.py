@@ -1,4 +1,4 @@
-"""The history of a job, an export or a host, and the summaries that a job's charts are drawn from."""
+"""The history of any work, and the summaries that a job's charts are drawn from."""
 
 from django.db import models
 from django.db.models import Q
@@ -6,6 +6,7 @@ from django.utils import timezone
 
 from tuneyard.jobs.models.attempts import OfWork
 from tuneyard.jobs.models.exports import Export
+from tuneyard.jobs.models.generations import Generation
 from tuneyard.jobs.models.hosts import Host
 from tuneyard.jobs.models.jobs import Job
 
@@ -17,6 +18,7 @@ class Event(OfWork):
     job = models.ForeignKey(Job, models.CASCADE, null=True, related_name="events", db_index=False)
     export = models.ForeignKey(Export, models.CASCADE, null=True, related_name="events", db_index=False)
     host = models.ForeignKey(Host, models.CASCADE, null=True, related_name="events", db_index=False)
+    generation = models.ForeignKey(Generation, models.CASCADE, null=True, related_name="events", db_index=False)
 
     number = models.BigIntegerField()
     time = models.DateTimeField(default=timezone.now)
@@ -34,6 +36,11 @@ class Event(OfWork):
             ),
             models.UniqueConstraint(
                 fields=["host", "number"], condition=Q(host__isnull=False), name="one_host_event_a_number"
+            ),
+            models.UniqueConstraint(
+                fields=["generation", "number"],
+                condition=Q(generation__isnull=False),
+                name="one_generation_event_a_number",
             ),
             models.UniqueConstraint(
                 fields=["job", "type", "step"], condition=Q(step__isnull=False), name="one_event_a_step"

@@ -147,19 +147,23 @@ class Rollout(models.Model):
 
 
 class Prediction(models.Model):
-    """A held-out row with each model's reply. They are large, so they are kept out of the job's events."""
+    """A row of a job's verdict or of an evaluation, with each model's reply. They are too large to be events."""
 
-    job = models.ForeignKey(Job, models.CASCADE, related_name="predictions", db_index=False)
+    job = models.ForeignKey(Job, models.CASCADE, null=True, related_name="predictions", db_index=False)
+    generation = models.ForeignKey("Generation", models.CASCADE, null=True, related_name="predictions", db_index=False)
     number = models.PositiveIntegerField()
-    # Copies from `data`, to filter by. The score is the tuned model's.
+    # Copies from `data`, to filter by. The score is the tuned model's, or in an evaluation the lowest.
     change = models.CharField(max_length=16)
     score = models.FloatField(null=True)
-    # A `spec.verdict.Prediction`.
+    # A `spec.verdict.Prediction`, or a `spec.evaluation.EvaluatedRow`.
     data = models.JSONField()
 
     class Meta:
         ordering = ["number"]
-        constraints = [models.UniqueConstraint(fields=["job", "number"], name="one_prediction_a_number")]
+        constraints = [
+            models.UniqueConstraint(fields=["job", "number"], name="one_prediction_a_number"),
+            models.UniqueConstraint(fields=["generation", "number"], name="one_evaluated_row_a_number"),
+        ]
 
 
 class MachineSample(models.Model):

@@ -9,7 +9,7 @@ from tuneyard.platform.models import Team, User
 
 
 class Work(models.Model):
-    """What a team queues and workers attempt: a job, an export or a host. Only `lifecycle.states` sets `status`."""
+    """What a team queues and workers attempt: see `jobs.kinds`. Only `lifecycle.states` sets `status`."""
 
     class Status(models.TextChoices):
         VALIDATING = "validating"
@@ -23,7 +23,11 @@ class Work(models.Model):
     ENDED = (Status.SUCCEEDED, Status.FAILED, Status.CANCELLED)
     SPEC_VERSION = 1
     NOUN: str
-    """What messages call it, the start of its ids, and the name of the columns that point to it."""
+    """The name of the columns that point to it."""
+    ID_PREFIX = ""
+    """The start of its ids, where that is not its noun."""
+    STEP_NAME = "step"
+    """What its checkpoints count."""
     HAS_FILES = True
     HAS_WEBHOOKS = False
     LIVE_COLUMNS: tuple[str, ...] = ("last_event", "status", "phase")
@@ -74,6 +78,11 @@ class Work(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    @classmethod
+    def called(cls) -> str:
+        """In messages."""
+        return str(cls._meta.verbose_name)
 
     @property
     def kind_name(self) -> str:

@@ -24,7 +24,7 @@ class Allowance(Message):
 
 class StoredItem(Message):
     id: str
-    kind: Literal["job", "export", "dataset", "upload"]
+    kind: Literal["job", "export", "evaluation", "dataset", "upload"]
     name: str
     size: int
 
@@ -70,7 +70,7 @@ def _most_first(hours: dict[str, float]) -> dict[str, float]:
 
 def _describe(sizes: dict[str, int]) -> list[StoredItem]:
     items = [
-        StoredItem.model_validate({"id": id, "kind": kind.__name__.lower(), "name": name, "size": sizes[id]})
+        StoredItem.model_validate({"id": id, "kind": kind._meta.verbose_name, "name": name, "size": sizes[id]})
         for kind in (*WORK_MODELS, Dataset, Upload)
         for id, name in kind.objects.filter(pk__in=sizes).values_list("pk", "name")
     ]

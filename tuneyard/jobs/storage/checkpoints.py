@@ -10,12 +10,15 @@ from tuneyard.jobs.storage.stores.base import Store
 from tuneyard.spec.load_commands import TUNED_BASE
 from tuneyard.spec.manifest import StoredFile
 
+_UNFINISHED = [status for status in Work.Status if status not in Work.ENDED]
 # A job that saved anything keeps its starting weights for good: an adapter is useless without them.
 IN_USE = (
     Q(jobs_based_on__isnull=False)
     | Q(jobs_continuing__isnull=False)
     | Q(exports_based_on__isnull=False)
-    | Q(export_sources__export__status__in=[status for status in Work.Status if status not in Work.ENDED])
+    | Q(export_sources__export__status__in=_UNFINISHED)
+    | Q(answerers_adapted__generation__status__in=_UNFINISHED)
+    | Q(answerers_based_on__generation__status__in=_UNFINISHED)
     | Q(hosts_based_on__isnull=False)
     | Q(runs_resting_on__isnull=False)
     | Q(results_sharing__isnull=False)

@@ -156,7 +156,7 @@ def remove_storage(actor: Membership, storage: Storage) -> str:
 
 def _require_empty(storage: Storage) -> None:
     counts = {"dataset": Dataset.objects.filter(storage=storage).count()}
-    counts |= {kind.model.NOUN: kind.kept_in(storage).values("pk").distinct().count() for kind in kinds.scheduled()}
+    counts |= {kind.model.called(): kind.kept_in(storage).values("pk").distinct().count() for kind in kinds.scheduled()}
     if held := ", ".join(f"{count:,} {noun}{pluralize(count)}" for noun, count in counts.items() if count):
         raise ConflictError(f"{storage.name} is still used by {held}. Delete those first.")
     uploads = Upload.objects.all(), UnorderedUpload.objects.filter(status="pending")

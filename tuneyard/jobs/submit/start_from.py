@@ -45,11 +45,11 @@ def pin_start(job: Job, start: Source) -> None:
 
 def seen_prompts(job: Job) -> Hashes:
     """The prompts that the job's starting weights were trained on."""
-    return parse_seen(b"".join(map(_stored_prompts, filter(None, [job.start_adapter, job.base_weights]))))
+    return parse_seen(b"".join(map(stored_prompts, filter(None, [job.start_adapter, job.base_weights]))))
 
 
 @lru_cache(maxsize=4)
-def _stored_prompts(start: Checkpoint) -> bytes:
+def stored_prompts(start: Checkpoint) -> bytes:
     file = _record_of_prompts(start)
     return open_store(start.work.storage.bucket).read(f"{start.prefix}/{file.name}", 0, file.size) if file else b""
 

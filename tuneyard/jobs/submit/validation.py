@@ -44,13 +44,13 @@ def validate_job(job_id: str) -> None:
         unclaimed = validating(Job).filter(pk=job_id, claim="")
         unclaimed.update(waiting_reason=f"Waiting for {item.dataset.name} to be read.", in_line_since=None)
     else:
-        run_claimed(Job, job_id, _validate, _fail)
+        run_claimed(Job, job_id, _validate, fail_validation)
 
 
 @transaction.atomic
-def _fail(claim: Claim, code: str, message: str) -> None:
-    if job := claim.row.select_for_update().first():
-        states.fail(job.id, Failure(code=code, message=message))
+def fail_validation(claim: Claim, code: str, message: str) -> None:
+    if work := claim.row.select_for_update().first():
+        states.fail(work.id, Failure(code=code, message=message))
 
 
 def _validate(claim: Claim) -> None:

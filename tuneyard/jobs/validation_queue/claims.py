@@ -18,7 +18,7 @@ from django.utils import timezone
 
 from tuneyard.common.errors import UnavailableError, UserError
 from tuneyard.jobs.history.events import storable
-from tuneyard.jobs.models import Dataset, Job
+from tuneyard.jobs.models import Dataset, Generation, Job
 from tuneyard.jobs.validation_queue.fair_share import Validating, admit, next_in_line, validating
 from tuneyard.platform.celery import send_to_server
 from tuneyard.spec import tasks
@@ -32,7 +32,11 @@ MAX_CLAIMS = 5
 MAX_OUTAGE = timedelta(hours=1)
 
 Progress = Callable[[float], None]
-_TASKS: dict[Validating, str] = {Dataset: tasks.VALIDATE_DATASET, Job: tasks.VALIDATE_JOB}
+_TASKS: dict[Validating, str] = {
+    Dataset: tasks.VALIDATE_DATASET,
+    Job: tasks.VALIDATE_JOB,
+    Generation: tasks.VALIDATE_EVALUATION,
+}
 
 
 class ClaimLostError(Exception):

@@ -14,10 +14,11 @@ from django.db import connection
 from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
-from tuneyard.jobs.models import Dataset, Job
+from tuneyard.jobs.models import Dataset, Generation, Job
 from tuneyard.platform import celery
 
-Validating = type[Dataset] | type[Job]
+Validating = type[Dataset] | type[Job] | type[Generation]
+_MODELS = Dataset, Job, Generation
 
 # Tokenising this much takes seconds.
 SMALL_BYTES = 4 * 2**20
@@ -61,7 +62,7 @@ def admit(model: Validating, id: str) -> bool:
         row.update(validating_since=F("validating_since") + (now - since))
     row.update(in_line_since=None, waiting_reason="")
     # The team goes to the back, however many more it has in line.
-    for kind in (Dataset, Job):
+    for kind in _MODELS:
         validating(kind).filter(team=found[0].team_id).exclude(in_line_since=None).update(in_line_since=now)
     return True
 
@@ -99,7 +100,7 @@ def _running(now: datetime) -> list[Entry]:
 
 
 def _all(condition: Q) -> list[Entry]:
-    return [entry for model in (Dataset, Job) for entry in _entries(model, validating(model).filter(condition))]
+    return [entry for model in _MODELS for entry in _entries(model, validating(model).filter(condition))]
 
 
 def _entries(model: Validating, rows: QuerySet[Any]) -> list[Entry]:

@@ -1,1 +1,1 @@
-"""Scores the base model and the tuned one on held-out rows, and gives the verdict."""
+"""Scores models on the same rows: for a job's verdict, and for an evaluation."""

@@ -61,8 +61,13 @@ def _evaluate(session: Session, exam: Exam | None, step: int) -> Evaluated:
     base, tuned = (measure(session, rows, base=is_base, answers=answers, stoppable=True) for is_base in (True, False))
     base, tuned = (one.against(base, session, rows) for one in (base, tuned))
     evaluated = _compare(session, base, tuned, step)
-    known: dict[Side, Measured] = {"base": base, "tuned": tuned} if base.answers else {}
-    return _with_task(session, exam, evaluated, known) if exam else evaluated
+    if exam:
+        return _with_task(session, exam, evaluated, {"base": base, "tuned": tuned} if base.answers else {})
+    evaluated.samples = [
+        EvalPrompt.of(rows[index], session).answered(base.answers[index].text, tuned.answers[index].text)
+        for index in range(min(samples, len(tuned.answers)))
+    ]
+    return evaluated
 
 
 def _with_task(session: Session, exam: Exam, evaluated: Evaluated, known: dict[Side, Measured]) -> Evaluated:
@@ -130,8 +135,4 @@ def _compare(session: Session, base: Measured, tuned: Measured, step: int) -> Ev
         replies=len(tuned.answers),
         base_stopped=sum(answer.stopped for answer in base.answers.values()),
         tuned_stopped=sum(answer.stopped for answer in tuned.answers.values()),
-        samples=[
-            EvalPrompt.of(rows[index], session).answered(base.answers[index].text, tuned.answers[index].text)
-            for index in range(min(session.spec.evaluation.samples, len(tuned.answers)))
-        ],
     )

@@ -5,8 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tuneyard.data.chat.reply_format import reply_format
-from tuneyard.data.evaluation.tasks import Task, label_key, task_of
+from tuneyard.data.evaluation.tasks import INSPECTED_ROWS, Task, label_key, reply_tokens, task_of
 from tuneyard.data.step_plan import MOST_HELD_OUT, Rows
 from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.scorer import Scorer
@@ -14,12 +13,9 @@ from tuneyard.spec.verdict import PredictedReply, Side
 from tuneyard.training.evaluation.measures import Measured, opened, shared_out
 from tuneyard.training.evaluation.prompting import MOST_EXAMPLES, MOST_SHORT_EXAMPLES, BaselinePrompt
 from tuneyard.training.evaluation.samples import EvalPrompt, is_an_aside, read_with_calls, reference_of
+from tuneyard.training.evaluation.scoring import scored_replies
 from tuneyard.training.loop.session import Session
 from tuneyard.training.loop.sizing import sampling_batch
-
-# Enough to find nearly every label.
-_INSPECTED_ROWS = 5000
-_THINKING_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -92,24 +88,10 @@ class Exam:
                 for place, tokens, row in zip(places, written, rows, strict=True)
             ]
             with session.heartbeat.untimed():
-                return dict(zip(places, self._scored(scorer, rows, read), strict=True))
+                return dict(zip(places, scored_replies(self.task, scorer, rows, read), strict=True))
 
         found = {place: reply for share in shared_out(session, len(prompts), work) for place, reply in share.items()}
         return [found[place] for place in range(len(prompts))]
-
-    def _scored(self, scorer: Scorer, rows: list[dict[str, Any]], replies: list[Reply]) -> list[PredictedReply]:
-        scored = scorer.score(rows, [self.task.as_scored(reply) for reply in replies])
-        return [
-            PredictedReply(
-                text=reply.whole,
-                cut_off=reply.cut_off,
-                label=self.task.label_in(reply),
-                score=scores.total,
-                scores=scores.scores,
-                errors=scores.errors,
-            )
-            for reply, scores in zip(replies, scored, strict=True)
-        ]
 
 
 def _some(rows: Rows, most: int) -> list[int]:
@@ -124,7 +106,7 @@ def _from_training(session: Session) -> tuple[Task | None, list[EvalPrompt]]:
     if metrics == [] or (metrics is None and session.metric != "loss"):
         return None, []
     references, telling = {}, []
-    for index in _some(train, _INSPECTED_ROWS):
+    for index in _some(train, INSPECTED_ROWS):
         if reference := reference_of(row := train[index], session, prefer_calls=True):
             references[index] = reference
         telling.append(reference if reference and not is_an_aside(reference, row) else Reply(""))
@@ -154,6 +136,4 @@ def _questions(session: Session, task: Task) -> list[Question]:
 def _reply_tokens(session: Session, task: Task, prompts: list[EvalPrompt]) -> int:
     longest = max(len(prompt.reference.token_ids) for prompt in prompts if prompt.reference)
     least = task.least_tokens or session.spec.evaluation.sample_tokens
-    form = reply_format(session.renderer)
-    may_think = form.reasoning.is_native and form.state_after(prompts[0].tokens) != "closed"
-    return max(2 * longest, least + _THINKING_TOKENS * may_think)
+    return reply_tokens(session.renderer, prompts[0].tokens, longest, least)

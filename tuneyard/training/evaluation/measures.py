@@ -20,7 +20,7 @@ from tuneyard.training.loop.sizing import in_fitting_passes
 from tuneyard.training.rollouts.scoring import score_replies
 from tuneyard.training.runtime.failures import explain
 from tuneyard.training.runtime.process import StopRequestedError
-from tuneyard.training.sampling.vllm_engine import Request
+from tuneyard.training.sampling.vllm_sampler import greedy_replies
 
 # An evaluation dataset can be of any size, so it is read a part at a time.
 ROWS_AT_A_TIME = 256
@@ -155,7 +155,4 @@ class _Measurer:
 
     def _replies(self, rows: dict[int, TokenRow], max_tokens: int) -> list[list[int]]:
         prompts = [EvalPrompt.of(row, self.session).tokens for row in rows.values()]
-        requests, vllm = [Request(prompt, max_tokens) for prompt in prompts], self.session.vllm
-        if vllm and (drawn := vllm.generate(self.model, requests, self.pause)):
-            return [reply.tokens for reply in drawn]
-        return self.session.sampler.greedy(prompts, max_tokens, self.pause, self.model) if prompts else []
+        return greedy_replies(self.session.sampler, self.session.vllm, self.model, prompts, max_tokens, self.pause)

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 
 from tuneyard.data.step_plan import VERDICT_ROWS
-from tuneyard.spec.events import Verdict
 from tuneyard.spec.methods import Metric
+from tuneyard.spec.verdict import Verdict
 
 TAIL = 0.025
 """The chance that the true change lies below an interval, and that it lies above."""
@@ -69,7 +69,9 @@ class Comparison:
         return "better" if is_gain(metric, low) else "worse"
 
 
-def against_the_stronger(baselines: list[np.ndarray], tuned: np.ndarray, prompts: np.ndarray) -> Comparison:
+def against_the_stronger(
+    baselines: list[np.ndarray], tuned: np.ndarray, prompts: np.ndarray, tail: float = TAIL
+) -> Comparison:
     """For one score a row. The change from the stronger baseline is the least of the changes, and so are its bounds.
 
     Each baseline is one more chance to look worse by luck, so they share the upper tail.
@@ -86,7 +88,7 @@ def against_the_stronger(baselines: list[np.ndarray], tuned: np.ndarray, prompts
         if most := 1 if is_binary else np.abs(tuned - scores).max():
             before, after = np.append(scores, [0, most]), np.append(tuned, [most, 0])
             own = np.append(groups, [-1, -2])
-        intervals.append(Comparison.of(before, after, np.ones(len(own)), own, (TAIL, TAIL / len(baselines))).interval)
+        intervals.append(Comparison.of(before, after, np.ones(len(own)), own, (tail, tail / len(baselines))).interval)
     low, high = np.min(np.array(intervals), axis=0).tolist()
     # Those two rows draw the interval towards zero, and must not draw it past the change that was seen.
     change = float(tuned.mean()) - strongest

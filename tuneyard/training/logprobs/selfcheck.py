@@ -80,6 +80,12 @@ def checked(
     return way
 
 
+def checked_for_scoring(log_probs: LogProbs, model: Any, tokenizer: Any, longest: int) -> LogProbs:
+    """For a model that trains nothing. It does without the GPU's kernels, whose trials compare gradients."""
+    model.parts.recurrent.use_packages(False)
+    return _without_kernels(log_probs, model, _probes(tokenizer, PROBE_TOKENS), longest)
+
+
 def has_gpu_kernels(hardware: Hardware) -> bool:
     return hardware.device.type == "cuda"
 

@@ -34,6 +34,11 @@ CPU_SHARE = 0.7
 class NoRoomError(Exception):
     """The message is a clause that says why, for the caller to put into a sentence."""
 
+    @classmethod
+    def for_vllm(cls, needed: float, spare: float) -> "NoRoomError":
+        need = f"it needs {needed / GIB:.1f} GiB for a second copy of the model and its cache"
+        return cls(f"{need}, and {max(spare, 0) / GIB:.1f} GiB are free")
+
 
 def size_of(model: Any) -> ModelSize:
     """The size of a loaded model, without its adapter."""
@@ -85,10 +90,7 @@ def vllm_reservation(spec: JobSpec, model: Any, engine: Engine, longest: int, re
     held = memory.loaded_bytes + memory.idle_state_bytes
     spare = _room(engine.hardware, held, memory.idle_state_bytes) - held - memory.beside_vllm_bytes
     if spare < memory.vllm_bytes(longest):
-        raise NoRoomError(
-            f"it needs {memory.vllm_bytes(longest) / GIB:.1f} GiB for a second copy of the model and its cache, "
-            f"and {max(spare, 0) / GIB:.1f} GiB are free"
-        )
+        raise NoRoomError.for_vllm(memory.vllm_bytes(longest), spare)
     return int(min(spare, memory.vllm_bytes(longest, replies)))
 
 

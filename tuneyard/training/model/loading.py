@@ -46,16 +46,21 @@ def _load_adapted(task: TrainerTask, folder: WorkFolder, engine: Engine) -> Any:
     if task.resume_step:
         with loading_checkpoint(task.resume_step):
             stored_paths = adapted_paths(base, folder.checkpoint(task.resume_step))
-    config = _lora_config(base, task.spec.tuning, stored_paths)
-    targets = config.target_modules
     torch.manual_seed(task.spec.training.seed)
+    model = engine.place(with_adapter(base, task.spec.tuning, stored_paths))
+    if task.start_adapter:
+        load_weights(model, folder.root / task.start_adapter)
+    return model
+
+
+def with_adapter(base: Any, tuning: Tuning, stored_paths: Collection[str]) -> Any:
+    """A new adapter, which can take the weights of a stored one that is on those layers."""
+    config = _lora_config(base, tuning, stored_paths)
+    targets = config.target_modules
     model = get_peft_model(base, config, autocast_adapter_dtype=True)
     # PEFT shortens a long list to its last names.
     config.target_modules = targets
     fuse_lora(model)
-    model = engine.place(model)
-    if task.start_adapter:
-        load_weights(model, folder.root / task.start_adapter)
     return model
 
 

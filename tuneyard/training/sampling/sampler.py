@@ -1,4 +1,4 @@
-"""Generates replies for GRPO and for the samples of the evaluation."""
+"""Generates replies for GRPO, for verdicts and for evaluations."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass

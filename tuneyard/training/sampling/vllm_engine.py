@@ -59,6 +59,12 @@ class Request(NamedTuple):
     seed: Sequence[int] = ()
 
 
+class AdapterShape(NamedTuple):
+    rank: int
+    layers: Collection[str]
+    """Their paths."""
+
+
 class Drawn(NamedTuple):
     tokens: list[int]
     log_probs: list[float]
@@ -75,8 +81,12 @@ class VllmEngine:
         longest: int,
         replies: int,
         memory_share: float,
+        adapters: Sequence[AdapterShape] = (),
     ) -> None:
-        """Takes `memory_share` of the device during each `generate`. All ranks must call this together."""
+        """Takes `memory_share` of the device during each `generate`. All ranks must call this together.
+
+        It makes room for the model's own adapter, or for any one of `adapters`.
+        """
         os.environ.update(ENVIRONMENT)
         from vllm import LLM
         from vllm.platforms import current_platform
@@ -106,7 +116,7 @@ class VllmEngine:
                 max_num_seqs=replies,
                 max_num_batched_tokens=min(_MOST_TOKENS_A_PASS, replies * longest),
                 logprobs_mode="processed_logprobs",
-                **_adapter_settings(model),
+                **_adapter_settings(adapters or _shapes_of(model)),
             )
         self._llm.sleep(_DISCARD_EVERYTHING)
 
@@ -218,14 +228,18 @@ def _drawn(reply: Any) -> Drawn:
     return Drawn(tokens, [choices[token].logprob for token, choices in zip(tokens, reply.logprobs, strict=True)])
 
 
-def _adapter_settings(model: Any) -> dict[str, Any]:
-    if not isinstance(model, PeftModel):
+def _shapes_of(model: Any) -> list[AdapterShape]:
+    return [AdapterShape(model.active_peft_config.r, adapted_layers(model))] if isinstance(model, PeftModel) else []
+
+
+def _adapter_settings(adapters: Sequence[AdapterShape]) -> dict[str, Any]:
+    if not adapters:
         return {}
     return {
         "enable_lora": True,
-        "max_lora_rank": min(rank for rank in LORA_RANKS if rank >= model.active_peft_config.r),
+        "max_lora_rank": min(rank for rank in LORA_RANKS if rank >= max(one.rank for one in adapters)),
         # Otherwise every layer gets an adapter of zeros, a mixture's experts too.
-        "lora_target_modules": sorted({name.rpartition(".")[2] for name in adapted_layers(model)}),
+        "lora_target_modules": sorted({name.rpartition(".")[2] for one in adapters for name in one.layers}),
     }
 
 

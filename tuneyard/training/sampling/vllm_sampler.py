@@ -14,6 +14,7 @@ from tuneyard.training.logprobs.primitive import LogProbs
 from tuneyard.training.loop.sizing import release_memory
 from tuneyard.training.runtime.failures import summary_of
 from tuneyard.training.runtime.process import StopRequestedError
+from tuneyard.training.sampling.sampler import Sampler
 from tuneyard.training.sampling.vllm_engine import Drawn, Request, VllmEngine, VllmError
 
 LARGEST_GAP = 0.5
@@ -104,6 +105,22 @@ class VllmSampler:
     def _scored(self, model: Any, sequences: list[TokenSequence]) -> np.ndarray:
         with evaluating(model):
             return torch.cat(self.log_probs.each(model, sequences)).cpu().numpy()
+
+
+def greedy_replies(
+    builtin: Sampler,
+    vllm: VllmSampler | None,
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    max_tokens: int,
+    between_tokens: Callable[[], None],
+) -> list[list[int]]:
+    """From vLLM while it can be used, and otherwise from the built-in sampler."""
+    if not prompts:
+        return []
+    if vllm and (drawn := vllm.generate(model, [Request(prompt, max_tokens) for prompt in prompts], between_tokens)):
+        return [reply.tokens for reply in drawn]
+    return builtin.greedy(prompts, max_tokens, between_tokens, model)
 
 
 def reason_for(error: Exception) -> str:

@@ -11,6 +11,7 @@ from tuneyard.common.errors import UnavailableError
 from tuneyard.common.schema import Message
 from tuneyard.spec.events import DISK_FULL, CheckpointSaved, Ended, Failure, Log, Phase, Plan
 from tuneyard.spec.export import ExportTask
+from tuneyard.spec.generation import GenerationTask
 from tuneyard.spec.interactive import HostTask
 from tuneyard.spec.worker import Assignment, Finish, ResumePoint, SignedDownload
 from tuneyard.spec.workfolder import TrainerTask
@@ -125,7 +126,7 @@ class AttemptRun:
         self._checkpoint_cache.free_space(needed)
         disk.require_space(self._folder.root, needed, "This attempt", "its home or scratch folder")
 
-    def _write_task(self, task: TrainerTask | ExportTask | HostTask, model_path: Path) -> None:
+    def _write_task(self, task: TrainerTask | ExportTask | HostTask | GenerationTask, model_path: Path) -> None:
         self._reporter.emit(Phase(phase="downloading_data"))
         self._folder.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
@@ -172,7 +173,7 @@ class AttemptRun:
         if self._assignment.kind == "export":
             self._trainer.prefer_for_oom_kill()
         task = self._assignment.task
-        if isinstance(task, TrainerTask | ExportTask) and task.stall_seconds:
+        if isinstance(task, TrainerTask | ExportTask | GenerationTask) and task.stall_seconds:
             program = "export" if isinstance(task, ExportTask) else "trainer"
             with watching_for_stalls(self._trainer, task.stall_seconds, self._end_stall, program):
                 ended = self._follow_events()

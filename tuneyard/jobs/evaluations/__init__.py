@@ -1,0 +1,1 @@
+"""Evaluations on the server. `training.generation` and `training.evaluation` do the work."""

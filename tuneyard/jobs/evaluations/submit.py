@@ -1,0 +1,153 @@
+"""`submit_evaluation`: pin the models, and refuse what can be refused without reading the rows."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.db import transaction
+
+from tuneyard.common.errors import FieldError, UserError
+from tuneyard.data.memory import GIB
+from tuneyard.data.memory.host import least_host_bytes
+from tuneyard.jobs.chat.names import trained_id
+from tuneyard.jobs.datasets.create import begin_validation, lock_datasets
+from tuneyard.jobs.fleet import registry
+from tuneyard.jobs.history import events
+from tuneyard.jobs.models import Answerer, Dataset, Generation, ModelVersion
+from tuneyard.jobs.quotas import limits
+from tuneyard.jobs.storage.sources import Source, find_source, lock_checkpoints, require_model
+from tuneyard.jobs.submit import drafts, idempotency
+from tuneyard.jobs.submit.base_models import resolve_model
+from tuneyard.jobs.submit.model_templates import find_template
+from tuneyard.jobs.submit.reward_trials import require_runnable
+from tuneyard.jobs.validation_queue.claims import request_validation
+from tuneyard.platform import audit
+from tuneyard.platform.models import Membership
+from tuneyard.spec.evaluation import EvaluationSpec
+from tuneyard.spec.job import Resources
+from tuneyard.spec.worker import CPU
+
+
+def submit_evaluation(actor: Membership, spec: EvaluationSpec, idempotency_key: str = "") -> Generation:
+    def start(request_sha256: str) -> Generation:
+        work, answerers = _draft(actor, spec)
+        work.idempotency_key, work.request_sha256 = idempotency_key, request_sha256
+        _save(work, answerers)
+        audit.record(actor, "evaluation.submit", work)
+        return work
+
+    return idempotency.once(actor.team.generations.all(), idempotency_key, spec, start)
+
+
+def _draft(actor: Membership, spec: EvaluationSpec) -> tuple[Generation, list[Answerer]]:
+    data = drafts.find_data(actor, spec.dataset, "dataset")
+    answerers = _answerers(actor, spec)
+    homes = [data.storage] if isinstance(data, Dataset) else [item.job.storage for item in answerers if item.job]
+    storage = drafts.choose_storage(actor, Resources(), next(iter(homes), None))
+    dataset = drafts.data_input(actor, storage, data, "dataset").dataset
+    gpu_type, _ = drafts.choose_gpus(Resources(gpu_type=spec.resources.gpu_type), storage.region_id)
+    for item in answerers:
+        _require_runnable_there(item, dataset, gpu_type)
+    require_runnable(spec.metrics or [], "metrics")
+
+    names = answerers[0].name if len(answerers) == 1 else f"{len(answerers)} models"
+    name = spec.name or f"{names[:100]} on {dataset.name}"[:200]
+    resources = spec.resources.model_copy(update={"gpu_type": gpu_type})
+    resolved = spec.model_copy(update={"name": name, "dataset": dataset.id, "resources": resources})
+    work = Generation(team=actor.team, created_by=actor.user, name=name, stored_spec=resolved.model_dump(mode="json"))
+    work.dataset, work.dataset_name = dataset, dataset.name[:200]
+    work.options, work.skip_bad_rows = dataset.options, dataset.skip_bad_rows
+    work.model, work.base_weights = answerers[0].model, answerers[0].base_weights
+    work.storage, work.region_id, work.gpu_type_id, work.gpus = storage, storage.region_id, gpu_type, 1
+    work.priority = Generation.Priority[spec.resources.priority.upper()]
+    limits.require_allowed(work)
+    limits.require_storage_space(storage)
+    return work, answerers
+
+
+def _answerers(actor: Membership, spec: EvaluationSpec) -> list[Answerer]:
+    sources = {
+        place: find_source(actor.team, id, f"models.{place}")
+        for place, asked in enumerate(spec.models)
+        if (id := trained_id(asked.model)) is not None
+    }
+    answerers: list[Answerer] = []
+    stages: dict[tuple[int, str | None], int] = {}
+    for place, asked in enumerate(spec.models):
+        item = Answerer(place=place, given=asked.model, system_prompt=asked.system_prompt or spec.system_prompt or "")
+        with _as_fault_of(f"models.{place}"):
+            if source := sources.get(place):
+                require_model(source, actor.user, "model")
+                _take_weights(item, source)
+            else:
+                item.model = _base_model(actor, asked.model, list(sources.values()))
+                item.name = item.model.name.rpartition("/")[2]
+        item.name += " with a prompt" * bool(asked.system_prompt)
+        item.template_options = (item.template_options or {}) | (spec.template_options or {}) or None
+        item.stage = stages.setdefault((item.model_id, item.base_weights_id), len(stages))
+        if any(_identity(item) == _identity(other) for other in answerers):
+            raise FieldError(f"models.{place}", f"The models have {item.name} twice. Give it once.")
+        answerers.append(item)
+    counts = Counter(item.name for item in answerers)
+    for item in answerers:
+        item.name += f" (model {item.place + 1})" * (counts[item.name] > 1)
+    return answerers
+
+
+def _take_weights(item: Answerer, source: Source) -> None:
+    job = item.job = source.job
+    item.name = job.name if source.is_result else f"{job.name} at step {source.step}"
+    item.model, item.template_options = job.model, job.spec.training.template_options
+    if source.is_adapter:
+        item.base_weights, item.adapter = job.base_weights, source.checkpoint
+    else:
+        item.base_weights = source.checkpoint
+
+
+def _base_model(actor: Membership, name: str, sources: list[Source]) -> ModelVersion:
+    """Beside a model that was tuned from it, the revision that that was tuned from."""
+    template = find_template(name)
+    for source in sources:
+        if source.job.model.name in (name, template and template.hub_id):
+            return source.job.model
+    return resolve_model(name, actor.user)
+
+
+def _identity(item: Answerer) -> tuple[object, ...]:
+    return item.stage, item.adapter_id, item.system_prompt, item.template_options
+
+
+@contextmanager
+def _as_fault_of(field: str) -> Iterator[None]:
+    """What finds a job's model blames the field `model`, which an evaluation does not have."""
+    try:
+        yield
+    except UserError as error:
+        raise FieldError(field, (error.fields or {}).get("model", error.message), code=error.code) from None
+
+
+def _require_runnable_there(item: Answerer, dataset: Dataset, gpu_type: str) -> None:
+    region, field = dataset.storage.region_id, f"models.{item.place}"
+    if item.job and item.job.region_id != region:
+        cause = f"The weights of {item.name} are stored in {item.job.region_id}, and {dataset.name} in {region}."
+        raise FieldError(field, f"{cause} Copy the dataset to the weights' region, on its page, and name the copy.")
+    offered = next(offer.memory_gib for offer in registry.availability(region) if offer.gpu_type == gpu_type)
+    if 0 < offered < (needed := least_host_bytes(item.model.parameters, cpu=gpu_type == CPU) / GIB):
+        cause = f"{item.name} takes at least {needed:,.0f} GiB, and one {gpu_type} device has {offered:,.0f}."
+        raise FieldError(field, f"{cause} Set resources.gpu_type to a larger one, or leave the model out.")
+
+
+@transaction.atomic
+def _save(work: Generation, answerers: list[Answerer]) -> None:
+    assert work.dataset is not None
+    lock_checkpoints(list({weights for item in answerers for weights in item.weights}), "models")
+    if work.dataset._state.adding:
+        begin_validation(work.dataset)
+    else:
+        lock_datasets([work.dataset], "dataset")
+    work.save()
+    for item in answerers:
+        item.generation = work
+    Answerer.objects.bulk_create(answerers)
+    events.status(work.id, work.status)
+    request_validation(Generation, work.id)

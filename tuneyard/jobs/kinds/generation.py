@@ -1,0 +1,101 @@
+"""A generation: models answer a dataset's rows on one device, a base model at a time."""
+
+from tuneyard.jobs.attempts import credentials
+from tuneyard.jobs.cleanup import trash
+from tuneyard.jobs.evaluations import results
+from tuneyard.jobs.evaluations.validation import ANSWER_KEY, INPUTS, PROMPTS
+from tuneyard.jobs.history import events
+from tuneyard.jobs.kinds.base import Kind
+from tuneyard.jobs.lifecycle import retries, states
+from tuneyard.jobs.models import Answerer, Generation
+from tuneyard.spec import events as reported
+from tuneyard.spec import generation
+from tuneyard.spec.manifest import Manifest
+from tuneyard.spec.worker import CPU, Assignment
+
+_PHASES = {
+    "downloading_model": "Downloading the base model",
+    "downloading_data": "Fetching the rows and the weights",
+    "loading": "Loading the model",
+    "uploading": "Saving the replies",
+}
+
+
+class GenerationKind(Kind[Generation]):
+    model = Generation
+    attempt_kind = "generate"
+
+    def add_task(self, assignment: Assignment, work: Generation) -> None:
+        answerers = list(work.answerers.all())
+        inputs = credentials.add_weights(assignment, work.checkpoints.get(kind=INPUTS), INPUTS)
+        # The chunks of this stage, and the results of those before it.
+        saved = [
+            credentials.add_weights(assignment, item, f"saved/{item.id}")
+            for item in work.checkpoints.exclude(kind=INPUTS)
+        ]
+        assignment.task = generation.EvaluationTask(
+            **credentials.base_model(assignment, work),
+            prompts=f"{inputs}/{PROMPTS}",
+            answer_key=f"{inputs}/{ANSWER_KEY}",
+            answerers=[_in_task(assignment, item) for item in answerers if item.stage == work.stage],
+            model_count=len(answerers),
+            saved=[f"{folder}/{generation.REPLIES}" for folder in saved],
+            engine=work.spec.engine,
+            cpu=work.gpu_type_id == CPU,
+            stall_seconds=retries.stall_seconds(work),
+        )
+
+    def apply_events(self, received: dict[Generation, list[reported.Event]]) -> None:
+        for work, sent in received.items():
+            for event in sent:
+                match body := event.body:
+                    case reported.Phase():
+                        work.phase, work.doing = body.phase, _PHASES.get(body.phase, work.doing)
+                    case reported.Progress():
+                        work.progress, work.doing = body.share, events.storable(body.doing)
+                    case reported.EvaluatedRows():
+                        results.store_rows(work, body.rows)
+                    case reported.Compared():
+                        work.findings = events.storable(body.findings.model_dump())
+            work.save(update_fields=["phase", "progress", "doing", "findings"])
+            kept = [event for event in sent if isinstance(event.body, reported.Phase | reported.Log)]
+            events.record(work.id, [events.from_report(event) for event in kept])
+
+    def on_commit(self, work: Generation, manifest: Manifest) -> None:
+        # Only failures without progress count.
+        work.row.update(failure_count=0)
+
+    def on_success(self, work: Generation) -> None:
+        if (following := work.answerers.filter(stage=work.stage + 1).first()) is None:
+            return super().on_success(work)
+        # The stage's result has every reply of its chunks.
+        work.checkpoints.filter(kind="checkpoint").delete()
+        work.row.update(stage=following.stage, model=following.model, base_weights=following.base_weights)
+        events.log(work.id, f"Next is {following.name}, which has another base model.")
+        states.move(work.id, Generation.Status.QUEUED)
+        return None
+
+    def forget_surplus(self, work: Generation) -> None:
+        """What it has found is in the database, so no file outlives it."""
+        if work.has_ended:
+            for inputs in work.checkpoints.filter(kind=INPUTS):
+                trash.add(work.storage, inputs.prefix)
+            work.checkpoints.all().delete()
+
+    def jobs_to_tidy(self, work: Generation) -> set[str]:
+        return {weights.job_id for item in work.answerers.all() for weights in item.weights}
+
+
+KIND = GenerationKind()
+
+
+def _in_task(assignment: Assignment, item: Answerer) -> generation.Answerer:
+    return generation.Answerer(
+        place=item.place,
+        name=item.name,
+        adapter=item.adapter and credentials.add_weights(assignment, item.adapter, f"adapters/{item.place}"),
+        tuning=item.job.spec.tuning if item.job and item.adapter else None,
+        system_prompt=item.system_prompt or None,
+        template_options=item.template_options,
+        max_tokens=item.max_tokens,
+    )

@@ -1,0 +1,50 @@
+"""Generation: the task in which a base model, with each of some adapters, answers a file of prompts."""
+
+from pathlib import Path
+from typing import Literal
+
+from tuneyard.common.schema import Message
+from tuneyard.spec.job import Tuning
+from tuneyard.spec.template_options import TemplateOptions
+
+REPLIES = "replies.jsonl"
+"""The one file of a saved chunk, and of the result. Each line is a `data.generation.Generated`."""
+
+
+class Answerer(Message):
+    place: int
+    """Among all of the work's models."""
+    name: str
+    adapter: str | None = None
+    """Its folder, relative to the work folder."""
+    tuning: Tuning | None = None
+    """The adapter's shape."""
+    system_prompt: str | None = None
+    template_options: TemplateOptions | None = None
+    max_tokens: int
+
+
+class GenerationTask(Message):
+    """Work with several base models has one of these for each, in turn."""
+
+    version: Literal[1] = 1
+    model_path: Path
+    model_revision: str | None = None
+    base_weights: str | None = None
+    """As `TrainerTask.base_weights`."""
+    prompts: str
+    """Relative to the work folder. Each line is a `data.generation.Prompt`."""
+    answerers: list[Answerer]
+    model_count: int
+    """Of the whole work."""
+    saved: list[str] = []
+    """Files of replies from earlier attempts and earlier base models. None of those is written again."""
+    engine: Literal["vllm", "builtin"] | None = None
+    cpu: bool = False
+    stall_seconds: float | None = None
+
+
+class EvaluationTask(GenerationTask):
+    kind: Literal["evaluation"] = "evaluation"
+    answer_key: str
+    """A `data.evaluation.questions.AnswerKey`. The task that writes the last replies scores all of them by it."""

@@ -1,0 +1,1 @@
+"""Has models answer a file of prompts, and saves their replies in chunks. It scores nothing."""
