@@ -1,9 +1,12 @@
+import os
+
 import pytest
 
 from tests.support import services
 from tests.support.http_server import serving
 from tests.support.hub import Hub
 from tests.support.platforms import Embedded, production_stack
+from tests.support.processes import ROOT
 from tests.support.slow_store import SlowStore
 
 
@@ -20,6 +23,7 @@ def embedded(tmp_path_factory, tiny_model, hub):
     folder = tmp_path_factory.mktemp("embedded")
     settings = {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": 1}
     settings["TUNEYARD_ALLOWED_ADDRESSES"] = hub.url.removeprefix("http://")
+    settings["PATH"] = os.pathsep.join([os.environ["PATH"], str(ROOT / ".tools/llama.cpp/bin")])
     platform = Embedded(folder, tiny_model.parent, devices="cpu:2", **settings)
     try:
         yield platform.start()

@@ -172,6 +172,18 @@ def test_an_evaluation_whose_trainer_is_killed_goes_on_from_its_saved_replies(em
     wait_for(lambda: not list(embedded.home.glob(f"**/generations/{work_id}/**/*.json*")), "its files to go")
 
 
+def test_a_gguf_export_is_scored_on_the_jobs_own_held_out_rows(llama_cpp, embedded, dataset):
+    rest, metrics = embedded.rest, [{"type": "contains", "input": "{{ reply.text }}", "reference": "bill"}]
+    training = {"max_steps": 12, "learning_rate": 1e-2}
+    job = rest.succeeded(rest.submit(dataset, training=training, evaluation={"fraction": 0.25, "metrics": metrics}))
+
+    export = rest.exported(sources=[{"id": job["id"]}], format="gguf")
+
+    assert [file["name"] for file in export["files"]] == ["Modelfile", "README.md", "model-q8_0.gguf"]
+    task, score = job["evaluation"]["task"], export["score"]
+    assert (score["rows"], score["before"], score["after"]) == (task["rows"], task["tuned"], task["tuned"]) == (6, 1, 1)
+
+
 def test_a_job_goes_on_from_a_fully_tuned_one_and_its_merged_export_loads(embedded, dataset, tiny_model, tmp_path):
     rest = embedded.rest
     first = rest.submit(

@@ -13,12 +13,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from vllm.distributed.parallel_state import destroy_model_parallel
 
 from tests.training.evaluation.test_side_by_side import ROWS, Evaluation, answerer, write_adapters
+from tests.training.exports.folders import adapter, export_job, load, result_of
 from tests.training.families import family_folder
 from tests.training.jobs import SEVENS, same_weights
 from tests.training.methods.test_grpo import grpo_job, shown_replies
 from tuneyard.spec.events import Ended, Evaluated, Scored, Step
 from tuneyard.training.checkpoints.weights import trained_weights
 from tuneyard.training.methods.grpo import GrpoTrainer
+from tuneyard.training.runtime.hardware import Hardware
 from tuneyard.training.sampling import vllm_choice, vllm_engine
 from tuneyard.training.sampling.sampler import Sampler
 from tuneyard.training.sampling.vllm_engine import Request, VllmEngine
@@ -207,6 +209,30 @@ def test_vllm_stops_on_the_templates_token_and_follows_the_seeds(tmp_path, model
     assert {(reply.cut_off, reply.tokens == 40) for reply in replies} == {(True, True), (False, False)}
     assert len({reply.text for reply in replies}) == len(replies)
     assert resumed == replies[16:]
+
+
+def test_a_merged_export_is_prompted_and_answers_as_its_adapter_does(tmp_path, model, monkeypatch):
+    base = shutil.copytree(model, tmp_path / "base")
+    AutoConfig.from_pretrained(model, rope_parameters={"rope_type": "default", "rope_theta": 1e6}).save_pretrained(base)
+    lora, chat = adapter(tmp_path / "lora", base), [{"role": "user", "content": "Which team takes ticket 12?"}]
+    merged = result_of(export_job(tmp_path / "export", base, lora, precision="bf16"))
+
+    # As the trainer starts it, so that it opens no port.
+    for name, value in vllm_engine.ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    with vllm_engine._as_launched(Hardware.detect(True, "fp32")), vllm_engine._config_classes_kept():
+        served = vllm.LLM(
+            model=str(merged), max_model_len=128, distributed_executor_backend="external_launcher", seed=0
+        )
+    [answer] = served.chat(chat, vllm.SamplingParams(temperature=0, max_tokens=1, logprobs=3))
+
+    prompt = AutoTokenizer.from_pretrained(base).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    expected = PeftModel.from_pretrained(load(base), lora)(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
+    assert answer.prompt_token_ids == prompt
+    found = {token: one.logprob for token, one in answer.outputs[0].logprobs[0].items()}
+    assert found == pytest.approx({token: expected[token].item() for token in found}, abs=0.1)
 
 
 # Sizes that vLLM's kernels take.

@@ -11,6 +11,7 @@ from tuneyard.spec.fields import Name
 from tuneyard.spec.gguf import Quantization
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.run import RunSpec
+from tuneyard.spec.workfolder import TrainerTask
 
 Format = Literal["merged", "adapter", "gguf"]
 
@@ -81,4 +82,6 @@ class ExportTask(Message):
     model_revision: str | None = None
     base_weights: str | None = None
     """As `TrainerTask.base_weights`."""
+    job: TrainerTask | None = None
+    """For GGUF: the task of the only source's job. Of its files, only those that choose its rows are there."""
     stall_seconds: float | None = None

@@ -28,7 +28,7 @@ _MERGE_FOR_VLLM = "vLLM may refuse or misread this adapter. For vLLM, export it 
 _NO_FP32_IN_VLLM = (
     "vLLM cannot run this family in fp32, and in 16 bits it would lose the change. It can serve an adapter."
 )
-_NOT_GGUF = "transformers and vLLM may refuse or misread a GGUF file. For them, export a merged model."
+_NOT_GGUF = "Export a merged model, since they may refuse or misread a GGUF file."
 _OLLAMA_TOOLS = "The Modelfile has no place for tools. To call them, use llama.cpp."
 _OLLAMA_CONVERTS = (
     "Ollama converts the folder itself, and may split a text into other tokens than training did. "

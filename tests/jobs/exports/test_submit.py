@@ -266,3 +266,20 @@ def test_a_model_that_cannot_be_written_as_gguf_is_refused_before_it_is_queued(a
 
     assert "'qwen2' cannot be exported as GGUF" in refusal
     assert "Export it merged" in refusal
+
+
+def test_a_gguf_export_gets_its_jobs_rows_for_as_long_as_they_are_kept(ada, machine):
+    machine.beat(has_llama_cpp=True)
+    run = machine.take(job_id := ada.validated_job())
+    run.commit("result", 10)
+    run.finish("succeeded")
+
+    scored = machine.take(submit(ada, job_id, format="gguf"))
+    scored.finish("failed")
+    ada.call("DELETE", f"datasets/{Job.objects.get().inputs.get().dataset_id}")
+    unscored = machine.take(submit(ada, job_id, format="gguf"))
+
+    [rows] = scored.assignment["task"]["job"]["train_files"]
+    assert [rows] == run.assignment["task"]["train_files"]
+    assert rows in [file["name"] for file in scored.assignment["files"]]
+    assert unscored.assignment["task"]["job"] is None

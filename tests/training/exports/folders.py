@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.support.tiny_model import tiny_tokenizer
 from tests.training.architectures import ARCHITECTURES, LLAMA_SIZES
 from tests.training.jobs import Job
+from tuneyard.spec.events import Event, Exported
 from tuneyard.spec.export import ExportTask
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.workfolder import WorkFolder
@@ -101,6 +102,11 @@ def result_of(job):
     ended = job.run()
     assert ended.failure is None, ended.failure.traceback
     return job.folder.result
+
+
+def exported(job):
+    bodies = (Event.model_validate_json(line).body for line in job.folder.events.read_text().splitlines())
+    return next(body for body in bodies if isinstance(body, Exported))
 
 
 def failure_of(job):

@@ -63,8 +63,9 @@ def base_model(assignment: Assignment, work: AnyWork) -> dict[str, Any]:
     }
 
 
-def add_weights(assignment: Assignment, checkpoint: Checkpoint, folder: str) -> str:
-    files = downloads(assignment.attempt_id, checkpoint, checkpoint.manifest.without_optimizer)
+def add_weights(assignment: Assignment, checkpoint: Checkpoint, folder: str, only: str | None = None) -> str:
+    wanted = [file for file in checkpoint.manifest.without_optimizer if only in (None, file.name)]
+    files = downloads(assignment.attempt_id, checkpoint, wanted)
     assignment.files += [file.model_copy(update={"name": f"{folder}/{file.name}"}) for file in files]
     return folder
 

@@ -2,23 +2,27 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from django.db.models.fields.json import KT
 
 from tuneyard.common.errors import UserError
+from tuneyard.data.seen_prompts import SEEN_PROMPTS
 from tuneyard.jobs.attempts import credentials
 from tuneyard.jobs.exports.submit import hub_push_token
 from tuneyard.jobs.history import events
 from tuneyard.jobs.kinds.base import Kind
+from tuneyard.jobs.kinds.job import add_data
 from tuneyard.jobs.lifecycle import retries
-from tuneyard.jobs.models import Export, JobInput
+from tuneyard.jobs.models import Export, Job, JobInput
 from tuneyard.jobs.scheduling.entries import QueuedExport
-from tuneyard.jobs.storage.sources import Source
+from tuneyard.jobs.storage.sources import Source, has_lost_starting_weights
 from tuneyard.platform.auth import members
 from tuneyard.spec import events as reported
 from tuneyard.spec.export import DataFacts, ExportInput, ExportTask
 from tuneyard.spec.worker import Assignment, ModelRef
+from tuneyard.spec.workfolder import TrainerTask
 
 _PHASES = {
     "downloading_model": "Downloading the base model",
@@ -57,6 +61,8 @@ class ExportKind(Kind[Export]):
             )
         model = credentials.base_model(assignment, work)
         assignment.task = ExportTask(spec=work.spec, inputs=inputs, stall_seconds=retries.stall_seconds(work), **model)
+        if work.spec.format == "gguf" and len(inputs) == 1:
+            assignment.task.job = _add_job(assignment, work.sources.get().job)
         if work.spec.hub:
             if not members.belongs(work.created_by, work.team_id):
                 raise UserError(f"{work.created_by} has left the team, so their token is not used. Export it again.")
@@ -83,6 +89,20 @@ class ExportKind(Kind[Export]):
 
 
 KIND = ExportKind()
+
+
+def _add_job(assignment: Assignment, job: Job) -> TrainerTask | None:
+    """What finds the job's held-out rows again. None once some of that is deleted, and for a run, which has none."""
+    tokenizations = list(job.inputs.values_list("tokenization", flat=True))
+    if not tokenizations or None in tokenizations or has_lost_starting_weights(job):
+        return None
+    # Rows that the starting weights were trained on are never held out.
+    starts = {
+        name: credentials.add_weights(assignment, weights, f"seen/{name}", only=SEEN_PROMPTS)
+        for name in ("start_adapter", "base_weights")
+        if (weights := getattr(job, name))
+    }
+    return TrainerTask(job_id=job.id, spec=job.spec, model_path=Path(), **starts | add_data(assignment, job))
 
 
 def _data_facts(item: JobInput) -> DataFacts:

@@ -74,15 +74,14 @@ class JobKind(Kind[Job]):
         return steps * NullIf(f"{path}seconds_per_step", 0.0)
 
     def add_task(self, assignment: Assignment, work: Job) -> None:
-        job, inputs = work, list(work.inputs.all())
+        job = work
         failures = job.attempts.filter(failure__isnull=False).order_by("-created_at").values_list("failure", flat=True)
         assignment.task = TrainerTask(
             job_id=job.id,
             spec=job.spec,
             **credentials.base_model(assignment, job),
             start_adapter=job.start_adapter and credentials.add_weights(assignment, job.start_adapter, "start"),
-            train_files=[_add_tokens(assignment, item) for item in inputs if not item.for_evaluation],
-            evaluation_file=next((_add_tokens(assignment, item) for item in inputs if item.for_evaluation), None),
+            **add_data(assignment, job),
             round=job.as_trial and job.as_trial.current_round,
             layout=next(filter(None, (Failure.model_validate(item).next_layout for item in failures)), None),
             cpu=job.gpu_type_id == CPU,
@@ -125,6 +124,15 @@ def _require_datasets(job_id: str) -> None:
     datasets = Dataset.with_deleted.select_for_update().filter(pk__in=used).order_by("pk")
     if Dataset.Status.DELETED in datasets.values_list("status", flat=True):
         raise ConflictError("A dataset of this job has been deleted, so it cannot go on. Submit a new job.")
+
+
+def add_data(assignment: Assignment, job: Job) -> dict[str, Any]:
+    """The fields by which a trainer's task names its token files."""
+    inputs = list(job.inputs.all())
+    return {
+        "train_files": [_add_tokens(assignment, item) for item in inputs if not item.for_evaluation],
+        "evaluation_file": next((_add_tokens(assignment, item) for item in inputs if item.for_evaluation), None),
+    }
 
 
 def _add_tokens(assignment: Assignment, item: JobInput) -> str:

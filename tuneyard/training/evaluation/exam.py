@@ -14,7 +14,7 @@ from tuneyard.training.evaluation.measures import Measured, opened, shared_out
 from tuneyard.training.evaluation.prompting import MOST_EXAMPLES, MOST_SHORT_EXAMPLES, BaselinePrompt
 from tuneyard.training.evaluation.samples import EvalPrompt, is_an_aside, read_with_calls, reference_of
 from tuneyard.training.evaluation.scoring import scored_replies
-from tuneyard.training.loop.session import Session
+from tuneyard.training.loop.session import JobData, Session
 from tuneyard.training.loop.sizing import sampling_batch
 
 
@@ -33,10 +33,12 @@ class Exam:
     task: Task
     questions: list[Question]
     max_tokens: int
-    baseline: BaselinePrompt | None
+    examples: list[EvalPrompt]
+    """Training rows that the base model may be shown."""
+    baseline: BaselinePrompt | None = None
 
     @classmethod
-    def of(cls, session: Session) -> Self | None:
+    def without_baseline(cls, session: JobData) -> Self | None:
         """None where nothing scores the replies. It is the same on every rank."""
         settings, grpo = session.spec.evaluation, session.spec.grpo
         task, examples = (Task("rewards", settings.metrics or grpo.rewards), []) if grpo else _from_training(session)
@@ -45,6 +47,14 @@ class Exam:
         references = [question.prompt.reference for question in questions if question.prompt.reference]
         task, prompts = task.knowing(references), [question.prompt for question in questions]
         max_tokens = grpo.max_completion_tokens if grpo else _reply_tokens(session, task, prompts)
+        return cls(task, questions, max_tokens, examples)
+
+    @classmethod
+    def of(cls, session: Session) -> Self | None:
+        if (exam := cls.without_baseline(session)) is None:
+            return None
+        task, max_tokens, examples, settings = exam.task, exam.max_tokens, exam.examples, session.spec.evaluation
+        prompts = [question.prompt for question in exam.questions]
         spare = session.sampler.context_tokens - max(len(prompt.tokens) for prompt in prompts)
         room = spare - min(max_tokens, spare // 2)
         instruction, examples = (given, []) if (given := settings.baseline_prompt) else (task.instruction, examples)
@@ -52,7 +62,7 @@ class Exam:
         if baseline is None and (instruction or examples):
             cause = "it does not fit the model's context beside the longest row, or the rows are not conversations"
             session.events.warning(f"The base model is not tried with a prompt, since {cause}.")
-        return cls(task, questions, max_tokens, baseline)
+        return replace(exam, baseline=baseline)
 
     def replies(
         self, session: Session, scorer: Scorer, known: dict[Side, Measured]
@@ -99,7 +109,7 @@ def _some(rows: Rows, most: int) -> list[int]:
     return np.random.RandomState(0).permutation(len(rows))[:most].tolist()
 
 
-def _from_training(session: Session) -> tuple[Task | None, list[EvalPrompt]]:
+def _from_training(session: JobData) -> tuple[Task | None, list[EvalPrompt]]:
     """The task, and the rows to show the base model."""
     metrics, train = session.spec.evaluation.metrics, session.split.train
     # A preferred reply is not the only right one, so the other methods keep their own metric unless the user asks.
@@ -120,7 +130,7 @@ def _from_training(session: Session) -> tuple[Task | None, list[EvalPrompt]]:
     return task, [EvalPrompt.of(train[index], session) for index in chosen]
 
 
-def _questions(session: Session, task: Task) -> list[Question]:
+def _questions(session: JobData, task: Task) -> list[Question]:
     rows, questions = session.split.test, []
     for index in range(len(rows)) if session.spec.grpo else sorted(_some(rows, MOST_HELD_OUT)):
         row = rows[index]
@@ -133,7 +143,7 @@ def _questions(session: Session, task: Task) -> list[Question]:
     return questions
 
 
-def _reply_tokens(session: Session, task: Task, prompts: list[EvalPrompt]) -> int:
+def _reply_tokens(session: JobData, task: Task, prompts: list[EvalPrompt]) -> int:
     longest = max(len(prompt.reference.token_ids) for prompt in prompts if prompt.reference)
     least = task.least_tokens or session.spec.evaluation.sample_tokens
     return reply_tokens(session.renderer, prompts[0].tokens, longest, least)

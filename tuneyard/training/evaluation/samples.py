@@ -17,7 +17,7 @@ from tuneyard.data.rendering.render import Renderer, TokenSequence
 from tuneyard.data.tokens import TokenRow
 from tuneyard.rewards.reply import Reply
 from tuneyard.spec.events import Sample
-from tuneyard.training.loop.session import Session
+from tuneyard.training.loop.session import JobData
 
 DOCUMENT_PROMPT_TOKENS = 64
 MARK, REPLY_MARK = "Zq7MARK", "Zq8MARK"
@@ -34,7 +34,7 @@ class EvalPrompt:
     """The row's own reply, if it has a good one."""
 
     @classmethod
-    def of(cls, row: TokenRow, session: Session, *, prefer_calls: bool = False) -> Self:
+    def of(cls, row: TokenRow, session: JobData, *, prefer_calls: bool = False) -> Self:
         if row.row and "prompt" in row.row:
             tokens = row.sequences[-1].tokens.tolist()
             said = [message["content"] for message in row.row["prompt"] if message["role"] == "user"]
@@ -56,7 +56,7 @@ class EvalPrompt:
         return Sample(prompt=self.text, expected=self.expected, base=base, tuned=tuned)
 
 
-def reference_of(row: TokenRow, session: Session, *, prefer_calls: bool) -> Reply | None:
+def reference_of(row: TokenRow, session: JobData, *, prefer_calls: bool) -> Reply | None:
     """Quicker than `EvalPrompt.of`, and None for plain text."""
     exchange = _exchange(row, session, prefer_calls)
     return exchange[1] if exchange and session.held_out_metric.has_a_good_reply(row) else None
@@ -72,11 +72,11 @@ def _reply_spans(sequence: TokenSequence) -> list[list[int]]:
     return np.flatnonzero(np.diff(sequence.trained, prepend=False, append=False)).reshape(-1, 2).tolist()
 
 
-def read_with_calls(session: Session, prompt: Sequence[int], reply: Sequence[int], tools: Tools, wanted: bool) -> Reply:
+def read_with_calls(session: JobData, prompt: Sequence[int], reply: Sequence[int], tools: Tools, wanted: bool) -> Reply:
     return session.read_reply(prompt, reply, tools or (_ANY_TOOLS if wanted else None))
 
 
-def _exchange(row: TokenRow, session: Session, prefer_calls: bool) -> tuple[list[int], Reply] | None:
+def _exchange(row: TokenRow, session: JobData, prefer_calls: bool) -> tuple[list[int], Reply] | None:
     """The row's last reply with its prompt, or the last that calls a tool. Of a pair, the chosen one."""
     last = None
     for sequence in row.sequences[:1] if session.spec.method_info.replies else reversed(row.sequences):
@@ -104,7 +104,7 @@ class Turns:
     """Up to the next user's words."""
 
     @staticmethod
-    def of(session: Session) -> "Turns":
+    def of(session: JobData) -> "Turns":
         return _turns(session.renderer, json.dumps(session.spec.training.template_options))
 
     def last_user_text(self, prompt: str) -> str | None:

@@ -1,4 +1,4 @@
-"""What to make from which folders. Nothing here knows of jobs, so a folder from anywhere can be exported."""
+"""What to make from which folders. Nothing here needs a job, so a folder from anywhere can be exported."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from tuneyard.data.rendering.chat_template import Options
 from tuneyard.spec.export import Format
 from tuneyard.spec.gguf import Quantization
 from tuneyard.spec.load_commands import ADAPTER_CONFIG
+from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 
 OnProgress = Callable[[float, str], None]
 """Takes the share that is done, and what is being done. It may raise, to stop the work."""
@@ -44,6 +45,8 @@ class Request:
     title: str = "A fine-tuned model"
     context_tokens: int = 0
     """The longest text that training saw, if that is known."""
+    job: tuple[TrainerTask, WorkFolder] | None = None
+    """A GGUF file is scored on its held-out rows."""
 
     @property
     def adapters(self) -> list[Source]:

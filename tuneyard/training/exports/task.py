@@ -77,4 +77,5 @@ def _request(task: ExportTask, folder: WorkFolder) -> Request:
         template_options=options[0],
         title=task.spec.hub.repo.partition("/")[2] if task.spec.hub else " + ".join(names),
         context_tokens=max(given.longest_row + given.spec.sampled_tokens for given in task.inputs),
+        job=(task.job, folder) if task.job else None,
     )

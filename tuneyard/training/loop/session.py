@@ -42,15 +42,41 @@ from tuneyard.training.sampling.vllm_sampler import VllmSampler
 
 
 @dataclass(frozen=True)
-class Session:
+class JobData:
+    """A job's rows and how to read them, which is all of a session that needs no model."""
+
     task: TrainerTask
+    split: Split
+    renderer: Renderer
+    held_out_metric: HeldOutMetric
+
+    @staticmethod
+    def read(task: TrainerTask, folder: WorkFolder, renderer: Renderer, held_out_metric: HeldOutMetric) -> "JobData":
+        return JobData(task, _read_split(task, folder), renderer, held_out_metric)
+
+    @property
+    def metric(self) -> Metric:
+        """What held-out rows are scored by."""
+        return self.spec.method_info.metric
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.task.spec
+
+    def read_reply(self, prompt: Sequence[int], tokens: Sequence[int], tools: Tools = None) -> Reply:
+        return ReplyReader(reply_format(self.renderer), prompt, tools=tools).for_rewards(tokens)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.renderer.tokenizer.decode(list(tokens), skip_special_tokens=True))
+
+
+@dataclass(frozen=True)
+class Session(JobData):
     folder: WorkFolder
     events: EventLog
     stop: StopSwitch
     hardware: Hardware
-    split: Split
     plan: StepPlan
-    renderer: Renderer
     engine: Engine
     model: Any
     """It holds the checkpoint's weights if the task resumes from one."""
@@ -63,7 +89,6 @@ class Session:
     vllm: VllmSampler | None
     """Samples GRPO's replies in place of `sampler`, where it can be used."""
     scorer: Scorer
-    held_out_metric: HeldOutMetric
     heartbeat: HeartbeatRecorder = field(default_factory=HeartbeatRecorder)
 
     @classmethod
@@ -77,9 +102,7 @@ class Session:
         held_out_metric: HeldOutMetric,
     ) -> Self:
         spec = task.spec
-        evaluation_file = TokenFile(folder.root / task.evaluation_file) if task.evaluation_file else None
-        seen = read_seen(folder.root / start for start in (task.start_adapter, task.base_weights) if start)
-        split = Split.of([TokenFile(folder.root / name) for name in task.train_files], evaluation_file, spec, seen)
+        split = _read_split(task, folder)
         if not split.train:
             raise UserError("No row is left to train on. Check the data and training.max_tokens.", code="no_rows")
         renderer = Renderer.load(task.model_path)
@@ -162,24 +185,15 @@ class Session:
         return max(1, round(total * self.task.round.share)) if self.task.round else total
 
     @property
-    def metric(self) -> Metric:
-        """What held-out rows are scored by."""
-        return self.spec.method_info.metric
-
-    @property
-    def spec(self) -> JobSpec:
-        return self.task.spec
-
-    @property
     def grpo(self) -> Grpo:
         assert self.spec.grpo is not None, "A resolved GRPO spec has these settings."
         return self.spec.grpo
 
-    def read_reply(self, prompt: Sequence[int], tokens: Sequence[int], tools: Tools = None) -> Reply:
-        return ReplyReader(reply_format(self.renderer), prompt, tools=tools).for_rewards(tokens)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self.renderer.tokenizer.decode(list(tokens), skip_special_tokens=True))
+def _read_split(task: TrainerTask, folder: WorkFolder) -> Split:
+    evaluation_file = TokenFile(folder.root / task.evaluation_file) if task.evaluation_file else None
+    seen = read_seen(folder.root / start for start in (task.start_adapter, task.base_weights) if start)
+    return Split.of([TokenFile(folder.root / name) for name in task.train_files], evaluation_file, task.spec, seen)
 
 
 def _wants_compiling(spec: JobSpec, split: Split, plan: StepPlan, model: Any, hardware: Hardware) -> bool:

@@ -66,7 +66,11 @@ def test_an_embedded_home_that_is_sound_and_then_damaged(alone, tmp_path):
 
     assert {name: statuses(each) for name, each in found.items()} == {
         **{name: ["ok"] for name in ("database", "brokers", "gpus", "sandbox")},
-        **{"storage": ["ok", "ok"], "server": ["skipped"]},
+        **{
+            "storage": ["ok", "ok"],
+            "server": ["skipped"],
+            "exports": ["ok" if shutil.which("llama-server") else "skipped"],
+        },
     }, found
     assert "across 2 ranks gave the right sum, with gloo" in found["gpus"][0]
     assert not any((home / "storage/doctor").iterdir())
@@ -172,3 +176,12 @@ def test_a_machine_without_bubblewrap(alone, tmp_path, consent, status):
 
     assert finding.startswith(f"{status}: It does not work: bubblewrap is not installed.")
     assert "apt-get install" in finding
+
+
+def test_a_machine_without_llama_cpp_is_told_how_to_get_it_and_one_with_it_its_version(llama_cpp, alone, tmp_path):
+    [without] = doctor(alone | {"PATH": str(tmp_path)}, "exports")["exports"]
+    [found] = doctor(alone, "exports")["exports"]
+
+    assert without.startswith("skipped: This machine takes no GGUF exports")
+    assert "micromamba create" in without
+    assert found.startswith("ok: llama.cpp ")

@@ -28,6 +28,7 @@ class Kind:
     bos: str | None = None
     text: dict = field(default_factory=dict)
     outer: dict | None = None
+    adds_space: bool = False
 
     @property
     def auto_class(self):
@@ -44,13 +45,14 @@ _THINKS = "<|im_start|> <think> </think>"
 KINDS = {
     "llama": Kind(
         "llama",
-        "llama3",
+        "llama3_1",
         LLAMA3,
         stops="<|eot_id|> <|end_of_text|> <|eom_id|>",
         markers="<|start_header_id|> <|end_header_id|>",
         bos="<|begin_of_text|>",
         text={"rope_parameters": _LLAMA3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
     ),
+    "mistral": Kind("mistral", "mistral_v2", SENTENCEPIECE, stops="</s>", markers="", bos="<s>", adds_space=True),
     "qwen2": Kind("qwen2", "qwen2_5", text={"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
     "qwen3": Kind("qwen3", "qwen3", markers=_THINKS, text={"tie_word_embeddings": True}),
     "qwen3_moe": Kind("qwen3_moe", "qwen3", markers=_THINKS, text=FAMILIES["qwen3_moe"].text),
@@ -81,7 +83,9 @@ def tokenizer_of(kind):
     texts = [SAMPLE, "You are a helpful assistant. system user", *(message["content"] for message in CHAT)] * 3
     if kind.split is SENTENCEPIECE:
         backend = Tokenizer(models.BPE(byte_fallback=True))
-        backend.normalizer = normalizers.Replace(" ", "▁")
+        backend.normalizer = normalizers.Sequence(
+            [*[normalizers.Prepend("▁")] * kind.adds_space, normalizers.Replace(" ", "▁")]
+        )
         backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
         spelled_bytes = [f"<0x{byte:02X}>" for byte in range(256)]
         trainer = trainers.BpeTrainer(

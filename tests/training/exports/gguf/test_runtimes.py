@@ -12,10 +12,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 from tests.support.processes import find_program
-from tests.training.exports.folders import export_job, failure_of, result_of
+from tests.training.exports.folders import export_job, exported, failure_of, result_of
 from tests.training.exports.gguf.models import KINDS, model_folder
 from tuneyard.cli.loading import print_usage
-from tuneyard.spec.events import Event, Exported
 from tuneyard.training.exports.gguf import llama_cpp as programs
 from tuneyard.training.exports.gguf.weights import GgufModel
 
@@ -70,7 +69,8 @@ def assert_same_in_ollama(tuned, ollama, name, **options):
     for chat in CHATS:
         prompt = tuned.prompt(chat, **options)
         reply = ollama.ask("chat", name, messages=chat, logprobs=True, top_logprobs=3)
-        assert ollama.chat_text(name, chat).removeprefix(bos) == tuned.tokenizer.decode(prompt).removeprefix(bos)
+        text = tuned.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **options)
+        assert ollama.chat_text(name, chat).removeprefix(bos) == text.removeprefix(bos)
         assert reply["prompt_eval_count"] == len(prompt)
         assert logprobs(reply["logprobs"]) == tuned.likeliest(chat, **options)
     # Only this route tells the ids. It leaves out a BOS that Ollama adds, which the counts above include.
@@ -80,11 +80,6 @@ def assert_same_in_ollama(tuned, ollama, name, **options):
         for some in (tuned.prompt([USER], **options), context)
     )
     assert ids[: len(prompt) - 1] == prompt[:-1]
-
-
-def exported(job):
-    bodies = (Event.model_validate_json(line).body for line in job.folder.events.read_text().splitlines())
-    return next(body for body in bodies if isinstance(body, Exported))
 
 
 @pytest.mark.parametrize("name", KINDS)

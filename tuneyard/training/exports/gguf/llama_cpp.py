@@ -20,7 +20,9 @@ from tuneyard.training.runtime.process import die_with_parent
 Waiting = Callable[[], None]
 """Called every few seconds while a program works. It may raise, to stop it."""
 
-SLOTS = 4
+_MOST_SLOTS = 4
+# Each slot has its own keys and values, so long prompts get fewer.
+_CACHED_TOKENS = 8192
 _WAIT_SECONDS = 5
 # Waiting counts as progress, so this is what ends an export whose server hangs.
 _SILENCE_SECONDS = 3600
@@ -71,14 +73,23 @@ class Server:
         # With the cache, a reply would depend a little on the prompts before it, and Qwen3.5 can crash on a repeat.
         settings |= {"n_predict": most_tokens, "temperature": 0, "return_tokens": True, "cache_prompt": False}
         # Not `with`, which would wait for the replies after a request to stop. They end with the server.
-        threads = ThreadPoolExecutor(SLOTS)
+        threads = ThreadPoolExecutor(_MOST_SLOTS)
         try:
-            asked = [threads.submit(self.ask, "/completion", settings | {"prompt": prompt}) for prompt in prompts]
+            asked = [threads.submit(self._complete, settings | {"prompt": prompt}) for prompt in prompts]
             while wait(asked, _WAIT_SECONDS).not_done:
                 self._waiting()
             return [reply.result() for reply in asked]
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
+
+    def _complete(self, settings: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return self.ask("/completion", settings)
+        except LlamaCppError as error:
+            # It answers with this error where the model writes bytes that are no text, so that counts as no reply.
+            if "Failed to parse input" not in error.message:
+                raise
+            return {"tokens": [], "stop_type": "none"}
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
         connection = HTTPConnection("localhost")
@@ -101,11 +112,12 @@ class Server:
 
 @contextmanager
 def serving(model: Path, context_tokens: int, waiting: Waiting) -> Iterator[Server]:
+    slots = min(_MOST_SLOTS, max(1, _CACHED_TOKENS // context_tokens))
     # A socket in a private folder, since the machine's other users could reach a port.
     with TemporaryDirectory() as private:
         address = f"{private}/llama.sock"
         command = ["llama-server", "--model", model, "--host", address, "--offline", "--jinja", "--no-warmup"]
-        command += ["--parallel", SLOTS, "--ctx-size", SLOTS * context_tokens, "--threads", torch.get_num_threads()]
+        command += ["--parallel", slots, "--ctx-size", slots * context_tokens, "--threads", torch.get_num_threads()]
         # The GPUs belong to jobs. Repacked weights and cached prompts would take memory that was not planned for.
         command += ["--device", "none", "--fit", "off", "--no-repack", "--cache-ram", 0]
         with _started(command) as (process, log):
@@ -119,6 +131,8 @@ def serving(model: Path, context_tokens: int, waiting: Waiting) -> Iterator[Serv
                     raise _failure(process, log)
             try:
                 yield server
+            except TimeoutError:
+                raise LlamaCppError("llama-server", "it wrote no whole reply in an hour.") from None
             except ConnectionError:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(_WAIT_SECONDS)

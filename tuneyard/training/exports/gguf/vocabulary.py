@@ -114,15 +114,11 @@ def _tokens(renderer: Renderer, is_sentencepiece: bool) -> tuple[list[str], list
 
 
 def _template(renderer: Renderer, options: Options) -> str:
-    """llama.cpp always gives `enable_thinking`, so a default for it would be ignored."""
-    template = renderer.template
-    source = template.with_defaults(options)
-    if "enable_thinking" not in template.variables():
-        return source
-    trained, thinking = (
-        template.write(_HELLO, None, (options or {}) | more, as_prompt=True) for more in ({}, {"enable_thinking": True})
-    )
-    return f"{{%- set enable_thinking = {json.dumps(trained == thinking)} -%}}\n{source}"
+    """llama.cpp gives some variables values of its own, which would replace those of training. They are unset first."""
+    names = {"enable_thinking", "date_string", *["bos_token"] * (renderer.tokenizer.bos_token is None)}
+    given = sorted(names & renderer.template.variables())
+    unset = [f"{{%- set {name} = tuneyard_undefined -%}}\n" for name in given]
+    return "".join([*unset, renderer.template.with_defaults(options)])
 
 
 def _unknown(cause: str) -> UserError:
