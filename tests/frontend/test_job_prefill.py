@@ -95,6 +95,15 @@ def test_a_clone_keeps_its_start_its_evaluation_data_and_its_metadata_and_leaves
 
 
 @pytest.mark.parametrize(
+    ("training", "offered"), [({}, ("", "")), ({"epochs": 1}, ("1", "")), ({"batch_size": 8}, ("", "8"))]
+)
+def test_a_clone_leaves_open_what_was_chosen_for_the_data(ada, machine, training, offered):
+    posted = Form(clone_page(ada, ada.validated_job(training=training))).posted
+
+    assert (posted["training.epochs"], posted["training.batch_size"]) == offered
+
+
+@pytest.mark.parametrize(
     ("given", "used", "offered"),
     [({}, "ddp", None), ({"offload": True}, "zero2", None), ({"strategy": "zero2"}, "zero2", "zero2")],
 )

@@ -106,6 +106,7 @@ def describe_preflight(report: "Preflight") -> list[str]:
         "Tokens": f"{about}{report.tokens:,}, {report.trained_tokens:,} of them trained; "
         f"the longest row has {report.longest_row:,}",
         "Steps": f"{report.steps:,}",
+        "Chosen": ", ".join(f"{path} {value:g}" for path, value in report.chosen.items()),
         "Memory": report.memory_gib and f"about {report.memory_gib:.1f} GiB on each device",
         "Time": report.seconds and f"about {duration(report.seconds)}",
     }

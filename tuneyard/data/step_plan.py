@@ -62,6 +62,10 @@ class Rows(Sequence[TokenRow]):
     def where(self, wanted: NDArray[np.bool_]) -> "Rows":
         return Rows(self._files, self._chosen[wanted])
 
+    def some(self, most: int) -> list[int]:
+        """Indices in a fixed random order, since files are often sorted by label."""
+        return np.random.RandomState(0).permutation(len(self))[:most].tolist()
+
     def column(self, name: str) -> NDArray[Any]:
         columns = [file.column(name) for file in self._files]
         return np.concatenate(columns)[self._chosen] if columns else np.zeros(0, dtype=np.uint64)
@@ -75,6 +79,12 @@ class Rows(Sequence[TokenRow]):
     def longest_row(self) -> int:
         """The longest sequence, in tokens."""
         return int(self.column("longest").max(initial=0))
+
+
+def sample_scale(files: list[TokenFile], total_rows: int | None) -> float:
+    """How many rows each of a sample's stands for."""
+    sampled = sum(file.source_rows - file.count("piece") for file in files)
+    return max(total_rows / sampled, 1) if total_rows and sampled else 1
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from tuneyard.frontend.job_kinds import presentation
 from tuneyard.jobs.fleet import registry
 from tuneyard.jobs.models import Dataset, Job, JobInput
 from tuneyard.jobs.storage.sources import Source, find_source
+from tuneyard.jobs.submit import auto_settings
 from tuneyard.jobs.submit.base_models import folder_models
-from tuneyard.jobs.submit.model_templates import template_defaults
+from tuneyard.jobs.submit.model_templates import model_defaults
 from tuneyard.jobs.submit.previews import quick_preflight
 from tuneyard.jobs.submit.submission import Extras
 from tuneyard.jobs.submit.trackers import TRACKERS
@@ -56,7 +57,7 @@ def carried_over(actor: Membership, posted: QueryDict) -> Extras:
     id = posted.get("clone", "")
     if (job := actor.team.jobs.filter(pk=id).first() if id and id.isprintable() else None) is None:
         return Extras()
-    still_open = [path for path in job.auto_settings if not posted.get(path)]
+    still_open = [path for path in job.auto_settings if path == auto_settings.EVALUATION_STEPS and not posted.get(path)]
     return Extras(metadata=dict(job.metadata.values_list("key", "value")), auto_settings=still_open)
 
 
@@ -103,11 +104,19 @@ def _without_defaults(job: Job) -> dict[str, Any]:
     if not presentation(job).is_planned or not (method := spec.method or spec.implied_method):
         return settings
     bare = JobSpec.model_validate(spec.model_dump(include={"model": True, "datasets": True, "tuning": {"type"}}))
-    template = template_defaults(spec.model, method, gpus=job.gpus, is_adapter=spec.tuning.is_adapter)
+    template = model_defaults(
+        spec.model, job.model.parameters, method, gpus=job.gpus, is_adapter=spec.tuning.is_adapter
+    )
     defaults = bare.resolved(method, template).model_dump()
     # These follow another setting, and not only the model and the method.
     defaults["tuning"] |= {"type": None, "alpha": 2 * spec.tuning.rank}
     defaults["resources"] |= dict.fromkeys(_PLACE)
+    # These follow the data, so any value is the user's own unless it was chosen for them.
+    if not spec.training.max_steps:
+        chosen = [*job.auto_settings, *(job.preflight or {}).get("chosen", ())]
+        for path in (auto_settings.EPOCHS, auto_settings.BATCH_SIZE):
+            name = path.partition(".")[2]
+            defaults["training"][name] = getattr(spec.training, name) if path in chosen else None
     for section in {"resources", "tuning", "training", "evaluation", *METHOD_SECTIONS} & set(settings):
         settings[section] = {
             name: value for name, value in settings[section].items() if value != defaults[section][name]

@@ -8,7 +8,7 @@ from django.http import QueryDict
 from tuneyard.common.errors import FieldError
 from tuneyard.common.schema import Settings, parse
 from tuneyard.frontend.settings_form import Control, as_default, as_list, controls, nested, plain
-from tuneyard.jobs.submit.model_templates import template_defaults
+from tuneyard.jobs.submit.model_templates import find_template, model_defaults
 from tuneyard.spec.job import Evaluation, JobSpec, Resources, Swanlab, Training, Tuning, Wandb
 from tuneyard.spec.methods import METHOD_SECTIONS
 from tuneyard.spec.rewards import REWARD_TYPES, BaseReward, Reward
@@ -130,10 +130,10 @@ def defaults_for(chosen: QueryDict, start: JobSpec | None) -> dict[str, str]:
         given["tuning"] = given.get("tuning", {}) | start.tuning.model_dump(exclude={"type", "dropout"})
     spec = parse(JobSpec, {"model": "any", "datasets": ["any"]} | given)
     method, gpus = spec.method or "sft", spec.resources.gpus
-    template = template_defaults(
-        _model_from(chosen), method, gpus=1 if gpus == "all" else gpus, is_adapter=spec.tuning.is_adapter
-    )
-    resolved = spec.resolved(method, template).model_dump()
+    template = find_template(model := _model_from(chosen))
+    size, cards = template.parameters if template else 0, 1 if gpus == "all" else gpus
+    usual = model_defaults(model, size, method, gpus=cards, is_adapter=spec.tuning.is_adapter)
+    resolved = spec.resolved(method, usual).model_dump()
     defaults = {}
     for control in (control for group in groups({}) for control in group.controls):
         section, name = control.name.split(".")
@@ -141,6 +141,11 @@ def defaults_for(chosen: QueryDict, start: JobSpec | None) -> dict[str, str]:
             defaults[control.name] = as_default(resolved[section][name])
     if "training.max_tokens" in defaults:
         defaults["training.max_tokens"] = "what fits"
+    defaults["training.epochs"] = "by the data"
+    if template is None:
+        defaults["training.learning_rate"] = "by the model's size"
+    if method != "grpo":
+        defaults["training.batch_size"] = f"up to {defaults['training.batch_size']}"
     if gpus == "all" and template:
         defaults["training.batch_size"] += " for each GPU"
     return defaults

@@ -18,6 +18,11 @@ Optimizer = Literal["adamw", "adamw_8bit"]
 LONGEST_ROW = 1_048_576
 
 
+def _chosen_by_the_server(schema: dict[str, Any]) -> None:
+    """The API promises a number until the data is read, but a client that sent it would turn the choice off."""
+    del schema["default"]
+
+
 class HubDataset(Settings):
     hub: Name
     """A Hugging Face dataset id, such as `openai/gsm8k`, or a built-in name."""
@@ -75,14 +80,14 @@ class Tuning(Settings):
 
 
 class Training(Settings):
-    epochs: float = Field(1, gt=0, le=10_000)
-    """Passes over the data."""
+    epochs: float = Field(1, gt=0, le=10_000, json_schema_extra=_chosen_by_the_server)
+    """Passes over the data. Default: from 1 to 20, by the number of rows and the kind of reply."""
     max_steps: int | None = Field(None, ge=1, le=100_000_000, title="Steps")
     """Train for exactly this many optimizer steps, in place of epochs."""
-    batch_size: int = Field(8, ge=1, le=65_536)
-    """Rows (for GRPO, prompts) in one optimizer step, across all GPUs. A step is split up to fit in memory."""
+    batch_size: int = Field(8, ge=1, le=65_536, json_schema_extra=_chosen_by_the_server)
+    """Rows (for GRPO, prompts) in a step, across all GPUs, split up to fit in memory. Default: by model and data."""
     learning_rate: float | None = Field(None, gt=0, le=1)
-    """The peak rate of AdamW. Default: 2e-4 for SFT, 1e-5 for the other methods, and a tenth of that for `full`."""
+    """The peak rate of AdamW. Default: by the method, the tuning type and the model's size."""
     scheduler: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after the warm-up."""
     warmup_steps: int = Field(0, ge=0, le=100_000_000, title="Warm-up steps")

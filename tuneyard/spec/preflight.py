@@ -41,6 +41,8 @@ class Preflight(Message):
     lengths: list[LengthBin] = []
     """A histogram of row lengths in tokens, with the rows that are too long."""
     steps: int = 0
+    chosen: dict[str, float] = {}
+    """By dotted path, the settings that were left out and have been chosen for this data."""
     strategy: Growing[Strategy] | None = None
     """How several GPUs share the work: the job's own choice, or else the quickest that fits."""
     optimizer: Growing[Optimizer] | None = None

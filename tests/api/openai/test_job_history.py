@@ -51,8 +51,8 @@ def test_the_preflights_warnings_and_the_chosen_settings_are_among_the_events(sd
 
     said = "\n".join(f"{event.level}: {event.message}" for event in sdk.fine_tuning.jobs.list_events(job.id))
 
-    assert "warn: The job ends at step 50, before its learning rate has warmed up." in said
-    assert "info: Chosen by the size of the data: training.epochs 10, training.batch_size 2." in said
+    assert "warn: The job ends at step 9, before its learning rate has warmed up." in said
+    assert "info: Chosen for this data: training.epochs 3, training.batch_size 4." in said
 
 
 def test_the_last_three_epochs_and_the_newest_steps_are_kept_as_checkpoints_that_are_models(sdk, job):

@@ -27,12 +27,12 @@ def test_a_supervised_job_gets_what_was_asked_and_reports_it(ada, sdk):
 
 def test_auto_is_reported_until_the_file_is_read_and_then_its_value_and_every_row_is_trained_on(ada, sdk):
     job = create_job(sdk, chat_rows(100), hyperparameters={"n_epochs": "auto"}, metadata=None, seed=None)
-    assert job.hyperparameters.model_dump() == {"n_epochs": "auto", "batch_size": "auto", "learning_rate_multiplier": 1}
+    assert job.hyperparameters.model_dump() == {"n_epochs": "auto", "batch_size": "auto", "learning_rate_multiplier": 5}
 
     job = validated(sdk, job)
 
-    assert job.hyperparameters.model_dump() == {"n_epochs": 3, "batch_size": 6, "learning_rate_multiplier": 1}
-    assert (ada.job(job.id)["preflight"]["train_rows"], ada.job(job.id)["total_steps"]) == (100, 51)
+    assert job.hyperparameters.model_dump() == {"n_epochs": 2, "batch_size": 4, "learning_rate_multiplier": 5}
+    assert (ada.job(job.id)["preflight"]["train_rows"], ada.job(job.id)["total_steps"]) == (100, 50)
 
 
 def test_a_validation_file_of_one_prompt_is_not_split(ada, sdk):

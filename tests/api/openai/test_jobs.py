@@ -36,7 +36,7 @@ def test_a_kto_job_has_no_method_since_the_sdk_would_refuse_its_name(ada, sdk):
 
     job = sdk.fine_tuning.jobs.retrieve(ada.validated_job(method="kto", datasets=[ada.upload(rows)]))
 
-    assert (job.status, job.method, job.hyperparameters.n_epochs) == ("queued", None, 1)
+    assert (job.status, job.method, job.hyperparameters.n_epochs) == ("queued", None, 3)
 
 
 def test_jobs_from_the_other_doors_are_listed_too_but_for_interactive_runs(ada, sdk):
@@ -49,7 +49,7 @@ def test_jobs_from_the_other_doors_are_listed_too_but_for_interactive_runs(ada, 
 
     assert [job.id for job in jobs] == [rewarded, partly, unread]
     assert [job.method and job.method.type for job in jobs] == ["reinforcement", "supervised", None]
-    assert jobs[1].hyperparameters.model_dump() == {"n_epochs": 2, "batch_size": 8, "learning_rate_multiplier": 0.5}
+    assert jobs[1].hyperparameters.model_dump() == {"n_epochs": 2, "batch_size": 4, "learning_rate_multiplier": 0.5}
 
 
 def test_the_list_is_filtered_by_every_pair_of_metadata_through_its_pages(sdk):

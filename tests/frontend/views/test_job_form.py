@@ -115,9 +115,11 @@ def test_the_defaults_shown_follow_the_tuning_and_the_gpus(ada):
 
     plain, full = defaults(**{"tuning.rank": 4}), defaults(**{"tuning.type": "full", "resources.gpus": 4})
 
-    assert (plain["training.batch_size"], plain["training.learning_rate"]) == ("16", "0.0002")
-    assert (full["training.batch_size"], full["training.learning_rate"]) == ("64", "2e-05")
-    assert plain["tuning.alpha"] == "8"
+    assert (plain["training.batch_size"], plain["training.learning_rate"]) == ("up to 16", "0.0002")
+    assert (full["training.batch_size"], full["training.learning_rate"]) == ("up to 64", "2e-05")
+    assert (plain["tuning.alpha"], plain["training.epochs"]) == ("8", "by the data")
+    assert defaults(model="SmolLM2-135M-Instruct", **{"tuning.type": "full"})["training.learning_rate"] == "0.0001"
+    assert defaults(model="", other_model="acme/any")["training.learning_rate"] == "by the model's size"
     assert defaults(**{"tuning.rank": "many"}) == {}
 
 

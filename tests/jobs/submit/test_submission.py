@@ -26,7 +26,7 @@ def test_a_model_and_data_are_enough_and_the_rest_is_frozen(ada):
     chosen = {"gpu_type": "H100", "gpus": 1, "region": "local", "storage": ada.storage.id}
     chosen = {"gpu_type": "H100", "gpus": 1, "region": "local", "storage": ada.storage.id}
     assert chosen.items() <= job["spec"]["resources"].items()
-    assert (job["name"], job["method"], job["spec"]["training"]["learning_rate"]) == ("tiny on rows.jsonl", "sft", 2e-4)
+    assert (job["name"], job["method"], job["spec"]["training"]["learning_rate"]) == ("tiny on rows.jsonl", "sft", 1e-3)
     assert len(job["data"][0]["rows_sha256"]) == 64
 
 
@@ -51,7 +51,7 @@ def test_a_bad_file_is_refused_by_line_and_nothing_is_queued(ada):
 @pytest.mark.parametrize(("tail", "status"), [(b"", "queued"), (b"{not json\n", "failed")])
 def test_a_job_may_be_submitted_while_its_file_is_still_being_read(ada, tail, status):
     dataset = ada.post_file(jsonl(answer_rows()) + tail)
-    job_id = ada.validated_job(datasets=[dataset], training={"batch_size": 2})
+    job_id = ada.validated_job(datasets=[dataset], training={"epochs": 1, "batch_size": 2})
     assert ada.job(job_id)["status"] == "validating"
 
     ada.read(dataset)
@@ -180,7 +180,7 @@ def test_a_templates_batch_grows_with_the_gpus_and_its_rate_is_for_adapters(ada,
 
     assert batch_and_rate(resources={"gpus": "all"}) == (8, 1e-3)
     assert batch_and_rate(resources={"gpus": 2}, training={"batch_size": 3}) == (3, 1e-3)
-    assert batch_and_rate(tuning={"type": "full"}) == (4, 2e-5)
+    assert batch_and_rate(tuning={"type": "full"}) == (4, 1e-4)
     assert batch_and_rate() == (4, 1e-3)
 
 

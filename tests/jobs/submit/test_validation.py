@@ -22,6 +22,7 @@ def messages(report):
 def test_datasets_of_different_shapes_mix_beside_an_evaluation_file(ada, machine):
     job_id = ada.validated_job(
         datasets=[ada.upload(), ada.upload(ALPACA)],
+        training={"epochs": 1, "batch_size": 8},
         evaluation={"dataset": ada.upload([*ALPACA[:2], *({"prompt": text, "completion": "?"} for text in "ab")])},
     )
 
@@ -65,7 +66,7 @@ def test_labelled_replies_make_a_kto_job_that_every_door_can_show(ada):
 
     job = ada.job(ada.validated_job(**spec))
 
-    assert (job["status"], job["spec"]["kto"]["beta"], job["total_steps"]) == ("queued", 0.1, 2)
+    assert (job["status"], job["spec"]["kto"]["beta"], job["total_steps"]) == ("queued", 0.1, 12)
     assert [found["id"] for found in ada.call("GET", "jobs?method=kto")["results"]] == [job["id"]]
     assert Caller(ada.token, "/v1").call("GET", f"fine_tuning/jobs/{job['id']}")["method"] is None
     assert 'value="kto" checked' in ada.browser().get(f"/jobs/new?clone={job['id']}").text
@@ -80,7 +81,7 @@ def test_preference_pairs_make_a_dpo_job(ada):
 
     job = ada.job(ada.validated_job(**spec))
 
-    assert (job["status"], job["method"], job["spec"]["dpo"]["beta"], job["total_steps"]) == ("queued", "dpo", 0.1, 2)
+    assert (job["status"], job["method"], job["spec"]["dpo"]["beta"], job["total_steps"]) == ("queued", "dpo", 0.1, 12)
     for report in (job["preflight"], ada.call("POST", "jobs/preflight", spec)):
         assert (report["train_rows"], report["left_out_rows"]) == (16, 1)
         assert [problem["line"] for problem in report["problems"]] == [1]
@@ -187,7 +188,7 @@ def test_offloading_is_held_to_the_ram_that_the_workers_report(ada, monkeypatch)
 
 
 def test_time_is_estimated_once_a_job_has_run_on_that_gpu_type(ada, machine):
-    first = ada.validated_job()
+    first = ada.validated_job(training={"epochs": 1, "batch_size": 8})
     assert ada.job(first)["preflight"]["seconds"] is None
     run = machine.take(first)
     run.train(1, 3)
@@ -212,7 +213,8 @@ def test_the_quick_preflight_scales_a_sample_and_saves_nothing(ada):
     assert not Job.objects.exists()
     whole = ada.job(ada.validated_job(**spec))["preflight"]
     assert (quick["sampled"], whole["sampled"]) == (True, False)
-    assert quick["steps"] == whole["steps"] == 125
+    assert quick["steps"] == whole["steps"] == 250
+    assert quick["chosen"] == whole["chosen"] == {"training.epochs": 2, "training.batch_size": 8}
     assert quick["tokens"] == pytest.approx(whole["tokens"], rel=0.01)
 
 
@@ -222,8 +224,8 @@ def test_the_quick_preflight_tokenises_again_only_for_a_change_to_the_tokens(ada
     spec = ada.spec(evaluation={"fraction": 0})
 
     reports = [
-        ada.call("POST", "jobs/preflight", spec | {"training": training})
-        for training in ({}, {"batch_size": 2}, {"max_tokens": 8})
+        ada.call("POST", "jobs/preflight", spec | {"training": {"epochs": 1} | training})
+        for training in ({"batch_size": 8}, {"batch_size": 2}, {"max_tokens": 8})
     ]
 
     assert [report["steps"] for report in reports] == [3, 12, 0]

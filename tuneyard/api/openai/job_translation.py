@@ -16,7 +16,7 @@ from tuneyard.jobs.history import events
 from tuneyard.jobs.models import Job
 from tuneyard.jobs.storage.sources import find_source
 from tuneyard.jobs.submit import auto_settings
-from tuneyard.jobs.submit.model_templates import template_defaults
+from tuneyard.jobs.submit.model_templates import model_defaults
 from tuneyard.jobs.submit.submission import Extras, submit
 from tuneyard.platform.models import Membership
 from tuneyard.spec.job import JobSpec
@@ -38,9 +38,9 @@ _KEPT_EPOCHS = 3
 
 
 def usual_values(model: str, method: Method, *, is_adapter: bool) -> dict[str, float]:
-    """By multiplier, the value of its setting at 1."""
+    """By multiplier, the value of its setting at 1. The model's size counts only where the multiplier is `auto`."""
     bare = {"model": model, "datasets": ["any"], "tuning": {"type": "lora" if is_adapter else "full"}}
-    usual = parse(JobSpec, bare).resolved(method, template_defaults(model, method, is_adapter=is_adapter))
+    usual = parse(JobSpec, bare).resolved(method, model_defaults(model, 0, method, is_adapter=is_adapter))
     assert usual.training.learning_rate is not None
     group = {"compute_multiplier": usual.grpo.group_size} if usual.grpo else {}
     return {"learning_rate_multiplier": usual.training.learning_rate, **group}
@@ -113,19 +113,17 @@ class _Translation:
             raise FieldError(_GRADER, "Reinforcement needs a grader. Give one, or give grpo.rewards in extra_body.")
 
     def _add_defaults(self, idempotency_key: str) -> list[str]:
-        """Returns the settings that are left to the size of the data."""
+        """Returns what is left to the size of the data, beyond what is for any job."""
         # Every try of one call must come to the same spec.
         drawn = hashlib.sha256((idempotency_key or secrets.token_hex()).encode()).digest()
         defaults = {"training.seed": int.from_bytes(drawn[:4]) // 2, "training.keep_epochs": _KEPT_EPOCHS}
         if not (self._get("evaluation.dataset") or self._get("evaluation.steps")):
             defaults["evaluation.fraction"] = 0
-        auto = [auto_settings.BATCH_SIZE]
-        auto += [] if self._get("training.max_steps") else [auto_settings.EPOCHS]
-        auto += [auto_settings.EVALUATION_STEPS] if self._get("evaluation.dataset") else []
         for setting, value in defaults.items():
             if self._get(setting) is None:
                 self._set(setting, value, setting)
-        return [setting for setting in auto if self._get(setting) is None]
+        is_open = self._get("evaluation.dataset") and self._get("evaluation.steps") is None
+        return [auto_settings.EVALUATION_STEPS] if is_open else []
 
     def _get(self, setting: str) -> Any:
         value: Any = self._spec

@@ -25,7 +25,7 @@ from tuneyard.data.rendering.findings import KINDS
 from tuneyard.data.rendering.render import Renderer
 from tuneyard.data.seen_prompts import NONE_SEEN, Hashes
 from tuneyard.data.shapes.methods import ROW_BUILDERS
-from tuneyard.data.step_plan import VERDICT_ROWS, Rows, Split, StepPlan, held_out_rows
+from tuneyard.data.step_plan import VERDICT_ROWS, Rows, Split, StepPlan, held_out_rows, sample_scale
 from tuneyard.data.tokens import TokenFile, write_token_file
 from tuneyard.spec.dataset import Level, by_level
 from tuneyard.spec.job import LONGEST_ROW, JobSpec
@@ -60,7 +60,7 @@ def preflight(
     report = _measure(spec, files, evaluation[1] if evaluation else None, split, total_rows, seen)
 
     # A sample says nothing certain about the rest of the file.
-    partly_read = _scale(files, total_rows) > 1
+    partly_read = sample_scale(files, total_rows) > 1
     problems = list(check_lengths(spec, config, files, partly_read=partly_read))
     if not any(problem.level == "error" for problem in problems):
         problems += _missing_rows(train, evaluation, report, partly_read)
@@ -85,7 +85,7 @@ def preflight(
         problems += _row_findings(name, file)
 
     duplicates, listed = _duplicates(train)
-    report.duplicate_rows = round(duplicates * _scale(files, total_rows))
+    report.duplicate_rows = round(duplicates * sample_scale(files, total_rows))
     problems += listed if list_duplicates else []
     report.problems = sorted(problems, key=by_level)
     return report
@@ -145,11 +145,6 @@ def _model_folder(model: str) -> Path:
         return download_description(model, None, token)
 
 
-def _scale(files: list[TokenFile], total_rows: int | None) -> float:
-    sampled = sum(file.source_rows - file.count("piece") for file in files)
-    return max(total_rows / sampled, 1) if total_rows and sampled else 1
-
-
 def _measure(
     spec: JobSpec,
     files: list[TokenFile],
@@ -158,7 +153,7 @@ def _measure(
     total_rows: int | None,
     seen: Hashes,
 ) -> Preflight:
-    scale = _scale(files, total_rows)
+    scale = sample_scale(files, total_rows)
     everything = Rows(files)
     rows = round(sum(file.source_rows for file in files) * scale)
     usable = round(len(everything) * scale)

@@ -13,8 +13,9 @@ from tuneyard.jobs.fleet import registry
 from tuneyard.jobs.models import Dataset, Job, JobInput, Storage
 from tuneyard.jobs.quotas import limits
 from tuneyard.jobs.storage.storages import default_storage, find_region, find_storage
+from tuneyard.jobs.submit import auto_settings
 from tuneyard.jobs.submit.base_models import description_folder, resolve_model
-from tuneyard.jobs.submit.model_templates import template_defaults
+from tuneyard.jobs.submit.model_templates import model_defaults
 from tuneyard.jobs.submit.reward_trials import require_runnable
 from tuneyard.jobs.submit.start_from import find_start, pin_start
 from tuneyard.platform.models import Membership
@@ -66,6 +67,7 @@ def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False) ->
     job = Job(team=actor.team, created_by=actor.user, name=given["name"], stored_spec=given, model=model)
     job.storage, job.region_id, job.gpu_type_id, job.gpus = storage, storage.region_id, gpu_type, gpus
     job.priority, job.preemptible = Job.Priority[spec.resources.priority.upper()], spec.resources.preemptible
+    job.auto_settings = auto_settings.left_out(spec)
     limits.require_allowed(job)
     limits.require_storage_space(storage)
     if start:
@@ -161,7 +163,9 @@ def freeze(draft: Draft) -> None:
 
 def with_defaults(job: Job, method: Method) -> JobSpec:
     given = job.spec
-    defaults = template_defaults(given.model, method, gpus=job.gpus, is_adapter=given.tuning.is_adapter)
+    defaults = model_defaults(
+        given.model, job.model.parameters, method, gpus=job.gpus, is_adapter=given.tuning.is_adapter
+    )
     spec = given.resolved(method, defaults)
     require_supported(spec, job.gpus, job.gpu_type.is_cpu)
     if spec.training.pad_tokens and not spec.training.own_max_tokens:

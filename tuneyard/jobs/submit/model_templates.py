@@ -1,5 +1,6 @@
-"""The models that the form offers, each with settings that suit it."""
+"""The models that the form offers, each with settings that suit it, and the defaults of any other model."""
 
+import math
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,10 @@ from typing import Any
 from tuneyard.spec.methods import METHODS, Method
 
 Defaults = dict[str, dict[str, Any]]
+
+# The methods' own learning rates suit models of this size and larger.
+_USUAL_PARAMETERS = 3.5e9
+_LARGEST_RATE_FACTOR = 5
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,8 @@ class ModelTemplate:
     note: str
     defaults: dict[Method, Defaults] = field(default_factory=dict)
     """For an adapter on one GPU."""
+    parameters: float = _USUAL_PARAMETERS
+    """Given only for a smaller model, whose learning rates the form must show before the Hub has been asked."""
 
     @property
     def name(self) -> str:
@@ -65,6 +72,7 @@ TEMPLATES = [
         "Llama 3.2 Community",
         "A base model; needs a Hugging Face token",
         _defaults(3e-4, 16, 8, 512),
+        1.236e9,
     ),
     ModelTemplate(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -80,6 +88,7 @@ TEMPLATES = [
                 {"training": {"learning_rate": 1e-4, "batch_size": 4}, "evaluation": {"sample_tokens": 48}}
             ),
         },
+        1.345e8,
     ),
 ]
 
@@ -88,12 +97,22 @@ def find_template(name: str) -> ModelTemplate | None:
     return next((item for item in TEMPLATES if name.lower() in (item.name.lower(), item.hub_id.lower())), None)
 
 
-def template_defaults(model: str, method: Method, *, gpus: int = 1, is_adapter: bool = True) -> Defaults:
-    if (template := find_template(model)) is None:
-        return {}
-    defaults = deepcopy(template.defaults[method])
-    defaults["training"]["batch_size"] *= gpus
-    if not is_adapter:
-        # A rate that suits an adapter would wreck the model's own weights.
-        defaults["training"].pop("learning_rate", None)
+def model_defaults(
+    model: str, parameters: float, method: Method, *, gpus: int = 1, is_adapter: bool = True
+) -> Defaults:
+    """`parameters` is 0 where the model's size is not known."""
+    info, template = METHODS[method], find_template(model)
+    defaults = deepcopy(template.defaults[method]) if template else {"training": {}}
+    training = defaults["training"]
+    if template:
+        training["batch_size"] *= gpus
+    # A template's rate suits an adapter, and would wreck the model's own weights.
+    if "learning_rate" not in training or not is_adapter:
+        usual = info.adapter_learning_rate if is_adapter else info.full_learning_rate
+        training["learning_rate"] = float(f"{usual * _rate_factor(parameters):.1g}")
     return defaults
+
+
+def _rate_factor(parameters: float) -> float:
+    """AdamW's best rate rises as a model gets narrower, and the width goes about with the root of the size."""
+    return min(max(1, math.sqrt(_USUAL_PARAMETERS / parameters)), _LARGEST_RATE_FACTOR) if parameters else 1

@@ -18,6 +18,7 @@ from tuneyard.data.tokens import TokenFile, write_token_file
 from tuneyard.jobs.datasets import rows
 from tuneyard.jobs.datasets.readings import find_reading
 from tuneyard.jobs.models import Dataset, JobInput, Reading
+from tuneyard.jobs.submit import auto_settings
 from tuneyard.jobs.submit.base_models import description_folder, resolve_model
 from tuneyard.jobs.submit.drafts import draft_job, require_usable
 from tuneyard.jobs.submit.validation import check, token_files
@@ -46,8 +47,9 @@ def quick_preflight(actor: Membership, spec: JobSpec) -> Preflight:
     files = token_files(draft, model_folder, tokenize)
     training = [item for item in draft.inputs if not item.for_evaluation]
     total_rows = sum((item.reading or item.dataset).report.valid or item.dataset.report.rows for item in training)
+    chosen = auto_settings.choose(draft.job, draft.inputs, files, model_folder, total_rows)
     report = check(draft, files, model_folder, total_rows)
-    report.sampled = True
+    report.sampled, report.chosen = True, chosen
     return report
 
 

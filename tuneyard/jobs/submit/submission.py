@@ -57,7 +57,7 @@ def prepare(actor: Membership, spec: JobSpec, extras: Extras) -> Draft:
     draft = draft_job(actor, spec)
     job = draft.job
     job.encrypted_tracker_keys = keys
-    job.auto_settings, job.openai_request = extras.auto_settings, extras.openai_request
+    job.auto_settings, job.openai_request = [*job.auto_settings, *extras.auto_settings], extras.openai_request
     return draft
 
 

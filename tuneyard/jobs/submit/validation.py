@@ -71,13 +71,14 @@ def _validate(claim: Claim) -> None:
             return _prepare(job, draft.inputs[index], model_folder, Path(scratch), max_tokens, progress)
 
         files = token_files(draft, model_folder, tokenize)
-        chosen = auto_settings.choose(draft, files)
+        chosen = auto_settings.choose(job, draft.inputs, files, model_folder)
         trials.settle_rows(job, draft.inputs, files)
         report = check(draft, files, model_folder)
 
     with transaction.atomic():
         if claim.row.select_for_update().first() is None:
             return
+        report.chosen = chosen
         stored = events.storable(report.model_dump())
         _log_warnings(job, report)
         if report.errors:
@@ -90,7 +91,8 @@ def _validate(claim: Claim) -> None:
                 job.stored_spec["training"]["optimizer"] = report.optimizer
             job.stored_spec["training"]["template_options"] = report.template_options
             if chosen:
-                events.log(job.id, f"Chosen by the size of the data: {chosen}.")
+                listed = ", ".join(f"{path} {value:g}" for path, value in chosen.items())
+                events.log(job.id, f"Chosen for this data: {listed}.")
             claim.row.update(stored_spec=job.stored_spec, auto_settings=[])
             states.move(job.id, Job.Status.QUEUED, preflight=stored, total_steps=report.steps)
 

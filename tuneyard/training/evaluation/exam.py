@@ -3,16 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
-
+from tuneyard.data.evaluation.references import read_with_calls, telling_reply
 from tuneyard.data.evaluation.tasks import INSPECTED_ROWS, Task, label_key, reply_tokens, task_of
-from tuneyard.data.step_plan import MOST_HELD_OUT, Rows
-from tuneyard.rewards.reply import Reply
+from tuneyard.data.step_plan import MOST_HELD_OUT
 from tuneyard.rewards.scorer import Scorer
 from tuneyard.spec.verdict import PredictedReply, Side
 from tuneyard.training.evaluation.measures import Measured, opened, shared_out
 from tuneyard.training.evaluation.prompting import MOST_EXAMPLES, MOST_SHORT_EXAMPLES, BaselinePrompt
-from tuneyard.training.evaluation.samples import EvalPrompt, is_an_aside, read_with_calls, reference_of
+from tuneyard.training.evaluation.samples import EvalPrompt, reference_of
 from tuneyard.training.evaluation.scoring import scored_replies
 from tuneyard.training.loop.session import JobData, Session
 from tuneyard.training.loop.sizing import sampling_batch
@@ -94,7 +92,7 @@ class Exam:
                     written = sampler.greedy(mine, self.max_tokens, session.stop.raise_if_requested, model)
             rows = [self.questions[place].row for place in places]
             read = [
-                read_with_calls(session, prompts[place], tokens, row.get("tools"), self.task.asks_for_calls)
+                read_with_calls(session.renderer, prompts[place], tokens, row.get("tools"), self.task.asks_for_calls)
                 for place, tokens, row in zip(places, written, rows, strict=True)
             ]
             with session.heartbeat.untimed():
@@ -104,11 +102,6 @@ class Exam:
         return [found[place] for place in range(len(prompts))]
 
 
-def _some(rows: Rows, most: int) -> list[int]:
-    """In a fixed random order, since files are often sorted by label."""
-    return np.random.RandomState(0).permutation(len(rows))[:most].tolist()
-
-
 def _from_training(session: JobData) -> tuple[Task | None, list[EvalPrompt]]:
     """The task, and the rows to show the base model."""
     metrics, train = session.spec.evaluation.metrics, session.split.train
@@ -116,10 +109,10 @@ def _from_training(session: JobData) -> tuple[Task | None, list[EvalPrompt]]:
     if metrics == [] or (metrics is None and session.metric != "loss"):
         return None, []
     references, telling = {}, []
-    for index in _some(train, INSPECTED_ROWS):
+    for index in train.some(INSPECTED_ROWS):
         if reference := reference_of(row := train[index], session, prefer_calls=True):
             references[index] = reference
-        telling.append(reference if reference and not is_an_aside(reference, row) else Reply(""))
+        telling.append(telling_reply(reference, row))
     if (task := task_of(telling, metrics)) is None:
         return None, []
     # Another row's calls are to tools that this one may lack, and the tools' own schemas already show the form.
@@ -132,7 +125,7 @@ def _from_training(session: JobData) -> tuple[Task | None, list[EvalPrompt]]:
 
 def _questions(session: JobData, task: Task) -> list[Question]:
     rows, questions = session.split.test, []
-    for index in range(len(rows)) if session.spec.grpo else sorted(_some(rows, MOST_HELD_OUT)):
+    for index in range(len(rows)) if session.spec.grpo else sorted(rows.some(MOST_HELD_OUT)):
         row = rows[index]
         prompt = EvalPrompt.of(row, session, prefer_calls=task.asks_for_calls)
         if session.spec.grpo:

@@ -1,7 +1,6 @@
 """Turns an evaluation row into a prompt to answer, the reply that is expected, and text for a person to read."""
 
 import json
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,11 +8,9 @@ from itertools import count
 from os.path import commonprefix
 from typing import Self
 
-import numpy as np
-
-from tuneyard.data.rendering.chat_template import Tools
+from tuneyard.data.evaluation.references import Exchange, last_exchange
 from tuneyard.data.rendering.findings import UnusableRowError
-from tuneyard.data.rendering.render import Renderer, TokenSequence
+from tuneyard.data.rendering.render import Renderer
 from tuneyard.data.tokens import TokenRow
 from tuneyard.rewards.reply import Reply
 from tuneyard.spec.events import Sample
@@ -21,8 +18,6 @@ from tuneyard.training.loop.session import JobData
 
 DOCUMENT_PROMPT_TOKENS = 64
 MARK, REPLY_MARK = "Zq7MARK", "Zq8MARK"
-# Calls are read only where there are tools, and a row that has given replies is stored without its own.
-_ANY_TOOLS = [{"type": "function", "function": {"name": MARK, "parameters": {}}}]
 
 
 @dataclass(frozen=True)
@@ -62,33 +57,10 @@ def reference_of(row: TokenRow, session: JobData, *, prefer_calls: bool) -> Repl
     return exchange[1] if exchange and session.held_out_metric.has_a_good_reply(row) else None
 
 
-def is_an_aside(reference: Reply, row: TokenRow) -> bool:
-    """Whether another reply of the row is far longer, as where a conversation ends with "You're welcome"."""
-    longest = max(end - start for sequence in row.sequences for start, end in _reply_spans(sequence))
-    return not reference.calls and longest > 4 * len(reference.token_ids) + 32
-
-
-def _reply_spans(sequence: TokenSequence) -> list[list[int]]:
-    return np.flatnonzero(np.diff(sequence.trained, prepend=False, append=False)).reshape(-1, 2).tolist()
-
-
-def read_with_calls(session: JobData, prompt: Sequence[int], reply: Sequence[int], tools: Tools, wanted: bool) -> Reply:
-    return session.read_reply(prompt, reply, tools or (_ANY_TOOLS if wanted else None))
-
-
-def _exchange(row: TokenRow, session: JobData, prefer_calls: bool) -> tuple[list[int], Reply] | None:
-    """The row's last reply with its prompt, or the last that calls a tool. Of a pair, the chosen one."""
-    last = None
-    for sequence in row.sequences[:1] if session.spec.method_info.replies else reversed(row.sequences):
-        for start, end in reversed(_reply_spans(sequence)):
-            if start == 1:
-                return last
-            prompt = sequence.tokens[:start].tolist()
-            reply = read_with_calls(session, prompt, sequence.tokens[start:end].tolist(), None, prefer_calls)
-            if reply.calls or not prefer_calls:
-                return prompt, reply
-            last = last or (prompt, reply)
-    return last
+def _exchange(row: TokenRow, session: JobData, prefer_calls: bool) -> Exchange | None:
+    """Of a pair, the chosen one."""
+    sequences = row.sequences[:1] if session.spec.method_info.replies else row.sequences
+    return last_exchange(sequences, session.renderer, prefer_calls=prefer_calls)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from tuneyard.data.evaluation.references import read_with_calls
 from tuneyard.data.rendering.render import Renderer
 from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.scorer import Scorer
@@ -13,7 +14,6 @@ from tuneyard.spec.verdict import PredictedReply
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 from tuneyard.training.evaluation.exam import Exam, Question
 from tuneyard.training.evaluation.metrics import MeasuringError
-from tuneyard.training.evaluation.samples import read_with_calls
 from tuneyard.training.evaluation.scoring import Tally, scored_replies
 from tuneyard.training.exports.gguf import llama_cpp
 from tuneyard.training.exports.request import OnProgress, within
@@ -85,7 +85,9 @@ def _answer(
 def _read(tokens: list[int], question: Question, exam: Exam, data: JobData) -> Reply:
     if not tokens:
         return Reply("")
-    return read_with_calls(data, question.prompt.tokens, tokens, question.row.get("tools"), exam.task.asks_for_calls)
+    return read_with_calls(
+        data.renderer, question.prompt.tokens, tokens, question.row.get("tools"), exam.task.asks_for_calls
+    )
 
 
 def _text(question: Question, renderer: Renderer) -> str:
