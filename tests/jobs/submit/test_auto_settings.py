@@ -16,9 +16,9 @@ def spec_with(method="sft", **training):
     [(1, 20, 4, 12), (100, 16, 2, 4), (900, 5, 2, 2), (10_000, 2, 1, 1), (1_000_000, 1, 1, 1)],
 )
 def test_small_data_gets_more_epochs(rows, labels, free_text, grpo):
-    assert epochs_for(rows, spec_with(), fixed_replies=True) == labels
-    assert epochs_for(rows, spec_with(), fixed_replies=False) == free_text
-    assert epochs_for(rows, spec_with("grpo"), fixed_replies=False) == grpo
+    assert epochs_for(rows, spec_with(), is_a_task=True) == labels
+    assert epochs_for(rows, spec_with(), is_a_task=False) == free_text
+    assert epochs_for(rows, spec_with("grpo"), is_a_task=False) == grpo
 
 
 def test_small_data_gets_a_smaller_batch_that_the_gpus_share_equally():
@@ -41,7 +41,7 @@ def test_a_small_model_gets_a_higher_learning_rate(parameters, adapter, full):
 REPLIES = {
     "labels": (lambda number: ["late", "lost", "broken"][number % 3], 16),
     "json": (lambda number: json.dumps({"parcel": number}), 16),
-    "maths": (lambda number: f"Add one.\n#### {number + 1}", 2),
+    "maths": (lambda number: f"Add one.\n#### {number + 1}", 16),
     "free text": (lambda number: f"Parcel {number} is on its way to you now", 2),
 }
 

@@ -18,7 +18,7 @@ EPOCHS, BATCH_SIZE, EVALUATION_STEPS = "training.epochs", "training.batch_size",
 
 # The epochs fall from these at 100 rows to one at 30,000, evenly on a log scale. docs/training.md has the measurements.
 _FEW_ROWS, _MANY_ROWS = 100, 30_000
-_EPOCHS_FOR_FIXED_REPLIES = 16
+_EPOCHS_FOR_A_TASK = 16
 _EPOCHS_FOR_GRPO = 4
 # With more, a model learns free text by heart, and its loss on other rows rises.
 _EPOCHS_FOR_FREE_TEXT = 2
@@ -52,8 +52,8 @@ def choose(
     rows = round(len(sample) * sample_scale(train, total_rows))
     chosen: dict[str, float] = {}
     if EPOCHS in job.auto_settings:
-        is_fixed = spec.method == "sft" and has_fixed_replies(sample, Renderer.load(model_folder))
-        spec.training.epochs = chosen[EPOCHS] = epochs_for(rows, spec, fixed_replies=is_fixed)
+        is_a_task = spec.method == "sft" and has_a_task(sample, Renderer.load(model_folder))
+        spec.training.epochs = chosen[EPOCHS] = epochs_for(rows, spec, is_a_task=is_a_task)
     if BATCH_SIZE in job.auto_settings:
         spec.training.batch_size = chosen[BATCH_SIZE] = batch_size_for(rows, spec, job.gpus)
     if EVALUATION_STEPS in job.auto_settings:
@@ -66,17 +66,17 @@ def choose(
     return chosen
 
 
-def has_fixed_replies(rows: Rows, renderer: Renderer) -> bool:
-    """Whether a prompt has one right reply: a label, JSON or a tool call. A worked solution can be put in many ways."""
+def has_a_task(rows: Rows, renderer: Renderer) -> bool:
+    """Whether a reply is right or wrong, as the verdict will find: a label, JSON, a tool call or a result."""
     replies = []
     for row in map(rows.__getitem__, rows.some(_INSPECTED_ROWS)):
         exchange = last_exchange(row.sequences, renderer, prefer_calls=True)
         replies.append(telling_reply(exchange[1] if exchange else None, row))
-    return (task := task_of(replies)) is not None and task.kind != "math"
+    return task_of(replies) is not None
 
 
-def epochs_for(rows: int, spec: JobSpec, *, fixed_replies: bool) -> int:
-    for_few = _EPOCHS_FOR_FIXED_REPLIES if fixed_replies else _EPOCHS_FOR_GRPO if spec.grpo else _EPOCHS_FOR_FREE_TEXT
+def epochs_for(rows: int, spec: JobSpec, *, is_a_task: bool) -> int:
+    for_few = _EPOCHS_FOR_A_TASK if is_a_task else _EPOCHS_FOR_GRPO if spec.grpo else _EPOCHS_FOR_FREE_TEXT
     return max(1, min(round(for_few ** math.log(_MANY_ROWS / rows, _MANY_ROWS / _FEW_ROWS)), _MOST_EPOCHS))
 
 
