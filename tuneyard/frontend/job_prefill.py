@@ -43,8 +43,7 @@ def prefill(actor: Membership, asked: QueryDict) -> Prefill:
     plain = Prefill({"model": asked.get("model", ""), "datasets": asked.getlist("datasets")})
     try:
         if id := asked.get("clone"):
-            clone = _clone(actor, original := _find_original(actor, id))
-            return _advised(clone, original) if asked.get("advised") else clone
+            return (advised if asked.get("advised") else _clone)(actor, _find_original(actor, id))
         if start := find_start(actor, asked.get("start_from", "")):
             return _continuation(start)
     except UserError as error:
@@ -57,8 +56,14 @@ def carried_over(actor: Membership, posted: QueryDict) -> Extras:
     id = posted.get("clone", "")
     if (job := actor.team.jobs.filter(pk=id).first() if id and id.isprintable() else None) is None:
         return Extras()
-    still_open = [path for path in job.auto_settings if path == auto_settings.EVALUATION_STEPS and not posted.get(path)]
-    return Extras(metadata=dict(job.metadata.values_list("key", "value")), auto_settings=still_open)
+    extras = extras_of(job)
+    if auto_settings.EVALUATION_STEPS in job.auto_settings and not posted.get(auto_settings.EVALUATION_STEPS):
+        extras.auto_settings.append(auto_settings.EVALUATION_STEPS)
+    return extras
+
+
+def extras_of(job: Job) -> Extras:
+    return Extras(metadata=dict(job.metadata.values_list("key", "value")))
 
 
 def _find_original(actor: Membership, id: str) -> Job:
@@ -90,7 +95,9 @@ def _clone(actor: Membership, job: Job) -> Prefill:
     return clone
 
 
-def _advised(clone: Prefill, job: Job) -> Prefill:
+def advised(actor: Membership, job: Job) -> Prefill:
+    """A clone with the changes that its verdict advises."""
+    clone = _clone(actor, job)
     advice = job.evaluation and Evaluated.model_validate(job.evaluation).advice
     for section, changes in advice.settings.items() if advice else ():
         clone.settings[section] = clone.settings.get(section, {}) | changes

@@ -73,6 +73,7 @@ urlpatterns = [
     path("jobs/<id>/playground", playground.ask, name="job-playground"),
     path("jobs/<id>/exports/new", exports.new_export, name="new-export"),
     path("jobs/<id>/loading", loading.of_job, name="job-loading"),
+    path("jobs/<id>/advised", job_form.start_advised, name="start-advised"),
     path("jobs/<id>/sweep", sweeps.start, name="start-sweep"),
     path("sweeps", sweeps.sweep_list, name="sweeps"),
     path("sweeps/<id>", sweeps.sweep_page, name="sweep"),

@@ -7,7 +7,7 @@ import pytest
 from django.utils.html import strip_tags
 
 from tests.support.server import Member, streamed
-from tuneyard.jobs.models import Prediction
+from tuneyard.jobs.models import Dataset, Prediction
 
 MARKUP = "=1+1<img src=x>"
 TASK = {"kind": "labels", "metric": "accuracy", "rows": 4, "is_right_or_wrong": True, "interval": [-0.5, 0.25]}
@@ -110,6 +110,17 @@ def test_the_advice_opens_the_form_with_its_settings(ada, job_id):
 
     assert link in ada.browser().get(f"/jobs/{job_id}").text
     assert 'name="training.epochs" value="7"' in ada.browser().get(link.replace("&amp;", "&")).text
+
+
+def test_one_click_starts_the_advised_job_unless_the_form_has_something_to_say(ada, job_id):
+    before = ada.job(job_id)["spec"]
+
+    started = ada.job(ada.browser().post(f"/jobs/{job_id}/advised").url.rpartition("/")[2])
+
+    assert started["id"] != job_id
+    assert (started["spec"]["training"]["epochs"], started["spec"]["datasets"]) == (7, before["datasets"])
+    Dataset.objects.update(status=Dataset.Status.DELETED)
+    assert ada.browser().post(f"/jobs/{job_id}/advised").url == f"/jobs/new?clone={job_id}&advised=1"
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def advice(
         ({"losses": (3, 5, 5), "learning_rate": 0.01}, "too high", {"training": {"learning_rate": 0.002}}),
         ({"losses": (3, 1, 0.01)}, "by heart", {}),
         ({"base": 0.35, "steps": 5000}, "away from what it did better before", {}),
-        ({"epochs": 20}, "many passes", {}),
+        ({"epochs": 16}, "many passes", {}),
         ({"baseline": 0.98}, "already does this task", {}),
         ({"method": "grpo", "cut_off": 0.5}, "cut off", {"grpo": {"max_completion_tokens": 2048}}),
     ],

@@ -4,13 +4,15 @@ from contextlib import suppress
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse, JsonResponse, QueryDict
+from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 from django_htmx.http import HttpResponseClientRedirect
 
 from tuneyard.common.errors import ConflictError, TuneyardError, UnavailableError
+from tuneyard.common.schema import parse
 from tuneyard.frontend import job_settings
-from tuneyard.frontend.job_prefill import Prefill, carried_over, find_start, prefill
+from tuneyard.frontend.job_prefill import Prefill, advised, carried_over, extras_of, find_start, prefill
 from tuneyard.frontend.job_settings import reward_list, spec_from
 from tuneyard.frontend.job_snippets import snippets
 from tuneyard.frontend.settings_form import as_text
@@ -28,6 +30,7 @@ from tuneyard.jobs.submit.trackers import TRACKERS
 from tuneyard.platform.auth.permissions import require_change
 from tuneyard.platform.models import Membership
 from tuneyard.platform.tokens import hash_token, new_token
+from tuneyard.spec.job import JobSpec
 from tuneyard.spec.methods import METHODS
 from tuneyard.spec.rewards import default_rewards, read_rewards
 from tuneyard.spec.worker import CPU
@@ -66,6 +69,17 @@ def _start(request: HttpRequest, actor: Membership) -> HttpResponse:
                 return show(request, actor, "job_form/check.html", preflight=report, is_refused=True)
     job = submit(actor, spec, key, carried_over(actor, request.POST))
     return HttpResponseClientRedirect(reverse("job", args=[job.id]))
+
+
+@require_POST
+@member_page
+def start_advised(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
+    job = get_object_or_404(actor.team.jobs.select_related("model"), pk=id)
+    # Whatever has changed since that job, or is refused, is for the form to explain.
+    if not (clone := advised(actor, job)).warnings:
+        with suppress(TuneyardError):
+            return redirect("job", submit(actor, parse(JobSpec, clone.settings), extras=extras_of(job)).id)
+    return redirect(f"{reverse('new-job')}?clone={job.id}&advised=1")
 
 
 @member_page

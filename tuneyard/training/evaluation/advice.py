@@ -51,7 +51,7 @@ def _train_more(spec: JobSpec, steps: int, rate: float) -> Advice:
     if training.max_steps:
         changes: dict[str, float | None] = {"max_steps": math.ceil(factor * steps)}
         fix = f"{changes['max_steps']:,} steps"
-    elif (epochs := math.ceil(min(factor * training.epochs, _MOST_EPOCHS))) > training.epochs:
+    elif (epochs := math.ceil(min(factor * training.epochs, _MOST_EPOCHS))) >= 1.5 * training.epochs:
         changes, fix = {"epochs": epochs}, f"{epochs} epoch{'' if epochs == 1 else 's'}"
     else:
         return Advice(cause="The model has not learned the task in many passes. Check the rows, or try a larger model.")
