@@ -2,13 +2,15 @@
 
 import json
 import re
+import subprocess
 import zipfile
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support import pages
-from tests.support.processes import wait_for
+from tests.support.platforms import TUNEYARD
+from tests.support.processes import clean_environment, wait_for
 from tests.support.rest import Rest, chat_rows, jsonl, loss_of_reply
 
 pytestmark = pytest.mark.slow
@@ -261,3 +263,34 @@ def test_a_job_and_then_its_dataset_are_deleted_from_their_pages(page, embedded)
 
     stored = embedded.home / "storage"
     wait_for(lambda: not [*stored.rglob(job_id), *stored.rglob(dataset["id"])], "the storage to be freed")
+
+
+def test_a_sweep_from_a_file_is_followed_on_its_page_until_the_better_trial_has_a_verdict(page, embedded, tmp_path):
+    (tmp_path / "rows.jsonl").write_bytes(jsonl(chat_rows(60)))
+    (tmp_path / "sweep.yaml").write_text(
+        "job: {model: tiny, datasets: [rows.jsonl], training: {max_steps: 6, learning_rate: 1e-6}}\n"
+        "search: {training.learning_rate: [1e-6, 1e-2]}\n"
+    )
+    environment = clean_environment(TUNEYARD_URL=embedded.url, TUNEYARD_API_KEY=embedded.credentials["api_key"])
+
+    def tuneyard(*arguments):
+        return subprocess.check_output([TUNEYARD, *arguments], env=environment, text=True)
+
+    sweep = json.loads(tuneyard("sweep", tmp_path / "sweep.yaml", "--detach", "--json"))["id"]
+    page.goto(f"/sweeps/{sweep}")
+
+    expect(page.locator("#status")).to_have_text("Succeeded", timeout=500_000)
+    expect(page.locator("#finding .summary")).to_have_text("Trial 2 did best of 2.")
+    expect(page.locator("#chart-rounds .line")).to_have_count(2)
+    page.get_by_label("Show the curves of trial 1").uncheck()
+    expect(page.locator("#chart-loss .line")).to_have_count(1)
+    stopped, best = (line.split("\t") for line in tuneyard("sweeps", "watch", sweep).splitlines()[1:3])
+    assert (stopped[2], stopped[-1], best[2], best[-1]) == ("1e-06", "stopped", "0.01", "succeeded")
+    assert [step["step"] for step in embedded.rest.all(f"jobs/{best[0]}/metrics")] == [1, 2, 3, 4, 5, 6]
+    assert embedded.rest.call("GET", f"jobs/{stopped[0]}")["step"] == 2
+
+    page.get_by_role("link", name="Open the best job").click()
+    expect(page.locator("#verdict")).to_contain_text("On 10 held-out rows")
+    page.get_by_role("button", name="Find better settings").click()
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.locator("#status")).to_have_text("Cancelled")

@@ -27,7 +27,7 @@ VISITS = {
         *("/datasets", "/datasets/{dpo_dataset}", "/datasets/{invalid_dataset}", "/models", "/storages", "/fleet"),
         *("/evaluations", "/evaluations/{evaluation}", "/evaluations/new?job={succeeded}"),
         *("/usage", "/usage/teams", "/usage/teams/{empty_team}", "/team", "/team/audit?action=job", "/account"),
-        *("/team/webhooks", "/team/webhooks/{webhook}", "/jobs/nothing"),
+        *("/team/webhooks", "/team/webhooks/{webhook}", "/jobs/nothing", "/sweeps", "/sweeps/{sweep}"),
     ],
     "vera": ["/jobs/new", "/jobs/{queued}", "/evaluations/{validating_evaluation}"],
     "bo": ["/jobs", "/models"],

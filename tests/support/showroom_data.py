@@ -12,6 +12,7 @@ from tests.support.evaluations import pretend_evaluation
 from tests.support.rest import answer_rows, chat_rows, jsonl
 from tests.support.server import Caller, Machine, Member, add_region
 from tests.support.showroom import PASSWORD
+from tests.support.sweeps import Sweeping
 from tuneyard.jobs.models import Attempt, Bucket, Job, Quota, Region, Worker
 from tuneyard.platform.models import Invitation, Membership, User
 
@@ -37,6 +38,7 @@ def seed(models, more_jobs):
     # The showroom has no scheduler, so its deliveries stay pending.
     ids["webhook"] = ada.call("POST", "webhooks", {"url": "https://receiver.invalid/hook", "name": LONG_NAME})["id"]
     ids |= _datasets(ada)
+    ids["sweep"] = _sweep(ada, machine, ids["sft_dataset"])
     ids |= _jobs(ada, machine, ids)
     _crowd(ids, more_jobs)
     return ids
@@ -54,6 +56,14 @@ def _datasets(ada):
         "invalid_dataset": ada.upload(jsonl(chat_rows(5)) + b'{"messages": [\n', name="broken.jsonl"),
         "validating_dataset": ada.post_file(jsonl(chat_rows(7)), name="new-tickets.jsonl"),
     }
+
+
+def _sweep(ada, machine, dataset):
+    """Cancelled after its first round, so that it adds nothing to the queue or to the list of jobs."""
+    sweep = Sweeping(ada, machine, ada.spec(name=LONG_NAME, datasets=[dataset]), trials=5)
+    sweep.play({1: 0.6, 2: 0.1, 3: 0.7, 4: 0.2})
+    ada.call("POST", f"sweeps/{sweep.id}/cancel")
+    return sweep.id
 
 
 def _jobs(ada, machine, ids):

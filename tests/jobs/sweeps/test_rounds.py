@@ -136,6 +136,26 @@ def test_a_lower_loss_decides_between_equal_scores(sweeping):
     assert sweep.column("status") == ["stopped", "queued", "stopped"]
 
 
+def test_a_first_trial_that_starts_before_the_others_are_made_has_their_rounds(ada, machine):
+    job = ada.spec(datasets=[ada.upload(chat_rows(100))])
+    sweep = ada.call("POST", "sweeps", {"job": job, "search": {"tuning.rank": [2, 4]}})
+    validate_job(first := sweep["trials"][0]["job"])
+    early = machine.take(first).assignment["task"]["round"]
+
+    rounds.advance(sweep["id"])
+
+    validate_job(second := Job.objects.get(trial__number=2).id)
+    assert early == machine.take(second).assignment["task"]["round"] == {"number": 1, "share": 1 / 3}
+
+
+def test_only_one_trial_enters_the_last_round(sweeping):
+    sweep = sweeping(search={"tuning.rank": [2, 4, 8]})
+
+    assert sweep.play({1: 0.1, 2: 0.2, 3: 0.4, 4: 0.3}) == [1, 2, 3, 4]
+    assert sweep.play({3: 0.5}) == [3]
+    assert sweep.get()["status"] == "succeeded"
+
+
 @pytest.mark.parametrize("count", [2, 3, 4, 8, 9, 10, 27, 28, 32])
 def test_one_trial_is_left_for_the_last_round(count):
     left = count
@@ -173,3 +193,11 @@ def test_the_best_trial_is_held_against_the_job_that_the_sweep_started_from(ada,
 
     assert words in sweep.get()["summary"]
     assert f"its accuracy was {right / 20:.1%}, against 50.0% for the job" in sweep.get()["summary"]
+
+
+def test_a_fault_in_a_step_ends_the_sweep_and_is_not_tried_for_ever(ada, sweeping):
+    with mock.patch.object(search, "proposals", side_effect=ValueError):
+        sweep = sweeping()
+
+    assert "a fault in Tuneyard" in sweep.get()["error"]["message"]
+    assert sweep.column("status") == ["cancelled"]

@@ -21,6 +21,7 @@ from tuneyard.frontend.views.storages import storage_dialog
 from tuneyard.frontend.weights import weights_of
 from tuneyard.jobs.datasets import catalog
 from tuneyard.jobs.fleet import registry
+from tuneyard.jobs.history import listing
 from tuneyard.jobs.models import Dataset, Region
 from tuneyard.jobs.submit.base_models import folder_models
 from tuneyard.jobs.submit.model_templates import TEMPLATES, find_template
@@ -108,7 +109,8 @@ def _first_choices(actor: Membership, filled: Prefill) -> dict[str, Any]:
     suited = TEMPLATES[-1] if choices["gpu_type"] == CPU else TEMPLATES[0]
     model = settings["model"] or (folders[0] if folders else suited.hub_id)
     template = None if model in folders else find_template(model)
-    newest = actor.team.jobs.order_by("-created_at").values_list("pk", flat=True)[:_JOBS_WITH_OFFERED_WEIGHTS]
+    listed = listing.matching(actor.team, listing.JobFilter())
+    newest = listed.values_list("pk", flat=True)[:_JOBS_WITH_OFFERED_WEIGHTS]
     weights = weights_of(actor.team.jobs.filter(pk__in=list(newest)))
     if filled.start and filled.start.checkpoint not in weights:
         weights.append(filled.start.checkpoint)

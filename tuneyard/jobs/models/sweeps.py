@@ -1,3 +1,5 @@
+import math
+
 from django.db import models
 from django.db.models import Q
 
@@ -29,6 +31,7 @@ class Sweep(models.Model):
     from_job = models.ForeignKey("jobs.Job", models.SET_NULL, null=True, related_name="sweeps")
     # A `spec.sweep.SweepSpec.search`.
     search = models.JSONField(null=True)
+    # As asked for. A small search space gives fewer.
     trial_count = models.PositiveSmallIntegerField()
     # Until the other trials have been made. The first one drops its own when it ends, which may be sooner.
     encrypted_tracker_keys = models.JSONField(default=dict)
@@ -63,9 +66,10 @@ class Sweep(models.Model):
 
     @property
     def rounds(self) -> int:
-        """Enough to leave one trial for the last."""
-        count = 1
-        while self.REDUCTION ** (count - 1) < self.trial_count:
+        """Known from the start, since the first trial may train before the others are made."""
+        choices = [len(values) if isinstance(values, list) else math.inf for values in (self.search or {}).values()]
+        count, trials = 2, min(self.trial_count, math.prod(choices or [math.inf]))
+        while self.REDUCTION ** (count - 1) < trials:
             count += 1
         return count
 

@@ -4,12 +4,13 @@ Each step is one transaction under the sweep's lock, and follows from the rows a
 or die half-way.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db import transaction
+from django.db import InterfaceError, OperationalError, transaction
 from django.db.models import Exists, OuterRef, Q
 from django.utils import timezone
 
@@ -30,6 +31,8 @@ from tuneyard.platform.models import Membership
 from tuneyard.spec import tasks
 from tuneyard.spec.combinations import supported_strategies
 from tuneyard.spec.job import JobSpec
+
+logger = logging.getLogger(__name__)
 
 Status = Job.Status
 RESEND_AFTER = timedelta(seconds=15)
@@ -58,8 +61,19 @@ def advance(sweep_id: str) -> None:
                 _start(sweep, trials)
             elif sweep.status == Sweep.Status.RUNNING:
                 _end_round(sweep, trials)
+        return
     except NotFoundError:
         return  # Deleted since.
+    except (OperationalError, InterfaceError):
+        raise  # The database is away, and the scheduler will ask again.
+    except UserError as error:
+        why = error.message
+    except Exception as error:
+        logger.exception("A step of %s failed", sweep_id)
+        why = f"The sweep failed with {type(error).__name__}, a fault in Tuneyard. The server's log has the trace."
+    with _locked(sweep_id) as (sweep, trials):
+        if not sweep.has_ended:
+            _fail(sweep, trials, why)
 
 
 def cancel(actor: Membership, sweep_id: str) -> None:
@@ -103,16 +117,8 @@ def _start(sweep: Sweep, trials: list[Trial]) -> None:
     job = first.job
     if job.status == Status.VALIDATING:
         return
-    try:
-        if job.total_steps is None:
-            raise UserError(job.error["message"] if job.error else "Its first trial was cancelled before it started.")
-        with transaction.atomic():
-            _add_trials(sweep, first, job)
-    except UserError as error:
-        _fail(sweep, trials, error.message)
-
-
-def _add_trials(sweep: Sweep, first: Trial, job: Job) -> None:
+    if job.total_steps is None:
+        raise UserError(job.error["message"] if job.error else "Its first trial was cancelled before it started.")
     search = space.SEARCH.validate_python(sweep.search) if sweep.search else space.default_search(job)
     space.require_searchable(search, job.spec, job)
     first.settings = space.values_in(job.spec, search)
@@ -124,7 +130,7 @@ def _add_trials(sweep: Sweep, first: Trial, job: Job) -> None:
         spec.name = trial_name(sweep, number)
         made = submission.submit_variant(job, spec, sweep.encrypted_tracker_keys)
         Trial.objects.create(sweep=sweep, job=made, number=number, settings=space.values_in(spec, search))
-    sweep.search, sweep.trial_count = space.SEARCH.dump_python(search, mode="json"), len(others) + 1
+    sweep.search = space.SEARCH.dump_python(search, mode="json")
     sweep.status, sweep.encrypted_tracker_keys, sweep.sent_at = Sweep.Status.RUNNING, {}, None
     sweep.save()
 
@@ -136,10 +142,9 @@ def _other_specs(job: Job, search: space.Search, count: int) -> list[JobSpec]:
     seen: list[dict[str, Any]] = [space.values_in(own, search)]
     for settings in proposals(search, own.training.seed):
         spec = space.applied(own, settings)
+        values = space.values_in(spec, search)
         # Values that each work may not work together.
-        if (values := space.values_in(spec, search)) not in seen and supported_strategies(
-            spec, job.gpus, job.gpu_type.is_cpu
-        ):
+        if values not in seen and supported_strategies(spec, job.gpus, job.gpu_type.is_cpu):
             seen.append(values)
             specs.append(spec)
         if len(specs) == count:
@@ -158,9 +163,9 @@ def _end_round(sweep: Sweep, trials: list[Trial]) -> None:
         # Where all that went on have failed, this is an earlier round, and its next best get their turn.
         furthest = max(trial.round for trial in waiting)
         ranked = findings.ranked([trial for trial in waiting if trial.round == furthest], furthest)
-        for trial, goes_on in zip(ranked, go_on(len(ranked)), strict=True):
-            if goes_on:
-                _promote(trial)
+        kept = [trial for trial, goes_on in zip(ranked, go_on(len(ranked)), strict=True) if goes_on]
+        for trial in kept[:1] if furthest + 1 == sweep.rounds else kept:
+            _promote(trial)
         sweep.sent_at = None
         sweep.save(update_fields=["sent_at"])
     else:

@@ -60,11 +60,10 @@ def applied(spec: JobSpec, settings: dict[str, Any]) -> JobSpec:
     for path, value in settings.items():
         section, name = path.split(".")
         given[section] = (given[section] or {}) | {name: value}
-    changed = parse(JobSpec, given)
-    if spec.tuning.alpha and "tuning.alpha" not in settings:
+    if spec.tuning.alpha and "tuning.rank" in settings and "tuning.alpha" not in settings:
         # Or another rank would also scale the adapter's output.
-        changed.tuning.alpha = spec.tuning.alpha * changed.tuning.rank / spec.tuning.rank
-    return changed
+        given["tuning"]["alpha"] = spec.tuning.alpha * parse(JobSpec, given).tuning.rank / spec.tuning.rank
+    return parse(JobSpec, given)
 
 
 def require_searchable(search: Search, spec: JobSpec, job: Job) -> None:

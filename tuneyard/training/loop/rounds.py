@@ -13,11 +13,10 @@ from tuneyard.training.evaluation.exam import Exam
 from tuneyard.training.evaluation.measures import measure
 from tuneyard.training.evaluation.metrics import MeasuringError
 from tuneyard.training.loop.session import Session
-from tuneyard.training.runtime.process import StopRequestedError
 
 
-def end_round(session: Session, round: Round, step: int) -> None:
-    """Raises `StopRequestedError` after any round but the last. The step's checkpoint is saved by now."""
+def score_round(session: Session, round: Round, step: int) -> None:
+    """All ranks call this together. The step's checkpoint is saved by now."""
     session.events.phase("scoring")
     try:
         scored = _score(session, round, step)
@@ -29,8 +28,6 @@ def end_round(session: Session, round: Round, step: int) -> None:
     session.events.emit(scored)
     found = f"{scored.metric.replace('_', ' ')} {score_text(scored.value, scored.metric)}"
     session.events.info(f"Round {round.number} of the sweep ends at step {step:,}: {found} on {scored.rows:,} rows.")
-    if not round.is_last:
-        raise StopRequestedError
 
 
 def _score(session: Session, round: Round, step: int) -> RoundScored:

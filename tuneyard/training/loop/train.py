@@ -13,7 +13,7 @@ from tuneyard.training.checkpoints.outputs import write_result
 from tuneyard.training.checkpoints.weights import trained_weights
 from tuneyard.training.evaluation.comparison import give_verdict
 from tuneyard.training.loop.early_stopping import recover_best, restore_best, score_start
-from tuneyard.training.loop.rounds import end_round
+from tuneyard.training.loop.rounds import score_round
 from tuneyard.training.loop.session import Session
 from tuneyard.training.loop.sizing import describe_layout
 from tuneyard.training.methods import trainer_for
@@ -27,7 +27,7 @@ from tuneyard.training.tracking.trackers import tracking
 
 
 def train(task: TrainerTask, folder: WorkFolder, events: EventLog, stop: StopSwitch) -> None:
-    """Raises `StopRequestedError` on every rank if it stopped early, with all training saved."""
+    """Raises `StopRequestedError` on every rank if it stopped early, or at a round's end, with all training saved."""
     quieten_libraries()
     # Every full collection would otherwise walk the millions of objects that the imports made.
     gc.freeze()
@@ -51,9 +51,12 @@ def train(task: TrainerTask, folder: WorkFolder, events: EventLog, stop: StopSwi
             training_seconds = (time.monotonic() - began) * step / taken if taken > 0 else None
             events.phase("saving")
             step = restore_best(session, step)
-            if task.round:
-                end_round(session.with_layout(session.layout), task.round, step)
+            if task.round and not task.round.is_last:
+                score_round(session.with_layout(session.layout), task.round, step)
+                raise StopRequestedError
             write_result(session)
+            if task.round:
+                score_round(session.with_layout(session.layout), task.round, step)
             if session.split.test:
                 events.phase("evaluating")
                 # A step that ran out of memory may have left a smaller layout.
