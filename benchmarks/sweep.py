@@ -1,13 +1,15 @@
 """What a sweep of eight costs, and how far it ends below the best of its trials when each is run in full.
 
-    python -m benchmarks.sweep --csv intents.csv
+    python -m benchmarks.sweep --csv intents.csv --test test.csv
 
 It starts a `tuneyard up`, runs a job on the file, and sweeps from that job as the job's page does. Then it runs each
 trial that was stopped as a job of its own, on the same rows. That takes about eleven times as long as the job.
+The verdict may have too few rows to tell one point, so `--test` compares the results on a file of their own.
 Costs are the device time that the team is charged. Exits with 1 when a target is missed.
 """
 
 import argparse
+import csv
 import json
 import sys
 import tempfile
@@ -15,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import models
-from benchmarks.options import model_folder, positive
+from benchmarks.options import model_folder
 from benchmarks.platform.server import Api, running_platform
 from benchmarks.report import Report
 from benchmarks.runner import in_fresh_process
@@ -30,9 +32,10 @@ def parse_arguments() -> argparse.Namespace:
         prog="python -m benchmarks.sweep", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--csv", type=Path, required=True, metavar="FILE", help="with a text and a label in each row")
+    parser.add_argument("--test", type=Path, metavar="FILE", help="more such rows; those of other labels are left out")
     parser.add_argument("--model", type=model_folder, metavar="FOLDER", help="default: SmolLM2-135M-Instruct")
     parser.add_argument("--job", type=json.loads, metavar="JSON", help="the job's settings; default: its template's")
-    parser.add_argument("--trials", type=positive, default=8)
+    parser.add_argument("--trials", type=int, choices=range(2, 9), default=8)
     parser.add_argument("--cpu", action="store_true", help="use the CPU even where there is a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here, as they arrive")
     return parser.parse_args()
@@ -61,6 +64,37 @@ def template_settings(api: Api) -> dict[str, Any]:
     ]
 
 
+def run_in_full(api: Api, dataset: str, trial: dict[str, Any], report: Report) -> dict[str, Any]:
+    job, seconds = api.call("GET", f"jobs/{trial['job']}"), None
+    if trial["status"] != "succeeded":
+        job, seconds = run_job(api, dataset, job["spec"])
+    rounds = ", ".join(f"{100 * score['value']:.1f}" for score in trial["scores"])
+    verdict = "no verdict" if (found := points(job)) is None else f"{found:.1f} in its verdict"
+    how = "as the sweep's choice" if seconds is None else f"run in full in {seconds:.0f} s"
+    line = f"Trial {trial['number']} {trial['settings']}: {rounds} in its rounds; {verdict}, {how}"
+    report.add("trials", line, number=trial["number"], points=found, seconds=seconds)
+    return job
+
+
+def with_labels_of(train: Path, test: Path, target: Path) -> Path:
+    """The label is the last column."""
+    with train.open(newline="") as known, test.open(newline="") as given, target.open("w", newline="") as kept:
+        # The header's last cell is among them, which keeps the header.
+        labels = {row[-1] for row in csv.reader(known) if row}
+        csv.writer(kept).writerows(row for row in csv.reader(given) if row and row[-1] in labels)
+    return target
+
+
+def tested(api: Api, jobs: dict[int, dict[str, Any]], dataset: str) -> tuple[dict[int, float], int]:
+    """Each job's points, and the number of rows."""
+    asked = {"models": [job["id"] for job in jobs.values()], "dataset": dataset}
+    evaluation = api.when_ended(f"evaluations/{api.call('POST', 'evaluations', json=asked)['id']}")
+    if evaluation["status"] != "succeeded":
+        sys.exit(f"The evaluation ended as {evaluation['status']}: {evaluation['error']}")
+    scores = (100 * result["scores"]["accuracy"] for result in evaluation["results"])
+    return dict(zip(jobs, scores, strict=True)), evaluation["rows"]
+
+
 def main() -> None:
     arguments = parse_arguments()
     machine = in_fresh_process(describe_machine, arguments.cpu or None)
@@ -85,22 +119,18 @@ def main() -> None:
         if not sweep["best_job"]:
             sys.exit("The sweep has no best job.")
 
-        in_full = {}
-        for trial in sweep["trials"]:
-            full, seconds = api.call("GET", f"jobs/{trial['job']}"), None
-            if is_stopped := trial["job"] != sweep["best_job"]:
-                full, seconds = run_job(api, dataset, full["spec"])
-            in_full[trial["job"]] = found = points(full)
-            rounds = ", ".join(f"{100 * score['value']:.1f}" for score in trial["scores"])
-            end = f"{found:.1f} points in full" if found is not None else "fails in full"
-            line = f"Trial {trial['number']} {trial['settings']}: rounds {rounds}; {end}"
-            line += f", in {seconds:.0f} s" if is_stopped else ", and is the sweep's choice"
-            report.add("trials", line, number=trial["number"], points=found, seconds=seconds)
+        in_full = {trial["number"]: run_in_full(api, dataset, trial, report) for trial in sweep["trials"]}
+        results = {number: full for number, full in in_full.items() if points(full) is not None}
+        scores = {number: points(full) or 0 for number, full in results.items()}
+        if arguments.test:
+            test = api.upload(with_labels_of(arguments.csv, arguments.test, Path(folder, "test.csv")))
+            scores, rows = tested(api, results, test)
 
-    chosen, best = in_full[sweep["best_job"]], max(found or 0 for found in in_full.values())
-    print(f"\nOne of the verdict's {rows} rows is {100 / rows:.2g} points.")
+    line = ", ".join(f"{number}: {score:.1f}" for number, score in scores.items())
+    report.add("scores", f"\nIn full, on {rows} rows of {100 / rows:.2g} points each: {line}", rows=rows, points=scores)
+    chosen = next(scores.get(trial["number"]) for trial in sweep["trials"] if trial["job"] == sweep["best_job"])
     report.target("the sweep's cost, in jobs", sweep_seconds / job_seconds, "at most", MOST_JOBS)
-    gap = None if chosen is None else best - chosen
+    gap = None if chosen is None else max(scores.values()) - chosen
     report.target("points below the best trial run in full", gap, "at most", MOST_POINTS, "")
     report.finish()
 

@@ -58,7 +58,7 @@ class SweepSpec(Settings):
     """By a setting's path, such as `training.learning_rate`. Default: a few settings, around the job's own values."""
 
 
-class Trial(Message):
+class SweepTrial(Message):
     number: int
     """From 1, which has the job's own settings."""
     job: str | None
@@ -101,7 +101,7 @@ class Sweep(Message):
     metric: str | None
     round: int
     rounds: int
-    trials: list[Trial]
+    trials: list[SweepTrial]
     effects: list[Effect]
     gpu_hours: float
     """What its trials have been charged so far."""

@@ -15,7 +15,7 @@ from tuneyard.jobs.sweeps.space import SEARCHABLE
 from tuneyard.jobs.sweeps.submit import submit_sweep
 from tuneyard.platform.models import Membership
 from tuneyard.spec.events import Evaluated
-from tuneyard.spec.sweep import SweepSpec, Trial, value_text
+from tuneyard.spec.sweep import SweepSpec, SweepTrial, value_text
 
 _COLOURS = 8
 
@@ -57,7 +57,7 @@ def _title(path: str) -> str:
     return SEARCHABLE[path].title or path.partition(".")[2].replace("_", " ").capitalize()
 
 
-def _table_row(trial: Trial, paths: list[str], rounds: int, is_drawn: bool) -> dict[str, Any]:
+def _table_row(trial: SweepTrial, paths: list[str], rounds: int, is_drawn: bool) -> dict[str, Any]:
     by_round = {score.round: score for score in trial.scores}
     return {
         "trial": trial,

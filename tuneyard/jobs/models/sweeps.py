@@ -85,7 +85,7 @@ class Trial(models.Model):
     round = models.PositiveSmallIntegerField(default=1)
     # A `spec.events.RoundScored` for each round that it has ended.
     stored_scores = models.JSONField(default=list)
-    # Set when the sweep ends: a `spec.sweep.Trial.status`.
+    # Set when the sweep ends: a `spec.sweep.SweepTrial.status`.
     final_status = models.CharField(max_length=16, blank=True)
 
     class Meta:

@@ -51,9 +51,9 @@ def _describe(sweep: Sweep, gpu_hours: float) -> api.Sweep:
     )
 
 
-def _trial(trial: Trial, trials: list[Trial]) -> api.Trial:
+def _trial(trial: Trial, trials: list[Trial]) -> api.SweepTrial:
     job, scores, status = trial.job, trial.scores, status_of(trial)
-    return api.Trial(
+    return api.SweepTrial(
         number=trial.number,
         job=trial.job_id,
         status="stopped" if status == "waiting" and findings.is_out(trial, trials) else status,

@@ -92,7 +92,7 @@ def forget_checkpoints_if_out(job: Job) -> None:
 
 
 def status_of(trial: Trial) -> str:
-    """A `spec.sweep.Trial.status`, but one that others have passed is `waiting` until its sweep ends."""
+    """A `spec.sweep.SweepTrial.status`, but one that others have passed is `waiting` until its sweep ends."""
     if trial.final_status or trial.job is None:
         return trial.final_status
     if trial.is_waiting:
