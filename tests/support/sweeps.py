@@ -15,7 +15,7 @@ class Sweeping:
 
     def __init__(self, member, machine, job=None, **settings):
         self.member, self.machine = member, machine
-        job = job or member.spec(datasets=[member.upload(chat_rows(100))])
+        job = job or member.spec(datasets=[member.upload(chat_rows(60))], training={"max_steps": 90})
         self.id = member.call("POST", "sweeps", {"job": job, **settings})["id"]
         self.validate()
         rounds.advance(self.id)

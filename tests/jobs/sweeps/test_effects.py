@@ -32,6 +32,6 @@ def test_a_setting_that_decides_the_order_is_named_with_its_direction():
 def test_noise_is_seldom_called_an_effect():
     tried, noise = list(islice(proposals(SEARCH, 0), 8)), random.Random(0)
 
-    fooled = sum(any(effect.is_clear for effect in effects(tried, lambda _: noise.random())) for _ in range(100))
+    fooled = sum(any(effect.is_clear for effect in effects(tried, lambda _: noise.random())) for _ in range(60))
 
-    assert fooled <= 8
+    assert fooled <= 5

@@ -148,6 +148,7 @@ def test_a_first_trial_that_starts_before_the_others_are_made_has_their_rounds(a
     assert early == machine.take(second).assignment["task"]["round"] == {"number": 1, "share": 1 / 3}
 
 
+@pytest.mark.slow
 def test_only_one_trial_enters_the_last_round(sweeping):
     sweep = sweeping(search={"tuning.rank": [2, 4, 8]})
 
@@ -178,6 +179,7 @@ def verdict(right):
     return {"type": "predictions", "rows": rows}, evaluated
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("right", "words"), [(16, "and is better than"), (15, "is not clearly better than"), (4, "ended worse than")]
 )

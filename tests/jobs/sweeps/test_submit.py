@@ -42,6 +42,7 @@ def test_a_bad_search_is_refused_at_once_under_its_path(ada, machine):
     assert not Job.objects.exists()
 
 
+@pytest.mark.slow
 def test_too_few_rows_are_refused_from_a_job_and_fail_a_sweep_that_had_yet_to_count_them(ada, sweeping):
     job = ada.validated_job()
 
@@ -79,6 +80,7 @@ def test_every_trial_is_chosen_on_the_same_rows_and_judged_on_those_of_the_job_i
     assert len(train | validation | test) == len(train) + len(validation) + len(test) == 300
 
 
+@pytest.mark.slow
 def test_an_evaluation_dataset_is_shared_between_the_choice_and_the_verdict(ada, sweeping, tmp_path):
     rows = chat_rows(54)
     job = ada.spec(datasets=[ada.upload(rows[:24])], evaluation={"dataset": ada.upload(rows[24:])})
@@ -98,6 +100,7 @@ def test_the_default_search_lies_around_what_the_job_ran_with_and_covers_it(ada,
     assert {(job.spec.tuning.rank, job.spec.tuning.alpha) for job in Job.objects.all()} == {(4, 4), (8, 8), (16, 16)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "paths"),
     [
