@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from tuneyard.common.schema import Message, Settings
 from tuneyard.spec.events import Evaluated
@@ -45,6 +45,13 @@ class ExportSpec(Settings):
     """A merged model is split into safetensors files of at most this size."""
     hub: HubTarget | None = None
     """Also push the files to the Hugging Face Hub."""
+
+    @field_validator("quantization")
+    @classmethod
+    def _only_for_gguf(cls, quantization: Quantization, given: ValidationInfo) -> Quantization:
+        if quantization != "q8_0" and given.data.get("format", "gguf") != "gguf":
+            raise ValueError("Only a GGUF file is quantised. Set format to gguf, or leave this out")
+        return quantization
 
 
 def label(format: Format, quantization: Quantization) -> str:

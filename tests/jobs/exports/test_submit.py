@@ -247,6 +247,9 @@ def test_a_checkpoint_that_is_tidied_during_the_request_is_refused(ada, job_id, 
 
 def test_a_gguf_export_says_what_to_install_until_a_worker_has_llama_cpp(ada, machine, job_id, tiny_model):
     export_id = submit(ada, job_id, format="gguf", quantization="q4_k_m")
+    assert (
+        "format to gguf" in ada.refusal("POST", "exports", body(job_id, quantization="f16"))["fields"]["quantization"]
+    )
     schedule(timezone.now())
     assert "has llama.cpp, which a GGUF export needs. Install it" in read(ada, export_id)["waiting_reason"]
     other = Machine(tiny_model.parent, name="other")

@@ -71,6 +71,14 @@ def test_both_files_get_the_rows_that_there_was_time_for(trained, tmp_path, tiny
     assert found.notes == ["There was time to score 8 of the 20 held-out rows, chosen at random."]
 
 
+def test_rows_that_cannot_be_read_cost_the_score_and_not_the_export(trained, tmp_path, tiny_model):
+    job = export_of(trained, tmp_path, tiny_model)
+    (tmp_path / trained.task.evaluation_file).write_bytes(b"damaged")
+
+    assert (result_of(job) / "model-q8_0.gguf").is_file()
+    assert exported(job).notes[0].startswith("The file has no task score.")
+
+
 def test_a_job_with_no_task_is_exported_with_the_reason_for_having_no_score(trained, tmp_path, tiny_model):
     result_of(job := export_of(trained, tmp_path, tiny_model, evaluation_file=None))
 

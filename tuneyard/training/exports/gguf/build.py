@@ -1,12 +1,12 @@
 """A GGUF export from start to end: convert to f16, check, quantise, and measure what that cost."""
 
 import gc
+import traceback
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 
-from tuneyard.common.errors import TuneyardError
 from tuneyard.common.llama_cpp import require_llama_cpp
 from tuneyard.data.rendering.render import Renderer
 from tuneyard.spec.gguf import QuantizedScore, gguf_name
@@ -20,6 +20,8 @@ from tuneyard.training.exports.gguf.weights import GgufModel, require_convertibl
 from tuneyard.training.exports.loading import load_whole
 from tuneyard.training.exports.modelfile import write_modelfile
 from tuneyard.training.exports.request import OnProgress, Request, within
+from tuneyard.training.runtime.failures import explain
+from tuneyard.training.runtime.process import StopRequestedError
 
 _CHECKED_TOKENS = 512
 _NOT_SCORED = "The file has no task score."
@@ -80,8 +82,11 @@ def _score(
 
     try:
         return score_files(*request.job, renderer, files, progress)
-    except TuneyardError as error:
-        return None, [f"{_NOT_SCORED} {error.message}"]
+    except StopRequestedError:
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        return None, [f"{_NOT_SCORED} {explain(error).message}"]
 
 
 def _finer(quantization: str) -> str:
