@@ -134,6 +134,8 @@ def test_a_lower_loss_decides_between_equal_scores(sweeping):
     rounds.advance(sweep.id)
 
     assert sweep.column("status") == ["stopped", "queued", "stopped"]
+    sweep.play({2: 0.5})
+    assert "scored as the job's own settings did, and its loss was 0, against 1 for them" in sweep.get()["summary"]
 
 
 def test_a_first_trial_that_starts_before_the_others_are_made_has_their_rounds(ada, machine):

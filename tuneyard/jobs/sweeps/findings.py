@@ -42,10 +42,10 @@ def conclusion(sweep: Sweep, trials: list[Trial], best: Trial) -> str:
     if not own.scores or (theirs := best.score_in((mine := own.scores[-1]).round)) is None:
         return f"{won}. The job's own settings were never scored, so it cannot be compared with them."
     share = sweep.REDUCTION ** (sweep.rounds - mine.round)
-    return (
-        f"{won}. After 1/{share} of the training, {_against(theirs.metric, theirs.value, mine.value)} the job's own "
-        "settings. Those were not trained further, and might have caught up."
-    )
+    gap = f"{_against(theirs.metric, theirs.value, mine.value)} the job's own settings"
+    if theirs.value == mine.value and theirs.loss is not None and mine.loss is not None:
+        gap = f"it scored as the job's own settings did, and {_against('loss', theirs.loss, mine.loss)} them"
+    return f"{won}. After 1/{share} of the training, {gap}. Those were not trained further, and might have caught up."
 
 
 def _against(metric: str, value: float, other: float) -> str:
