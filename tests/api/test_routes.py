@@ -74,6 +74,7 @@ ANSWERS = {
     ],
     503: ["* /v1/chat/completions", "* /v1/completions"],
 }
+FOR_ENDPOINT_KEYS = ["POST /v1/chat/completions", "POST /v1/completions", "GET /v1/models*"]
 _PROGRAMS = ("/api/", "/v1/", "/finetunesdk/", "/metrics")
 # Noting that a key was used, and keeping a message for the next page, change nothing of a team's.
 _WRITE = re.compile(r'(INSERT INTO|UPDATE|DELETE FROM) (?!"django_session"|"platform_apikey" SET "last_used_at")')
@@ -153,6 +154,7 @@ class Walk:
         ApiKey.objects.filter(pk=revoked.pk).update(revoked_at=timezone.now())
         self.owner = Visitor.of("an owner", Rank.OWNER, owner)
         self.outsider = Visitor.of("another team", Rank.OWNER, theirs.owner.membership)
+        self.application = Visitor("a key for endpoints", token=ApiKey.issue(owner, "app", endpoints_only=True)[1])
         self.other_site = Visitor("another site's form", user=root.user, checks_csrf=True)
         # Those with the least right first: the first that reaches a route is its control.
         self.visitors = [
@@ -177,7 +179,7 @@ class Walk:
     def _bodies(self, route, method, caller):
         if method == "GET":
             return [queries(self.ours).get(route.text, {})]
-        return bodies(caller, self.ours).get(route.text, [{}])
+        return [{}] if method == "DELETE" else bodies(caller, self.ours).get(route.text, [{}])
 
     def visit(self, route, method):
         needs, paths = _look_up(NEEDS, method, route, Rank.MEMBER), paths_to(route, method, self.ours, self.machine)
@@ -194,6 +196,12 @@ class Walk:
         for visitor in refused + [self.other_site] * (method != "GET"):
             response = visitor.send(method, paths[0], sound[0])
             self.expect(is_turned_away(response), visitor, method, paths[0], response)
+        response = self.application.send(method, paths[0], sound[0])
+        is_let_in = _look_up({True: FOR_ENDPOINT_KEYS}, method, route, False)
+        holds = (
+            not response.writes and self.ours.trained not in response.said if is_let_in else is_turned_away(response)
+        )
+        self.expect(holds, self.application, method, paths[0], response)
         if "worker_id" in route.parameters:
             response = self.other_worker.send(method, paths[0], sound[0])
             self.expect(response.status_code == 404, self.other_worker, method, paths[0], response)

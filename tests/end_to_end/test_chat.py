@@ -2,6 +2,10 @@
 
 import re
 import shutil
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
 import openai
 import pytest
@@ -9,14 +13,15 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from playwright.sync_api import expect
 
 from tests.support import pages
-from tests.support.platforms import Embedded
+from tests.support.platforms import TUNEYARD, Embedded
+from tests.support.processes import clean_environment, wait_for
 from tests.support.rest import chat_rows
 
 pytestmark = pytest.mark.slow
 browser, page = pages.browser, pages.page
 
 TICKET = chat_rows()[3]["messages"][:1]
-QUICKLY = {"training": {"max_steps": 60, "learning_rate": 3e-3, "batch_size": 4}, "evaluation": {"fraction": 0}}
+QUICKLY = {"max_steps": 60, "learning_rate": 3e-3, "batch_size": 4, "save_steps": 6, "keep_checkpoints": 10}
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +53,7 @@ def dataset(embedded):
 
 @pytest.fixture(scope="module")
 def tuned(embedded, dataset):
-    return embedded.rest.succeeded(embedded.rest.submit(dataset, **QUICKLY))["id"]
+    return embedded.rest.succeeded(embedded.rest.submit(dataset, training=QUICKLY, evaluation={"fraction": 0}))["id"]
 
 
 def local_reply(folder, adapter=None, max_tokens=24):
@@ -156,6 +161,46 @@ def test_errors_are_the_sdks_own(client):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": "x" * 3000}], stream=True)
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "messages")
+
+
+def test_a_script_keeps_getting_replies_while_its_endpoint_is_switched_and_rolled_back(
+    embedded, client, dataset, tuned
+):
+    rest, replies, done = embedded.rest, [], threading.Event()
+    environment = clean_environment(TUNEYARD_URL=embedded.url, TUNEYARD_API_KEY=embedded.credentials["api_key"])
+
+    def command(*words):
+        return subprocess.check_output([TUNEYARD, "endpoints", *words], env=environment, text=True)
+
+    def script():
+        while not done.is_set():
+            reply = client.with_options(max_retries=0).chat.completions.create(
+                model="support", messages=TICKET, temperature=0, max_tokens=12
+            )
+            replies.append(reply.choices[0].message.content == "billing")
+
+    command("create", "support", tuned, "--keep-warm")
+    try:
+        wait_for(lambda: rest.call("GET", "endpoints/support")["status"] == "loaded", "the endpoint")
+        with ThreadPoolExecutor(1) as pool:
+            calling = pool.submit(script)
+            try:
+                wait_for(lambda: replies or calling.done(), "a reply")
+                # It would take the only device from a chat, or from an endpoint that is not kept warm.
+                job_id = rest.submit(dataset, training={"max_steps": 1})
+                rest.wait(job_id, lambda job: job["status"] != "validating")
+                command("switch", "support", rest.all(f"jobs/{tuned}/checkpoints")[0]["id"])
+                wait_for(lambda: not replies[-1] or calling.done(), "the checkpoint's reply")
+                assert "undid 2" in command("rollback", "support")
+                wait_for(lambda: replies[-1] or calling.done(), "the result's reply")
+            finally:
+                done.set()
+            calling.result()
+        assert [is_right for is_right, _ in groupby(replies)] == [True, False, True]
+        assert rest.call("GET", f"jobs/{job_id}")["status"] == "queued"
+        rest.call("POST", f"jobs/{job_id}/cancel")
+    finally:
+        command("delete", "support", "--yes")
 
 
 def test_a_chat_gives_way_to_training_and_the_playground_takes_turns_on_one_device(

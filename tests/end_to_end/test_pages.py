@@ -26,6 +26,7 @@ VISITS = {
         *("/jobs/{running}", "/jobs/{worse}", "/jobs/{unchanged}", "/jobs/{failed}"),
         *("/datasets", "/datasets/{dpo_dataset}", "/datasets/{invalid_dataset}", "/models", "/storages", "/fleet"),
         *("/evaluations", "/evaluations/{evaluation}", "/evaluations/new?job={succeeded}"),
+        *("/endpoints", "/endpoints/{endpoint}"),
         *("/usage", "/usage/teams", "/usage/teams/{empty_team}", "/team", "/team/audit?action=job", "/account"),
         *("/team/webhooks", "/team/webhooks/{webhook}", "/jobs/nothing", "/sweeps", "/sweeps/{sweep}"),
     ],

@@ -38,6 +38,7 @@ class Estate:
         self._add_data()
         self._add_jobs(machine)
         self._add_sweep()
+        self._add_endpoint()
         self._add_run(machine)
         self.running = owner.validated_job(name=text, datasets=[self.dataset])
         self.attempt = machine.take(self.running)
@@ -69,6 +70,8 @@ class Estate:
         owner, text = self.owner, self.text
         self.trained = machine.complete(owner.validated_job(name=text, datasets=[self.dataset]), 5)
         self.checkpoint = owner.checkpoints(self.trained)[5]
+        self.served = machine.complete(owner.validated_job(name=text, datasets=[self.dataset]), 5)
+        self.served_checkpoint = owner.checkpoints(self.served)[5]
         self.export = owner.call("POST", "exports", {"sources": [{"id": self.trained}]})["id"]
         exporting = machine.take(self.export)
         exporting.commit("result", 0)
@@ -83,6 +86,12 @@ class Estate:
         self.sweep = self.owner.call("POST", "sweeps", {"job": job})["id"]
         self.ended_sweep = self.owner.call("POST", "sweeps", {"job": job})["id"]
         self.owner.call("POST", f"sweeps/{self.ended_sweep}/cancel")
+
+    def _add_endpoint(self):
+        """With a switch to roll back, and on a job of its own, so that the other jobs can be deleted."""
+        self.endpoint = self.private
+        self.owner.call("POST", "endpoints", {"name": self.endpoint, "model": self.served_checkpoint})
+        self.owner.call("PATCH", f"endpoints/{self.endpoint}", {"model": self.served})
 
     def _add_run(self, machine):
         client = Caller(f"tml-{self.owner.token}", TRAINING)
@@ -137,7 +146,7 @@ def paths_to(route, method, estate, machine):
     }
     names = {"exports": "adapter.safetensors", "examples": "arithmetic.jsonl", "models": estate.trained}
     values = {
-        "name": names.get(route.noun),
+        "name": estate.endpoint if route.noun == "endpoints" else names.get(route.noun),
         "checkpoint_id": estate.checkpoint if route.noun == "jobs" else "weights/saved",
         "delivery_id": estate.delivery,
         "run_id": estate.run,
@@ -214,6 +223,10 @@ def bodies(ours, theirs):
             {"models.0.model": "tiny", "dataset": theirs.dataset},
             {"models.0.model": theirs.trained, "dataset": ours.dataset},
         ],
+        "/api/v1/endpoints": [{"name": "new", "model": id} for id in (theirs.trained, theirs.checkpoint)],
+        "/api/v1/endpoints/{name}": [{"model": theirs.checkpoint}],
+        "/endpoints": [{"name": "new", "model": theirs.checkpoint}],
+        "/endpoints/{name}": [{"model": theirs.checkpoint}],
         "/api/v1/exports": [{"sources": [{"id": id}]} for id in (theirs.trained, theirs.checkpoint)],
         "/api/v1/storages": [{"name": "second", "region": "local"}],
         "/api/v1/storages/{id}/keys": [{"access_key_id": "key", "secret_access_key": "secret"}],
@@ -222,7 +235,9 @@ def bodies(ours, theirs):
         "/api/v1/uploads": [{"name": "rows", "size": 1, "storage": theirs.storage}],
         "/api/v1/uploads/{id}/parts/{number}": [b"x"],
         "/api/v1/rewards/test": [{"reward": {"type": "format"}, "row": {"prompt": "1+1"}, "completion": "2"}],
-        "/v1/chat/completions": [chat | {"model": name} for name in (theirs.trained, f"ft:tiny:::{theirs.checkpoint}")],
+        "/v1/chat/completions": [
+            chat | {"model": name} for name in (theirs.trained, f"ft:tiny:::{theirs.checkpoint}", theirs.endpoint)
+        ],
         "/v1/completions": [{"prompt": "Hi", "model": name} for name in (theirs.trained, theirs.checkpoint)],
         "/v1/uploads": [{"filename": "rows", "bytes": 1, "purpose": "fine-tune", "storage": theirs.storage}],
         "/v1/fine_tuning/jobs": [
@@ -252,6 +267,7 @@ def queries(theirs):
         "/datasets/{id}/tokens": {"model": "tiny"},
         "/api/v1/evaluations": {"job": theirs.trained},
         "/evaluations/new": {"job": theirs.trained, "clone": theirs.evaluation},
+        "/endpoints": {"model": theirs.checkpoint},
         "/api/v1/exports": {"job": theirs.trained},
         "/api/v1/jobs/progress": {"id": theirs.trained},
         "/api/v1/jobs/{id}/download": {"checkpoint": theirs.checkpoint},

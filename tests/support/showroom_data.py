@@ -87,6 +87,8 @@ def _jobs(ada, machine, ids):
     exporting = machine.take(made["export"])
     exporting.commit("result", 0)
     exporting.finish("succeeded")
+    made["endpoint"] = ada.call("POST", "endpoints", {"name": "route-tickets", "model": made["succeeded"]})["name"]
+    ada.call("PATCH", f"endpoints/{made['endpoint']}", {"model": made["worse"]})
     compared = {"models": ["tiny", made["succeeded"], made["worse"]], "dataset": ids["sft_dataset"]}
     made["evaluation"] = pretend_evaluation(ada, machine, LONG_NAME, **compared)
     made["validating_evaluation"] = ada.call("POST", "evaluations", compared)["id"]

@@ -26,6 +26,7 @@ class Caller:
     membership: Membership
     read_only: bool = False
     key_id: str | None = None
+    endpoints_only: bool = False
 
     @property
     def can_change(self) -> bool:
@@ -59,7 +60,7 @@ class KeyAuthentication(BearerAuthentication):
         key.note_use()
         if origin := audit.origin.get():
             origin.key_id = key.id
-        return key.membership.user, Caller(key.membership, key.read_only, key.id)
+        return key.membership.user, Caller(key.membership, key.read_only, key.id, key.endpoints_only)
 
 
 class BrowserAuthentication(authentication.SessionAuthentication):

@@ -17,7 +17,7 @@ from tuneyard.api.authentication import Caller, KeyAuthentication
 from tuneyard.api.errors import ApiError, explain
 from tuneyard.common.errors import UserError
 from tuneyard.common.schema import Model, parse
-from tuneyard.platform.auth import rate_limits, revocation
+from tuneyard.platform.auth import permissions, rate_limits, revocation
 from tuneyard.platform.models import Membership
 
 
@@ -80,9 +80,13 @@ class KeyView(AuthenticatedView):
     schema: Any = None
     changes_nothing = False
     """True for a POST that viewers may make: it changes nothing, and uses no GPU and none of the user's code."""
+    endpoint_methods: Sequence[str] = ()
+    """Those that a key for endpoints may use. The view must then show it nothing but endpoints."""
 
     def check_permissions(self, request: Request) -> None:
         super().check_permissions(request)
+        if self.caller.endpoints_only and request.method not in self.endpoint_methods:
+            raise permissions.NotAllowedError(permissions.ENDPOINTS_ONLY, "endpoints_only_key")
         revocation.note(request, self.actor, self.caller.key_id)
         if self.rate_limited:
             rate_limits.count_request(self.actor)

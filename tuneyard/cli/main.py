@@ -13,6 +13,7 @@ from tuneyard.cli.commands import (
     data,
     datasets,
     demo,
+    endpoints,
     evaluations,
     export,
     jobs,
@@ -39,6 +40,7 @@ app.command("eval", rich_help_panel="Use")(evaluations.evaluate)
 app.add_typer(jobs.app, name="jobs", rich_help_panel="Use")
 app.add_typer(sweeps.app, name="sweeps", rich_help_panel="Use")
 app.add_typer(evaluations.app, name="evaluations", rich_help_panel="Use")
+app.add_typer(endpoints.app, name="endpoints", rich_help_panel="Use")
 app.add_typer(datasets.app, name="datasets", rich_help_panel="Use")
 app.add_typer(data.app, name="data", rich_help_panel="Use")
 for service in (up.up, demo.demo, server.server, worker.worker, doctor):

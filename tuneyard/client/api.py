@@ -8,6 +8,7 @@ from typing import Any
 
 from tuneyard.client import uploads
 from tuneyard.client.base import POLL_SECONDS, WAIT_RETRY_SECONDS, id_of, path_of, request_body
+from tuneyard.client.endpoints import EndpointMethods
 from tuneyard.client.evaluations import EvaluationMethods
 from tuneyard.client.progress import export_progress, job_progress, progress_bar
 from tuneyard.client.rows import Rows, as_file
@@ -25,7 +26,7 @@ from tuneyard.spec.statuses import JobStatus
 from tuneyard.spec.verdict import Prediction, Shown
 
 
-class Client(SweepMethods, EvaluationMethods):
+class Client(SweepMethods, EndpointMethods, EvaluationMethods):
     """Each method that takes an id also takes the object that has it. Its errors are `TuneyardError`s.
 
     With no arguments, the server is that of TUNEYARD_URL and TUNEYARD_API_KEY, of `tuneyard login`, or of a

@@ -11,7 +11,7 @@ from tuneyard.platform.models import Role, Team, User
 
 class KeyForm(forms.Form):
     name = forms.CharField(max_length=100, widget=forms.TextInput({"placeholder": "What will use it"}))
-    access = forms.ChoiceField(choices=[("full", "Full"), ("read", "Read-only")])
+    access = forms.ChoiceField(choices=[("full", "Full"), ("read", "Read-only"), ("endpoints", "Endpoints only")])
     days = forms.TypedChoiceField(
         label="Expires",
         choices=[("", "Never"), (7, "In 7 days"), (30, "In 30 days"), (90, "In 90 days"), (365, "In a year")],

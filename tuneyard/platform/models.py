@@ -144,6 +144,8 @@ class ApiKey(models.Model):
     token_hash = models.CharField(max_length=64, unique=True)
     hint = models.CharField(max_length=16)
     read_only = models.BooleanField(default=False)
+    # For an application: it calls the team's endpoints, and can read nothing.
+    endpoints_only = models.BooleanField(default=False)
     created_at = models.DateTimeField(auto_now_add=True)
     expires_at = models.DateTimeField(null=True)
     last_used_at = models.DateTimeField(null=True)
@@ -154,11 +156,19 @@ class ApiKey(models.Model):
 
     @classmethod
     def issue(
-        cls, membership: Membership, name: str, *, read_only: bool = False, expires_at: datetime | None = None
+        cls,
+        membership: Membership,
+        name: str,
+        *,
+        read_only: bool = False,
+        endpoints_only: bool = False,
+        expires_at: datetime | None = None,
     ) -> tuple[Self, str]:
         """The token is returned this once; only its hash is stored."""
         token = new_token("ty")
-        key = cls(membership=membership, name=name, read_only=read_only, expires_at=expires_at)
+        key = cls(
+            membership=membership, name=name, read_only=read_only, endpoints_only=endpoints_only, expires_at=expires_at
+        )
         key.token_hash, key.hint = hash_token(token), f"ty_…{token[-4:]}"
         key.save()
         return key, token

@@ -32,6 +32,8 @@ class Writer(Protocol[Gain]):
 
 
 class CompletionView(OpenAIView):
+    endpoint_methods = ["POST"]
+
     def respond(self, writer: Writer[Gain], updates: Updates[Gain], *, stream: bool) -> HttpResponseBase:
         respond = partial(self._stream, writer, updates) if stream else partial(self._whole, writer, updates)
         return DeferredResponse(respond, on_error=self.handle_exception)
@@ -66,14 +68,14 @@ class CompletionView(OpenAIView):
 class ChatCompletions(CompletionView):
     def post(self, request: Request) -> HttpResponseBase:
         body = self.body(ChatBody)
-        chat = Chat(self.actor, weights_named(self.actor, body.model), body.as_request())
+        chat = Chat(self.actor, weights_named(self.caller, body.model), body.as_request())
         return self.respond(ChatWriter(body, chat), chat.follow(), stream=body.stream)
 
 
 class TextCompletions(CompletionView):
     def post(self, request: Request) -> HttpResponseBase:
         body = self.body(TextBody)
-        completion = TextCompletion(self.actor, weights_named(self.actor, body.model), body.as_request())
+        completion = TextCompletion(self.actor, weights_named(self.caller, body.model), body.as_request())
         return self.respond(TextWriter(body, completion), completion.follow(), stream=body.stream)
 
 

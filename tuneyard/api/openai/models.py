@@ -3,18 +3,31 @@
 from django.http import HttpResponse, JsonResponse
 from rest_framework.request import Request
 
+from tuneyard.api.authentication import Caller
 from tuneyard.api.openai.base import Json, OpenAIView, listing, seconds
 from tuneyard.api.training import paths
 from tuneyard.common.errors import ConflictError, NotFoundError, UserError
 from tuneyard.jobs import kinds
-from tuneyard.jobs.chat.names import ListedModel, describe_model, find_model, listed_models
+from tuneyard.jobs.chat.names import (
+    ListedModel,
+    describe_model,
+    endpoint_weights,
+    find_model,
+    listed_endpoints,
+    listed_models,
+)
 from tuneyard.jobs.interactive.weights import Weights
 from tuneyard.jobs.models import Checkpoint
-from tuneyard.platform.models import Membership
 
 
-def weights_named(actor: Membership, name: str) -> Weights:
+def weights_named(caller: Caller, name: str) -> Weights:
     """The training API's clients know what they have saved only by its path."""
+    actor = caller.membership
+    if caller.endpoints_only:
+        if weights := endpoint_weights(actor.team, name):
+            return weights
+        message = "There is no such endpoint, and this API key can call nothing else. GET /v1/models lists them."
+        raise NotFoundError(message, code="model_not_found", fields={"model": message})
     try:
         return paths.find_weights(actor, name)[0] if "://" in name else find_model(actor, name)
     except UserError as error:
@@ -33,17 +46,22 @@ def _model(model: ListedModel) -> Json:
 
 
 class Models(OpenAIView):
+    endpoint_methods = ["GET"]
+
     def get(self, request: Request) -> HttpResponse:
-        return listing(map(_model, listed_models(self.actor.team)))
+        listed = listed_endpoints if self.caller.endpoints_only else listed_models
+        return listing(map(_model, listed(self.actor.team)))
 
 
 class OneModel(OpenAIView):
+    endpoint_methods = ["GET"]
+
     def get(self, request: Request, name: str) -> HttpResponse:
-        return JsonResponse(_model(describe_model(name, weights_named(self.actor, name))))
+        return JsonResponse(_model(describe_model(name, weights_named(self.caller, name))))
 
     def delete(self, request: Request, name: str) -> HttpResponse:
         """As at OpenAI, the job stays."""
-        weights = weights_named(self.actor, name)
+        weights = weights_named(self.caller, name)
         if weights.job is None:
             raise UserError(f"{name} is a base model, and only a model that your team has tuned can be deleted.")
         if (checkpoint := Checkpoint.objects.filter(pk=weights.checkpoint_id or "").first()) is None:

@@ -52,9 +52,10 @@ def create_key(request: HttpRequest, actor: Membership) -> HttpResponse:
     form = KeyForm(request.POST)
     if not form.is_valid():
         return _page(request, actor, key_form=form)
-    read_only = form.cleaned_data["access"] == "read"
-    key, token = ApiKey.issue(actor, form.cleaned_data["name"], read_only=read_only, expires_at=form.expires_at)
-    audit.record(actor, "key.create", key, read_only=read_only, expires_at=key.expires_at)
+    access = form.cleaned_data["access"]
+    limits = {"read_only": access == "read", "endpoints_only": access == "endpoints"}
+    key, token = ApiKey.issue(actor, form.cleaned_data["name"], **limits, expires_at=form.expires_at)
+    audit.record(actor, "key.create", key, team=actor.team, **limits, expires_at=key.expires_at)
     # No redirect, since the token would have to be stored to survive one.
     return _page(request, actor, new_token=token)
 

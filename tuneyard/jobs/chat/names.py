@@ -13,6 +13,7 @@ from tuneyard.jobs.storage.checkpoints import USABLE
 from tuneyard.jobs.submit.base_models import folder_models
 from tuneyard.jobs.submit.model_templates import TEMPLATES
 from tuneyard.platform.models import Membership, Team
+from tuneyard.spec import endpoint
 
 _ID = re.compile(r"(job|ckpt)_[a-z0-9]{16}")
 _MAX_TRAINED = 1000
@@ -39,7 +40,21 @@ def trained_id(name: str) -> str | None:
 
 
 def find_model(actor: Membership, name: str) -> Weights:
-    return base_model(actor, name) if (id := trained_id(name)) is None else trained(actor, id)
+    if (id := trained_id(name)) is not None:
+        return trained(actor, id)
+    return endpoint_weights(actor.team, name) or base_model(actor, name)
+
+
+def endpoint_weights(team: Team, name: str) -> Weights | None:
+    if not endpoint.NAME.fullmatch(name):
+        return None
+    served = Checkpoint.objects.filter(endpoints__team=team, endpoints__name=name).select_related("job__model")
+    found = served.defer("stored_manifest").first()
+    return Weights(found.job.model, found.job, found.id) if found and found.job else None
+
+
+def listed_endpoints(team: Team) -> list[ListedModel]:
+    return [ListedModel(item.name, item.created_at, team) for item in team.endpoints.order_by("name")]
 
 
 def describe_model(name: str, weights: Weights) -> ListedModel:
@@ -51,7 +66,7 @@ def describe_model(name: str, weights: Weights) -> ListedModel:
 
 
 def listed_models(team: Team) -> list[ListedModel]:
-    """The team's newest weights, then base models. Any other on the Hugging Face Hub can be named too."""
+    """The team's endpoints and newest weights, then base models. Any other on the Hugging Face Hub can be named too."""
     stored = Checkpoint.objects.filter(USABLE, job__team=team).exclude(expires_at__lte=timezone.now())
     stored = stored.select_related("job__team", "job__model")
     stored = stored.only("kind", "created_at", "job__name", "job__team__name", "job__model__name")
@@ -65,4 +80,5 @@ def listed_models(team: Team) -> list[ListedModel]:
     )
     bases = [*(version.name for version in folder_models()), *(template.hub_id for template in TEMPLATES), *used]
     # An attempt that was lost after its last upload leaves a job with two results, which have one name.
-    return list({model.name: model for model in [*tuned, *map(ListedModel, bases)]}.values())
+    models = [*listed_endpoints(team), *tuned, *map(ListedModel, bases)]
+    return list({model.name: model for model in models}.values())

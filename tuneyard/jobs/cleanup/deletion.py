@@ -23,6 +23,7 @@ from tuneyard.jobs.models import (
     Upload,
     Work,
 )
+from tuneyard.jobs.storage.checkpoints import refuse_if_served
 from tuneyard.jobs.sweeps import trials
 from tuneyard.platform import audit
 from tuneyard.platform.models import Membership
@@ -141,6 +142,7 @@ def _remove(actor: Membership, work: AnyWork) -> None:
 
 def _release(deleting: QuerySet[Checkpoint], what: str) -> None:
     """Clear references to checkpoints that are about to be deleted. Raise if anything still needs them."""
+    refuse_if_served(deleting, what)
     children = Job.objects.filter(Q(start_adapter__in=deleting) | Q(base_weights__in=deleting))
     # Locked, so that a failed one cannot be resumed meanwhile.
     if needy := [job for job in children.select_for_update().order_by("pk") if _needs(job, deleting)]:

@@ -95,7 +95,8 @@ class _Dispatch:
         hosts.set_priority(host, trains=bool(here) or any(item.run_id for item in waiting))
         if not here:
             self._poll_again_in(min(_EMPTY_POLL_SECONDS, settings.IDLE_SECONDS))
-            if not waiting and not self._is_stopping and (self._is_idle() or self._blocks_another_host()):
+            is_needed = waiting or host.is_warm
+            if not is_needed and not self._is_stopping and (self._is_idle() or self._blocks_another_host()):
                 self._is_stopping = states.move(host.id, Host.Status.SUCCEEDED)
         return Errands(
             version=host.version,

@@ -17,9 +17,10 @@ def runs_on(host: Host) -> list[Run]:
 
 
 def set_priority(host: Host, *, trains: bool) -> None:
-    priority = Host.Priority.NORMAL if trains else Host.Priority.CHAT
+    gives_way = not (trains or host.is_warm)
+    priority = Host.Priority.CHAT if gives_way else Host.Priority.NORMAL
     if host.priority != priority:
-        host.priority, host.preemptible = priority, not trains
+        host.priority, host.preemptible = priority, gives_way
         host.save(update_fields=["priority", "preemptible"])
 
 

@@ -33,7 +33,8 @@ def reconcile(now: datetime) -> None:
             elif not host.has_ended and not host.is_loaded:
                 _review(host, now)
     # A host on a draining worker may finish its runs. Once it only answers chats, it must leave.
-    lingering = usage.holding().filter(worker__draining=True, host__priority=Host.Priority.CHAT, order="")
+    only_answers = Q(host__priority=Host.Priority.CHAT) | Q(host__is_warm=True, runs=None)
+    lingering = usage.holding().filter(only_answers, worker__draining=True, order="")
     for attempt in lingering.select_related("worker"):
         lifecycle.ask_to_yield(attempt, f"{attempt.worker.name} is being drained.")
 
@@ -51,7 +52,7 @@ def _review(host: Host, now: datetime) -> None:
     hosts.set_priority(host, trains=any(not run.job.has_ended for run in runs))
     if host.attempts.filter(ended_at=None).exists():
         return
-    if operations.pending(host=host).exists():
+    if host.is_warm or operations.pending(host=host).exists():
         _unblock(host)
     elif now - host.used_at > UNWANTED_LIFETIME:
         states.move(host.id, Host.Status.CANCELLED, only_from=Host.Status.QUEUED)

@@ -45,7 +45,7 @@ class Base:
 
 def lock_host(base: Base) -> Host | None:
     """Lock the team's host. With none, lock the team, so that no host appears while the caller locks a run."""
-    locking = Host.objects.select_for_update().only("version", "priority", "is_loaded")
+    locking = Host.objects.select_for_update().only("version", "priority", "is_loaded", "is_warm")
     locking = locking.filter(team=base.team_id, idempotency_key=base.key)
     if host := locking.first():
         return host

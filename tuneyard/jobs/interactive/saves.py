@@ -97,6 +97,7 @@ def _add(checkpoint: Checkpoint) -> None:
 def delete(checkpoint: Checkpoint, actor: Membership | None = None) -> None:
     """It is gone from every list at once. Its files stay for as long as a run, a job or an export needs them."""
     with states.locked(checkpoint.work_id) as job:
+        checkpoints.refuse_if_served(job.checkpoints.filter(pk=checkpoint.pk), "this checkpoint")
         audit.record(actor, "checkpoint.delete", job, team=job.team, checkpoint=checkpoint.pk, name=checkpoint.name)
         _retire(job.checkpoints.filter(pk=checkpoint.pk), job.id)
 

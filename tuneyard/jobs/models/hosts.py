@@ -19,6 +19,8 @@ class Host(GpuWork):
 
     id = id_field(NOUN)
     is_loaded = models.BooleanField(default=False)
+    # An endpoint keeps it loaded, however idle, and it gives way to no job.
+    is_warm = models.BooleanField(default=False, db_index=True)
     used_at = models.DateTimeField(default=timezone.now)
     # Rises whenever there is something new for its supervisor, which wakes that one's poll.
     version = models.BigIntegerField(default=0)
@@ -27,5 +29,5 @@ class Host(GpuWork):
     @classmethod
     def fields_on_entering(cls, status: Work.Status) -> dict[str, Any]:
         # The row stays after its end, and must not keep a checkpoint from being deleted.
-        released = {"idempotency_key": "", "base_weights": None} if status in cls.ENDED else {}
+        released = {"idempotency_key": "", "base_weights": None, "is_warm": False} if status in cls.ENDED else {}
         return super().fields_on_entering(status) | {"is_loaded": False} | released

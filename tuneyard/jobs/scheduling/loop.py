@@ -9,6 +9,7 @@ from django.utils import timezone
 
 from tuneyard.common.liveness import mark_alive
 from tuneyard.jobs.attempts import leases, lifecycle
+from tuneyard.jobs.endpoints import warm
 from tuneyard.jobs.interactive import maintenance
 from tuneyard.jobs.scheduling.passes import schedule
 from tuneyard.jobs.sweeps import rounds
@@ -39,6 +40,7 @@ def run_forever() -> None:
                 mark_alive()
                 lifecycle.expire_leases(leases.current_time())
                 maintenance.reconcile(timezone.now())
+                warm.reconcile(timezone.now())
                 rounds.send_due(timezone.now())
             if time.monotonic() - cleaned_at > CLEAN_UP_SECONDS:
                 cleaned_at = time.monotonic()

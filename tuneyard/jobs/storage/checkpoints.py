@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from django.db.models import Q, QuerySet
 
-from tuneyard.jobs.models import AnyWork, Checkpoint, Job, Operation, Work
+from tuneyard.common.errors import ConflictError
+from tuneyard.jobs.models import AnyWork, Checkpoint, Endpoint, Job, Operation, Work
 from tuneyard.jobs.storage.stores import open_store
 from tuneyard.jobs.storage.stores.base import Store
 from tuneyard.spec.load_commands import TUNED_BASE
@@ -19,6 +20,8 @@ IN_USE = (
     | Q(export_sources__export__status__in=_UNFINISHED)
     | Q(answerers_adapted__generation__status__in=_UNFINISHED)
     | Q(answerers_based_on__generation__status__in=_UNFINISHED)
+    | Q(endpoints__isnull=False)
+    | Q(kind="checkpoint", endpoint_versions__isnull=False)
     | Q(hosts_based_on__isnull=False)
     | Q(runs_resting_on__isnull=False)
     | Q(results_sharing__isnull=False)
@@ -26,6 +29,11 @@ IN_USE = (
 )
 # A result counts only once its job has succeeded.
 USABLE = Q(kind="checkpoint") | Q(kind="result", job__status=Work.Status.SUCCEEDED)
+
+
+def refuse_if_served(deleting: QuerySet[Checkpoint], what: str) -> None:
+    if endpoint := Endpoint.objects.filter(weights__in=deleting).first():
+        raise ConflictError(f"The endpoint '{endpoint.name}' serves {what}. Switch it or delete it first.")
 
 
 def result_of(work: AnyWork) -> Checkpoint | None:

@@ -7,6 +7,7 @@ from tuneyard.platform.models import Membership
 
 VIEWERS_ONLY_LOOK = "You are a viewer in this team, and can only look. Ask one of its owners to make you a member."
 OWNERS_ONLY = "Only the team's owners can do this. Ask one of them."
+ENDPOINTS_ONLY = "This API key can only call endpoints. For anything else, make another on your account page."
 SITE_ADMINS_ONLY = "Only a site admin can do this. Ask one."
 
 

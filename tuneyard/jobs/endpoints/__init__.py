@@ -1,0 +1,1 @@
+"""Endpoints: stable names for trained weights, with a history."""

@@ -1,0 +1,79 @@
+"""Keeping a host loaded for each endpoint with `keep_warm`. It follows from the rows alone, so it mends any loss."""
+
+from collections import defaultdict
+from datetime import datetime, timedelta
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from tuneyard.common.errors import UserError
+from tuneyard.jobs.interactive import hosts, operations, queueing
+from tuneyard.jobs.interactive.queueing import Base
+from tuneyard.jobs.interactive.weights import Weights
+from tuneyard.jobs.lifecycle import states
+from tuneyard.jobs.models import Endpoint, Host
+
+# A model that cannot be loaded would otherwise spend the team's hours on trying.
+PAUSE_AFTER_FAILING = timedelta(minutes=5)
+
+_HostKey = tuple[str, str]
+
+
+def base_of(endpoint: Endpoint) -> Base:
+    job = endpoint.weights.job
+    assert job is not None
+    weights_id = Weights(job.model, job, endpoint.weights_id).base_weights_id
+    return Base(job.team_id, endpoint.changed_by_id, job.model_id, weights_id, job.region_id, job.storage_id)
+
+
+def with_bases(endpoints: QuerySet[Endpoint]) -> QuerySet[Endpoint]:
+    return endpoints.select_related("weights__job__model").defer("weights__stored_manifest", "weights__job__preflight")
+
+
+def reconcile(now: datetime) -> None:
+    """Every few seconds. It uses only the database."""
+    wanted: dict[_HostKey, list[Endpoint]] = defaultdict(list)
+    for endpoint in with_bases(Endpoint.objects.filter(keep_warm=True)):
+        wanted[endpoint.team_id, base_of(endpoint).key].append(endpoint)
+    warm = Host.objects.filter(is_warm=True).values_list("team", "idempotency_key", "pk")
+    held = {(team_id, key): host_id for team_id, key, host_id in warm}
+    # These first, since a device that they give up may be the only one for the others.
+    for key in held.keys() - wanted.keys():
+        with states.locked(held[key]) as host:
+            assert isinstance(host, Host)
+            _set_warm(host, False)
+    for key, endpoints in wanted.items():
+        why_not = "" if key in held else _warm_up(base_of(endpoints[0]), now)
+        if changed := [endpoint.pk for endpoint in endpoints if endpoint.why_not_warm != why_not]:
+            Endpoint.objects.filter(pk__in=changed).update(why_not_warm=why_not)
+
+
+def _warm_up(base: Base, now: datetime) -> str:
+    """Returns why it cannot be done now, or nothing."""
+    try:
+        with transaction.atomic():
+            if (found := queueing.lock_host(base)) is None and (failure := _recent_failure(base, now)):
+                return failure
+            _set_warm(Host.objects.get(pk=(found or queueing.make_host(base)).pk), True)
+    except UserError as error:
+        return error.message
+    return ""
+
+
+def _recent_failure(base: Base, now: datetime) -> str:
+    """A lost worker is no fault of the model's, so another host follows it at once."""
+    ended = Host.objects.filter(team=base.team_id, model=base.model_id, ended_at__gt=now - PAUSE_AFTER_FAILING)
+    last = ended.order_by("ended_at").last()
+    if last is None or not last.error:
+        return ""
+    failures = [attempt.failure for attempt in last.attempts.all() if attempt.failure]
+    if len(failures) <= 1 and all(failure["retry"] for failure in failures):
+        return ""
+    return f"{last.error['message']} It is tried again in a few minutes."
+
+
+def _set_warm(host: Host, is_warm: bool) -> None:
+    if not host.has_ended:
+        host.is_warm = is_warm
+        hosts.set_priority(host, trains=any(not run.job.has_ended for run in hosts.runs_on(host)))
+        operations.wake_supervisor(host, is_warm=is_warm)
