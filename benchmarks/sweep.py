@@ -91,7 +91,7 @@ def tested(api: Api, jobs: dict[int, dict[str, Any]], dataset: str) -> tuple[dic
     evaluation = api.when_ended(f"evaluations/{api.call('POST', 'evaluations', json=asked)['id']}")
     if evaluation["status"] != "succeeded":
         sys.exit(f"The evaluation ended as {evaluation['status']}: {evaluation['error']}")
-    scores = (100 * result["scores"]["accuracy"] for result in evaluation["results"])
+    scores = (100 * result["scores"][evaluation["metric"]] for result in evaluation["results"])
     return dict(zip(jobs, scores, strict=True)), evaluation["rows"]
 
 
