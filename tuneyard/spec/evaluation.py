@@ -48,7 +48,9 @@ class EvaluationSpec(Settings):
     """A dataset's id, a built-in name or a Hugging Face dataset."""
     metrics: list[Reward] | None = Field(None, max_length=16)
     """Rewards whose weighted sum ranks the models; `[]` gives the loss. Default: chosen from the data."""
-    system_prompt: str | None = Field(None, min_length=1, max_length=LONGEST_PROMPT)
+    system_prompt: str | None = Field(
+        None, min_length=1, max_length=LONGEST_PROMPT, json_schema_extra={"multiline": True}
+    )
     """Every model reads this in place of each row's own system message."""
     template_options: TemplateOptions | None = None
     """For the chat template, such as `{"enable_thinking": false}`. Default: those that each model was trained with."""

@@ -75,6 +75,12 @@ def test_weights_with_no_record_of_their_prompts_get_a_note(select, tiny_model):
     assert "Old has no record" in select(LABELLED, candidate(tiny_model, "Old", has_record=False)).notes[0]
 
 
+def test_a_system_prompt_that_replaces_the_rows_own_gets_a_note(select, tiny_model):
+    rows = [{"messages": [SYSTEM, *row["messages"]]} for row in LABELLED]
+
+    assert "in place of the rows' own" in select(rows, candidate(tiny_model, system_prompt="Other.")).notes[0]
+
+
 def test_a_large_dataset_is_sampled_from_end_to_end_and_alike_each_time(select):
     first, second = (select(LABELLED, max_rows=6) for _ in range(2))
 

@@ -115,6 +115,9 @@ def test_a_lost_attempt_is_charged_and_the_next_gets_its_chunks_then_each_base_m
         "Whole",
     )
     assert [text for name, text in last.weights().items() if "saved/" in name] == ["step 08"]
+    last.commit("result", 12)
+    last.finish("succeeded")
+    assert shown(ada, work_id)["error"]["code"] == "scores_lost"
 
 
 def test_what_it_uses_is_kept_until_it_ends(ada, machine, dataset):

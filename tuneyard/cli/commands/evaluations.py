@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from tuneyard.client import Client
     from tuneyard.spec.api import Evaluation
 
-app = typer.Typer(help="List, read and cancel evaluations. `tuneyard eval` starts one.")
+app = typer.Typer(help="The team's evaluations. `tuneyard eval` starts one.")
+# A Hugging Face id can have a dot too.
+_FILE_ENDINGS = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".txt", ".zip", ".gz")
 EvaluationId = Annotated[str, typer.Argument(metavar="EVALUATION_ID")]
 
 
@@ -95,7 +97,7 @@ def _data(client: "Client", name: str, split: str | None, jobs: list[str]) -> An
     if path.is_file():
         storage = client.job(jobs[0]).spec["resources"]["storage"] if jobs else None
         return client.upload(path, storage=storage).id
-    if name.startswith(("/", ".", "~")) or (path.suffix and "/" not in name):
+    if name.startswith(("/", ".", "~")) or path.suffix.lower() in _FILE_ENDINGS:
         raise UserError(f"There is no file {name}. Check its path.")
     return name if name.startswith("data_") else {"hub": name, "split": split}
 

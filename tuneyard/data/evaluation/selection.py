@@ -90,7 +90,7 @@ def select(
     task = task_for(inspected, spec.metrics, is_preferred=bool(METHODS[stored.method].replies))
     _require_scorable(task, spec, inspected)
     system_prompts = [candidate.system_prompt for candidate in candidates]
-    seen = [(candidate.name, set(candidate.seen.tolist())) for candidate in candidates if len(candidate.seen)]
+    seen = [(candidate.name, np.sort(candidate.seen)) for candidate in candidates if len(candidate.seen)]
 
     rest = chain(inspected, examples)
     # Not entered, so that its process starts only if an answer is more than a plain number.
@@ -98,7 +98,7 @@ def select(
         while len(kept) < spec.max_rows and (example := next(rest, None)):
             progress(len(kept) / spec.max_rows)
             hashes = example.hashes(system_prompts) if seen else set()
-            knowing = [name for name, known in seen if hashes & known]
+            knowing = [name for name, known in seen if _has_any(known, hashes)]
             if knowing and not spec.include_trained:
                 left_out.add(f"{knowing[0]} was trained on the same prompt", example.line)
                 continue
@@ -141,6 +141,11 @@ def _in_random_order(stored: StoredRows, left_out: _LeftOut) -> Iterator[Example
                 left_out.add("the reply is labelled bad", int(lines[index]))
 
 
+def _has_any(ordered: Hashes, hashes: set[int]) -> bool:
+    wanted = np.array(list(hashes), np.uint64)
+    return bool((ordered[np.searchsorted(ordered, wanted) % len(ordered)] == wanted).any())
+
+
 def _require_scorable(task: Task | None, spec: EvaluationSpec, examples: list[Example]) -> None:
     if spec.metrics and any("text" in example.row and not example.has_a_bare_answer for example in examples):
         cause = "The rows are plain text, with no prompt to reply to, so they have only a loss."
@@ -172,6 +177,8 @@ def _cautions(candidate: Candidate, task: Task | None, kept: list[_Kept]) -> Ite
         yield f"The chat template of {name} does not read {quote_all(unread)}, so that has no effect."
     if candidate.system_prompt and not asked:
         yield "The rows are plain text, so a system prompt has no effect."
+    if candidate.system_prompt and asked and asked["prompt"][0]["role"] == "system":
+        yield f"{name} reads its system prompt in place of the rows' own system message."
     if task and task.kind in ("labels", "json") and asked and not (candidate.is_tuned or candidate.system_prompt):
         said = " ".join(turn.get("content") or "" for turn in asked["prompt"]).casefold()
         is_told = all(label.casefold() in said for label in task.labels.values()) if task.labels else "json" in said

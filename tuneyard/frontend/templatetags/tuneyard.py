@@ -139,6 +139,12 @@ def model_name(source: Source) -> str:
 
 
 @register.filter
+def without_middle(name: str) -> str:
+    """Models' names often differ only at their ends."""
+    return name if len(name) <= 56 else f"{name[:31]}…{name[-24:]}"
+
+
+@register.filter
 def pairs(mapping: dict[str, Any]) -> list[tuple[str, Any]]:
     """For keys that users choose: in a template, `mapping.items` would find a key named `items`."""
     return list(mapping.items())

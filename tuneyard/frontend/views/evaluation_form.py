@@ -83,10 +83,11 @@ def _first_settings(actor: Membership, asked: QueryDict) -> dict[str, Any]:
 
 def _like_the_verdict(job: Job) -> dict[str, Any]:
     """The job's result beside what it started from, with the job's metrics."""
-    spec, base = job.spec, {"model": job.start.id if job.start else job.model.name}
+    spec = job.spec
+    base: dict[str, Any] = {"model": job.start.id if job.start else job.model.name}
     task = job.evaluation and Evaluated.model_validate(job.evaluation).task
     if task and task.baseline_prompt and not job.start:
-        base["system_prompt"] = task.baseline_prompt
+        base |= {"system_prompt": task.baseline_prompt, "had_examples": task.baseline_examples}
     metrics = spec.evaluation.metrics or (spec.grpo and spec.grpo.rewards) or []
     return {
         "models": [base, {"model": job.id}],

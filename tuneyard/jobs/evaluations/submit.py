@@ -1,7 +1,7 @@
 """`submit_evaluation`: pin the models, and refuse what can be refused without reading the rows."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from django.db import transaction
@@ -88,10 +88,16 @@ def _answerers(actor: Membership, spec: EvaluationSpec) -> list[Answerer]:
         if any(_identity(item) == _identity(other) for other in answerers):
             raise FieldError(f"models.{place}", f"The models have {item.name} twice. Give it once.")
         answerers.append(item)
+    _tell_apart(answerers, lambda item: item.job_id and item.job_id[-4:])
+    _tell_apart(answerers, lambda item: f"model {item.place + 1}")
+    return answerers
+
+
+def _tell_apart(answerers: list[Answerer], mark_of: Callable[[Answerer], str | None]) -> None:
     counts = Counter(item.name for item in answerers)
     for item in answerers:
-        item.name += f" (model {item.place + 1})" * (counts[item.name] > 1)
-    return answerers
+        if counts[item.name] > 1 and (mark := mark_of(item)):
+            item.name += f" ({mark})"
 
 
 def _take_weights(item: Answerer, source: Source) -> None:

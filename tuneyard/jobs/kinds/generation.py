@@ -19,6 +19,10 @@ _PHASES = {
     "loading": "Loading the model",
     "uploading": "Saving the replies",
 }
+_NO_FINDINGS = reported.Failure(
+    code="scores_lost",
+    message="The worker's scores did not reach the server. Have the operator look for refused events in its log.",
+)
 
 
 class GenerationKind(Kind[Generation]):
@@ -66,18 +70,23 @@ class GenerationKind(Kind[Generation]):
         work.row.update(failure_count=0)
 
     def on_success(self, work: Generation) -> None:
-        if (following := work.answerers.filter(stage=work.stage + 1).first()) is None:
-            return super().on_success(work)
+        if following := work.answerers.filter(stage=work.stage + 1).first():
+            self._queue_stage(work, following)
+        elif work.findings:
+            super().on_success(work)
+        else:
+            states.fail(work.id, _NO_FINDINGS)
+
+    def _queue_stage(self, work: Generation, following: Answerer) -> None:
         # The stage's result has every reply of its chunks.
         work.checkpoints.filter(kind="checkpoint").delete()
         work.row.update(stage=following.stage, model=following.model, base_weights=following.base_weights)
         events.log(work.id, f"Next is {following.name}, which has another base model.")
         states.move(work.id, Generation.Status.QUEUED)
-        return None
 
     def forget_surplus(self, work: Generation) -> None:
         """What it has found is in the database, so no file outlives it."""
-        if work.has_ended:
+        if work.has_ended and not work.attempts.filter(ended_at=None).exists():
             for inputs in work.checkpoints.filter(kind=INPUTS):
                 trash.add(work.storage, inputs.prefix)
             work.checkpoints.all().delete()
