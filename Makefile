@@ -51,7 +51,7 @@ test-rest: clients vllm
 	$(PYTEST) -m slow --and-skipped
 
 # The tests of job state again, on a PostgreSQL server that they start. The other targets run them on SQLite.
-JOB_STATE := attempts cleanup exports fleet interactive lifecycle quotas scheduling/test_passes.py \
+JOB_STATE := attempts cleanup evaluations exports fleet interactive lifecycle quotas scheduling/test_passes.py \
 	sweeps/test_rounds.py validation_queue webhooks
 test-postgres: install
 	$(PYTEST) -m "not slow" --ds tests.support.postgres_settings $(addprefix tests/jobs/,$(JOB_STATE))

@@ -36,6 +36,17 @@ def test_greedy_replies_equal_generate(kind):
         assert reply == expected[0, len(prompt) :].tolist()
 
 
+def test_replies_behind_a_shared_beginning_equal_generate_past_the_caches_spare_room():
+    prompts, sampler = [[*range(1, 18), *prompt] for prompt in PROMPTS], sampler_of(stop_token_ids=[])
+    inputs = (torch.tensor([prompt], device=sampler.model.device) for prompt in prompts)
+    whole = [
+        sampler.model.generate(one, do_sample=False, max_new_tokens=36, eos_token_id=None)[0, -36:].tolist()
+        for one in inputs
+    ]
+
+    assert sampler.greedy(prompts, max_tokens=36) == whole
+
+
 def test_a_reply_follows_from_its_seed_whatever_its_batch_and_the_global_generator():
     sampler, seeds = sampler_of(), [(7, index) for index in range(len(PROMPTS))]
     together = sampler.sample(PROMPTS, seeds, max_tokens=10, temperature=1)

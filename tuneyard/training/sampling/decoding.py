@@ -15,6 +15,7 @@ from tuneyard.data.memory import EAGER_PROMPT_TOKENS
 from tuneyard.training.logprobs.query_scaling import query_scale, scales_by_place
 
 _SHORTEST_PREFIX = 16
+_SPARE_TOKENS = 16
 
 
 class Reply:
@@ -94,6 +95,8 @@ class Decoding(Generic[AnyReply]):
         rows = torch.tensor([distinct[text] for text in texts], device=device)
         self._keep(rows)
         self._logits: torch.Tensor = self._logits[rows]
+        if shared:
+            self._cache.layers = [_GrowingInPlace(layer) for layer in self._cache.layers]
 
     def step(self, choose: Choose[AnyReply]) -> None:
         """Add a token to each reply, and drop those that have ended."""
@@ -176,6 +179,28 @@ class Decoding(Generic[AnyReply]):
                 logits_to_keep=1,
             )
         self._cache, self._logits = output.cache, output.logits[:, -1]
+
+
+class _GrowingInPlace(DynamicLayer):
+    """Keeps room for a few more tokens. Behind a shared prefix, copying the cache for each took a fifth of the time."""
+
+    def __init__(self, filled: DynamicLayer) -> None:
+        vars(self).update(vars(filled))
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self.keys, self.values = _appended(self.keys, keys), _appended(self.values, values)
+        return self.keys, self.values
+
+
+def _appended(held: Any, new: torch.Tensor) -> torch.Tensor:
+    """`held` is a view of its room, until dropping some replies makes a new tensor of it."""
+    length, room = held.shape[-2], held._base
+    total = length + new.shape[-2]
+    if room is None or room.shape[-2] < total:
+        room = held.new_empty(*held.shape[:-2], total + _SPARE_TOKENS, held.shape[-1])
+        room[..., :length, :] = held
+    room[..., length:total, :] = new
+    return room[..., :total, :]
 
 
 def _scaled_by_position(layer: Any, positions: torch.Tensor, width: int, *call: Any) -> torch.Tensor:
