@@ -96,7 +96,7 @@ class Decoding(Generic[AnyReply]):
         self._keep(rows)
         self._logits: torch.Tensor = self._logits[rows]
         if shared:
-            self._cache.layers = [_GrowingInPlace(layer) for layer in self._cache.layers]
+            self._grow_in_place()
 
     def step(self, choose: Choose[AnyReply]) -> None:
         """Add a token to each reply, and drop those that have ended."""
@@ -159,6 +159,9 @@ class Decoding(Generic[AnyReply]):
         self._keep(torch.zeros(len(texts), dtype=torch.long, device=device))
         return len(prefix)
 
+    def _grow_in_place(self) -> None:
+        self._cache.layers = [_GrowingInPlace(layer) for layer in self._cache.layers]
+
     def _keep(self, rows: torch.Tensor) -> None:
         # Unlike batch_select_indices, this also covers the state of recurrent layers.
         self._cache.reorder_cache(rows)
@@ -187,8 +190,8 @@ class _GrowingInPlace(DynamicLayer):
     def __init__(self, filled: DynamicLayer) -> None:
         vars(self).update(vars(filled))
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        self.keys, self.values = _appended(self.keys, keys), _appended(self.values, values)
+    def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self.keys, self.values = _appended(self.keys, key_states), _appended(self.values, value_states)
         return self.keys, self.values
 
 
