@@ -79,9 +79,9 @@ chaos: install
 
 # What the trainer needs beyond a usual PyTorch image, at the pinned versions.
 GPU_PACKAGES := accelerate annotated-types antlr4-python3-runtime datasets dill einops et-xmlfile fla-core \
-	httpcore2 httpx2 huggingface-hub jsonschema jsonschema-specifications kernels latex2sympy2-extended math-verify \
-	multiprocess openpyxl orjson peft pydantic pydantic-core rapidfuzz referencing rpds-py safetensors tokenizers \
-	tomlkit torchao transformers trl truststore typing-extensions typing-inspection
+	httpcore2 httpx2 huggingface-hub jsonschema jsonschema-specifications kernels latex2sympy2-extended llguidance \
+	math-verify multiprocess openpyxl orjson peft pydantic pydantic-core rapidfuzz referencing rpds-py safetensors \
+	tokenizers tomlkit torchao transformers trl truststore typing-extensions typing-inspection
 GPU_PYTHON_VERSION ?= 3.12
 # dill, which datasets hashes with, tells libraries from scripts by that folder name.
 ON_GPU := PYTHONPATH=$(CURDIR)/.whl/site-packages $(PYTHON)

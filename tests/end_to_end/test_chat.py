@@ -6,8 +6,10 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from playwright.sync_api import expect
@@ -153,6 +155,22 @@ def test_template_options_hold_in_training_the_result_its_export_chat_and_the_ne
     assert lengths[1:] == [lengths[0] + len(desk), lengths[0] + 1]
     following = {"model": "desk", "datasets": [dataset["id"]], "start_from": job["id"]}
     assert rest.call("POST", "jobs/preflight", json=following)["template_options"] == {"desk": desk}
+
+
+def test_a_model_of_random_weights_is_held_to_a_schema_and_to_a_call(client):
+    class Route(pydantic.BaseModel):
+        desk: Literal["billing", "shipping"]
+        is_urgent: bool
+
+    asked = {"model": "tiny", "messages": TICKET, "n": 3, "max_tokens": 600, "seed": 0}
+
+    answered = client.chat.completions.parse(response_format=Route, **asked)
+    called = client.chat.completions.parse(
+        tools=[openai.pydantic_function_tool(Route)], tool_choice="required", parallel_tool_calls=False, **asked
+    )
+
+    assert [type(choice.message.parsed) for choice in answered.choices] == [Route] * 3
+    assert [type(choice.message.tool_calls[0].function.parsed_arguments) for choice in called.choices] == [Route] * 3
 
 
 def test_errors_are_the_sdks_own(client):

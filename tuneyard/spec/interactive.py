@@ -147,6 +147,8 @@ class Sample(Message):
     stop_tokens: list[int] | None = None
     """Default: the model's own."""
     stop_texts: list[str] = []
+    grammar: str | None = None
+    """What each reply must spell, in llguidance's Lark syntax."""
     prompt_logprobs: bool = False
     top_prompt_logprobs: int = Field(0, ge=0, le=100)
     """With `prompt_logprobs`, how many of the likeliest tokens to name beside each of the prompt's."""

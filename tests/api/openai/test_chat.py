@@ -106,8 +106,15 @@ def test_what_would_change_the_reply_or_cannot_be_meant_is_refused_by_name_and_q
         return {"messages": [{"role": "user", "content": content, **fields}]}
 
     cases = [
-        ({"response_format": {"type": "json_object"}}, "response_format", "unsupported_parameter"),
-        ({"tool_choice": "required", "tools": TOOLS}, "tool_choice", "unsupported_parameter"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "invalid"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},
+            "response_format",
+            "invalid",
+        ),
+        ({"tool_choice": "required"}, "tool_choice", "invalid"),
+        ({"tool_choice": {"type": "function", "function": {"name": "no"}}, "tools": TOOLS}, "tool_choice", "invalid"),
+        ({"tool_choice": "dim", "tools": TOOLS}, "tool_choice", "invalid"),
         ({"reasoning_effort": "low"}, "reasoning_effort", "unsupported_parameter"),
         ({"temprature": 0}, "temprature", "invalid"),
         ({"temperature": 3}, "temperature", "invalid"),

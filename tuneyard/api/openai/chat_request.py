@@ -1,15 +1,19 @@
 """The body of a chat completion."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from tuneyard.api.openai.sampling_request import Lacking, SamplingBody
 from tuneyard.common.errors import FieldError
 from tuneyard.common.schema import Message
+from tuneyard.data.chat.grammar import Constraint, Schema, require_enforceable
 from tuneyard.jobs.chat.completions import ChatRequest
+from tuneyard.spec.fields import one_message
 from tuneyard.spec.template_options import TemplateOptions
 
+_AN_OBJECT = {"type": "object"}
+_TOOL_CHOICES = 'Give "auto", "none", "required", or {"type": "function", "function": {"name": NAME}}'
 _LACKING: Lacking = {
     "audio": ([], "Replies are text."),
     "function_call": ([], "Use tools."),
@@ -17,8 +21,6 @@ _LACKING: Lacking = {
     "modalities": ([["text"]], "Replies are text."),
     "moderation": ([], "Leave it out."),
     "reasoning_effort": ([], "Give the template's own option in chat_template_kwargs."),
-    "response_format": ([{"type": "text"}], "Decoding is not constrained, so ask for the format in the messages."),
-    "tool_choice": (["auto", "none"], 'A call cannot be forced, so give "auto" or "none".'),
     "verbosity": (["medium"], "Ask for the length in the messages."),
     "web_search_options": ([], "Leave it out."),
 }
@@ -59,12 +61,31 @@ class Tool(Message):
     function: dict[str, Any]
 
 
+class Named(Message):
+    name: str
+
+
+class NamedTool(Message):
+    type: Literal["function"]
+    function: Named
+
+
+class JsonSchema(Message):
+    schema_: Schema = Field({}, alias="schema")
+
+
+class ResponseFormat(Message):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+
 class ChatBody(SamplingBody):
     lacking = _LACKING
 
     messages: list[ChatMessage] = Field(min_length=1)
     tools: list[Tool] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Annotated[Literal["auto", "none", "required"] | NamedTool, one_message(_TOOL_CHOICES)] = "auto"
+    response_format: ResponseFormat = ResponseFormat()
     parallel_tool_calls: bool = True
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
@@ -83,5 +104,38 @@ class ChatBody(SamplingBody):
     def as_request(self) -> ChatRequest:
         sample = self.sample(self.max_completion_tokens or self.max_tokens, self.top_logprobs)
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
-        tools = [tool.model_dump() for tool in self.tools] if self.tool_choice == "auto" else None
-        return ChatRequest(messages, sample, tools, self.stop, self.logprobs, self.chat_template_kwargs)
+        tools = None if self.tool_choice == "none" else [tool.model_dump() for tool in self.tools]
+        return ChatRequest(
+            messages, sample, tools, self.stop, self.logprobs, self.chat_template_kwargs, self._constraint()
+        )
+
+    def _constraint(self) -> Constraint | None:
+        answer, must_call = self._answer_schema(), self.tool_choice not in ("auto", "none")
+        allowed = {} if self.tool_choice == "none" else dict(enumerate(tool.function for tool in self.tools))
+        if isinstance(chosen := self.tool_choice, NamedTool):
+            allowed = {place: tool for place, tool in allowed.items() if tool.get("name") == chosen.function.name}
+        if must_call and not allowed:
+            raise FieldError("tool_choice", "tool_choice asks for a call, and tools has no such tool. Add it there.")
+        if answer is None and not must_call and not any(tool.get("strict") for tool in allowed.values()):
+            return None
+        arguments = {str(tool.get("name")): _arguments(tool, place, must_call) for place, tool in allowed.items()}
+        return Constraint(answer, arguments, must_call, self.parallel_tool_calls and not isinstance(chosen, NamedTool))
+
+    def _answer_schema(self) -> Schema | None:
+        asked = self.response_format
+        if asked.type != "json_schema":
+            return None if asked.type == "text" else _AN_OBJECT
+        if asked.json_schema is None:
+            raise FieldError("response_format", 'Give the schema as "json_schema": {"name": NAME, "schema": {…}}.')
+        require_enforceable(asked.json_schema.schema_, "response_format")
+        return asked.json_schema.schema_
+
+
+def _arguments(function: dict[str, Any], place: int, must_call: bool) -> Schema:
+    """A tool that is neither strict nor forced takes any object, so that its schema cannot refuse the request."""
+    if not (must_call or function.get("strict")):
+        return _AN_OBJECT
+    if not isinstance(given := function.get("parameters") or {"additionalProperties": False}, dict):
+        raise FieldError(f"tools.{place}.function.parameters", "Give the parameters as a JSON schema.")
+    require_enforceable(schema := given | _AN_OBJECT, f"tools.{place}.function.parameters")
+    return schema

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tuneyard.data.chat.reply_format import ReplyFormat
-from tuneyard.data.chat.tool_calls import ToolCall
+from tuneyard.data.chat.tool_calls import CallFormat, ToolCall
 from tuneyard.data.rendering.chat_template import Tools
 from tuneyard.data.rendering.reasoning import END_THINK, THINK
 from tuneyard.rewards.reply import Reply
@@ -72,10 +72,18 @@ def _with_newlines(tag: str) -> list[str]:
 
 class ReplyReader:
     def __init__(
-        self, form: ReplyFormat, prompt: Sequence[int], stop_texts: Sequence[str] = (), tools: Tools = None
+        self,
+        form: ReplyFormat,
+        prompt: Sequence[int],
+        stop_texts: Sequence[str] = (),
+        tools: Tools = None,
+        calls: CallFormat | None = None,
     ) -> None:
-        """Stop texts end the answer, and are not looked for in reasoning. Calls are read only if there are `tools`."""
-        self._form, self._tools = form, tools
+        """Stop texts end the answer, and are not looked for in reasoning. Calls are read only if there are `tools`.
+
+        `calls` is for a reply that is forced into another format than the model's own.
+        """
+        self._form, self._tools, self._calls = form, tools, calls or form.calls
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._state = form.state_after(prompt)
         self._part = "reasoning" if self._state == "open" else "opening"
@@ -83,7 +91,7 @@ class ReplyReader:
         self._thought = Cut(_with_newlines(form.reasoning.closing.strip()))
         self._has_thought = self._has_closed = False
         self._stop = Cut(stop_texts)
-        self._call = Cut(_with_newlines(form.calls.opening) if tools and form.calls else [])
+        self._call = Cut(_with_newlines(self._calls.opening) if tools and self._calls else [])
         self._closing = ""
         self._spans: deque[_Span] = deque()
         self._characters = self._answer_start = self._answer_length = 0
@@ -173,7 +181,7 @@ class ReplyReader:
                     self._part, self._opening = "reasoning", ""
                     return rest
                 text = mark + rest
-        if mark and not text.startswith(mark) and self._tools and form.calls:
+        if mark and not text.startswith(mark) and self._tools and self._calls:
             self._call.found = True
         text = text.removeprefix(opening)
         self._start_answer(text)
@@ -213,8 +221,8 @@ class ReplyReader:
             self._add_answer(self._call.feed(self._stop.held))
         text = self._call.held
         # A call that was cut off could look whole, and lack arguments.
-        if self._form.calls and self._call.found and reason == "stop":
-            self._piece.calls, beside = self._form.calls.read(text.removesuffix(self._form.closing), self._tools)
+        if self._calls and self._call.found and reason == "stop":
+            self._piece.calls, beside = self._calls.read(text.removesuffix(self._form.closing), self._tools)
             text, reason = (beside, "tool_calls") if self._piece.calls else (text, reason)
         self._add_answer(text)
         if reason == "length" or self._stop.found or self._closing != self._form.closing:

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from tuneyard.data.chat.spelling import Speller
-from tuneyard.data.chat.tool_calls import FORMATS, CallFormat, ToolCall
+from tuneyard.data.chat.tool_calls import FORMATS, CallFormat, CallLayout, ToolCall
 from tuneyard.data.rendering.chat_template import Tools
+from tuneyard.data.rendering.findings import UnusableRowError
 from tuneyard.data.rendering.reasoning import END_THINK, THINK
 from tuneyard.data.rendering.render import Renderer
 
 _MARK = "Zq7mark"
-_CALL = ToolCall("look", {"key": _MARK})
+_CALL = ToolCall(CallLayout.NAME, {"key": _MARK})
+_ARGUMENTS = re.compile(rf'\{{\s*"key":\s*"{_MARK}"\s*\}}')
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": []}
-_TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks", "parameters": _PARAMETERS}}]
+_TOOLS = [{"type": "function", "function": {"name": _CALL.name, "description": "Looks", "parameters": _PARAMETERS}}]
 # Some tokenizers count these among their control tokens, but data and rewards use them as text.
 _TAGS = f"{THINK}{END_THINK}<answer></answer>"
 _FIRST_TAG = re.compile(r"[<\[][^<>\[\]]+[>\]]")
@@ -32,13 +34,25 @@ class ReplyFormat:
         plain = self._trained({"content": _MARK})
         before, _, self.closing = plain.partition(_MARK)
         self.opening = self._after_reasoning(before)
-        called = self._trained({"tool_calls": [{"type": "function", "function": _CALL._asdict()}]}, _TOOLS)
-        calls = self._after_reasoning(called).strip().removeprefix(self.opening.strip()).removesuffix(self.closing)
+        called = self._called(1)
+        calls = self._calls_in(called)
         self.calls = next((each for each in self._call_formats(calls) if self._reads_back(each, calls)), None)
 
         written = "".join([_TAGS, self.reasoning.opening, self.reasoning.closing, plain, called])
         marks = {token for token in renderer.special_token_ids if self._text([token]) in written}
         self._hidden = renderer.special_token_ids - marks | self.stop_token_ids
+
+    @cached_property
+    def call_layout(self) -> CallLayout | None:
+        """None where the template does not write a call's arguments as JSON."""
+        parts = _ARGUMENTS.split(self._calls_in(self._called(1)))
+        if self.calls is None or len(parts) != 2 or _CALL.name not in parts[0] or _CALL.name in parts[1]:
+            return None
+        try:
+            two = _ARGUMENTS.split(self._calls_in(self._called(2)))
+        except UnusableRowError:
+            two = []
+        return CallLayout(*parts, between=two[1] if len(two) == 3 else None)
 
     def spell(self, token: int) -> bytes:
         return self._speller.spell(token)
@@ -62,6 +76,12 @@ class ReplyFormat:
         (rendered,) = self._renderer.tokenize([self._renderer.draft({"messages": messages, "tools": tools}, "sft")])
         tokens = [token for sequence in rendered.sequences for token in sequence.tokens[sequence.trained].tolist()]
         return b"".join(map(self.spell, tokens[:-1])).decode(errors="replace")
+
+    def _called(self, times: int) -> str:
+        return self._trained({"tool_calls": [{"type": "function", "function": _CALL._asdict()}] * times}, _TOOLS)
+
+    def _calls_in(self, reply: str) -> str:
+        return self._after_reasoning(reply).strip().removeprefix(self.opening.strip()).removesuffix(self.closing)
 
     def _after_reasoning(self, text: str) -> str:
         """Some templates write an empty block in front of every reply."""

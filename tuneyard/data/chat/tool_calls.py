@@ -56,6 +56,18 @@ class CallFormat:
         return load_response_template({"start_anchor": self.opening, "fields": fields})
 
 
+@dataclass(frozen=True)
+class CallLayout:
+    """What a template writes around calls whose arguments are JSON, with `NAME` for each tool's."""
+
+    NAME = "Zq7tool"
+
+    before: str
+    after: str
+    between: str | None
+    """None where it writes only one call."""
+
+
 def _checked(name: Any, arguments: Any, tools: Tools) -> ToolCall:
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError("Not a call")
@@ -98,6 +110,8 @@ _END_DEEPSEEK = r"<｜tool▁call▁end｜>\s*(?:<｜tool▁calls▁end｜>)?"
 COMMON_FORMAT = CallFormat(
     "<tool_call>", _field("<tool_call>", _END_TAG, "json", "{content.name}", "{content.arguments}")
 )
+_BEFORE, _AFTER = f'<tool_call>\n{{"name": "{CallLayout.NAME}", "arguments": ', "}\n</tool_call>"
+COMMON_LAYOUT = CallLayout(_BEFORE, _AFTER, f"{_AFTER}\n{_BEFORE}")
 FORMATS = [
     COMMON_FORMAT,
     # Qwen3.5, Qwen3-Coder and Nemotron.

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from django.conf import settings
 
 from tuneyard.common.errors import UnavailableError, UserError
+from tuneyard.data.chat.grammar import Constraint, grammar_for
 from tuneyard.data.chat.prompts import prompt_tokens, read_chat
 from tuneyard.data.chat.reader import Piece, ReplyReader
 from tuneyard.data.chat.reply_format import reply_format
@@ -55,6 +56,7 @@ class ChatRequest:
     logprobs: bool = False
     template_options: Options = None
     """They win over those that the weights were trained with."""
+    constraint: Constraint | None = None
 
 
 class TokenLogprob(NamedTuple):
@@ -151,9 +153,15 @@ class Chat:
         # Only the reader knows where the answer starts, so it looks for stop texts, and needs the tokens as they come.
         streamed = request.sample.streamed or bool(request.stop_texts)
         rendered = {"prompt": self.prompt, "stop_tokens": renderer.stop_token_ids, "streamed": streamed}
-        self.sample = request.sample.model_copy(update=rendered | {"watched": True})
+        grammar = request.constraint and grammar_for(
+            request.constraint, self._form, self._form.state_after(self.prompt)
+        )
+        self.sample = request.sample.model_copy(
+            update=rendered | {"watched": True, "grammar": grammar and grammar.text}
+        )
+        calls = grammar.calls if grammar else None
         replies = range(self.sample.count)
-        self._readers = [ReplyReader(self._form, self.prompt, request.stop_texts, tools) for _ in replies]
+        self._readers = [ReplyReader(self._form, self.prompt, request.stop_texts, tools, calls) for _ in replies]
         self._drawn = [Sequence(tokens=[], logprobs=[]) for _ in replies]
 
     @property

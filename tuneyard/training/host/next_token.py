@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from tuneyard.common.errors import UserError
 from tuneyard.spec.interactive import Refused, Sample
 from tuneyard.training.host.samples import SampleReply
 from tuneyard.training.sampling.decoding import draw
@@ -27,6 +28,7 @@ def choose(logits: torch.Tensor, replies: list[SampleReply]) -> torch.Tensor:
         members, scores = [replies[row] for row in rows], logits[rows].double()
         for index, member in enumerate(members):
             _adjust(scores, index, member.drawing.settings, member.tokens)
+            _constrain(scores[index], member)
         if temperature == 0:
             tokens[rows] = scores.argmax(dim=-1)
         else:
@@ -43,6 +45,18 @@ def _adjust(scores: torch.Tensor, row: int, settings: Sample, drawn: list[int]) 
     if drawn and (settings.presence_penalty or settings.frequency_penalty):
         tokens, counts = torch.tensor(drawn, device=scores.device).unique(return_counts=True)
         scores[row, tokens] -= settings.presence_penalty + settings.frequency_penalty * counts
+
+
+def _constrain(scores: torch.Tensor, reply: SampleReply) -> None:
+    if reply.matcher is None or not reply.is_growing:
+        return
+    try:
+        forbidden = reply.matcher.forbidden_after(reply.tokens)
+    except UserError as error:
+        # Raising would fail the other samples of the batch too.
+        reply.drawing.end(Refused(message=error.message))
+    else:
+        scores.masked_fill_(forbidden.to(scores.device), -math.inf)
 
 
 def _truncated(scores: torch.Tensor, top_k: int | None, top_p: float) -> torch.Tensor:

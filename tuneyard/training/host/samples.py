@@ -9,6 +9,7 @@ from functools import cached_property
 from tuneyard.spec import interactive
 from tuneyard.spec.interactive import Drawn, Outcome, Sample, Sampled, Sequence
 from tuneyard.training.host.shared_model import SharedModel
+from tuneyard.training.sampling.constraints import Matcher
 from tuneyard.training.sampling.decoding import Reply
 
 SECONDS_BETWEEN_DRAWN = 0.05
@@ -84,6 +85,7 @@ class SampleReply(Reply):
         stop_tokens = base.renderer.stop_token_ids if settings.stop_tokens is None else settings.stop_tokens
         super().__init__(settings.prompt, max_tokens, base.context_tokens, stop_tokens, seed)
         self.drawing = drawing
+        self.matcher = Matcher(base.grammar_vocabulary, settings.grammar) if settings.grammar else None
         self.logprobs: list[float] = []
         self.top_logprobs: list[list[tuple[int, float]]] = []
 

@@ -22,6 +22,7 @@ from tuneyard.training.model.patching import Forwards, checkpointed
 from tuneyard.training.model.targets import Targets
 from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.hardware import Hardware
+from tuneyard.training.sampling.constraints import Vocabulary
 from tuneyard.training.sampling.repacking import repacked_forwards
 
 
@@ -51,6 +52,10 @@ class SharedModel:
 
     def checkpointing(self, enabled: bool) -> AbstractContextManager[None]:
         return checkpointed(self.model.parts.layers if enabled else [])
+
+    @cached_property
+    def grammar_vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.renderer, self.vocabulary)
 
     @cached_property
     def sampling_forwards(self) -> Forwards:
