@@ -1,11 +1,11 @@
 """Evaluations on the server of `support.server`, with its worker's part played here."""
 
-from tuneyard.jobs.evaluations.validation import validate_evaluation
+from tuneyard.jobs.generations.validation import validate_generation
 
 
 def validated_evaluation(member, **spec):
     work_id = member.call("POST", "evaluations", {"models": ["tiny"]} | spec)["id"]
-    validate_evaluation(work_id)
+    validate_generation(work_id)
     return work_id
 
 

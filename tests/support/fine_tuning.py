@@ -1,7 +1,7 @@
 """Rows and graders as OpenAI's fine-tuning takes them, and the server's background steps for a job made that way."""
 
 from tests.support.rest import chat_rows, jsonl
-from tuneyard.jobs.datasets.readings import validate_dataset
+from tuneyard.jobs.datasets.validation import validate_dataset
 from tuneyard.jobs.submit.validation import validate_job
 
 GRADER = {

@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from tests.support.rest import chat_rows, jsonl
 from tuneyard.jobs.cleanup import retention
-from tuneyard.jobs.datasets.readings import validate_dataset
+from tuneyard.jobs.datasets.validation import validate_dataset
 from tuneyard.jobs.models import Region, Worker, WorkerToken, model_of
 from tuneyard.jobs.scheduling.passes import schedule
 from tuneyard.jobs.storage.storages import NewStorage, create_storage

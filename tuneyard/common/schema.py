@@ -10,6 +10,7 @@ from pydantic_core import InitErrorDetails, PydanticCustomError
 from tuneyard.common.errors import UserError
 
 Model = TypeVar("Model", bound=BaseModel)
+Json = dict[str, Any]
 
 _PLAINER = {
     "missing": "This is required",

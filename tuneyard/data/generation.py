@@ -10,6 +10,8 @@ from tuneyard.data.rendering.chat_template import Messages, Options
 from tuneyard.data.rendering.render import Renderer, TokenSequence
 from tuneyard.data.rendering.rows import fit, length_limit
 from tuneyard.rewards.reply import Reply
+from tuneyard.spec.interactive import Sample
+from tuneyard.spec.interactive import Sequence as DrawnSequence
 from tuneyard.spec.methods import Method
 
 
@@ -18,6 +20,9 @@ class Prompt(Message):
     """A canonical row with a `prompt`, to reply to."""
     given: dict[str, Any] | None = None
     """A canonical row with `messages` or `text`, whose loss is wanted."""
+    sample: Sample | None = None
+    """In place of both: tokens to draw after, with a `max_tokens`."""
+    keeps_logprobs: bool = False
 
 
 class Generated(Message):
@@ -29,6 +34,9 @@ class Generated(Message):
     loss: FiniteFloat | None = None
     """In nats, summed over the `loss_tokens`."""
     loss_tokens: int = 0
+    sequences: list[DrawnSequence] = []
+    """Of a `Prompt.sample`, unless it was refused."""
+    refusal: str | None = None
 
 
 class RenderedPrompt(NamedTuple):
@@ -60,7 +68,8 @@ def render_prompts(
     for prompt in prompts:
         asked, problem = render(prompt.asked, "prompt", "grpo")
         given, other_problem = render(prompt.given, "messages", "sft")
-        found.append(RenderedPrompt(asked[0].tokens.tolist() if asked else [], given, problem or other_problem))
+        tokens = asked[0].tokens.tolist() if asked else prompt.sample.prompt if prompt.sample else []
+        found.append(RenderedPrompt(tokens, given, problem or other_problem))
     return found
 
 

@@ -10,6 +10,7 @@ from pydantic import ConfigDict
 
 from tuneyard.common.schema import Message
 from tuneyard.spec.dataset import DataReport
+from tuneyard.spec.distillation import Yield
 from tuneyard.spec.evaluation import Difference, ModelScores
 from tuneyard.spec.events import Evaluated
 from tuneyard.spec.gguf import QuantizedScore
@@ -65,10 +66,23 @@ class BaseModelChoice(Message):
     """By method, the settings that differ from a JobSpec's own defaults."""
 
 
+class Origin(Yield):
+    """Of a dataset that a teacher writes."""
+
+    teacher: str
+    """With its checkpoint, its revision or its server."""
+    source_name: str
+    source_sha256: str
+    spec: dict[str, Any]
+    price: float | None
+    """Of the tokens so far, at the prices in `spec`."""
+
+
 class Dataset(DataReport):
     id: str
     name: str
-    status: Growing[Literal["validating", "ready", "invalid"]]
+    status: Growing[Literal["validating", "ready", "invalid", "stored"]]
+    """A batch's file is `stored`, and is not read as rows."""
     validation_progress: float
     """From 0 to 1."""
     waiting_reason: str | None = None
@@ -86,6 +100,7 @@ class Dataset(DataReport):
     created_at: datetime
     expires_at: datetime | None
     """When it will be deleted, for a file that came through the OpenAI API with `expires_after`."""
+    origin: Origin | None = None
 
 
 class Upload(Message):

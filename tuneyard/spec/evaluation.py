@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, FiniteFloat
 from tuneyard.common.schema import Message, Settings
 from tuneyard.spec.fields import Name, lower_case
 from tuneyard.spec.job import DatasetRef, Priority
+from tuneyard.spec.json_schema import SchemaText
 from tuneyard.spec.replies import Growing
 from tuneyard.spec.rewards import Reward
 from tuneyard.spec.template_options import TemplateOptions
@@ -60,6 +61,8 @@ class EvaluationSpec(Settings):
     """Default: twice the longest expected reply, with room to reason."""
     include_trained: bool = Field(False, title="Include rows that were trained on")
     """Also score the prompts that one of the models was trained on, which flatters it."""
+    json_schema: SchemaText | None = Field(None, title="JSON schema", json_schema_extra={"multiline": True})
+    """Only replies that fit this schema are written, as with a chat's `response_format`."""
     engine: Literal["vllm", "builtin"] | None = Field(None, title="Sampling engine")
     """Default: vLLM on a GPU worker that has it, where the model and the memory allow."""
     resources: EvaluationResources = EvaluationResources()

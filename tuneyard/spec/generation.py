@@ -40,8 +40,16 @@ class GenerationTask(Message):
     saved: list[str] = []
     """Files of replies from earlier attempts and earlier base models. None of those is written again."""
     engine: Literal["vllm", "builtin"] | None = None
+    json_schema: str | None = None
+    """For the replies to rows."""
     cpu: bool = False
     stall_seconds: float | None = None
+
+
+class BatchTask(GenerationTask):
+    """Its prompts are samples, which the server has rendered and will read."""
+
+    kind: Literal["batch"] = "batch"
 
 
 class EvaluationTask(GenerationTask):

@@ -10,6 +10,7 @@ from typing import Literal
 from pydantic import Field
 
 from tuneyard.common.schema import Settings
+from tuneyard.spec.json_schema import SchemaText
 from tuneyard.spec.rewards import Reward, default_rewards
 
 Method = Literal["sft", "grpo", "dpo", "kto"]
@@ -36,6 +37,8 @@ class Grpo(MethodSettings):
     """Token losses are averaged over the step (`dapo`), over each reply (`grpo`), or by a constant (`dr_grpo`)."""
     silent_steps: int = Field(20, ge=0, le=100_000_000, title="Steps without signal")
     """Stop the job after this many steps in a row in which no group's rewards differed; 0 never stops it."""
+    json_schema: SchemaText | None = Field(None, title="JSON schema", json_schema_extra={"multiline": True})
+    """Only replies that fit this schema are written, as with a chat's `response_format`."""
     engine: Literal["vllm", "builtin"] | None = Field(None, title="Sampling engine")
     """Default: vLLM on a GPU worker that has it, where the model and the memory allow."""
     rewards: list[Reward] = Field(default_factory=default_rewards, min_length=1, max_length=16)

@@ -3,6 +3,7 @@
 from tuneyard.spec.job import JobSpec, Strategy, Tuning
 
 COLDEST, HOTTEST = 0.01, 2
+NO_SCHEMAS = "it cannot hold replies to a JSON schema here"
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The sizes of vLLM's room for an adapter. One of a lower rank is padded."""
 
@@ -17,6 +18,8 @@ def obstacle_to_vllm(spec: JobSpec, strategy: Strategy) -> str | None:
         return f"it runs only beside ddp, and the strategy is {strategy}"
     if spec.training.precision == "fp32":
         return "it computes in 16 bits, and training.precision is fp32"
+    if spec.grpo and spec.grpo.json_schema:
+        return NO_SCHEMAS
     if spec.grpo and not COLDEST <= spec.grpo.temperature <= HOTTEST:
         return f"it takes only a grpo.temperature from {COLDEST} to {HOTTEST}"
     return None

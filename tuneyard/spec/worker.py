@@ -9,7 +9,7 @@ from tuneyard.common.schema import Message
 from tuneyard.spec.events import Event, Failure
 from tuneyard.spec.export import ExportTask
 from tuneyard.spec.fields import Name
-from tuneyard.spec.generation import EvaluationTask
+from tuneyard.spec.generation import BatchTask, EvaluationTask
 from tuneyard.spec.interactive import HostTask
 from tuneyard.spec.manifest import Manifest, RelativePath, StoredFile
 from tuneyard.spec.workfolder import TrainerTask
@@ -128,7 +128,9 @@ class Assignment(Message):
     """Gated or private, so that being in the cache gives no right to use it."""
     hub_token: str | None = None
     """The token for downloading that model."""
-    task: Annotated[TrainerTask | ExportTask | HostTask | EvaluationTask, Field(discriminator="kind")] | None = None
+    task: (
+        Annotated[TrainerTask | ExportTask | HostTask | EvaluationTask | BatchTask, Field(discriminator="kind")] | None
+    ) = None
     """None for a fetch. The worker fills in what only it knows: the model's path, and the checkpoint to resume from."""
     files: list[SignedDownload] = []
     """What the task names, by their paths in the work folder."""

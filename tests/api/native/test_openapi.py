@@ -41,9 +41,10 @@ def test_every_json_body_has_an_example_that_runs(ada, machine):
         for method, operation in operations.items():
             if body := operation.get("requestBody", {}).get("content", {}).get("application/json"):
                 text, route = json.dumps(body["example"]), path.removeprefix("/api/v1/")
+                route = route.format(id=ids.get(route.split("/")[0]), name="support")
                 for word, value in own.items():
                     text = text.replace(word, value)
-                response = ada.send(method.upper(), route.format(id=ids.get(route.split("/")[0])), text.encode())
+                response = ada.send(method.upper(), route, text.encode())
                 if response.status_code >= 300:
                     refused[operation["operationId"]] = response.status_code
 

@@ -8,7 +8,7 @@ from tests.support.fine_tuning import create_job, prompt_rows, read_file, send_f
 from tests.support.rest import chat_rows, jsonl
 from tests.support.server import Machine, add_region
 from tuneyard.jobs.cleanup.periodic import clean_up
-from tuneyard.jobs.datasets.readings import validate_dataset
+from tuneyard.jobs.datasets.validation import validate_dataset
 from tuneyard.jobs.models import Dataset
 from tuneyard.jobs.storage.storages import NewStorage, create_storage
 

@@ -3,7 +3,7 @@ import pytest
 
 from tests.support.fine_tuning import create_job, read_file, send_file, validated
 from tests.support.rest import answer_rows, chat_rows
-from tuneyard.jobs.datasets.readings import validate_dataset
+from tuneyard.jobs.datasets.validation import validate_dataset
 from tuneyard.jobs.interactive import runs, weights
 
 pytestmark = pytest.mark.usefixtures("machine")

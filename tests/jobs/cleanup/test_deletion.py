@@ -7,6 +7,7 @@ from tests.support.rest import chat_rows, jsonl
 from tests.support.server import add_region
 from tuneyard.jobs.cleanup.periodic import clean_up
 from tuneyard.jobs.datasets import readings
+from tuneyard.jobs.datasets.validation import validate_dataset
 from tuneyard.jobs.models import Dataset, TrashedFolder
 from tuneyard.jobs.submit import validation
 
@@ -169,7 +170,7 @@ def test_what_a_task_writes_after_the_deletion_is_cleared_too(ada, home, monkeyp
         write_sample(*arguments)
 
     monkeypatch.setattr(readings, "write_sample", delete_meanwhile)
-    readings.validate_dataset(dataset)
+    validate_dataset(dataset)
 
     assert stored(home) == []
     clean_up(timezone.now() + timedelta(days=2))

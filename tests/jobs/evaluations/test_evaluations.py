@@ -13,7 +13,7 @@ from tests.support.rest import chat_rows, jsonl
 from tests.support.server import Machine, Member, add_region, streamed
 from tuneyard.jobs.attempts import lifecycle
 from tuneyard.jobs.cleanup import retention
-from tuneyard.jobs.evaluations.validation import validate_evaluation
+from tuneyard.jobs.generations.validation import validate_generation
 from tuneyard.jobs.models import Attempt, Checkpoint, Generation, ModelVersion, Prediction, Quota
 
 MARKUP = "=1+1<img src=x>"
@@ -66,7 +66,7 @@ def test_bad_rows_fail_it_before_the_queue_once_the_dataset_is_read(ada, machine
     assert shown(ada, work_id)["waiting_reason"] == "Waiting for rows.jsonl to be read."
 
     ada.read(dataset)
-    validate_evaluation(work_id)
+    validate_generation(work_id)
 
     assert "1 of 3 rows are unusable" in shown(ada, work_id)["error"]["message"]
     assert not Attempt.objects.exists()

@@ -66,7 +66,7 @@ def test_labelled_replies_make_a_kto_job_that_every_door_can_show(ada):
 
     job = ada.job(ada.validated_job(**spec))
 
-    assert (job["status"], job["spec"]["kto"]["beta"], job["total_steps"]) == ("queued", 0.1, 12)
+    assert (job["status"], job["spec"]["kto"]["beta"], job["total_steps"]) == ("queued", 0.1, 8)
     assert [found["id"] for found in ada.call("GET", "jobs?method=kto")["results"]] == [job["id"]]
     assert Caller(ada.token, "/v1").call("GET", f"fine_tuning/jobs/{job['id']}")["method"] is None
     assert 'value="kto" checked' in ada.browser().get(f"/jobs/new?clone={job['id']}").text
@@ -81,7 +81,7 @@ def test_preference_pairs_make_a_dpo_job(ada):
 
     job = ada.job(ada.validated_job(**spec))
 
-    assert (job["status"], job["method"], job["spec"]["dpo"]["beta"], job["total_steps"]) == ("queued", "dpo", 0.1, 12)
+    assert (job["status"], job["method"], job["spec"]["dpo"]["beta"], job["total_steps"]) == ("queued", "dpo", 0.1, 8)
     for report in (job["preflight"], ada.call("POST", "jobs/preflight", spec)):
         assert (report["train_rows"], report["left_out_rows"]) == (16, 1)
         assert [problem["line"] for problem in report["problems"]] == [1]

@@ -6,6 +6,7 @@ from django.utils import timezone
 
 from tests.support.rest import chat_rows, jsonl
 from tuneyard.jobs.datasets import readings
+from tuneyard.jobs.datasets.validation import validate_dataset
 from tuneyard.jobs.models import Dataset
 from tuneyard.jobs.storage.stores.base import StoreError
 from tuneyard.jobs.validation_queue import claims
@@ -62,6 +63,6 @@ def test_a_database_that_was_away_costs_the_validation_no_try(ada, monkeypatch):
     fail_reading(monkeypatch, OperationalError)
 
     with pytest.raises(OperationalError):
-        readings.validate_dataset(dataset)
+        validate_dataset(dataset)
 
     assert Dataset.objects.values_list("status", "claim_count").get() == ("validating", 0)

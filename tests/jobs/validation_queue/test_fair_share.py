@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from tests.support.rest import chat_rows, jsonl
 from tests.support.server import Member
-from tuneyard.jobs.datasets import readings
+from tuneyard.jobs.datasets.validation import validate_dataset
 from tuneyard.jobs.models import Dataset, Job, Tokenization
 from tuneyard.jobs.submit import validation
 from tuneyard.jobs.validation_queue import claims, fair_share
@@ -57,7 +57,7 @@ def test_teams_take_turns_however_much_each_has_in_line(ada, called, monkeypatch
     Dataset.objects.exclude(claim="").update(status="ready")
     claims.resend_overdue(timezone.now())
     for dataset_id in called:
-        readings.validate_dataset(dataset_id)
+        validate_dataset(dataset_id)
 
     assert [names[id] for id in called] == ["ada", "bob", "eve", "ada", "bob", "ada"]
     assert set(Dataset.objects.values_list("status", "waiting_reason")) == {("ready", "")}

@@ -10,8 +10,9 @@ from tests.support.plain_loop import PlainLoop
 from tests.training.exports.folders import base_model, load
 from tests.training.host.hosts import STEP, Driver, backward, data, shared_model, watching
 from tuneyard.spec.interactive import Abandon, Drawn, Sample, Save
-from tuneyard.training.host import next_token, samples, sampling
+from tuneyard.training.host import sampling
 from tuneyard.training.logprobs import head
+from tuneyard.training.sampling import drawing, next_token
 
 PROMPT = [5, 9, 200, 31]
 
@@ -200,7 +201,7 @@ def test_a_full_batch_takes_a_watched_sample_at_once_and_the_rest_later(host, mo
 
 
 def test_streams_on_different_weights_advance_together_and_add_up(host, monkeypatch):
-    monkeypatch.setattr(samples, "SECONDS_BETWEEN_DRAWN", 0)
+    monkeypatch.setattr(drawing, "SECONDS_BETWEEN_DRAWN", 0)
     host.train()
     folder = host.save()
     host.replies.clear()
@@ -218,7 +219,7 @@ def test_streams_on_different_weights_advance_together_and_add_up(host, monkeypa
 
 
 def test_drawn_replies_are_coalesced_after_the_first_token(host, monkeypatch):
-    monkeypatch.setattr(samples, "SECONDS_BETWEEN_DRAWN", 3600)
+    monkeypatch.setattr(drawing, "SECONDS_BETWEEN_DRAWN", 3600)
     streamed, plain = host.send(sample(streamed=True)), host.send(sample())
 
     host.wait(streamed)

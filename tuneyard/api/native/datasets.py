@@ -4,24 +4,29 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from django.http import HttpResponse, HttpResponseRedirect
+from django.http import HttpResponse, HttpResponseRedirect, StreamingHttpResponse
 from django.shortcuts import get_object_or_404
+from drf_spectacular.utils import PolymorphicProxySerializer
 from pydantic import BeforeValidator, Field
 from rest_framework.parsers import JSONParser, MultiPartParser
 from rest_framework.request import Request
 
 from tuneyard.api.base import reply
+from tuneyard.api.dataset_files import download_original
 from tuneyard.api.native import schemas
 from tuneyard.api.native.base import TeamView, whole_list
-from tuneyard.api.native.openapi import paged_route, route
+from tuneyard.api.native.openapi import BYTES, paged_route, route
+from tuneyard.api.native.work import IDEMPOTENCY_KEY
 from tuneyard.common.errors import FieldError
-from tuneyard.common.schema import Message, parse
+from tuneyard.common.schema import Message, Settings, parse
 from tuneyard.jobs.cleanup import deletion
 from tuneyard.jobs.datasets import catalog, create, rows
+from tuneyard.jobs.distillation import cost, submit
 from tuneyard.jobs.models import Dataset, Storage
 from tuneyard.jobs.storage.storages import default_storage, find_storage
 from tuneyard.jobs.submit import previews
 from tuneyard.spec.dataset import DataPreview, ReadOptions
+from tuneyard.spec.distillation import Cost, DistillationSpec, Resumption
 from tuneyard.spec.fields import Name
 from tuneyard.spec.job import HubDataset
 
@@ -42,6 +47,13 @@ class DatasetFile(create.ReadSettings):
 
 class DatasetFromHub(HubDataset, create.ReadSettings):
     storage: Name | None = None
+
+
+class DatasetFromTeacher(Settings):
+    generate: DistillationSpec
+
+
+_DATASET_SOURCES = PolymorphicProxySerializer("DatasetSource", [DatasetFromHub, DatasetFromTeacher], None)  # type: ignore[list-item]
 
 
 class DatasetCopy(create.ReadSettings):
@@ -73,7 +85,7 @@ class Datasets(StoringView):
     def get(self, request: Request) -> HttpResponse:
         """The team's datasets, newest first."""
         datasets, sha256 = (
-            self.actor.team.datasets.select_related("storage", "reading"),
+            self.actor.team.datasets.select_related("storage", "reading", "distillation", "made_by"),
             self.query(DatasetQuery).sha256,
         )
         return self.page(datasets.filter(sha256=sha256) if sha256 else datasets, schemas.Dataset.of)
@@ -81,10 +93,11 @@ class Datasets(StoringView):
     @route(
         "create_dataset",
         {201: schemas.Dataset},
-        request={"multipart/form-data": DatasetFile, "application/json": DatasetFromHub},
+        request={"multipart/form-data": DatasetFile, "application/json": _DATASET_SOURCES},
+        parameters=[IDEMPOTENCY_KEY],
     )
     def post(self, request: Request) -> HttpResponse:
-        """Upload a file, or name a Hugging Face dataset. Poll the dataset until it has left `validating`."""
+        """Upload a file, name a Hugging Face dataset, or have a teacher write one. Poll it while it is `validating`."""
         if "file" in request.FILES:
             given = self.body(DatasetFile)
             name, path = given.name or given.file.name, Path(given.file.temporary_file_path())
@@ -94,9 +107,21 @@ class Datasets(StoringView):
             dataset = create.hub_dataset(self.actor, self.storage(source.storage), source, source, "hub")
             if dataset._state.adding:
                 create.begin_validation(dataset)
+        elif isinstance(request.data, dict) and "generate" in request.data:
+            spec, key = self.body(DatasetFromTeacher).generate, request.headers.get(IDEMPOTENCY_KEY.name, "")
+            dataset = submit.submit_distillation(self.actor, spec, key)
         else:
             raise FieldError("file", "Send the data as the multipart field `file`, as `curl -F file=@PATH` does.")
         return reply(schemas.Dataset.of(dataset), 201)
+
+
+class Estimate(TeamView):
+    changes_nothing = True
+
+    @route("estimate_dataset", Cost, request=DatasetFromTeacher)
+    def post(self, request: Request) -> HttpResponse:
+        """What a teacher's dataset would cost. The teacher is not asked."""
+        return reply(cost.estimate(self.actor, self.body(DatasetFromTeacher).generate))
 
 
 class BuiltInDatasets(TeamView):
@@ -129,6 +154,27 @@ class DatasetDetail(DatasetView):
         """Delete the file and all that was made from it. Jobs that have ended keep its name and its hash."""
         deletion.delete_dataset(self.actor, self.dataset.id)
         return reply()
+
+
+class Download(DatasetView):
+    @route("download_dataset", BYTES)
+    def get(self, request: Request, id: str) -> StreamingHttpResponse:
+        """The file, as it was uploaded or as its teacher wrote it."""
+        return download_original(self.dataset)
+
+
+class Stop(DatasetView):
+    @route("stop_dataset", schemas.Dataset, request=None)
+    def post(self, request: Request, id: str) -> HttpResponse:
+        """Ask the teacher no more, and make the dataset from the replies so far."""
+        return reply(schemas.Dataset.of(submit.stop(self.actor, self.dataset)))
+
+
+class Resume(DatasetView):
+    @route("resume_dataset", schemas.Dataset, request=Resumption)
+    def post(self, request: Request, id: str) -> HttpResponse:
+        """Go on with a teacher's dataset that has failed. No reply is asked for twice."""
+        return reply(schemas.Dataset.of(submit.resume(self.actor, self.dataset, self.body(Resumption))))
 
 
 class Preview(DatasetView):

@@ -13,7 +13,7 @@ from tuneyard.api.native.work import IDEMPOTENCY_KEY, After, WorkView
 from tuneyard.common.schema import Message
 from tuneyard.jobs.cleanup import deletion
 from tuneyard.jobs.evaluations import results
-from tuneyard.jobs.evaluations.submit import submit_evaluation
+from tuneyard.jobs.evaluations.submit import evaluations_of, submit_evaluation
 from tuneyard.jobs.lifecycle import actions
 from tuneyard.jobs.models import Generation, Prediction
 from tuneyard.spec import api
@@ -41,7 +41,7 @@ class RowQuery(Message):
 class EvaluationView(WorkView):
     @property
     def evaluations(self) -> QuerySet[Generation]:
-        return self.actor.team.generations.prefetch_related("answerers")
+        return evaluations_of(self.actor.team).prefetch_related("answerers")
 
     @property
     def evaluation(self) -> Generation:

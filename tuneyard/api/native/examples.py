@@ -11,6 +11,8 @@ _JOB = {"model": _MODEL, "method": "sft", "datasets": ["gsm8k"], "training": {"m
 # By operation id.
 JSON_BODIES: dict[str, dict[str, Any]] = {
     "create_dataset": {"hub": "gsm8k"},
+    "estimate_dataset": {"generate": {"dataset": "DATASET_ID", "model": _MODEL}},
+    "resume_dataset": {"min_score": 0.5},
     "update_dataset": {"skip_bad_rows": True},
     "copy_dataset": {"storage": "STORAGE_ID"},
     "preview_dataset": {"method": "sft"},

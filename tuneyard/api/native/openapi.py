@@ -21,6 +21,7 @@ _PAGING = [
 ]
 EVENT_STREAM = {(200, "text/event-stream"): OpenApiTypes.STR}
 CSV = {(200, "text/csv"): OpenApiTypes.STR}
+BYTES = {(200, "application/octet-stream"): OpenApiTypes.BINARY}
 ZIP = {(200, "application/zip"): OpenApiTypes.BINARY}
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 

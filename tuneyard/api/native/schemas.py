@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 from tuneyard.common.schema import Message
 from tuneyard.jobs import models
 from tuneyard.jobs.datasets import uploads
+from tuneyard.jobs.distillation import describe
 from tuneyard.spec import api
 from tuneyard.spec.dataset import ReadOptions
 from tuneyard.spec.events import Machine, RolloutGroup
@@ -70,7 +71,9 @@ class Dataset(api.Dataset, FromRow):
     @classmethod
     def of(cls, row: models.Dataset) -> Self:
         place = {"storage": row.storage_id, "region": row.storage.region_id}
-        return cls.copying(row, **_null_if_empty(row, "sha256", "waiting_reason"), **place, **dict(row.report))
+        share, reason = describe.progress_of(row)
+        making = {"validation_progress": share, "waiting_reason": reason or None, "origin": describe.origin_of(row)}
+        return cls.copying(row, **_null_if_empty(row, "sha256"), **making, **place, **dict(row.report))
 
 
 class Upload(api.Upload, FromRow):

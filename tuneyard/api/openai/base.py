@@ -12,10 +12,9 @@ from rest_framework.request import Request
 from tuneyard.api.base import KeyView
 from tuneyard.api.errors import ApiError
 from tuneyard.common.errors import FieldError, NotFoundError
-from tuneyard.common.schema import Message, Settings
+from tuneyard.common.schema import Json, Message, Settings
 
 Row = TypeVar("Row", bound=Model)
-Json = dict[str, Any]
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _CODES = {"invalid_key": "invalid_api_key"}
@@ -89,7 +88,7 @@ class NoSuchRoute(OpenAIView):
 
     def get(self, request: Request) -> HttpResponse:
         route = f"{request.method} {request.path}"
-        known = "files, uploads, fine-tuning jobs, graders, models, POST /v1/chat/completions and POST /v1/completions"
+        known = "files, uploads, fine-tuning jobs, graders, models, batches, chat completions and completions"
         raise NotFoundError(f"Tuneyard has no {route}. It has {known}.", code="unknown_url")
 
     post = put = patch = delete = get

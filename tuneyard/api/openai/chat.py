@@ -10,13 +10,14 @@ from django.http import HttpResponseBase, JsonResponse
 from rest_framework.request import Request
 
 from tuneyard.api.errors import explain
-from tuneyard.api.openai.base import Json, OpenAIView
-from tuneyard.api.openai.chat_replies import ChatWriter
-from tuneyard.api.openai.chat_request import ChatBody
+from tuneyard.api.openai.base import OpenAIView
 from tuneyard.api.openai.models import weights_named
-from tuneyard.api.openai.text_replies import TextWriter
-from tuneyard.api.openai.text_request import TextBody
-from tuneyard.jobs.chat.completions import Chat, Gain
+from tuneyard.common.schema import Json
+from tuneyard.jobs.chat.completions import Chat, Gain, PromptFormat, follow
+from tuneyard.jobs.chat.openai.chat_replies import ChatWriter
+from tuneyard.jobs.chat.openai.chat_request import ChatBody
+from tuneyard.jobs.chat.openai.text_replies import TextWriter
+from tuneyard.jobs.chat.openai.text_request import TextBody
 from tuneyard.jobs.chat.text_completions import TextCompletion
 from tuneyard.jobs.interactive.results import Waiting
 from tuneyard.platform.web.streaming import DeferredResponse, in_thread, live_stream
@@ -68,15 +69,19 @@ class CompletionView(OpenAIView):
 class ChatCompletions(CompletionView):
     def post(self, request: Request) -> HttpResponseBase:
         body = self.body(ChatBody)
-        chat = Chat(self.actor, weights_named(self.caller, body.model), body.as_request())
-        return self.respond(ChatWriter(body, chat), chat.follow(), stream=body.stream)
+        weights = weights_named(self.caller, body.model)
+        chat = Chat(PromptFormat.of(self.actor, weights), body.as_request())
+        return self.respond(ChatWriter(body, chat), follow(self.actor, weights, [chat]), stream=body.stream)
 
 
 class TextCompletions(CompletionView):
     def post(self, request: Request) -> HttpResponseBase:
         body = self.body(TextBody)
-        completion = TextCompletion(self.actor, weights_named(self.caller, body.model), body.as_request())
-        return self.respond(TextWriter(body, completion), completion.follow(), stream=body.stream)
+        weights = weights_named(self.caller, body.model)
+        completion = TextCompletion(PromptFormat.of(self.actor, weights).renderer, body.as_request())
+        return self.respond(
+            TextWriter(body, completion), follow(self.actor, weights, completion.prompts), stream=body.stream
+        )
 
 
 def _as_events(items: list[Json]) -> str:

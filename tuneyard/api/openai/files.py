@@ -1,4 +1,4 @@
-"""/v1/files: the team's datasets, and its jobs' result files."""
+"""/v1/files: the team's datasets, its batches' files, and its jobs' result files."""
 
 import json
 from pathlib import Path
@@ -8,29 +8,28 @@ from django.http import HttpResponse, JsonResponse, StreamingHttpResponse
 from django.shortcuts import get_object_or_404
 from rest_framework.request import Request
 
+from tuneyard.api.dataset_files import download_original
 from tuneyard.api.openai import result_files
-from tuneyard.api.openai.base import Cursor, Json, OpenAIView, listing, page_of, rows_after, seconds
-from tuneyard.api.openai.new_files import PURPOSE, MultipartView, NewFile, suited_to
+from tuneyard.api.openai.base import Cursor, OpenAIView, listing, page_of, rows_after, seconds
+from tuneyard.api.openai.new_files import MultipartView, NewFile, suited_to
 from tuneyard.api.openai.retries import RetriedView
 from tuneyard.common.errors import ConflictError
-from tuneyard.common.schema import parse
+from tuneyard.common.schema import Json, parse
 from tuneyard.jobs.cleanup import deletion
 from tuneyard.jobs.datasets.create import create_from_file
 from tuneyard.jobs.models import Dataset, Job
-from tuneyard.jobs.storage.stores import open_store
-from tuneyard.jobs.storage.stores.base import read_chunks
 from tuneyard.jobs.submit.drafts import why_unusable
 from tuneyard.platform.web.streaming import download
 from tuneyard.spec.manifest import file_sha256
 
-_STATUSES = {"validating": "uploaded", "ready": "processed", "invalid": "error"}
+_STATUSES = {"validating": "uploaded", "ready": "processed", "stored": "processed", "invalid": "error"}
 _FILES_PER_PAGE = 10_000
 # Few, because a result file's size is found by reading all of its job's steps.
 _RESULT_FILES_PER_PAGE = 20
 
 
 class FileQuery(Cursor):
-    purpose: str = PURPOSE
+    purpose: str | None = None
     order: Literal["asc", "desc"] = "desc"
 
 
@@ -43,7 +42,7 @@ def file_object(dataset: Dataset) -> Json:
         "created_at": seconds(dataset.created_at),
         "expires_at": dataset.expires_at and seconds(dataset.expires_at),
         "filename": dataset.name,
-        "purpose": PURPOSE,
+        "purpose": dataset.purpose,
         "status": _STATUSES[dataset.status],
         "status_details": why_unusable(dataset.report) if is_invalid else None,
     }
@@ -53,10 +52,10 @@ class Files(MultipartView, RetriedView):
     def get(self, request: Request) -> HttpResponse:
         query, team = self.query(FileQuery), self.actor.team
         oldest_first = query.order == "asc"
-        if query.purpose == PURPOSE:
-            return self.page(
-                team.datasets.select_related("reading"), file_object, _FILES_PER_PAGE, oldest_first=oldest_first
-            )
+        if query.purpose is None or query.purpose in Dataset.Purpose.values:
+            files = team.datasets.filter(purpose=query.purpose) if query.purpose else team.datasets.all()
+            files = files.exclude(purpose=Dataset.Purpose.BATCH_OUTPUT, size=None).select_related("reading")
+            return self.page(files, file_object, _FILES_PER_PAGE, oldest_first=oldest_first)
         if query.purpose != result_files.PURPOSE:
             return listing([])
         after = query.after and result_files.job_id(query.after)
@@ -68,9 +67,17 @@ class Files(MultipartView, RetriedView):
         given, name, path = parse(NewFile, form), str(file.name), Path(file.temporary_file_path())
         storage, sha256 = given.home(self.actor.team), file_sha256(path)
         with self.idempotency_key(json.dumps([name, sha256, form])) as key:
-            read = suited_to(path, given)
+            read = suited_to(path, given, given.purpose)
             dataset = create_from_file(
-                self.actor, storage, name, path, read, idempotency_key=key, sha256=sha256, lifetime=given.lifetime
+                self.actor,
+                storage,
+                name,
+                path,
+                read,
+                idempotency_key=key,
+                sha256=sha256,
+                lifetime=given.lifetime,
+                purpose=given.purpose,
             )
         return JsonResponse(file_object(dataset))
 
@@ -102,7 +109,4 @@ class Content(FileView):
         if isinstance(found := self.find(id), Job):
             size, chunks = result_files.content(found)
             return download(chunks, "text/csv", result_files.NAME, size)
-        if found.size is None:
-            raise ConflictError(found.failure or f"{found.name} has not been fetched yet. Try again in a moment.")
-        chunks = read_chunks(open_store(found.storage.bucket), found.key("original"), 0, found.size)
-        return download(chunks, "application/octet-stream", found.name, found.size)
+        return download_original(found)

@@ -7,9 +7,9 @@ from django.http import HttpResponse, JsonResponse
 from pydantic import Field, field_validator
 from rest_framework.request import Request
 
-from tuneyard.api.openai.base import Json, OpenAIView
+from tuneyard.api.openai.base import OpenAIView
 from tuneyard.api.openai.graders import Grader, Python, StringCheck, TextSimilarity, read_grader
-from tuneyard.common.schema import Settings
+from tuneyard.common.schema import Json, Settings
 from tuneyard.jobs.submit.reward_trials import MAX_CHARACTERS, score_once, typed_reply
 from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.samples import sample_of

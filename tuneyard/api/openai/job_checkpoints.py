@@ -3,9 +3,10 @@
 from django.http import HttpResponse
 from rest_framework.request import Request
 
-from tuneyard.api.openai.base import Cursor, Json, no_such_cursor, page_of, seconds
+from tuneyard.api.openai.base import Cursor, no_such_cursor, page_of, seconds
 from tuneyard.api.openai.job_metrics import of_verdict, renamed, scores_by_step
 from tuneyard.api.openai.jobs import JobView
+from tuneyard.common.schema import Json
 from tuneyard.jobs.chat.names import tuned_name
 from tuneyard.jobs.history import events
 from tuneyard.jobs.models import Job

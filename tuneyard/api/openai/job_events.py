@@ -5,9 +5,10 @@ import re
 from django.http import HttpResponse
 from rest_framework.request import Request
 
-from tuneyard.api.openai.base import Cursor, Json, listing, no_such_cursor, seconds
+from tuneyard.api.openai.base import Cursor, listing, no_such_cursor, seconds
 from tuneyard.api.openai.job_metrics import of_verdict, renamed, scores_by_step
 from tuneyard.api.openai.jobs import JobView
+from tuneyard.common.schema import Json
 from tuneyard.jobs.history import events
 from tuneyard.jobs.models import Event, Job
 from tuneyard.spec.events import Evaluated

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tuneyard.api.openai.base import Json
+from tuneyard.common.schema import Json
 from tuneyard.jobs.models import Event
 
 _TRAINING = ("loss", "accuracy", "reward")

@@ -7,8 +7,9 @@ from operator import attrgetter
 from django.db.models import QuerySet
 
 from tuneyard.api.openai import result_files
-from tuneyard.api.openai.base import Json, seconds
+from tuneyard.api.openai.base import seconds
 from tuneyard.api.openai.job_translation import METHODS, SETTINGS, usual_values
+from tuneyard.common.schema import Json
 from tuneyard.data.step_plan import StepPlan
 from tuneyard.jobs.chat.names import tuned_name
 from tuneyard.jobs.datasets.readings import find_reading, is_usable

@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tuneyard.api.openai.base import Body, Json
+from tuneyard.api.openai.base import Body
 from tuneyard.common.errors import FieldError
+from tuneyard.common.schema import Json
 from tuneyard.spec.fields import Name, one_message
 
 MethodName = Literal["supervised", "dpo", "reinforcement"]

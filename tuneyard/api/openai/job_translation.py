@@ -6,11 +6,10 @@ import secrets
 from copy import deepcopy
 from typing import Any
 
-from tuneyard.api.openai.base import Json
 from tuneyard.api.openai.graders import grader_rewards
 from tuneyard.api.openai.job_request import OWN_SECTIONS, Hyperparameters, JobRequest, MethodName
 from tuneyard.common.errors import FieldError, UserError
-from tuneyard.common.schema import parse
+from tuneyard.common.schema import Json, parse
 from tuneyard.jobs.chat.names import trained_id
 from tuneyard.jobs.history import events
 from tuneyard.jobs.models import Job

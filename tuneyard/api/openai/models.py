@@ -4,9 +4,10 @@ from django.http import HttpResponse, JsonResponse
 from rest_framework.request import Request
 
 from tuneyard.api.authentication import Caller
-from tuneyard.api.openai.base import Json, OpenAIView, listing, seconds
+from tuneyard.api.openai.base import OpenAIView, listing, seconds
 from tuneyard.api.training import paths
 from tuneyard.common.errors import ConflictError, NotFoundError, UserError
+from tuneyard.common.schema import Json
 from tuneyard.jobs import kinds
 from tuneyard.jobs.chat.names import (
     ListedModel,

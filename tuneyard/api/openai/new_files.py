@@ -9,19 +9,19 @@ from django.core.files.uploadedfile import TemporaryUploadedFile
 from pydantic import Field, field_validator
 from rest_framework.parsers import JSONParser, MultiPartParser
 
-from tuneyard.api.openai.base import Body, Json, OpenAIView
+from tuneyard.api.openai.base import Body, OpenAIView
 from tuneyard.common.errors import FieldError
+from tuneyard.common.schema import Json
 from tuneyard.data.reading.validate import preview
 from tuneyard.jobs.datasets.create import ReadSettings
 from tuneyard.jobs.fleet import registry
-from tuneyard.jobs.models import Storage
+from tuneyard.jobs.models import Dataset, Storage
 from tuneyard.jobs.storage.storages import default_storage, find_storage
 from tuneyard.platform.models import Team
 from tuneyard.spec.dataset import ReadOptions
 from tuneyard.spec.fields import Name
 from tuneyard.spec.worker import CPU
 
-PURPOSE = "fine-tune"
 _ROWS_LOOKED_AT = 20
 
 
@@ -37,9 +37,11 @@ class NewFile(Body, ReadSettings):
 
     @field_validator("purpose")
     @classmethod
-    def _is_for_fine_tuning(cls, purpose: str) -> str:
-        if purpose != PURPOSE:
-            raise ValueError(f"The purpose '{purpose}' is not supported. Tuneyard keeps files for '{PURPOSE}' only")
+    def _is_supported(cls, purpose: str) -> str:
+        if purpose not in (Dataset.Purpose.ROWS, Dataset.Purpose.BATCH):
+            raise ValueError(
+                f"The purpose '{purpose}' is not supported. Tuneyard keeps files for 'fine-tune' and 'batch'"
+            )
         return purpose
 
     @property
@@ -60,9 +62,9 @@ def _devices_near(storage: Storage) -> tuple[bool, bool]:
     return bool(types - {CPU}), bool(types)
 
 
-def suited_to(file: Path, read: ReadSettings) -> ReadSettings:
+def suited_to(file: Path, read: ReadSettings, purpose: str) -> ReadSettings:
     """A file does not name its method. One for reinforcement has no replies, and would be found faulty for SFT."""
-    if read.options != ReadOptions():
+    if read.options != ReadOptions() or purpose != Dataset.Purpose.ROWS:
         return read
     start = preview(file, read.options, _ROWS_LOOKED_AT)
     if not start.records or not all(map(_ends_with_a_prompt, start.records)):

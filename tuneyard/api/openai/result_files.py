@@ -6,8 +6,9 @@ from tempfile import TemporaryFile
 from django.core.cache import cache
 from django.db.models import QuerySet
 
-from tuneyard.api.openai.base import Json, seconds
+from tuneyard.api.openai.base import seconds
 from tuneyard.api.openai.job_metrics import renamed, scores_by_step
+from tuneyard.common.schema import Json
 from tuneyard.jobs.history import events
 from tuneyard.jobs.kinds.job import KIND as JOBS
 from tuneyard.jobs.models import Job

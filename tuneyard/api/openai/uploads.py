@@ -7,9 +7,10 @@ from django.shortcuts import get_object_or_404
 from pydantic import Field
 from rest_framework.request import Request
 
-from tuneyard.api.openai.base import Body, Json, OpenAIView, seconds
+from tuneyard.api.openai.base import Body, OpenAIView, seconds
 from tuneyard.api.openai.files import file_object
-from tuneyard.api.openai.new_files import PURPOSE, MultipartView, NewFile, suited_to
+from tuneyard.api.openai.new_files import MultipartView, NewFile, suited_to
+from tuneyard.common.schema import Json
 from tuneyard.jobs.datasets import unordered_uploads
 from tuneyard.jobs.datasets.create import ReadSettings, create_from_file
 from tuneyard.jobs.models import UnorderedUpload
@@ -37,7 +38,7 @@ def _upload_object(upload: UnorderedUpload) -> Json:
         "created_at": seconds(upload.created_at),
         "expires_at": seconds(upload.expires_at),
         "filename": upload.name,
-        "purpose": PURPOSE,
+        "purpose": upload.purpose,
         "status": upload.status,
         "file": dataset and file_object(dataset),
     }
@@ -48,7 +49,9 @@ class Uploads(OpenAIView):
         """A try whose answer was lost leaves an empty upload, which is in no list and expires."""
         given = self.body(NewUpload)
         storage = given.home(self.actor.team)
-        upload = unordered_uploads.start(self.actor, storage, given.filename, given.bytes, given, given.lifetime)
+        upload = unordered_uploads.start(
+            self.actor, storage, given.filename, given.bytes, given, given.lifetime, given.purpose
+        )
         return JsonResponse(_upload_object(upload))
 
 
@@ -70,8 +73,20 @@ class Complete(UploadView):
         upload, given = self.find(id), self.body(Completion)
 
         def keep(file: Path) -> None:
-            read, lifetime = suited_to(file, ReadSettings(**upload.read_settings)), upload.dataset_lifetime
-            create_from_file(self.actor, upload.storage, upload.name, file, read, idempotency_key=id, lifetime=lifetime)
+            read, lifetime = (
+                suited_to(file, ReadSettings(**upload.read_settings), upload.purpose),
+                upload.dataset_lifetime,
+            )
+            create_from_file(
+                self.actor,
+                upload.storage,
+                upload.name,
+                file,
+                read,
+                idempotency_key=id,
+                lifetime=lifetime,
+                purpose=upload.purpose,
+            )
 
         unordered_uploads.complete(upload, given.part_ids, given.md5, keep)
         return JsonResponse(_upload_object(upload))

@@ -1,10 +1,24 @@
 from django.urls import path, re_path
 
-from tuneyard.api.openai import base, chat, files, graders_views, job_checkpoints, job_events, jobs, models, uploads
+from tuneyard.api.openai import (
+    base,
+    batches,
+    chat,
+    files,
+    graders_views,
+    job_checkpoints,
+    job_events,
+    jobs,
+    models,
+    uploads,
+)
 
 urlpatterns = [
     path("chat/completions", chat.ChatCompletions.as_view()),
     path("completions", chat.TextCompletions.as_view()),
+    path("batches", batches.Batches.as_view()),
+    path("batches/<id>", batches.OneBatch.as_view()),
+    path("batches/<id>/cancel", batches.Cancel.as_view()),
     path("files", files.Files.as_view()),
     path("files/<id>", files.OneFile.as_view()),
     path("files/<id>/content", files.Content.as_view()),

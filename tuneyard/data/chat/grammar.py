@@ -7,10 +7,10 @@ from typing import Any
 from tuneyard.common.errors import FieldError
 from tuneyard.data.chat.reply_format import ReplyFormat
 from tuneyard.data.chat.tool_calls import COMMON_FORMAT, COMMON_LAYOUT, CallFormat, CallLayout
+from tuneyard.spec.json_schema import MOST_SCHEMA_CHARACTERS
 
 Schema = dict[str, Any]
 
-MOST_SCHEMA_CHARACTERS = 100_000
 # Forcing would allow only the tokenizer's own split of a fixed text, and SentencePiece starts that with a space.
 _COMMON = ['%llguidance {"no_forcing": true}', "TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,8}/"]
 

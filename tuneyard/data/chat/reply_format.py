@@ -52,7 +52,7 @@ class ReplyFormat:
             two = _ARGUMENTS.split(self._calls_in(self._called(2)))
         except UnusableRowError:
             two = []
-        return CallLayout(*parts, between=two[1] if len(two) == 3 else None)
+        return CallLayout(parts[0], parts[1], between=two[1] if len(two) == 3 else None)
 
     def spell(self, token: int) -> bytes:
         return self._speller.spell(token)

@@ -85,7 +85,7 @@ def select(
     stored: StoredRows, spec: EvaluationSpec, candidates: list[Candidate], progress: Callable[[float], None]
 ) -> Selection:
     left_out, kept, trained = _LeftOut(), list[_Kept](), Counter[str]()
-    examples = _in_random_order(stored, left_out)
+    examples = in_random_order(stored, left_out.add)
     inspected = list(islice(examples, INSPECTED_ROWS))
     task = task_for(inspected, spec.metrics, is_preferred=bool(METHODS[stored.method].replies))
     _require_scorable(task, spec, inspected)
@@ -129,7 +129,7 @@ def select(
     return Selection(task, [row.prompt for row in kept], [row.question for row in kept], max_tokens, notes)
 
 
-def _in_random_order(stored: StoredRows, left_out: _LeftOut) -> Iterator[Example]:
+def in_random_order(stored: StoredRows, leave_out: Callable[[str, int], None]) -> Iterator[Example]:
     """A fixed one, since files are often sorted by label."""
     offsets, lines = (np.fromfile(path, "<u8") for path in (stored.offsets, stored.lines))
     with stored.rows.open("rb") as file:
@@ -138,7 +138,7 @@ def _in_random_order(stored: StoredRows, left_out: _LeftOut) -> Iterator[Example
             if example := Example.of(int(lines[index]), json.loads(file.readline()), METHODS[stored.method].replies):
                 yield example
             else:
-                left_out.add("the reply is labelled bad", int(lines[index]))
+                leave_out("the reply is labelled bad", int(lines[index]))
 
 
 def _has_any(ordered: Hashes, hashes: set[int]) -> bool:

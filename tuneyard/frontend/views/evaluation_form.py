@@ -13,7 +13,7 @@ from tuneyard.frontend.job_settings import VERBATIM, reward_list
 from tuneyard.frontend.settings_form import controls, nested
 from tuneyard.frontend.views.base import member_page, show
 from tuneyard.frontend.weights import weights_of
-from tuneyard.jobs.evaluations.submit import submit_evaluation
+from tuneyard.jobs.evaluations.submit import evaluations_of, submit_evaluation
 from tuneyard.jobs.models import Dataset, Job
 from tuneyard.jobs.storage.sources import Source
 from tuneyard.jobs.submit.base_models import folder_models
@@ -74,7 +74,7 @@ def _spec_from(posted: QueryDict) -> EvaluationSpec:
 
 def _first_settings(actor: Membership, asked: QueryDict) -> dict[str, Any]:
     if earlier := asked.get("clone", "").replace("\0", ""):
-        spec = get_object_or_404(actor.team.generations, pk=earlier).spec
+        spec = get_object_or_404(evaluations_of(actor.team), pk=earlier).spec
         return spec.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
     if job_id := asked.get("job", "").replace("\0", ""):
         return _like_the_verdict(get_object_or_404(actor.team.jobs, pk=job_id))
@@ -114,6 +114,10 @@ def _model_choices(actor: Membership, chosen: list[str]) -> dict[str, dict[str, 
 
 
 def _datasets(actor: Membership, chosen: Any) -> list[Dataset]:
-    stored = actor.team.datasets.select_related("reading", "storage").order_by("-created_at")
+    stored = (
+        actor.team.datasets.filter(purpose=Dataset.Purpose.ROWS)
+        .select_related("reading", "storage")
+        .order_by("-created_at")
+    )
     named = stored.filter(pk=chosen.replace("\0", "")) if isinstance(chosen, str) else []
     return list(dict.fromkeys([*stored[:_OFFERED_DATASETS], *named]))

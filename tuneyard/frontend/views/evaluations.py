@@ -9,6 +9,7 @@ from django.urls import reverse
 from tuneyard.frontend.row_table import Filter, RowTable
 from tuneyard.frontend.views.base import member_page, page_of, show
 from tuneyard.jobs.evaluations import results
+from tuneyard.jobs.evaluations.submit import evaluations_of
 from tuneyard.jobs.history import events
 from tuneyard.jobs.models import Generation
 from tuneyard.platform.models import Membership
@@ -20,7 +21,7 @@ _LOG_LINES = 100
 
 @member_page
 def evaluation_list(request: HttpRequest, actor: Membership) -> HttpResponse:
-    works = actor.team.generations.select_related("created_by").prefetch_related("answerers")
+    works = evaluations_of(actor.team).select_related("created_by").prefetch_related("answerers")
     page = page_of(request, works.order_by("-created_at", "-id"))
     listed = [(work, results.describe(work)) for work in page]
     is_live = not all(work.has_ended for work in page)
@@ -29,7 +30,7 @@ def evaluation_list(request: HttpRequest, actor: Membership) -> HttpResponse:
 
 @member_page
 def evaluation_page(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
-    work = get_object_or_404(actor.team.generations.prefetch_related("answerers"), pk=id)
+    work = get_object_or_404(evaluations_of(actor.team).prefetch_related("answerers"), pk=id)
     log = events.log_entries(work).filter(type="log")[:_LOG_LINES]
     context: dict[str, Any] = {"work": work, "evaluation": results.describe(work), "log": list(log)[::-1]}
     if found := results.findings_of(work):
@@ -50,7 +51,7 @@ def evaluation_page(request: HttpRequest, actor: Membership, id: str) -> HttpRes
 
 @member_page
 def rows(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
-    work = get_object_or_404(actor.team.generations, pk=id)
+    work = get_object_or_404(evaluations_of(actor.team), pk=id)
     if (found := results.findings_of(work)) is None:
         raise Http404
     return show(request, actor, "parts/row_table.html", table=_table(request, work, found))

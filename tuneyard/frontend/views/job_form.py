@@ -197,7 +197,11 @@ def part(request: HttpRequest, actor: Membership, template: str) -> HttpResponse
 def _choices(actor: Membership, chosen: QueryDict) -> dict[str, Any]:
     """What the resources and the data sections offer, given what has been chosen so far."""
     ids = list(dict.fromkeys(chosen.getlist("datasets")))
-    datasets = actor.team.datasets.select_related("storage", "reading").order_by("-created_at")
+    datasets = (
+        actor.team.datasets.filter(purpose=Dataset.Purpose.ROWS)
+        .select_related("storage", "reading")
+        .order_by("-created_at")
+    )
     evaluation_id = chosen.get("evaluation.dataset", "")
     by_id = datasets.in_bulk([id for id in (*ids, evaluation_id) if id and id.isprintable()])
     offered = list(datasets.exclude(status=Dataset.Status.INVALID)[:_OFFERED_DATASETS])

@@ -14,7 +14,7 @@ from tuneyard.common.errors import TuneyardError, UserError
 from tuneyard.common.schema import Settings, parse
 from tuneyard.data.chat.reader import Piece
 from tuneyard.frontend.views.base import member_page
-from tuneyard.jobs.chat.completions import Chat, ChatRequest, Delta, NotReadyError
+from tuneyard.jobs.chat.completions import Chat, ChatRequest, Delta, NotReadyError, PromptFormat, follow
 from tuneyard.jobs.interactive.results import Waiting
 from tuneyard.jobs.interactive.weights import Weights, trained
 from tuneyard.jobs.models import Job
@@ -54,21 +54,21 @@ def ask(request: HttpRequest, actor: Membership, id: str) -> HttpResponseBase:
     try:
         question = parse(Question, {name: value for name, value in request.POST.items() if value})
         weights = _base_of(actor, job) if question.side == "base" else trained(actor, question.weights)
-        chat = Chat(actor, weights, question.as_request())
+        chat = Chat(PromptFormat.of(actor, weights), question.as_request())
     except TuneyardError as error:
         return JsonResponse({"error": {"message": error.message}}, status=400)
 
     async def respond() -> HttpResponseBase:
-        return live_stream(_lines(chat), "application/x-ndjson")
+        return live_stream(_lines(actor, weights, chat), "application/x-ndjson")
 
     return DeferredResponse(respond)
 
 
-async def _lines(chat: Chat) -> AsyncIterator[str]:
+async def _lines(actor: Membership, weights: Weights, chat: Chat) -> AsyncIterator[str]:
     """It waits for a device for as long as its user does."""
     while True:
         try:
-            async with aclosing(chat.follow()) as updates:
+            async with aclosing(follow(actor, weights, [chat])) as updates:
                 async for update in updates:
                     yield _line_for(update, chat)
         except NotReadyError:

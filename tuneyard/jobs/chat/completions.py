@@ -1,12 +1,12 @@
 """A completion: its prompt is rendered here, a host draws the tokens, and they are read back into text."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 from django.conf import settings
 
@@ -87,7 +87,7 @@ class Replies(Protocol[Gain]):
 
 
 async def follow(
-    actor: Membership, weights: Weights, prompts: list[Replies[Gain]]
+    actor: Membership, weights: Weights, prompts: Collection[Replies[Gain]]
 ) -> AsyncGenerator[Waiting | list[Gain]]:
     """Queues every sample, so that they share a batch, and reads them in order.
 
@@ -141,14 +141,23 @@ def logprob_at(drawn: Sequence, position: int, spell: Callable[[int], bytes]) ->
     return TokenLogprob(spell(drawn.tokens[position]), drawn.logprobs[position], likeliest)
 
 
-class Chat:
-    def __init__(self, actor: Membership, weights: Weights, request: ChatRequest) -> None:
-        """Refuses what can be refused without a device, and queues nothing."""
-        self._actor, self._weights, self._request = actor, weights, request
-        messages, tools = read_chat(request.messages, request.tools)
-        renderer = Renderer.load(description_folder(weights.model, actor.user))
+class PromptFormat(NamedTuple):
+    renderer: Renderer
+    options: Options
+    """The template's, as the weights were trained."""
+
+    @classmethod
+    def of(cls, actor: Membership, weights: Weights) -> Self:
         trained_with = weights.job.spec.training.template_options if weights.job else None
-        self.prompt = prompt_tokens(renderer, messages, tools, (trained_with or {}) | (request.template_options or {}))
+        return cls(Renderer.load(description_folder(weights.model, actor.user)), trained_with)
+
+
+class Chat:
+    def __init__(self, form: PromptFormat, request: ChatRequest) -> None:
+        """Refuses what can be refused without a device, and queues nothing."""
+        self._request, renderer = request, form.renderer
+        messages, tools = read_chat(request.messages, request.tools)
+        self.prompt = prompt_tokens(renderer, messages, tools, (form.options or {}) | (request.template_options or {}))
         self._form = reply_format(renderer)
         # Only the reader knows where the answer starts, so it looks for stop texts, and needs the tokens as they come.
         streamed = request.sample.streamed or bool(request.stop_texts)
@@ -172,8 +181,9 @@ class Chat:
     def is_finished(self) -> bool:
         return all(reader.finish for reader in self._readers)
 
-    def follow(self) -> AsyncGenerator[Waiting | list[Delta]]:
-        return follow(self._actor, self._weights, [self])
+    @property
+    def may_reason(self) -> bool:
+        return self._form.reasoning.is_native
 
     def read(self, update: Drawn | Sampled) -> list[Delta]:
         deltas = []

@@ -1,6 +1,5 @@
 """Completions of plain text or token ids, with no chat template. Benchmarks score a model through these."""
 
-from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal, NamedTuple
@@ -10,11 +9,7 @@ from tuneyard.data.chat.plain_text import TextReader, offsets_in
 from tuneyard.data.chat.prompts import plain_prompt_tokens
 from tuneyard.data.chat.reply_format import reply_format
 from tuneyard.data.rendering.render import Renderer
-from tuneyard.jobs.chat.completions import TokenLogprob, extend, follow, logprob_at
-from tuneyard.jobs.interactive.results import Waiting
-from tuneyard.jobs.interactive.weights import Weights
-from tuneyard.jobs.submit.base_models import description_folder
-from tuneyard.platform.models import Membership
+from tuneyard.jobs.chat.completions import TokenLogprob, extend, logprob_at
 from tuneyard.spec.interactive import Drawn, Sample, Sampled, Sequence
 
 # The answer is built in the server's memory, and this many make about 50 MB of JSON.
@@ -49,11 +44,9 @@ class TextDelta(NamedTuple):
 
 
 class TextCompletion:
-    def __init__(self, actor: Membership, weights: Weights, request: TextRequest) -> None:
+    def __init__(self, renderer: Renderer, request: TextRequest) -> None:
         """Refuses what can be refused without a device, and queues nothing."""
-        self._actor, self._weights = actor, weights
-        renderer = Renderer.load(description_folder(weights.model, actor.user))
-        self._prompts = [_Continuations(renderer, request, index) for index in range(len(request.prompts))]
+        self.prompts = [_Continuations(renderer, request, index) for index in range(len(request.prompts))]
         count = self.prompt_tokens * request.sample.count * (1 + request.sample.top_logprobs)
         if request.scores_prompts and count > MAX_PROMPT_LOGPROBS:
             cause = f"This asks for {count:,} log-probabilities of prompts, and the most is {MAX_PROMPT_LOGPROBS:,}."
@@ -61,14 +54,11 @@ class TextCompletion:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(prompt.sample.prompt) for prompt in self._prompts)
+        return sum(len(prompt.sample.prompt) for prompt in self.prompts)
 
     @property
     def reply_tokens(self) -> int:
-        return sum(len(reader.offsets) for prompt in self._prompts for reader in prompt.readers)
-
-    def follow(self) -> AsyncGenerator[Waiting | list[TextDelta]]:
-        return follow(self._actor, self._weights, [*self._prompts])
+        return sum(len(reader.offsets) for prompt in self.prompts for reader in prompt.readers)
 
 
 class _Continuations:

@@ -13,6 +13,7 @@ from tuneyard.jobs.models import (
     AnyWork,
     Checkpoint,
     Dataset,
+    Distillation,
     Export,
     Generation,
     Host,
@@ -91,6 +92,12 @@ def delete_weights(actor: Membership, job_id: str) -> None:
 
 @transaction.atomic
 def delete_dataset(actor: Membership | None, dataset_id: str) -> None:
+    # The work is locked first, as everywhere.
+    for work_id in Generation.objects.filter(outputs=dataset_id).values_list("pk", flat=True):
+        with states.locked(work_id) as work:
+            if not work.has_ended:
+                states.cancel(work_id)
+            retention.request_tidying(work_id)
     if (dataset := Dataset.objects.select_for_update().filter(pk=dataset_id).first()) is None:
         return
     jobs = Job.objects.filter(inputs__dataset=dataset).exclude(status__in=Work.ENDED).distinct()
@@ -98,11 +105,14 @@ def delete_dataset(actor: Membership | None, dataset_id: str) -> None:
         raise ConflictError(f"The dataset is in use by {_names(users)}. Wait for the end, or cancel, and try again.")
     if dataset.copies.filter(size=None, status=Dataset.Status.VALIDATING).exists():
         raise ConflictError("The dataset is being copied to another storage. Try again once the copy is ready.")
+    if made := dataset.distillations_from.filter(dataset__size=None, dataset__status=Dataset.Status.VALIDATING).first():
+        raise ConflictError(f"A teacher is answering its prompts, for {made.dataset.name}. Wait, or stop that.")
     audit.record(actor, "dataset.delete", dataset, team=dataset.team)
     trash.add(dataset.storage, dataset.prefix)
     Upload.objects.filter(dataset_id=dataset.id).delete()
     dataset.copies.update(copied_from=None)
     dataset.generations.update(dataset=None)
+    Distillation.objects.filter(dataset=dataset).delete()
     if not dataset.uses.update(tokenization=None):
         dataset.delete()
         return
@@ -111,7 +121,7 @@ def delete_dataset(actor: Membership | None, dataset_id: str) -> None:
         # The problems go too, since they quote the deleted rows.
         reading.stored_report, reading.size = reading.stored_report | {"problems": []}, 0
         reading.save()
-    Dataset.objects.filter(pk=dataset.pk).update(status=Dataset.Status.DELETED, size=None, failure="")
+    Dataset.objects.filter(pk=dataset.pk).update(status=Dataset.Status.DELETED, size=None, failure="", made_by=None)
 
 
 def _require_over(work: AnyWork, subject: str = "", fix: str = "Cancel it first.") -> None:
@@ -153,7 +163,7 @@ def _release(deleting: QuerySet[Checkpoint], what: str) -> None:
         raise ConflictError(f"The weights of {what} are being exported as {_names(pending)}. Wait, or cancel that.")
     evaluated = Q(answerers__adapter__in=deleting) | Q(answerers__base_weights__in=deleting)
     if scoring := Generation.objects.filter(evaluated).exclude(status__in=Work.ENDED).distinct():
-        raise ConflictError(f"The weights of {what} are being evaluated in {_names(scoring)}. Wait, or cancel that.")
+        raise ConflictError(f"The weights of {what} are answering rows in {_names(scoring)}. Wait, or cancel that.")
     if readers := Job.objects.filter(run__state__in=deleting).exclude(status__in=Work.ENDED):
         raise ConflictError(f"The weights of {what} are loaded in {_names(readers)}. End that run first.")
     sampling = Operation.objects.filter(ended_at=None, weights_id__in=deleting.values("pk"))

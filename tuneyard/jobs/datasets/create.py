@@ -22,6 +22,7 @@ from tuneyard.jobs.storage.stores import open_store
 from tuneyard.jobs.submit import idempotency
 from tuneyard.jobs.validation_queue.claims import request_validation
 from tuneyard.platform.models import Membership, Team
+from tuneyard.spec import batch
 from tuneyard.spec.dataset import ReadOptions
 from tuneyard.spec.job import HubDataset
 from tuneyard.spec.manifest import file_sha256
@@ -38,16 +39,24 @@ class ReadSettings(Settings):
 
 def find_dataset(team: Team, dataset_id: str, field: str) -> Dataset:
     if dataset := team.datasets.select_related("storage", "reading").filter(pk=dataset_id).first():
+        require_rows(dataset, field)
         return dataset
     built_in = suggest(dataset_id, [item.name for item in catalog.BUILT_IN])
     fix = f'Upload it first, give {{"hub": "OWNER/NAME"}}, or use a built-in name. {built_in}'
     raise FieldError(field, f"Your team has no dataset with the id '{dataset_id}'. {fix}")
 
 
-def check_size(size: int, field: str) -> None:
-    if size > MAX_FILE_BYTES:
-        limit = size_text(MAX_FILE_BYTES)
-        message = f"The file has {size_text(size)}, and the limit is {limit}. Split it: a job can mix datasets."
+def require_rows(dataset: Dataset, field: str = "id") -> None:
+    if dataset.purpose != Dataset.Purpose.ROWS:
+        raise FieldError(field, f"{dataset.name} is a batch's file, which is not read as rows. Choose a dataset.")
+
+
+def check_size(size: int, field: str, purpose: str = Dataset.Purpose.ROWS) -> None:
+    most, fix = (MAX_FILE_BYTES, "a job can mix datasets")
+    if purpose == Dataset.Purpose.BATCH:
+        most, fix = batch.MOST_BYTES, "make a batch of each part"
+    if size > most:
+        message = f"The file has {size_text(size)}, and the limit is {size_text(most)}. Split it: {fix}."
         raise FieldError(field, message, code="too_large")
 
 
@@ -55,7 +64,8 @@ def check_size(size: int, field: str) -> None:
 def begin_validation(dataset: Dataset) -> Dataset:
     dataset.name = storable(dataset.name)[:200]
     dataset.save()
-    request_validation(Dataset, dataset.id)
+    if dataset.status == Dataset.Status.VALIDATING:
+        request_validation(Dataset, dataset.id)
     return dataset
 
 
@@ -76,12 +86,15 @@ def create_from_file(
     idempotency_key: str = "",
     sha256: str = "",
     lifetime: timedelta | None = None,
+    purpose: str = Dataset.Purpose.ROWS,
 ) -> Dataset:
     """`sha256` is the file's, where the caller has it already."""
     size = file.stat().st_size
-    check_size(size, "file")
+    check_size(size, "file", purpose)
     dataset = Dataset(team=actor.team, created_by=actor.user, storage=storage, name=name, size=size, **read.as_fields())
     dataset.idempotency_key, dataset.sha256 = idempotency_key, sha256 or (idempotency_key and file_sha256(file))
+    if purpose == Dataset.Purpose.BATCH:
+        dataset.purpose, dataset.status = purpose, Dataset.Status.STORED
 
     def store() -> Dataset:
         limits.require_storage_space(storage, size)
@@ -133,6 +146,7 @@ def hub_dataset(
 
 @transaction.atomic
 def copy_to(actor: Membership, dataset: Dataset, storage: Storage, read: ReadSettings) -> Dataset:
+    require_rows(dataset)
     if dataset.size is None:
         raise ConflictError(f"{dataset.name} has not been fetched yet. Copy it once it is ready.")
     lock_datasets([dataset], "id")
@@ -162,6 +176,9 @@ def refresh(actor: Membership, dataset: Dataset) -> Dataset:
 @transaction.atomic
 def read_again(dataset: Dataset, read: ReadSettings) -> Dataset:
     """Jobs that were already submitted keep the rows that they were given."""
+    require_rows(dataset)
+    if dataset.size is None and hasattr(dataset, "distillation"):
+        raise ConflictError(f"The teacher has not written {dataset.name} yet. Wait for it, or stop or resume it.")
     Dataset.objects.filter(pk=dataset.pk).update(status=Dataset.Status.VALIDATING, failure="", **read.as_fields())
     request_validation(Dataset, dataset.id)
     dataset.refresh_from_db()

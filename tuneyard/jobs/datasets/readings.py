@@ -1,4 +1,4 @@
-"""The server task that validates a dataset, and the readings that it stores."""
+"""Reading a dataset's file into rows, and storing them."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,12 +15,10 @@ from tuneyard.jobs.datasets import rows
 from tuneyard.jobs.datasets.create import lock_datasets
 from tuneyard.jobs.datasets.hub import fetch_hub_dataset
 from tuneyard.jobs.history.events import storable
-from tuneyard.jobs.models import Dataset, Job, Reading
+from tuneyard.jobs.models import Dataset, Reading
 from tuneyard.jobs.storage.stores import open_store
-from tuneyard.jobs.validation_queue.claims import Claim, Progress, run_claimed, within
-from tuneyard.platform.celery import send_to_server
+from tuneyard.jobs.validation_queue.claims import Progress, within
 from tuneyard.platform.models import Secret
-from tuneyard.spec import tasks
 from tuneyard.spec.dataset import DataReport, ReadOptions
 from tuneyard.spec.job import HubDataset
 from tuneyard.spec.manifest import file_sha256
@@ -34,29 +32,6 @@ def scratch_folder() -> TemporaryDirectory[str]:
 
 def is_usable(report: DataReport, skip_bad_rows: bool) -> bool:
     return report.usable or (skip_bad_rows and report.complete and report.valid > 0)
-
-
-def validate_dataset(dataset_id: str) -> None:
-    run_claimed(Dataset, dataset_id, _validate, lambda claim, code, message: _conclude(claim, None, message))
-
-
-def _validate(claim: Claim) -> None:
-    if dataset := claim.row.first():
-        _conclude(claim, find_reading(dataset, dataset.options) or read(dataset, dataset.options, claim.progress))
-
-
-@transaction.atomic
-def _conclude(claim: Claim, reading: Reading | None, failure: str = "") -> None:
-    if (dataset := claim.row.select_for_update().first()) is None:
-        return
-    usable = reading is not None and is_usable(reading.report, dataset.skip_bad_rows)
-    status = Dataset.Status.READY if usable else Dataset.Status.INVALID
-    claim.row.update(status=status, reading=reading, failure=storable(failure), validation_progress=1)
-    waiting = Job.objects.filter(status=Job.Status.VALIDATING, inputs__dataset=dataset)
-    for job_id in waiting.values_list("pk", flat=True):
-        send_to_server(tasks.VALIDATE_JOB, job_id)
-    for work_id in dataset.generations.filter(status=Job.Status.VALIDATING).values_list("pk", flat=True):
-        send_to_server(tasks.VALIDATE_EVALUATION, work_id)
 
 
 def find_reading(dataset: Dataset, options: dict[str, Any]) -> Reading | None:

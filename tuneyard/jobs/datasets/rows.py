@@ -13,6 +13,7 @@ import numpy as np
 from tuneyard.common.errors import ConflictError, UserError
 from tuneyard.data.files.encodings import find_excerpt, in_each_encoding
 from tuneyard.data.reading.validate import preview
+from tuneyard.jobs.datasets.create import require_rows
 from tuneyard.jobs.models import Dataset, Reading
 from tuneyard.jobs.storage.stores import open_store
 from tuneyard.spec.dataset import DataPreview, DataReport, ReadOptions
@@ -88,6 +89,7 @@ def row_at(reading: Reading, *, number: int = 1, line: int | None = None) -> Row
 
 
 def current_reading(dataset: Dataset) -> Reading:
+    require_rows(dataset)
     if dataset.reading is None:
         raise ConflictError(dataset.failure or f"{dataset.name} has not been read yet. Try again in a moment.")
     return dataset.reading
@@ -97,12 +99,12 @@ def may_need_an_encoding(options: dict[str, Any], report: DataReport) -> bool:
     return "encoding" in options or any("`encoding`" in problem.message for problem in report.problems)
 
 
-def preview_with(dataset: Dataset, options: ReadOptions) -> DataPreview:
+def preview_with(dataset: Dataset, options: ReadOptions, count: int = 5) -> DataPreview:
     """How the first rows would read under other options."""
     reading = current_reading(dataset)
     with TemporaryDirectory() as scratch:
         start = download(reading, FILE_START, Path(scratch))
-        found = preview(start, options)
+        found = preview(start, options, count)
         if may_need_an_encoding(reading.options, reading.report) and not reading.is_outdated:
             found.encodings = in_each_encoding(download(reading, EXCERPT, Path(scratch)).read_bytes(), options.encoding)
         elif may_need_an_encoding(options.model_dump(exclude_none=True), found.report):

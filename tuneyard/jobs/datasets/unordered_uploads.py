@@ -27,12 +27,20 @@ _BATCH_SIZE = 100
 
 
 def start(
-    actor: Membership, storage: Storage, name: str, size: int, read: ReadSettings, lifetime: timedelta | None
+    actor: Membership,
+    storage: Storage,
+    name: str,
+    size: int,
+    read: ReadSettings,
+    lifetime: timedelta | None,
+    purpose: str,
 ) -> UnorderedUpload:
-    check_size(size, "bytes")
+    check_size(size, "bytes", purpose)
     pending = actor.team.unordered_uploads.filter(status=Status.PENDING, storage__bucket__team=None)
     limits.require_storage_space(storage, size + sum(pending.values_list("size", flat=True)))
-    upload = UnorderedUpload(team=actor.team, storage=storage, name=name, size=size, dataset_lifetime=lifetime)
+    upload = UnorderedUpload(
+        team=actor.team, storage=storage, name=name, size=size, dataset_lifetime=lifetime, purpose=purpose
+    )
     upload.read_settings, upload.expires_at = read.as_fields(), timezone.now() + OPEN_FOR
     upload.save()
     return upload

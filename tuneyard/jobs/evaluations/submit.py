@@ -1,38 +1,38 @@
 """`submit_evaluation`: pin the models, and refuse what can be refused without reading the rows."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from django.db import transaction
+from django.db.models import QuerySet
 
 from tuneyard.common.errors import FieldError, UserError
-from tuneyard.data.memory import GIB
-from tuneyard.data.memory.host import least_host_bytes
+from tuneyard.data.chat.grammar import require_enforceable
 from tuneyard.jobs.chat.names import trained_id
-from tuneyard.jobs.datasets.create import begin_validation, lock_datasets
-from tuneyard.jobs.fleet import registry
-from tuneyard.jobs.history import events
+from tuneyard.jobs.generations import create
 from tuneyard.jobs.models import Answerer, Dataset, Generation, ModelVersion
-from tuneyard.jobs.quotas import limits
-from tuneyard.jobs.storage.sources import Source, find_source, lock_checkpoints, require_model
+from tuneyard.jobs.storage.sources import Source, find_source, require_model
 from tuneyard.jobs.submit import drafts, idempotency
 from tuneyard.jobs.submit.base_models import resolve_model
 from tuneyard.jobs.submit.model_templates import find_template
 from tuneyard.jobs.submit.reward_trials import require_runnable
-from tuneyard.jobs.validation_queue.claims import request_validation
 from tuneyard.platform import audit
-from tuneyard.platform.models import Membership
+from tuneyard.platform.models import Membership, Team
 from tuneyard.spec.evaluation import EvaluationSpec
 from tuneyard.spec.job import Resources
-from tuneyard.spec.worker import CPU
+from tuneyard.spec.vllm import NO_SCHEMAS
+
+
+def evaluations_of(team: Team) -> QuerySet[Generation]:
+    return team.generations.filter(purpose=Generation.Purpose.EVALUATION)
 
 
 def submit_evaluation(actor: Membership, spec: EvaluationSpec, idempotency_key: str = "") -> Generation:
     def start(request_sha256: str) -> Generation:
         work, answerers = _draft(actor, spec)
         work.idempotency_key, work.request_sha256 = idempotency_key, request_sha256
-        _save(work, answerers)
+        create.save(work, answerers)
         audit.record(actor, "evaluation.submit", work)
         return work
 
@@ -49,19 +49,18 @@ def _draft(actor: Membership, spec: EvaluationSpec) -> tuple[Generation, list[An
     for item in answerers:
         _require_runnable_there(item, dataset, gpu_type)
     require_runnable(spec.metrics or [], "metrics")
+    if spec.json_schema:
+        require_enforceable(json.loads(spec.json_schema), "json_schema")
+        if spec.engine == "vllm":
+            raise FieldError("engine", f"engine asks for vLLM, but {NO_SCHEMAS}. Leave engine out.")
 
     names = answerers[0].name if len(answerers) == 1 else f"{len(answerers)} models"
     name = spec.name or f"{names[:100]} on {dataset.name}"[:200]
     resources = spec.resources.model_copy(update={"gpu_type": gpu_type})
     resolved = spec.model_copy(update={"name": name, "dataset": dataset.id, "resources": resources})
     work = Generation(team=actor.team, created_by=actor.user, name=name, stored_spec=resolved.model_dump(mode="json"))
-    work.dataset, work.dataset_name = dataset, dataset.name[:200]
-    work.options, work.skip_bad_rows = dataset.options, dataset.skip_bad_rows
-    work.model, work.base_weights = answerers[0].model, answerers[0].base_weights
-    work.storage, work.region_id, work.gpu_type_id, work.gpus = storage, storage.region_id, gpu_type, 1
     work.priority = Generation.Priority[spec.resources.priority.upper()]
-    limits.require_allowed(work)
-    limits.require_storage_space(storage)
+    create.place(work, dataset, answerers[0], storage, gpu_type)
     return work, answerers
 
 
@@ -78,7 +77,7 @@ def _answerers(actor: Membership, spec: EvaluationSpec) -> list[Answerer]:
         with _as_fault_of(f"models.{place}"):
             if source := sources.get(place):
                 require_model(source, actor.user, "model")
-                _take_weights(item, source)
+                create.take_weights(item, source)
             else:
                 item.model = _base_model(actor, asked.model, list(sources.values()))
                 item.name = item.model.name.rpartition("/")[2]
@@ -98,16 +97,6 @@ def _tell_apart(answerers: list[Answerer], mark_of: Callable[[Answerer], str | N
     for item in answerers:
         if counts[item.name] > 1 and (mark := mark_of(item)):
             item.name += f" ({mark})"
-
-
-def _take_weights(item: Answerer, source: Source) -> None:
-    job = item.job = source.job
-    item.name = job.name if source.is_result else f"{job.name} at step {source.step}"
-    item.model, item.template_options = job.model, job.spec.training.template_options
-    if source.is_adapter:
-        item.base_weights, item.adapter = job.base_weights, source.checkpoint
-    else:
-        item.base_weights = source.checkpoint
 
 
 def _base_model(actor: Membership, name: str, sources: list[Source]) -> ModelVersion:
@@ -137,23 +126,6 @@ def _require_runnable_there(item: Answerer, dataset: Dataset, gpu_type: str) -> 
     if item.job and item.job.region_id != region:
         cause = f"The weights of {item.name} are stored in {item.job.region_id}, and {dataset.name} in {region}."
         raise FieldError(field, f"{cause} Copy the dataset to the weights' region, on its page, and name the copy.")
-    offered = next(offer.memory_gib for offer in registry.availability(region) if offer.gpu_type == gpu_type)
-    if 0 < offered < (needed := least_host_bytes(item.model.parameters, cpu=gpu_type == CPU) / GIB):
-        cause = f"{item.name} takes at least {needed:,.0f} GiB, and one {gpu_type} device has {offered:,.0f}."
-        raise FieldError(field, f"{cause} Set resources.gpu_type to a larger one, or leave the model out.")
-
-
-@transaction.atomic
-def _save(work: Generation, answerers: list[Answerer]) -> None:
-    assert work.dataset is not None
-    lock_checkpoints(list({weights for item in answerers for weights in item.weights}), "models")
-    if work.dataset._state.adding:
-        begin_validation(work.dataset)
-    else:
-        lock_datasets([work.dataset], "dataset")
-    work.save()
-    for item in answerers:
-        item.generation = work
-    Answerer.objects.bulk_create(answerers)
-    events.status(work.id, work.status)
-    request_validation(Generation, work.id)
+    create.require_room(
+        item, region, gpu_type, field, "Set resources.gpu_type to a larger one, or leave the model out."
+    )

@@ -38,10 +38,10 @@ class Kind(Generic[W]):
         states.cancel(work_id)
 
     def pause(self, work_id: str) -> None:
-        raise ConflictError(f"This {self.model.called()} cannot be paused. Cancel it instead.")
+        raise ConflictError(f"This {self.model.NOUN} cannot be paused. Cancel it instead.")
 
     def resume(self, work_id: str) -> None:
-        raise ConflictError(f"This {self.model.called()} cannot be resumed. Start a new one.")
+        raise ConflictError(f"This {self.model.NOUN} cannot be resumed. Start a new one.")
 
     def delete_checkpoint(self, actor: Membership, checkpoint: Checkpoint) -> None:
         raise ConflictError(f"These files belong to {checkpoint.work_id}. Delete that instead.")

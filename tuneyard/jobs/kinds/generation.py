@@ -1,13 +1,18 @@
 """A generation: models answer a dataset's rows on one device, a base model at a time."""
 
+from typing import Any
+
+from django.db.models import QuerySet
+
 from tuneyard.jobs.attempts import credentials
 from tuneyard.jobs.cleanup import trash
 from tuneyard.jobs.evaluations import results
-from tuneyard.jobs.evaluations.validation import ANSWER_KEY, INPUTS, PROMPTS
+from tuneyard.jobs.evaluations.validation import ANSWER_KEY
+from tuneyard.jobs.generations.inputs import INPUTS, PROMPTS
 from tuneyard.jobs.history import events
 from tuneyard.jobs.kinds.base import Kind
 from tuneyard.jobs.lifecycle import retries, states
-from tuneyard.jobs.models import Answerer, Generation
+from tuneyard.jobs.models import Answerer, Generation, Storage
 from tuneyard.spec import events as reported
 from tuneyard.spec import generation
 from tuneyard.spec.manifest import Manifest
@@ -37,17 +42,22 @@ class GenerationKind(Kind[Generation]):
             credentials.add_weights(assignment, item, f"saved/{item.id}")
             for item in work.checkpoints.exclude(kind=INPUTS)
         ]
-        assignment.task = generation.EvaluationTask(
+        settings = dict(
             **credentials.base_model(assignment, work),
             prompts=f"{inputs}/{PROMPTS}",
-            answer_key=f"{inputs}/{ANSWER_KEY}",
             answerers=[_in_task(assignment, item) for item in answerers if item.stage == work.stage],
             model_count=len(answerers),
             saved=[f"{folder}/{generation.REPLIES}" for folder in saved],
-            engine=work.spec.engine,
             cpu=work.gpu_type_id == CPU,
             stall_seconds=retries.stall_seconds(work),
         )
+        assignment.task = self.task(work, inputs, settings)
+
+    def task(
+        self, work: Generation, inputs: str, settings: dict[str, Any]
+    ) -> generation.EvaluationTask | generation.BatchTask:
+        own = work.spec.model_dump(include={"engine", "json_schema"})
+        return generation.EvaluationTask(**settings, **own, answer_key=f"{inputs}/{ANSWER_KEY}")
 
     def apply_events(self, received: dict[Generation, list[reported.Event]]) -> None:
         for work, sent in received.items():
@@ -86,7 +96,7 @@ class GenerationKind(Kind[Generation]):
 
     def forget_surplus(self, work: Generation) -> None:
         """What it has found is in the database, so no file outlives it."""
-        if work.has_ended and not work.attempts.filter(ended_at=None).exists():
+        if work.is_over:
             for inputs in work.checkpoints.filter(kind=INPUTS):
                 trash.add(work.storage, inputs.prefix)
             work.checkpoints.all().delete()
@@ -94,8 +104,20 @@ class GenerationKind(Kind[Generation]):
     def jobs_to_tidy(self, work: Generation) -> set[str]:
         return {weights.job_id for item in work.answerers.all() for weights in item.weights}
 
+    def kept_in(self, storage: Storage) -> QuerySet[Generation]:
+        return super().kept_in(storage).exclude(pk__in=_ended_batches(storage))
+
+    def release(self, storage: Storage) -> None:
+        """OpenAI's API has no way to delete a batch."""
+        _ended_batches(storage).delete()
+
 
 KIND = GenerationKind()
+
+
+def _ended_batches(storage: Storage) -> QuerySet[Generation]:
+    ended = Generation.objects.filter(storage=storage, status__in=Generation.ENDED, checkpoints=None, is_tidy=True)
+    return ended.exclude(purpose=Generation.Purpose.EVALUATION)
 
 
 def _in_task(assignment: Assignment, item: Answerer) -> generation.Answerer:

@@ -17,6 +17,7 @@ from tuneyard.jobs.models.datasets import (
     Upload,
     UploadPart,
 )
+from tuneyard.jobs.models.distillations import Distillation
 from tuneyard.jobs.models.endpoints import Endpoint, EndpointVersion
 from tuneyard.jobs.models.events import Event, StepSummary
 from tuneyard.jobs.models.exports import Export, ExportSource

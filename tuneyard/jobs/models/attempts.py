@@ -19,7 +19,7 @@ from tuneyard.spec.manifest import Manifest, manifest_folder
 AnyWork = Job | Export | Host | Generation
 WORK_MODELS: tuple[type[AnyWork], ...] = get_args(AnyWork)
 GPU_WORK_MODELS = [model for model in WORK_MODELS if issubclass(model, GpuWork)]
-_BY_PREFIX = {model.ID_PREFIX or model.NOUN: model for model in WORK_MODELS}
+_BY_PREFIX = {prefix: model for model in WORK_MODELS for prefix in model.ID_PREFIXES or [model.NOUN]}
 SAVES = "saves"
 # An empty file in each folder that an attempt has committed.
 COMMIT_MARK = ".committed"

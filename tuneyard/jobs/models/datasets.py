@@ -20,17 +20,28 @@ class Dataset(Validated):
         VALIDATING = "validating"
         READY = "ready"
         INVALID = "invalid"
+        # A batch's file, which is not read as rows.
+        STORED = "stored"
         # Only its name, hashes and counts are left, and only the jobs that used it still reach the row.
         DELETED = "deleted"
 
+    class Purpose(models.TextChoices):
+        """In OpenAI's words."""
+
+        ROWS = "fine-tune"
+        BATCH = "batch"
+        BATCH_OUTPUT = "batch_output"
+
     id = id_field("data")
+    purpose = models.CharField(max_length=16, choices=Purpose, default=Purpose.ROWS)
+    made_by = models.ForeignKey("Generation", models.SET_NULL, null=True, related_name="outputs")
     team = models.ForeignKey(Team, models.PROTECT, related_name="datasets")
     created_by = models.ForeignKey(User, models.PROTECT)
     storage = models.ForeignKey(Storage, models.PROTECT)
     name = models.CharField(max_length=200)
     status = models.CharField(max_length=16, choices=Status, default=Status.VALIDATING)
     waiting_reason = models.TextField(blank=True)
-    # Empty until the file is in storage: a copy or a hub dataset is fetched by the validating task.
+    # Empty until the file is in storage: the validating task fetches or writes one that was not uploaded.
     size = models.BigIntegerField(null=True)
     sha256 = models.CharField(max_length=64, blank=True)
     hub = models.JSONField(null=True)
@@ -175,8 +186,9 @@ class UnorderedUpload(models.Model):
     name = models.CharField(max_length=200)
     size = models.BigIntegerField()
     status = models.CharField(max_length=16, choices=Status, default=Status.PENDING)
-    # For the dataset: a `jobs.datasets.create.ReadSettings`, and how long it is to be kept.
+    # For the dataset: a `jobs.datasets.create.ReadSettings`, its purpose, and how long it is to be kept.
     read_settings = models.JSONField()
+    purpose = models.CharField(max_length=16, choices=Dataset.Purpose, default=Dataset.Purpose.ROWS)
     dataset_lifetime = models.DurationField(null=True)
     created_at = models.DateTimeField(auto_now_add=True)
     expires_at = models.DateTimeField(db_index=True)

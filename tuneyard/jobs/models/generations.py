@@ -7,21 +7,28 @@ from tuneyard.jobs.models.datasets import Dataset
 from tuneyard.jobs.models.fleet import ModelVersion
 from tuneyard.jobs.models.work import GpuWork, Work
 from tuneyard.platform.models import id_field
+from tuneyard.spec.batch import BatchOutcome, BatchSpec
 from tuneyard.spec.evaluation import EvaluationSpec
 
 
 class Generation(GpuWork, Validated):
-    """Models answer the rows of a dataset. Users know it as an evaluation, which also scores the replies.
+    """Models answer the rows of a dataset: for an evaluation, for a batch, or for a teacher's dataset.
 
     It has a stage for each base model, and is queued again for each. `model` and `base_weights` are the present one's.
     """
 
+    class Purpose(models.TextChoices):
+        EVALUATION = "evaluation"
+        BATCH = "batch"
+        DISTILLATION = "distillation"
+
     NOUN = "generation"
-    ID_PREFIX = "eval"
+    ID_PREFIXES = ("eval", "batch")
     DATASET_PATH = "dataset__"
     STEP_NAME = "reply"
 
-    id = id_field(ID_PREFIX)
+    id = id_field("eval")
+    purpose = models.CharField(max_length=16, choices=Purpose, default=Purpose.EVALUATION)
     dataset = models.ForeignKey(Dataset, models.SET_NULL, null=True, related_name="generations")
     dataset_name = models.CharField(max_length=200)
     # The dataset's own, as they were at submission.
@@ -33,15 +40,36 @@ class Generation(GpuWork, Validated):
     doing = models.TextField(blank=True)
     # Sentences on the rows that were left out, and on whatever else could mislead.
     notes = models.JSONField(default=list)
-    # A `spec.evaluation.Findings`.
+    # A `spec.evaluation.Findings`, or a `spec.batch.BatchOutcome`.
     findings = models.JSONField(null=True)
-
-    class Meta(GpuWork.Meta):
-        verbose_name = "evaluation"
 
     @property
     def spec(self) -> EvaluationSpec:
         return EvaluationSpec.model_validate(self.stored_spec)
+
+    @property
+    def batch(self) -> BatchSpec:
+        return BatchSpec.model_validate(self.stored_spec)
+
+    @property
+    def outcome(self) -> BatchOutcome:
+        return BatchOutcome.model_validate(self.findings)
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.purpose == self.Purpose.EVALUATION
+
+    @property
+    def kind_name(self) -> str:
+        return self.NOUN if self.is_evaluation else "batch"
+
+    def called(self) -> str:
+        return "evaluation" if self.is_evaluation else "batch"
+
+    @property
+    def is_over(self) -> bool:
+        """It has ended, and no worker can save another reply."""
+        return self.has_ended and not self.attempts.filter(ended_at=None).exists()
 
     @classmethod
     def fields_on_entering(cls, status: Work.Status) -> dict[str, Any]:

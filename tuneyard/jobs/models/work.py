@@ -24,8 +24,8 @@ class Work(models.Model):
     SPEC_VERSION = 1
     NOUN: str
     """The name of the columns that point to it."""
-    ID_PREFIX = ""
-    """The start of its ids, where that is not its noun."""
+    ID_PREFIXES: tuple[str, ...] = ()
+    """The starts of its ids, where that is not its noun."""
     STEP_NAME = "step"
     """What its checkpoints count."""
     HAS_FILES = True
@@ -79,10 +79,9 @@ class Work(models.Model):
     def __str__(self) -> str:
         return self.name
 
-    @classmethod
-    def called(cls) -> str:
+    def called(self) -> str:
         """In messages."""
-        return str(cls._meta.verbose_name)
+        return self.NOUN
 
     @property
     def kind_name(self) -> str:

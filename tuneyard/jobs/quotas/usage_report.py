@@ -24,7 +24,7 @@ class Allowance(Message):
 
 class StoredItem(Message):
     id: str
-    kind: Literal["job", "export", "evaluation", "dataset", "upload"]
+    kind: Literal["job", "export", "evaluation", "batch", "dataset", "upload"]
     name: str
     size: int
 
@@ -69,9 +69,12 @@ def _most_first(hours: dict[str, float]) -> dict[str, float]:
 
 
 def _describe(sizes: dict[str, int]) -> list[StoredItem]:
+    named = [
+        (work.pk, work.called(), work.name) for model in WORK_MODELS for work in model.objects.filter(pk__in=sizes)
+    ]
+    for kind, model in (("dataset", Dataset), ("upload", Upload)):
+        named += [(id, kind, name) for id, name in model.objects.filter(pk__in=sizes).values_list("pk", "name")]
     items = [
-        StoredItem.model_validate({"id": id, "kind": kind._meta.verbose_name, "name": name, "size": sizes[id]})
-        for kind in (*WORK_MODELS, Dataset, Upload)
-        for id, name in kind.objects.filter(pk__in=sizes).values_list("pk", "name")
+        StoredItem.model_validate({"id": id, "kind": kind, "name": name, "size": sizes[id]}) for id, kind, name in named
     ]
     return sorted(items, key=lambda item: -item.size)

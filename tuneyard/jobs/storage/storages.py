@@ -156,8 +156,15 @@ def remove_storage(actor: Membership, storage: Storage) -> str:
 
 def _require_empty(storage: Storage) -> None:
     counts = {"dataset": Dataset.objects.filter(storage=storage).count()}
-    counts |= {kind.model.called(): kind.kept_in(storage).values("pk").distinct().count() for kind in kinds.scheduled()}
-    if held := ", ".join(f"{count:,} {noun}{pluralize(count)}" for noun, count in counts.items() if count):
+    for kept in (kind.kept_in(storage) for kind in kinds.scheduled()):
+        if first := kept.first():
+            counts[first.called()] = kept.values("pk").distinct().count()
+    named = (
+        f"{count:,} {noun}{pluralize(count, 'es' if noun == 'batch' else 's')}"
+        for noun, count in counts.items()
+        if count
+    )
+    if held := ", ".join(named):
         raise ConflictError(f"{storage.name} is still used by {held}. Delete those first.")
     uploads = Upload.objects.all(), UnorderedUpload.objects.filter(status="pending")
     if any(kind.filter(storage=storage).exists() for kind in uploads):

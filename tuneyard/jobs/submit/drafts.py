@@ -1,9 +1,11 @@
 """From a user's JobSpec to a job that is not saved yet. Submission and the quick preflight both start here."""
 
+import json
 from dataclasses import dataclass
 
 from tuneyard.common.errors import FieldError
 from tuneyard.common.schema import suggest
+from tuneyard.data.chat.grammar import require_enforceable
 from tuneyard.data.model.config import ModelConfig
 from tuneyard.data.model.layers import adapted_layers, read_layers
 from tuneyard.jobs.datasets import catalog
@@ -52,6 +54,8 @@ def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False) ->
         adapted_layers(spec.tuning, ModelConfig.read(folder).model_type, read_layers(folder))
     if spec.grpo:
         require_runnable(spec.grpo.rewards)
+        if spec.grpo.json_schema:
+            require_enforceable(json.loads(spec.grpo.json_schema), "grpo.json_schema")
     require_runnable(spec.evaluation.metrics or [], "evaluation.metrics")
 
     given = spec.model_dump(exclude_unset=True, exclude_none=True)

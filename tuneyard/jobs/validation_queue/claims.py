@@ -35,7 +35,7 @@ Progress = Callable[[float], None]
 _TASKS: dict[Validating, str] = {
     Dataset: tasks.VALIDATE_DATASET,
     Job: tasks.VALIDATE_JOB,
-    Generation: tasks.VALIDATE_EVALUATION,
+    Generation: tasks.VALIDATE_GENERATION,
 }
 
 

@@ -3,32 +3,32 @@
 import base64
 import secrets
 from datetime import timedelta
-from ipaddress import ip_address
 from typing import Any
 
 import httpx
-from django.conf import settings
 from django.db import transaction
 from django.utils import timezone
 
-from tuneyard.common.addresses import AddressRefusedError, host_and_port
-from tuneyard.common.errors import ConflictError, FieldError, NotFoundError
+from tuneyard.common.errors import ConflictError, NotFoundError
 from tuneyard.jobs.models import Webhook, WebhookDelivery
 from tuneyard.jobs.webhooks.outbox import new_delivery
 from tuneyard.platform import audit
 from tuneyard.platform.encryption import encrypt
 from tuneyard.platform.models import Membership, Team
+from tuneyard.platform.outside_urls import read_url
 from tuneyard.spec.webhooks import JOB_EVENT_TYPES, TEST_EVENT_TYPE, JobEventType, NewWebhook, WebhookChange
 
 MAX_WEBHOOKS = 10
 OLD_SECRET_LIFETIME = timedelta(hours=24)
 _MAX_OLD_SECRETS = 10
 
+_EXAMPLE_URL = "https://example.com/hooks/tuneyard"
+
 
 @transaction.atomic
 def create(actor: Membership, request: NewWebhook) -> tuple[Webhook, str]:
     """The secret is returned this once."""
-    url, secret = _read_url(request.url), _new_secret()
+    url, secret = read_url(request.url, _EXAMPLE_URL), _new_secret()
     team = Team.objects.select_for_update(no_key=True).get(pk=actor.team_id)
     if team.webhooks.count() >= MAX_WEBHOOKS:
         raise ConflictError(f"A team can have {MAX_WEBHOOKS} webhooks. Delete one first.")
@@ -46,7 +46,7 @@ def change(actor: Membership, webhook: Webhook, request: WebhookChange) -> None:
     if request.events:
         columns["events"] = _in_order(request.events)
     if request.url:
-        columns |= _url_columns(actor, _read_url(request.url))
+        columns |= _url_columns(actor, read_url(request.url, _EXAMPLE_URL))
     Webhook.objects.filter(pk=webhook.pk).update(**columns)
     vars(webhook).update(columns)
     if request.enabled is False:
@@ -114,26 +114,6 @@ def _new_secret() -> str:
 
 def _in_order(events: list[JobEventType]) -> list[str]:
     return [kind for kind in JOB_EVENT_TYPES if kind in events]
-
-
-def _read_url(text: str) -> httpx.URL:
-    """No error quotes the URL, since it may hold a secret."""
-    try:
-        url = httpx.URL(text.strip())
-        host, port = host_and_port(str(url))
-        is_sound = url.scheme in ("http", "https") and host and "%" not in host and url.port != 0
-    except (httpx.InvalidURL, ValueError):
-        is_sound = False
-    if not is_sound:
-        raise FieldError("url", "Give a whole http or https URL, such as https://example.com/hooks/tuneyard.")
-    try:
-        ip_address(host)
-        settings.ADDRESS_POLICY.resolve(host, port)
-    except ValueError:
-        pass  # A name is checked at each try, since where it leads can change.
-    except AddressRefusedError as refusal:
-        raise FieldError("url", refusal.message, code=refusal.code) from None
-    return url
 
 
 def _url_columns(actor: Membership, url: httpx.URL) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from tuneyard.spec.verdict import PredictedReply
 from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.training.evaluation.scoring import Tally, as_stored, first_error, scored_replies, shortened
 from tuneyard.training.evaluation.verdict import TAIL, Comparison, against_the_stronger
-from tuneyard.training.generation.task import generate
+from tuneyard.training.generation.task import generate, pausing
 from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.heartbeat import HeartbeatRecorder
 from tuneyard.training.runtime.process import StopSwitch
@@ -35,10 +35,7 @@ _SCORED_AT_A_TIME = 256
 def evaluate(
     task: EvaluationTask, folder: WorkFolder, events: EventLog, stop: StopSwitch, heartbeat: HeartbeatRecorder
 ) -> None:
-    def pause() -> None:
-        heartbeat.advance()
-        stop.raise_if_requested()
-
+    pause = pausing(stop, heartbeat)
     key = AnswerKey.model_validate_json((folder.root / task.answer_key).read_bytes())
     questions = key.questions
     # Entered first, so that a metric that cannot run here fails the work before any reply is paid for.

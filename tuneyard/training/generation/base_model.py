@@ -1,7 +1,6 @@
 """A base model that is loaded once, and answers with one adapter after another."""
 
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,9 +10,12 @@ from typing import Any
 import torch
 
 from tuneyard.common.errors import UserError
+from tuneyard.data.generation import Prompt
 from tuneyard.data.memory import token_budget
 from tuneyard.data.rendering.render import Renderer, TokenSequence
 from tuneyard.spec.generation import Answerer, GenerationTask
+from tuneyard.spec.interactive import Outcome, Refused, Sample, Sampled
+from tuneyard.spec.interactive import Sequence as DrawnSequence
 from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.training.checkpoints.weights import adapted_paths, load_weights, read_model
 from tuneyard.training.engines.base import Engine
@@ -24,9 +26,11 @@ from tuneyard.training.loop.sizing import in_fitting_passes
 from tuneyard.training.model.loading import with_adapter
 from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.hardware import Hardware
+from tuneyard.training.sampling.constraints import JsonReplies
+from tuneyard.training.sampling.model_tokens import ModelTokens
 from tuneyard.training.sampling.sampler import Sampler
 from tuneyard.training.sampling.vllm_choice import is_wanted, start_vllm_for_generation
-from tuneyard.training.sampling.vllm_sampler import greedy_replies
+from tuneyard.training.sampling.vllm_sampler import greedy_replies, requests_for, suits_vllm
 
 
 class BaseModel:
@@ -44,13 +48,15 @@ class BaseModel:
         weights = folder.root / task.base_weights if task.base_weights else task.model_path
         self._base = read_model(weights, dtype=hardware.dtype, device_map={"": hardware.device})
         add_scoring(self._base.eval().requires_grad_(False))
-        # Models without position embeddings name no limit.
-        context = renderer.context_tokens or sys.maxsize
+        self._tokens = ModelTokens(renderer, self._base)
+        context = self._tokens.context_tokens
         longest = min(context, longest_prompt + max(one.max_tokens for one in task.answerers))
         batch = builtin_batch(self._base, hardware, longest_prompt, longest)
         self._sampler = Sampler(self._base, self._engine, renderer.stop_token_ids, context, events.warning, batch)
+        if task.json_schema:
+            self._sampler.held_to = JsonReplies(task.json_schema, renderer, self._base)
         self.vllm = None
-        if longest_prompt and is_wanted(task.engine, hardware):
+        if longest_prompt and not task.json_schema and is_wanted(task.engine, hardware):
             self.vllm = start_vllm_for_generation(
                 self._base,
                 renderer,
@@ -79,6 +85,17 @@ class BaseModel:
     ) -> list[list[int]]:
         return greedy_replies(self._sampler, self.vllm, model, prompts, max_tokens, pause)
 
+    def sampled(
+        self, model: Any, prompts: list[Prompt], pause: Callable[[], None]
+    ) -> list[tuple[list[DrawnSequence], str | None]]:
+        """For each that is a sample, its replies, or why it has none."""
+        wanted = {place: prompt.sample for place, prompt in enumerate(prompts) if prompt.sample}
+        plain = {place: one for place, one in wanted.items() if suits_vllm(one) and not prompts[place].keeps_logprobs}
+        outcomes = dict(zip(plain, self._from_vllm(model, list(plain.values()), pause), strict=False))
+        if rest := {place: sample for place, sample in wanted.items() if place not in outcomes}:
+            outcomes |= zip(rest, self._sampler.outcomes(list(rest.values()), self._tokens, pause, model), strict=True)
+        return [_kept(outcomes[place], prompts[place].keeps_logprobs) for place in wanted]
+
     def losses(self, model: Any, rows: list[list[TokenSequence]], pause: Callable[[], None]) -> list[tuple[float, int]]:
         """For each row, the sum over its trained tokens, and their number."""
         if not (sequences := [sequence for row in rows for sequence in row]):
@@ -91,6 +108,17 @@ class BaseModel:
         by_row = (list(islice(found, len(row))) for row in rows)
         return [(sum(total for total, _ in row), sum(size for _, size in row)) for row in by_row]
 
+    def _from_vllm(self, model: Any, samples: list[Sample], pause: Callable[[], None]) -> Iterator[Outcome]:
+        """Nothing where vLLM is not used."""
+        requests = [request for sample in samples for request in requests_for(sample)]
+        if requests and self.vllm and (drawn := self.vllm.generate(model, requests, pause)):
+            stops = self._renderer.stop_token_ids
+            sequences = (
+                DrawnSequence(tokens=tokens, logprobs=[], stop_reason="stop" if tokens[-1] in stops else "length")
+                for tokens, _ in drawn
+            )
+            yield from (Sampled(sequences=list(islice(sequences, sample.count))) for sample in samples)
+
     @cached_property
     def _log_probs(self) -> LogProbs:
         hardware = self._engine.hardware
@@ -99,3 +127,10 @@ class BaseModel:
 
     def _adapted_paths(self, answerer: Answerer) -> list[str]:
         return adapted_paths(self._base, self._root / (answerer.adapter or ""))
+
+
+def _kept(outcome: Outcome, keeps_logprobs: bool) -> tuple[list[DrawnSequence], str | None]:
+    if isinstance(outcome, Refused):
+        return [], outcome.message
+    assert isinstance(outcome, Sampled)
+    return [one if keeps_logprobs else one.model_copy(update={"logprobs": []}) for one in outcome.sequences], None

@@ -13,6 +13,8 @@ from tuneyard.training.runtime.eventlog import EventLog
 
 # Each chunk costs an upload and a commit.
 SECONDS_BETWEEN_CHUNKS = 10
+# In long work they come less often, since the next attempt fetches each.
+_SHARE_OF_THE_TIME, _MOST_SECONDS = 0.05, 300
 
 
 class Replies:
@@ -26,7 +28,7 @@ class Replies:
             with (folder.root / name).open("rb") as file:
                 self._note(map(Generated.model_validate_json, file))
         self._unsaved: list[Generated] = []
-        self._due_at = 0.0
+        self._due_at, self._started_at = 0.0, time.monotonic()
 
     def __len__(self) -> int:
         return len(self.by_key)
@@ -40,7 +42,8 @@ class Replies:
     def save(self) -> None:
         if self._unsaved:
             _write(self._folder.checkpoint(len(self)), self._unsaved)
-            self._unsaved, self._due_at = [], time.monotonic() + SECONDS_BETWEEN_CHUNKS
+            wait = min(_MOST_SECONDS, _SHARE_OF_THE_TIME * ((now := time.monotonic()) - self._started_at))
+            self._unsaved, self._due_at = [], now + max(SECONDS_BETWEEN_CHUNKS, wait)
             self._events.emit(CheckpointSaved(step=len(self), keeps_epoch=True))
 
     def write_result(self, places: list[int]) -> None:

@@ -17,6 +17,8 @@ from tuneyard.training.generation.replies import Replies
 from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.failures import is_out_of_memory
 from tuneyard.training.runtime.hardware import Hardware
+from tuneyard.training.runtime.heartbeat import HeartbeatRecorder
+from tuneyard.training.runtime.process import StopSwitch
 from tuneyard.training.runtime.quiet import quieten_libraries
 from tuneyard.training.sampling.vllm_choice import MOST_REPLIES
 
@@ -27,6 +29,14 @@ _OUT_OF_MEMORY = (
     "The model ran out of memory on one reply at a time. "
     "Lower max_tokens, shorten the longest rows, or choose a GPU with more memory."
 )
+
+
+def pausing(stop: StopSwitch, heartbeat: HeartbeatRecorder) -> Callable[[], None]:
+    def pause() -> None:
+        heartbeat.advance()
+        stop.raise_if_requested()
+
+    return pause
 
 
 def generate(task: GenerationTask, folder: WorkFolder, events: EventLog, pause: Callable[[], None]) -> Replies:
@@ -99,7 +109,8 @@ class _Generation:
     def _generated(
         self, base: BaseModel, model: Any, answerer: Answerer, rows: dict[int, RenderedPrompt]
     ) -> Iterator[Generated]:
-        asked = [row.tokens for row in rows.values() if row.tokens]
+        asked = [row.tokens for index, row in rows.items() if self._prompts[index].asked]
+        sampled = iter(base.sampled(model, [self._prompts[index] for index in rows], self._pause))
         written = iter(base.replies(model, asked, answerer.max_tokens, self._pause))
         losses = iter(base.losses(model, [row.given for row in rows.values() if row.given], self._pause))
         for index, row in rows.items():
@@ -107,6 +118,8 @@ class _Generation:
             if asked_row := self._prompts[index].asked:
                 reader = ReplyReader(reply_format(self._renderer), row.tokens, tools=asked_row.get("tools"))
                 generated.reply = reader.for_rewards(next(written))
+            if self._prompts[index].sample:
+                generated.sequences, generated.refusal = next(sampled)
             if row.given:
                 generated.loss, generated.loss_tokens = next(losses)
             yield generated

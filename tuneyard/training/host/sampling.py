@@ -13,8 +13,6 @@ from tuneyard.data.rendering.render import TokenSequence
 from tuneyard.spec.interactive import Refused, Reply, Sample
 from tuneyard.training.host.errors import refusal
 from tuneyard.training.host.lora_weights import LoraWeights
-from tuneyard.training.host.next_token import DIVERGED, choose, possible
-from tuneyard.training.host.samples import Drawing, SampleReply
 from tuneyard.training.host.saved import Saved
 from tuneyard.training.host.shared_model import SharedModel
 from tuneyard.training.loop.sizing import release_memory
@@ -22,6 +20,8 @@ from tuneyard.training.model.patching import replaced
 from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.failures import is_out_of_memory
 from tuneyard.training.sampling.decoding import Decoding
+from tuneyard.training.sampling.drawing import Drawing, SampleReply
+from tuneyard.training.sampling.next_token import DIVERGED, choose, possible
 
 MOST_LANES = 8
 _MOST_REPLIES_ON_GPU = 256

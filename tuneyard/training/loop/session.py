@@ -36,6 +36,7 @@ from tuneyard.training.runtime.failures import loading_checkpoint
 from tuneyard.training.runtime.hardware import Hardware
 from tuneyard.training.runtime.heartbeat import HeartbeatRecorder
 from tuneyard.training.runtime.process import StopSwitch
+from tuneyard.training.sampling.constraints import JsonReplies
 from tuneyard.training.sampling.sampler import Sampler
 from tuneyard.training.sampling.vllm_choice import start_vllm
 from tuneyard.training.sampling.vllm_sampler import VllmSampler
@@ -147,6 +148,8 @@ class Session(JobData):
         replies = sampling_batch(spec, model, engine, max(longest_row, split.evaluation.longest_row))
         layout = layout or fitting_layout(spec, log_probs, model, engine, longest, spec.sequences_together)
 
+        schema = spec.grpo and spec.grpo.json_schema
+        held_to = JsonReplies(schema, renderer, model) if schema else None
         session = cls(
             task=task,
             folder=folder,
@@ -162,7 +165,9 @@ class Session(JobData):
             longest=longest,
             state=state or RunState(layout=layout, precision=hardware.precision),
             log_probs=log_probs,
-            sampler=Sampler(model, engine, renderer.stop_token_ids, context_tokens, events.warning, replies),
+            sampler=Sampler(
+                model, engine, renderer.stop_token_ids, context_tokens, events.warning, replies, held_to=held_to
+            ),
             vllm=vllm,
             scorer=Scorer(spec.grpo.rewards if spec.grpo else []),
             held_out_metric=held_out_metric,

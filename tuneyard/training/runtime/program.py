@@ -11,7 +11,7 @@ from pydantic import Discriminator, Tag, TypeAdapter
 from tuneyard.common.imports import long_lived_objects
 from tuneyard.spec.events import CheckpointSaved, Ended, EventBody, Step
 from tuneyard.spec.export import ExportTask
-from tuneyard.spec.generation import EvaluationTask
+from tuneyard.spec.generation import BatchTask, EvaluationTask, GenerationTask
 from tuneyard.spec.interactive import HostTask
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 from tuneyard.training.runtime.eventlog import EventLog
@@ -19,12 +19,13 @@ from tuneyard.training.runtime.failures import explain
 from tuneyard.training.runtime.heartbeat import writing_heartbeats
 from tuneyard.training.runtime.process import StopRequestedError, StopSwitch, rank_count, rank_index
 
-_TASK: TypeAdapter[TrainerTask | ExportTask | HostTask | EvaluationTask] = TypeAdapter(
+_TASK: TypeAdapter[TrainerTask | ExportTask | HostTask | GenerationTask] = TypeAdapter(
     Annotated[
         Annotated[TrainerTask, Tag("train")]
         | Annotated[ExportTask, Tag("export")]
         | Annotated[HostTask, Tag("host")]
-        | Annotated[EvaluationTask, Tag("evaluation")],
+        | Annotated[EvaluationTask, Tag("evaluation")]
+        | Annotated[BatchTask, Tag("batch")],
         Discriminator(lambda task: task.get("kind", "train") if isinstance(task, dict) else None),
     ]
 )
@@ -52,13 +53,17 @@ def run(folder: WorkFolder, stop: StopSwitch) -> Ended:
                     from tuneyard.training.exports.task import export
 
                 export(task, folder, events, stop)
-        elif isinstance(task, EvaluationTask):
+        elif isinstance(task, GenerationTask):
             with writing_heartbeats(folder, task.stall_seconds) as heartbeat:
                 heartbeat.begin_step(0)
                 with long_lived_objects():
                     from tuneyard.training.evaluation.side_by_side import evaluate
+                    from tuneyard.training.generation.task import generate, pausing
 
-                evaluate(task, folder, events, stop, heartbeat)
+                if isinstance(task, EvaluationTask):
+                    evaluate(task, folder, events, stop, heartbeat)
+                else:
+                    generate(task, folder, events, pausing(stop, heartbeat))
         elif isinstance(task, HostTask):
             with long_lived_objects():
                 from tuneyard.training.host.task import serve

@@ -1,11 +1,14 @@
 """Holding replies to a grammar, with llguidance."""
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from tuneyard.common.errors import UserError
+from tuneyard.data.chat.grammar import Constraint, grammar_for
 from tuneyard.data.chat.reply_format import reply_format
 from tuneyard.data.rendering.render import Renderer
 
@@ -58,3 +61,16 @@ class Matcher:
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0][:300]
             raise UserError(f"The reply could not be held to its schema: {cause}. Simplify the schema.")
+
+
+class JsonReplies:
+    """Holds the answer to any prompt to one schema, as a chat's `response_format` does."""
+
+    def __init__(self, schema: str, renderer: Renderer, model: Any) -> None:
+        self._constraint, self._form = Constraint(json.loads(schema)), reply_format(renderer)
+        self._vocabulary = Vocabulary(renderer, model.config.get_text_config().vocab_size)
+
+    def matcher(self, prompt: Sequence[int]) -> Matcher:
+        grammar = grammar_for(self._constraint, self._form, self._form.state_after(prompt))
+        assert grammar is not None
+        return Matcher(self._vocabulary, grammar.text)

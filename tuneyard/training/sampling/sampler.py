@@ -1,18 +1,27 @@
-"""Generates replies for GRPO, for verdicts and for evaluations."""
+"""Generates replies for GRPO, for verdicts and for generation."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from tuneyard.common.errors import UserError
 from tuneyard.data.memory import SAMPLING_BATCH
+from tuneyard.spec.interactive import Outcome, Refused, Sample
 from tuneyard.training.checkpoints.weights import evaluating
 from tuneyard.training.engines.base import Engine
 from tuneyard.training.loop.sizing import release_memory
 from tuneyard.training.runtime.failures import is_out_of_memory
-from tuneyard.training.sampling.decoding import Choose, Decoding, Reply, draw
+from tuneyard.training.sampling import next_token
+from tuneyard.training.sampling.constraints import JsonReplies, Matcher
+from tuneyard.training.sampling.decoding import AnyReply, Choose, Decoding, Reply, draw
+from tuneyard.training.sampling.drawing import Drawing, SampleReply
+from tuneyard.training.sampling.model_tokens import ModelTokens
 from tuneyard.training.sampling.repacking import repacked
+
+Written = TypeVar("Written")
 
 
 @dataclass
@@ -25,6 +34,8 @@ class Sampler:
     batch_size: int = SAMPLING_BATCH
     """Halved for good whenever memory runs out."""
     on_token: Callable[[], None] = lambda: None
+    held_to: JsonReplies | None = None
+    """For `greedy` and `sample`."""
 
     def greedy(
         self,
@@ -51,7 +62,35 @@ class Sampler:
 
         return self._fitting(len(prompts), lambda: self._generate(self.model, prompts, max_tokens, at_random, seeds))
 
-    def _fitting(self, count: int, generate: Callable[[], list[list[int]]]) -> list[list[int]]:
+    def outcomes(
+        self, samples: Sequence[Sample], tokens: ModelTokens, between_tokens: Callable[[], None], model: Any
+    ) -> list[Outcome]:
+        """Each by its own settings, as a host would draw it."""
+
+        def as_asked(logits: torch.Tensor, replies: list[SampleReply]) -> torch.Tensor:
+            between_tokens()
+            return next_token.choose(logits, replies)
+
+        def generate() -> list[Outcome]:
+            ended: dict[str, Outcome] = {}
+            drawings = []
+            for place, sample in enumerate(samples):
+                try:
+                    drawings.append(
+                        Drawing(str(place), sample, tokens, lambda sent: ended.update({sent.id: sent.outcome}))
+                    )
+                except UserError as error:
+                    ended[str(place)] = Refused(message=error.message)
+            replies = [reply for drawing in drawings for reply in drawing.replies]
+            longest = max(sample.max_tokens or self.context_tokens for sample in samples)
+            self._decode(model, sorted(replies, key=len), longest, as_asked, share_prefix=True)
+            for drawing in drawings:
+                drawing.finish()
+            return [ended[str(place)] for place in range(len(samples))]
+
+        return self._fitting(sum(sample.count for sample in samples), generate)
+
+    def _fitting(self, count: int, generate: Callable[[], list[Written]]) -> list[Written]:
         while True:
             try:
                 return generate()
@@ -64,7 +103,6 @@ class Sampler:
             self.batch_size = fewer
             self.warn(f"Sampling ran out of memory, and now takes {fewer} replies at a time.")
 
-    @torch.no_grad()
     def _generate(
         self,
         model: Any,
@@ -79,13 +117,32 @@ class Sampler:
         ]
         # Held-out prompts pad less in order of length, and share a prefix. GRPO's come in groups, which share all.
         ordered = replies if seeds else sorted(replies, key=len)
+        chosen = _held_to(self.held_to, choose) if self.held_to else choose
+        self._decode(model, ordered, max_tokens, chosen, share_prefix=not seeds)
+        return [reply.tokens for reply in replies]
+
+    @torch.no_grad()
+    def _decode(
+        self, model: Any, replies: list[AnyReply], max_tokens: int, choose: Choose[AnyReply], *, share_prefix: bool
+    ) -> None:
         hardware = self.engine.hardware
         with evaluating(model), self.engine.out_of_step(model), hardware.autocast(), repacked(model, max_tokens):
-            for start in range(0, len(prompts), self.batch_size):
-                decoding = Decoding(model, ordered[start : start + self.batch_size], hardware.device, not seeds)
+            for start in range(0, len(replies), self.batch_size):
+                decoding = Decoding(model, replies[start : start + self.batch_size], hardware.device, share_prefix)
                 while decoding.replies:
                     decoding.step(choose)
                     self.on_token()
                 # Free this cache before the next batch builds its own.
                 del decoding
-        return [reply.tokens for reply in replies]
+
+
+def _held_to(schema: JsonReplies, choose: Choose[Reply]) -> Choose[Reply]:
+    matchers: dict[Reply, Matcher] = {}
+
+    def among_allowed(logits: torch.Tensor, replies: list[Reply]) -> torch.Tensor:
+        nonlocal matchers
+        matchers = {reply: matchers.get(reply) or schema.matcher(reply.prompt) for reply in replies}
+        forbidden = torch.stack([matcher.forbidden_after(reply.tokens) for reply, matcher in matchers.items()])
+        return choose(logits.masked_fill(forbidden.to(logits.device), -math.inf), replies)
+
+    return among_allowed

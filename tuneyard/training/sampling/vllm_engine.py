@@ -57,6 +57,7 @@ class Request(NamedTuple):
     max_tokens: int
     temperature: float = 0.0
     seed: Sequence[int] = ()
+    top_p: float = 1.0
 
 
 class AdapterShape(NamedTuple):
@@ -194,6 +195,7 @@ class VllmEngine:
 
         return SamplingParams(
             temperature=request.temperature,
+            top_p=request.top_p,
             seed=int(np.random.SeedSequence(list(request.seed)).generate_state(1, np.uint64)[0] >> 1),
             max_tokens=min(request.max_tokens, self._longest - len(request.prompt)),
             # The chat template decides what ends a reply, and not the model's generation config.

@@ -1,5 +1,6 @@
 """Samples with vLLM for as long as it agrees with the trained model."""
 
+import secrets
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ import numpy as np
 import torch
 
 from tuneyard.data.rendering.render import TokenSequence
+from tuneyard.spec.interactive import Sample
+from tuneyard.spec.vllm import COLDEST, HOTTEST
 from tuneyard.training.checkpoints.weights import evaluating, trained_weights
 from tuneyard.training.logprobs.primitive import LogProbs
 from tuneyard.training.loop.sizing import release_memory
@@ -21,6 +24,7 @@ LARGEST_GAP = 0.5
 """From the trainer's log-probabilities, in nats a token. Two ways of computing in bf16 differ by about 0.03."""
 PROBE_TOKENS = 12
 _PROBE_REPLIES = 4
+_SETTINGS_OF_A_REQUEST = ("prompt", "count", "max_tokens", "temperature", "top_p", "seed")
 _NOISE_SCALES = [0.002 * 2**power for power in range(10)]
 
 
@@ -121,6 +125,19 @@ def greedy_replies(
     if vllm and (drawn := vllm.generate(model, [Request(prompt, max_tokens) for prompt in prompts], between_tokens)):
         return [reply.tokens for reply in drawn]
     return builtin.greedy(prompts, max_tokens, between_tokens, model)
+
+
+def suits_vllm(sample: Sample) -> bool:
+    """It asks for nothing but the settings of a `Request`."""
+    plain = Sample(prompt=[]).model_copy(update={name: getattr(sample, name) for name in _SETTINGS_OF_A_REQUEST})
+    return plain == sample and (sample.temperature == 0 or COLDEST <= sample.temperature <= HOTTEST)
+
+
+def requests_for(sample: Sample) -> list[Request]:
+    assert sample.max_tokens is not None
+    seed = secrets.randbits(64) if sample.seed is None else sample.seed
+    settings = sample.prompt, sample.max_tokens, sample.temperature
+    return [Request(*settings, (seed, index), sample.top_p) for index in range(sample.count)]
 
 
 def reason_for(error: Exception) -> str:

@@ -2,10 +2,10 @@
 
 import time
 
-from tuneyard.api.openai.base import Json
-from tuneyard.api.openai.chat_replies import usage
-from tuneyard.api.openai.text_request import TextBody
+from tuneyard.common.schema import Json
 from tuneyard.jobs.chat.completions import TokenLogprob
+from tuneyard.jobs.chat.openai.chat_replies import usage
+from tuneyard.jobs.chat.openai.text_request import TextBody
 from tuneyard.jobs.chat.text_completions import TextCompletion, TextDelta
 from tuneyard.platform.tokens import new_id
 

@@ -8,16 +8,16 @@ from functools import cached_property
 
 from tuneyard.spec import interactive
 from tuneyard.spec.interactive import Drawn, Outcome, Sample, Sampled, Sequence
-from tuneyard.training.host.shared_model import SharedModel
 from tuneyard.training.sampling.constraints import Matcher
 from tuneyard.training.sampling.decoding import Reply
+from tuneyard.training.sampling.model_tokens import ModelTokens
 
 SECONDS_BETWEEN_DRAWN = 0.05
 _TOKENS_WITHOUT_A_CONTEXT = 4096
 
 
 class Drawing:
-    def __init__(self, id: str, settings: Sample, base: SharedModel, send: Callable[[interactive.Reply], None]) -> None:
+    def __init__(self, id: str, settings: Sample, base: ModelTokens, send: Callable[[interactive.Reply], None]) -> None:
         base.input_ids(settings.prompt, "The prompt")
         base.token_ids(settings.stop_tokens or [], "The list of stop tokens")
         base.token_ids(list(settings.logit_bias), "logit_bias")
@@ -79,7 +79,7 @@ class Drawing:
 
 
 class SampleReply(Reply):
-    def __init__(self, drawing: Drawing, base: SharedModel, seed: tuple[int, int]) -> None:
+    def __init__(self, drawing: Drawing, base: ModelTokens, seed: tuple[int, int]) -> None:
         settings = drawing.settings
         max_tokens = settings.max_tokens or base.renderer.context_tokens or _TOKENS_WITHOUT_A_CONTEXT
         stop_tokens = base.renderer.stop_token_ids if settings.stop_tokens is None else settings.stop_tokens

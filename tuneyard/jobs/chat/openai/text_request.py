@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tuneyard.api.openai.sampling_request import MAX_CHOICES, Lacking, SamplingBody
 from tuneyard.common.errors import FieldError
+from tuneyard.jobs.chat.openai.sampling_request import MAX_CHOICES, Lacking, SamplingBody
 from tuneyard.jobs.chat.text_completions import TextRequest
 
 _LACKING: Lacking = {

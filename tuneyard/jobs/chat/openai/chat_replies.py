@@ -3,10 +3,10 @@
 import json
 import time
 
-from tuneyard.api.openai.base import Json
-from tuneyard.api.openai.chat_request import ChatBody
+from tuneyard.common.schema import Json
 from tuneyard.data.chat.reader import Piece
 from tuneyard.jobs.chat.completions import Chat, Delta, TokenLogprob
+from tuneyard.jobs.chat.openai.chat_request import ChatBody
 from tuneyard.platform.tokens import new_id
 
 

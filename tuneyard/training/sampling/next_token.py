@@ -6,8 +6,8 @@ import torch
 
 from tuneyard.common.errors import UserError
 from tuneyard.spec.interactive import Refused, Sample
-from tuneyard.training.host.samples import SampleReply
 from tuneyard.training.sampling.decoding import draw
+from tuneyard.training.sampling.drawing import SampleReply
 
 DIVERGED = Refused(
     message="These weights give outputs that are not numbers. Sample an earlier checkpoint, "

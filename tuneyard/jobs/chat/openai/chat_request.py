@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tuneyard.api.openai.sampling_request import Lacking, SamplingBody
 from tuneyard.common.errors import FieldError
 from tuneyard.common.schema import Message
 from tuneyard.data.chat.grammar import Constraint, Schema, require_enforceable
 from tuneyard.jobs.chat.completions import ChatRequest
+from tuneyard.jobs.chat.openai.sampling_request import Lacking, SamplingBody
 from tuneyard.spec.fields import one_message
 from tuneyard.spec.template_options import TemplateOptions
 

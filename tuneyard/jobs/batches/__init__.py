@@ -1,0 +1,1 @@
+"""OpenAI's batches: a file of requests, answered as generation work."""

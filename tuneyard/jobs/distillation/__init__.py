@@ -1,0 +1,1 @@
+"""Datasets that a teacher writes: a model here, through a batch, or one on another server."""

@@ -1,0 +1,1 @@
+"""What evaluations and batches share on their way to the queue."""

@@ -1,0 +1,29 @@
+"""A URL that a user gives, and that the server will call."""
+
+from ipaddress import ip_address
+
+import httpx
+from django.conf import settings
+
+from tuneyard.common.addresses import AddressRefusedError, host_and_port
+from tuneyard.common.errors import FieldError
+
+
+def read_url(text: str, example: str) -> httpx.URL:
+    """No error quotes the URL, since it may hold a secret."""
+    try:
+        url = httpx.URL(text.strip())
+        host, port = host_and_port(str(url))
+        is_sound = url.scheme in ("http", "https") and host and "%" not in host and url.port != 0
+    except (httpx.InvalidURL, ValueError):
+        is_sound = False
+    if not is_sound:
+        raise FieldError("url", f"Give a whole http or https URL, such as {example}.")
+    try:
+        ip_address(host)
+        settings.ADDRESS_POLICY.resolve(host, port)
+    except ValueError:
+        pass  # A name is checked at each try, since where it leads can change.
+    except AddressRefusedError as refusal:
+        raise FieldError("url", refusal.message, code=refusal.code) from None
+    return url
