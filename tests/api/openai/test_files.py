@@ -79,7 +79,7 @@ def test_a_file_that_holds_no_rows_is_taken_and_then_explained(sdk, content):
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"purpose": "batch"}, "purpose"),
+        ({"purpose": "vision"}, "purpose"),
         ({"expires_after": {"anchor": "created_at", "seconds": 5}}, "expires_after.seconds"),
         ({"extra_body": {"storge": "x"}}, "storge"),
         ({"extra_body": {"storage": "x"}}, "storage"),
