@@ -1,5 +1,6 @@
 """The `openai` SDK and the playground, against `tuneyard up` with a single device."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -15,9 +16,10 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from playwright.sync_api import expect
 
 from tests.support import pages
+from tests.support.batches import CHAT, request
 from tests.support.platforms import TUNEYARD, Embedded
 from tests.support.processes import clean_environment, wait_for
-from tests.support.rest import chat_rows
+from tests.support.rest import chat_rows, jsonl
 
 pytestmark = pytest.mark.slow
 browser, page = pages.browser, pages.page
@@ -171,6 +173,36 @@ def test_a_model_of_random_weights_is_held_to_a_schema_and_to_a_call(client):
 
     assert [type(choice.message.parsed) for choice in answered.choices] == [Route] * 3
     assert [type(choice.message.tool_calls[0].function.parsed_arguments) for choice in called.choices] == [Route] * 3
+
+
+def test_a_batch_gives_what_chats_give_and_a_teacher_here_writes_a_dataset(embedded, client, tuned, dataset):
+    schema = {"type": "object", "properties": {"team": {"enum": ["a", "b"]}}, "required": ["team"]}
+    held = {"type": "json_schema", "json_schema": {"name": "team", "schema": schema | {"additionalProperties": False}}}
+    settings = [
+        {"temperature": 0, "logprobs": True},
+        {"temperature": 0, "stop": "lin"},
+        {"temperature": 2, "seed": 5, "n": 3, "max_tokens": 6},
+        {"temperature": 0, "response_format": held, "max_tokens": 60},
+    ]
+    requests = [request(str(place), TICKET[0]["content"], tuned, **more) for place, more in enumerate(settings)]
+    file = client.files.create(file=jsonl(requests), purpose="batch")
+    id = client.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="24h").id
+    taught = embedded.rest.call("POST", "datasets", json={"generate": {"dataset": dataset, "model": tuned}})["id"]
+
+    wait_for(lambda: client.batches.retrieve(id).status in ("completed", "failed"), "the batch's end", 180)
+    lines = client.files.content(client.batches.retrieve(id).output_file_id).read().splitlines()
+    wait_for(lambda: embedded.rest.call("GET", f"datasets/{taught}")["status"] != "validating", "the dataset", 180)
+
+    bodies = [ChatCompletion.model_validate(json.loads(line)["response"]["body"], strict=True) for line in lines]
+    chats = [client.chat.completions.create(**one["body"]) for one in requests]
+    for batched, chat in zip(bodies, chats, strict=True):
+        assert [one.message.content for one in batched.choices] == [one.message.content for one in chat.choices]
+    assert [one.choices[0].message.content for one in bodies[:2]] == ["billing", "bil"]
+    assert json.loads(bodies[3].choices[0].message.content)["team"] in ("a", "b")
+    logprobs = [[token.logprob for token in one.choices[0].logprobs.content] for one in (bodies[0], chats[0])]
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
+    rows = map(json.loads, client.files.content(taught).read().splitlines())
+    assert sorted(str(row["messages"]) for row in rows) == sorted(str(row["messages"]) for row in chat_rows())
 
 
 def test_errors_are_the_sdks_own(client):

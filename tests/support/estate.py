@@ -2,6 +2,7 @@
 
 from django.utils.html import escape
 
+from tests.support.batches import CHAT, batch_file, request
 from tests.support.evaluations import pretend_evaluation
 from tests.support.hosts import HostSide
 from tests.support.rest import jsonl
@@ -38,6 +39,7 @@ class Estate:
         self._add_data()
         self._add_jobs(machine)
         self._add_sweep()
+        self._add_generated()
         self._add_endpoint()
         self._add_run(machine)
         self.running = owner.validated_job(name=text, datasets=[self.dataset])
@@ -46,6 +48,7 @@ class Estate:
         self.ids = [self.team, self.storage, self.dataset, self.upload, self.trained, self.checkpoint, self.failed]
         self.ids += [self.export, self.running, self.session, self.run, self.run_job, self.operation, self.key]
         self.ids += [self.webhook, self.delivery, self.hub_dataset, self.sweep, self.evaluation]
+        self.ids += [self.batch, self.batch_file, self.taught, self.failed_taught]
 
     def join(self, username, role):
         return Membership.objects.create(user=User.objects.create(username=username), team_id=self.team, role=role)
@@ -87,6 +90,22 @@ class Estate:
         self.ended_sweep = self.owner.call("POST", "sweeps", {"job": job})["id"]
         self.owner.call("POST", f"sweeps/{self.ended_sweep}/cancel")
 
+    def _add_generated(self):
+        """These stay `validating` too, and no teacher is asked."""
+        self.batch_file = batch_file(self.owner, [request(self.text, self.text)], self.text)
+        batch = {"input_file_id": self.batch_file, "endpoint": CHAT, "metadata": {"note": self.text}}
+        self.batch = Caller(self.owner.token, "/v1").call("POST", "batches", batch)["id"]
+        spec = {
+            "dataset": self.dataset,
+            "model": self.text,
+            "url": "https://teacher.invalid",
+            "system_prompt": self.text,
+        }
+        self.taught, self.failed_taught = (
+            self.owner.call("POST", "datasets", {"generate": spec})["id"] for _ in range(2)
+        )
+        Dataset.objects.filter(pk=self.failed_taught).update(status="invalid", failure=self.text)
+
     def _add_endpoint(self):
         """With a switch to roll back, and on a job of its own, so that the other jobs can be deleted."""
         self.endpoint = self.private
@@ -120,10 +139,12 @@ def paths_to(route, method, estate, machine):
     """The first is one that the rightful caller may send; the others need only be refused to everybody else."""
     steered = route.text.endswith(("/cancel", "/pause", "/resume"))
     jobs = [estate.running] if steered else [estate.trained, estate.running, estate.failed, estate.run_job]
-    dataset = estate.hub_dataset if route.text.endswith("/refresh") else estate.dataset
+    special = {"refresh": estate.hub_dataset, "stop": estate.taught, "resume": estate.failed_taught}
+    dataset = special.get(route.text.rpartition("/")[2], estate.dataset)
     ids = {
         "jobs": jobs,
-        "datasets": [estate.spare_dataset if method == "DELETE" else dataset],
+        "datasets": [estate.spare_dataset if method == "DELETE" else dataset, estate.taught, estate.batch_file],
+        "batches": [estate.batch],
         "evaluations": [estate.evaluation],
         "exports": [estate.export],
         "sweeps": [estate.ended_sweep if method == "DELETE" else estate.sweep],
@@ -182,6 +203,10 @@ def bodies(ours, theirs):
         form | {"resources.storage": theirs.storage},
         form | {"start_from": theirs.trained},
     ]
+    taught = [
+        {"generate": {"dataset": theirs.dataset, "model": "tiny"}},
+        {"generate": {"dataset": ours.dataset, "model": theirs.trained}},
+    ]
     run, new_run = {"model_id": theirs.run}, {"session_id": ours.session, "model_seq_id": 1}
     sampler = {"session_id": ours.session, "sampling_session_seq_id": 1}
     chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
@@ -230,7 +255,9 @@ def bodies(ours, theirs):
         "/api/v1/exports": [{"sources": [{"id": id}]} for id in (theirs.trained, theirs.checkpoint)],
         "/api/v1/storages": [{"name": "second", "region": "local"}],
         "/api/v1/storages/{id}/keys": [{"access_key_id": "key", "secret_access_key": "secret"}],
-        "/api/v1/datasets": [{"hub": "acme/rows", "storage": theirs.storage}],
+        "/api/v1/datasets": [{"hub": "acme/rows", "storage": theirs.storage}, *taught],
+        "/api/v1/datasets/estimate": taught,
+        "/v1/batches": [{"input_file_id": theirs.batch_file, "endpoint": CHAT}],
         "/api/v1/datasets/{id}/copy": [{"storage": theirs.storage}],
         "/api/v1/uploads": [{"name": "rows", "size": 1, "storage": theirs.storage}],
         "/api/v1/uploads/{id}/parts/{number}": [b"x"],

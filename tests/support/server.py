@@ -157,11 +157,11 @@ class Run(Caller):
         ]
         self.report({"type": "plan", "first_step": first, "total_steps": 10}, *steps)
 
-    def store(self, kind, step, **fields):
-        """Upload the files, and return the manifest that would commit them."""
+    def store(self, kind, step, contents=None, **fields):
+        """Upload the files, and return the manifest that would commit them. `contents` are by name."""
         names = ["adapter.safetensors", "optimizer.pt"] if kind == "checkpoint" else ["adapter.safetensors"]
-        content, files = f"step {step:02}".encode(), []
-        for name in names:
+        files = []
+        for name, content in (contents or dict.fromkeys(names, f"step {step:02}".encode())).items():
             start = {"path": f"{manifest_folder(kind, step)}/{name}", "size": len(content)}
             upload = start | self.call("POST", "start-upload", start)
             url = self.call("POST", "sign-part", upload | {"number": 1, "md5": content_md5(content)})["url"]

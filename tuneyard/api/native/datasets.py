@@ -1,6 +1,8 @@
 """Datasets: creating them, choosing how they are read, and looking at their rows."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -72,6 +74,16 @@ def _changed(dataset: Dataset, given: create.ReadSettings) -> create.ReadSetting
     return parse(create.ReadSettings, current | given.model_dump(exclude_unset=True, include=set(current)))
 
 
+@contextmanager
+def _under_generate() -> Iterator[None]:
+    """The checks of a distillation name its fields without their place in the request."""
+    try:
+        yield
+    except FieldError as error:
+        error.fields = {f"generate.{name}": text for name, text in error.fields.items()}
+        raise
+
+
 class StoringView(TeamView):
     def storage(self, storage_id: str | None) -> Storage:
         team = self.actor.team
@@ -108,8 +120,9 @@ class Datasets(StoringView):
             if dataset._state.adding:
                 create.begin_validation(dataset)
         elif isinstance(request.data, dict) and "generate" in request.data:
-            spec, key = self.body(DatasetFromTeacher).generate, request.headers.get(IDEMPOTENCY_KEY.name, "")
-            dataset = submit.submit_distillation(self.actor, spec, key)
+            key = request.headers.get(IDEMPOTENCY_KEY.name, "")
+            with _under_generate():
+                dataset = submit.submit_distillation(self.actor, self.body(DatasetFromTeacher).generate, key)
         else:
             raise FieldError("file", "Send the data as the multipart field `file`, as `curl -F file=@PATH` does.")
         return reply(schemas.Dataset.of(dataset), 201)
@@ -121,7 +134,8 @@ class Estimate(TeamView):
     @route("estimate_dataset", Cost, request=DatasetFromTeacher)
     def post(self, request: Request) -> HttpResponse:
         """What a teacher's dataset would cost. The teacher is not asked."""
-        return reply(cost.estimate(self.actor, self.body(DatasetFromTeacher).generate))
+        with _under_generate():
+            return reply(cost.estimate(self.actor, self.body(DatasetFromTeacher).generate))
 
 
 class BuiltInDatasets(TeamView):

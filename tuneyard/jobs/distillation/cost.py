@@ -8,8 +8,7 @@ from tuneyard.data.evaluation.questions import Example
 from tuneyard.jobs.datasets import rows
 from tuneyard.jobs.distillation.prompts import request_for
 from tuneyard.jobs.distillation.submit import Draft, draft
-from tuneyard.jobs.generations.inputs import as_prompts
-from tuneyard.jobs.models import Dataset, Generation
+from tuneyard.jobs.models import Generation
 from tuneyard.jobs.submit.drafts import why_unusable
 from tuneyard.platform.models import Membership
 from tuneyard.spec.dataset import ReadOptions
@@ -55,10 +54,7 @@ def estimate(actor: Membership, spec: DistillationSpec) -> Cost:
 
 def _prompt_tokens(asked: Draft) -> float:
     source = asked.source
-    options = (
-        source.options if source.status == Dataset.Status.READY else as_prompts(source.options, asked.spec.rewards)
-    )
-    start = rows.preview_with(source, ReadOptions.model_validate(options), _ROWS_LOOKED_AT)
+    start = rows.preview_with(source, ReadOptions.model_validate(asked.options), _ROWS_LOOKED_AT)
     examples = filter(None, (Example.of(0, row, METHODS[start.report.method or "sft"].replies) for row in start.rows))
     bodies = [request.body for example in examples if (request := request_for(asked.spec, example))]
     if not bodies:

@@ -4,15 +4,17 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db import transaction
 
 from tuneyard.common.errors import ConflictError, FieldError, UserError
 from tuneyard.data.chat.grammar import require_enforceable
+from tuneyard.data.shapes.methods.sft import has_trimmed_prompts
 from tuneyard.jobs.batches import submit as batches
 from tuneyard.jobs.datasets.create import begin_validation, find_dataset, lock_datasets
 from tuneyard.jobs.generations import create
+from tuneyard.jobs.generations.inputs import as_prompts
 from tuneyard.jobs.lifecycle import states
 from tuneyard.jobs.models import Answerer, Dataset, Distillation, Generation
 from tuneyard.jobs.quotas import limits
@@ -38,6 +40,13 @@ class Draft(NamedTuple):
     """At most."""
     batch: tuple[Generation, Answerer] | None
     """For a teacher that runs here."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """SFT's would drop a conversation's last question, which is the one for the teacher."""
+        source = self.source
+        has_replies = source.status == Dataset.Status.READY and not has_trimmed_prompts(source.report)
+        return source.options if has_replies else as_prompts(source.options, self.spec.rewards)
 
 
 def draft(actor: Membership, spec: DistillationSpec) -> Draft:
@@ -144,7 +153,7 @@ def _save(actor: Membership, asked: Draft, idempotency_key: str, request_sha256:
         source=source,
         source_name=source.name,
         source_sha256=source.sha256,
-        source_options=source.options,
+        source_options=asked.options,
         teacher=teacher,
         stored_spec=spec.model_dump(mode="json"),
         request_sha256=request_sha256,

@@ -9,7 +9,9 @@ from tuneyard.data.shapes.content import as_text
 from tuneyard.data.shapes.detect import Layout, Shape, ShapeError
 from tuneyard.data.shapes.messages import Turn, read_messages
 from tuneyard.data.shapes.sources import Source
+from tuneyard.spec.dataset import DataReport
 
+_TRIMMED = "trimmed, since no reply to learn follows."
 _NO_REPLY = (
     "The conversation has no assistant reply, so SFT has nothing to learn, and no answer for a GRPO reward to check. "
     "Add the reply, or an `answer` column."
@@ -79,8 +81,13 @@ class SftRows(RowBuilder):
             raise RowError(Kind.NO_REPLY, "Every reply has weight 0, so there is nothing to learn. Give one weight 1.")
         if trailing := turns[replies[-1] + 1 :]:
             what = f"{len(trailing)} turns were" if trailing[1:] else f"{trailing[0]['role']} turn was"
-            self._notes.append((Kind.TRIMMED, f"The final {what} trimmed, since no reply to learn follows."))
+            self._notes.append((Kind.TRIMMED, f"The final {what} {_TRIMMED}"))
             del turns[replies[-1] + 1 :]
+
+
+def has_trimmed_prompts(report: DataReport) -> bool:
+    """Whether some conversations end with a turn that nothing has replied to."""
+    return any(problem.message.endswith(_TRIMMED) for problem in report.problems)
 
 
 def _completion(shape: Shape, by_prompt: bool) -> list[Source]:
