@@ -6,7 +6,8 @@ from django.utils import timezone
 from tests.support.hosts import HostSide
 from tuneyard.jobs.endpoints import warm
 from tuneyard.jobs.interactive import maintenance
-from tuneyard.jobs.models import Host, Quota, Worker
+from tuneyard.jobs.models import Attempt, Host, Quota, Worker
+from tuneyard.jobs.scheduling.passes import schedule
 
 PATH = "endpoints/support"
 
@@ -85,3 +86,17 @@ def test_a_team_with_no_hours_left_is_told_why_it_waits(ada, machine):
 
     assert not Host.objects.exists()
     assert "allows no GPU time" in ada.call("GET", PATH)["waiting_reason"]
+
+
+@pytest.mark.parametrize("outcome", ["failed", "stopped"])
+def test_a_waiting_job_does_not_get_the_device_when_the_host_is_replaced(ada, machine, side, outcome):
+    side.poll()
+    machine.take(ada.validated_job())
+    waiting = ada.validated_job()
+
+    side.attempt.finish(outcome, retry=True)
+    Worker.objects.update(last_seen_at=timezone.now())
+    schedule(timezone.now())
+
+    assert not Attempt.objects.filter(job=waiting).exists()
+    assert Attempt.objects.filter(host__is_warm=True, ended_at=None).count() == 1

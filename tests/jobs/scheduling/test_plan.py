@@ -19,7 +19,7 @@ from tests.jobs.scheduling.fleets import (
     told,
     victim,
 )
-from tuneyard.jobs.scheduling.entries import Usage
+from tuneyard.jobs.scheduling.entries import Reservation, Usage
 
 
 def test_jobs_get_their_own_devices_in_order_until_none_is_left():
@@ -200,3 +200,18 @@ def test_a_job_that_waits_beside_an_idle_worker_is_told_which_folder_that_lacks(
 
     assert "lack the model folder ours" in reason(planned([job(model=FOLDER)], [busy, machine("idle")], work))
     assert "folder" not in reason(planned([job(model=FOLDER)], [busy], work))
+
+
+def test_a_warm_host_comes_first_within_its_priority():
+    queue = [job("old", team="blue"), job("reserved", reservation=Reservation(NOW)), job("warm", is_warm=True)]
+
+    assert list(starts(planned(queue, [machine(free=[0])], red=Usage(recent_hours=9)))) == ["warm"]
+    assert list(starts(planned([*queue, job("high", priority=HIGH)], [machine(free=[0])]))) == ["high"]
+
+
+@pytest.mark.parametrize("delay", [{"not_before": NOW + timedelta(seconds=5)}, {"downloading_to": "one"}, {}])
+def test_a_device_is_kept_for_a_warm_host_that_pauses_or_downloads(delay):
+    models = [FOLDER, HUB] if "not_before" in delay else [FOLDER]
+    queue = [job("a", model=FOLDER), job("b", model=FOLDER), job("warm", is_warm=True, **delay)]
+
+    assert starts(planned(queue, [machine(models=models)])).keys() - {"warm"} == {"a"}

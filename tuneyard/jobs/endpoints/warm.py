@@ -1,10 +1,12 @@
 """Keeping a host loaded for each endpoint with `keep_warm`. It follows from the rows alone, so it mends any loss."""
 
 from collections import defaultdict
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from django.db import transaction
 from django.db.models import QuerySet
+from django.utils import timezone
 
 from tuneyard.common.errors import UserError
 from tuneyard.jobs.interactive import hosts, operations, queueing
@@ -46,6 +48,17 @@ def reconcile(now: datetime) -> None:
         why_not = "" if key in held else _warm_up(base_of(endpoints[0]), now)
         if changed := [endpoint.pk for endpoint in endpoints if endpoint.why_not_warm != why_not]:
             Endpoint.objects.filter(pk__in=changed).update(why_not_warm=why_not)
+
+
+def replace(team_id: str, key: str) -> None:
+    """In the transaction that ends a warm host, so that no scheduling pass finds its device free and unwanted.
+
+    The team needs no lock, since whoever wants a host with this key is waiting for the lock of the one that ends.
+    """
+    bases = map(base_of, with_bases(Endpoint.objects.filter(team=team_id, keep_warm=True)))
+    if (base := next((base for base in bases if base.key == key), None)) and not _recent_failure(base, timezone.now()):
+        with suppress(UserError):  # `reconcile` tells the endpoint why.
+            _set_warm(queueing.make_host(base), True)
 
 
 def _warm_up(base: Base, now: datetime) -> str:

@@ -1,22 +1,39 @@
 """A host: a base model that stays loaded for a team's interactive runs and chats."""
 
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
 from django.db.models import QuerySet
 
 from tuneyard.common.errors import ConflictError
 from tuneyard.jobs.attempts import credentials
+from tuneyard.jobs.endpoints import warm
 from tuneyard.jobs.interactive import hosts, operations
 from tuneyard.jobs.kinds.base import Kind
 from tuneyard.jobs.models import Attempt, Host, Operation, Storage
 from tuneyard.jobs.models.attempts import SAVES
+from tuneyard.jobs.scheduling.entries import QueuedJob
 from tuneyard.spec import events as reported
 from tuneyard.spec.interactive import HostTask
-from tuneyard.spec.worker import CPU, Assignment
+from tuneyard.spec.worker import CPU, Assignment, ModelRef
 
 
 class HostKind(Kind[Host]):
     model = Host
     attempt_kind = "host"
     is_service = True
+
+    def queue_columns(self) -> Sequence[Any]:
+        return *super().queue_columns(), "is_warm"
+
+    def queue_entry(
+        self, id: str, region: str, model: ModelRef, not_before: datetime | None, columns: Sequence[Any]
+    ) -> QueuedJob:
+        entry = super().queue_entry(id, region, model, not_before, columns[:-1])
+        assert isinstance(entry, QueuedJob)
+        entry.is_warm = columns[-1]
+        return entry
 
     def add_task(self, assignment: Assignment, work: Host) -> None:
         model = credentials.base_model(assignment, work)
@@ -36,7 +53,10 @@ class HostKind(Kind[Host]):
         return save.run.job.storage, f"{save.run.job.prefix}/{path}"
 
     def on_attempt_end(self, work: Host, attempt: Attempt) -> None:
+        was_warm, key = work.is_warm, work.idempotency_key
         hosts.attempt_ended(work, attempt)
+        if was_warm and work.has_ended:
+            warm.replace(work.team_id, key)
 
     def kept_in(self, storage: Storage) -> QuerySet[Host]:
         return Host.objects.none()

@@ -41,6 +41,8 @@ class Account:
 
 def in_order(jobs: list[QueuedJob], usage_score: Callable[[str], float]) -> Iterator[QueuedJob]:
     """`jobs` are of one priority, oldest first. A team's standing is asked again after each of its jobs."""
+    yield from (job for job in jobs if job.is_warm)
+    jobs = [job for job in jobs if not job.is_warm]
     reserved = [(job.reservation.since, age, job) for age, job in enumerate(jobs) if job.reservation]
     yield from (job for _, _, job in sorted(reserved))
     lines: dict[str, deque[int]] = defaultdict(deque)

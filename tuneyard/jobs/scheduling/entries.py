@@ -39,6 +39,8 @@ class QueuedJob:
     attempt_kind: AttemptKind = "train"
     is_service: bool = False
     """See `kinds.base.Kind`."""
+    is_warm: bool = False
+    """A host that an endpoint keeps loaded."""
     seconds: float = inf
     """How long its remaining steps are expected to take."""
     not_before: datetime | None = None

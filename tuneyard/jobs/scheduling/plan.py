@@ -87,10 +87,14 @@ class _Pass:
         if job.id in self._claimed:
             return self._start_sooner(job, account, pools)
         if reason := self._obstacle(job, account):
+            if job.is_warm and reason == _RETRY_PAUSE and account.allows(job.gpus):
+                self._keep_through_pause(job, account, pools)
             return Wait(job.id, reason)
         if not account.allows(job.gpus, longest_seconds(job)):
             return self._wait_for_quota(job, account, pools)
         if job.downloading_to:
+            if found := self._supply.find(job.downloading_to, job.gpu_type):
+                self._keep_if_warm(job, *found)
             return self._downloading(job, pools, Wait(job.id, ""))
         for pool in pools:
             if node := pool.free_for(job) or pool.backfill_for(job):
@@ -126,7 +130,20 @@ class _Pass:
         """Download the model under an attempt that holds no device, so that no GPU waits for the network."""
         reason = f"Downloading {job.model.name} to {node.machine.name}. No GPU is held meanwhile."
         is_new = pool.download(node, job)
+        self._keep_if_warm(job, pool, node)
         return Start(job.id, node.machine.worker_id, "fetch", [], reason) if is_new else Wait(job.id, reason)
+
+    def _keep_if_warm(self, job: QueuedJob, pool: Pool, node: Node) -> None:
+        """A job that took the device meanwhile would leave the endpoint down for as long as it trains."""
+        if job.is_warm and len(node.free) >= job.gpus:
+            pool.give(node, job)
+
+    def _keep_through_pause(self, job: QueuedJob, account: Account, pools: list[Pool]) -> None:
+        account.reserve(job.gpus)
+        for pool in pools:
+            if node := pool.free_for(job):
+                self._keep_if_warm(job, pool, node)
+                return
 
     def _downloading(self, job: QueuedJob, pools: list[Pool], decision: Start | Wait) -> Start | Wait:
         """Others may take the devices that it is downloading for, so a job keeps the machine that it held."""
