@@ -5,9 +5,10 @@ from django.utils import timezone
 
 from tests.support.hosts import HostSide
 from tuneyard.jobs.endpoints import warm
-from tuneyard.jobs.interactive import maintenance
+from tuneyard.jobs.interactive import maintenance, samples, weights
 from tuneyard.jobs.models import Attempt, Host, Quota, Worker
 from tuneyard.jobs.scheduling.passes import schedule
+from tuneyard.spec.interactive import Sample
 
 PATH = "endpoints/support"
 
@@ -100,3 +101,26 @@ def test_a_waiting_job_does_not_get_the_device_when_the_host_is_replaced(ada, ma
 
     assert not Attempt.objects.filter(job=waiting).exists()
     assert Attempt.objects.filter(host__is_warm=True, ended_at=None).count() == 1
+
+
+@pytest.mark.parametrize("is_answered", [True, False])
+def test_a_switch_to_another_base_takes_the_device_once_the_replies_have_ended_or_are_overdue(
+    ada, machine, side, is_answered
+):
+    def order(later=timedelta(0)):
+        reconcile(later)
+        Worker.objects.update(last_seen_at=timezone.now())
+        schedule(timezone.now())
+        return side.host.attempts.get().order
+
+    whole = machine.complete(ada.validated_job(tuning={"type": "full"}))
+    machine.take(ada.validated_job())
+    samples.submit(ada.membership, weights.base_model(ada.membership, "tiny"), Sample(prompt=[1, 2]))
+    [errand] = side.poll()
+
+    ada.call("PATCH", PATH, {"model": whole})
+
+    assert order() == ""
+    if is_answered:
+        side.answer(errand)
+    assert order(timedelta(0) if is_answered else warm.TIME_TO_FINISH) == "yield"

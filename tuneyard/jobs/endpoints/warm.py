@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Max, QuerySet
 from django.utils import timezone
 
 from tuneyard.common.errors import UserError
@@ -13,10 +13,14 @@ from tuneyard.jobs.interactive import hosts, operations, queueing
 from tuneyard.jobs.interactive.queueing import Base
 from tuneyard.jobs.interactive.weights import Weights
 from tuneyard.jobs.lifecycle import states
-from tuneyard.jobs.models import Endpoint, Host
+from tuneyard.jobs.models import Endpoint, EndpointVersion, Host
 
 # A model that cannot be loaded would otherwise spend the team's hours on trying.
 PAUSE_AFTER_FAILING = timedelta(minutes=5)
+# For replies on the weights that a switch has left. New requests may be waiting for their device meanwhile.
+TIME_TO_FINISH = timedelta(minutes=1)
+# A request is queued a moment after its endpoint's name was looked up.
+_TIME_TO_QUEUE = timedelta(seconds=5)
 
 _HostKey = tuple[str, str]
 
@@ -43,7 +47,8 @@ def reconcile(now: datetime) -> None:
     for key in held.keys() - wanted.keys():
         with states.locked(held[key]) as host:
             assert isinstance(host, Host)
-            _set_warm(host, False)
+            if not _owes_replies(host, now):
+                _set_warm(host, False)
     for key, endpoints in wanted.items():
         why_not = "" if key in held else _warm_up(base_of(endpoints[0]), now)
         if changed := [endpoint.pk for endpoint in endpoints if endpoint.why_not_warm != why_not]:
@@ -59,6 +64,14 @@ def replace(team_id: str, key: str) -> None:
     if (base := next((base for base in bases if base.key == key), None)) and not _recent_failure(base, timezone.now()):
         with suppress(UserError):  # `reconcile` tells the endpoint why.
             _set_warm(queueing.make_host(base), True)
+
+
+def _owes_replies(host: Host, now: datetime) -> bool:
+    """To requests from before a recent switch. Once it is not warm, the endpoint's next host may preempt it."""
+    recent = EndpointVersion.objects.filter(endpoint__team=host.team_id, created_at__gt=now - TIME_TO_FINISH)
+    if (switched_at := recent.aggregate(at=Max("created_at"))["at"]) is None:
+        return False
+    return operations.pending(host=host, run=None, created_at__lt=switched_at + _TIME_TO_QUEUE).exists()
 
 
 def _warm_up(base: Base, now: datetime) -> str:
