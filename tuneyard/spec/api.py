@@ -235,7 +235,7 @@ class Evaluation(Message):
     results: list[ModelResult]
     """In the order of `models`. Empty until it has succeeded."""
     differences: list[Difference]
-    """In `metric`, for each pair of models."""
+    """In `metric`, for each pair of models. Empty where the loss cannot rank them, as `notes` then says."""
     spec: dict[str, Any]
     created_at: datetime
     started_at: datetime | None

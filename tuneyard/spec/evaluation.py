@@ -96,6 +96,8 @@ class Findings(Message):
     error: str = ""
     """Why, for one of those."""
     is_right_or_wrong: bool = False
+    is_ranked: bool = True
+    """False, with no `differences`, where the score does not say which model is better."""
     models: list[ModelScores]
     differences: list[Difference]
 

@@ -21,7 +21,9 @@ class Gap(NamedTuple):
 
 
 def ranking(findings: Findings) -> list[int]:
-    """The models' places, from the best."""
+    """The models' places, from the best. As they were given, if they are not ranked."""
+    if not findings.is_ranked:
+        return list(range(len(findings.models)))
     sign = 1 if findings.metric in LOSSES else -1
     return sorted(range(len(findings.models)), key=lambda place: sign * findings.models[place].scores[findings.metric])
 
@@ -45,7 +47,7 @@ def summary(findings: Findings, results: Sequence[ModelResult]) -> str:
         lead = f"On {rows}, {best.name} had a mean {spoken(metric)} of {shown(best)}"
     *firsts, last = [f"{shown(other)} for {other.name}" for other in others] or [""]
     against = f", against {', '.join(firsts)}{' and ' * bool(firsts)}{last}" if others else ""
-    return f"{lead}{against}{'; lower is better' * (metric in LOSSES)}."
+    return f"{lead}{against}{'; lower is better' * (findings.is_ranked and metric in LOSSES)}."
 
 
 def gap(findings: Findings, best: int, other: int) -> Gap:
@@ -62,8 +64,8 @@ def gap(findings: Findings, best: int, other: int) -> Gap:
 
 
 def certainty(findings: Findings, results: Sequence[ModelResult]) -> str | None:
-    """Of the lead over the runner-up. None for a model alone."""
-    if len(results) == 1:
+    """Of the lead over the runner-up. None for a model alone, and for models that are not ranked."""
+    if not findings.differences:
         return None
     best, second = ranking(findings)[:2]
     found, name = gap(findings, best, second), results[second].name
@@ -79,7 +81,12 @@ def notes(findings: Findings, results: Sequence[ModelResult], max_tokens: Sequen
     if findings.unscored:
         unscored = f"{findings.unscored:,} of the rows count for no model, since a metric gave no score."
         yield f"{unscored} {findings.error}".strip()
-    if findings.kind is None:
+    if not findings.is_ranked:
+        yield (
+            "The models are not ranked. DPO and KTO teach a model to prefer one reply to another, and the loss on "
+            "the preferred one often rises as they do. See the job's verdict for that preference, or set metrics."
+        )
+    elif findings.kind is None:
         yield (
             "The loss shows how likely a model finds the dataset's text, and not whether what it writes is right. "
             "To score that, set metrics."

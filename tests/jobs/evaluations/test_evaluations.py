@@ -186,3 +186,27 @@ def test_the_form_starts_from_a_job_and_submits_its_models(ada, dataset, trained
     assert [model["name"] for model in found["models"]] == ["tiny with a prompt", "Tuned"]
     assert found["spec"]["metrics"][0]["type"] == "contains"
     assert "Sort.</textarea>" in browser.get(f"/evaluations/new?clone={found['id']}").text
+
+
+@pytest.mark.parametrize(
+    "columns", [{"chosen": "Yes", "rejected": "No"}, {"completion": "Yes", "label": True}], ids=["dpo", "kto"]
+)
+def test_the_loss_does_not_rank_a_model_that_was_tuned_on_preferences(ada, machine, dataset, columns):
+    rows = [{"prompt": f"Ticket {number}", **columns} for number in range(8)]
+    method = "dpo" if "chosen" in columns else "kto"
+    rows[0] |= {"label": False} if method == "kto" else {}
+    tuned = machine.complete(ada.validated_job(name="Tuned", method=method, datasets=[ada.upload(rows)]))
+    run = machine.take(work_id := validated_evaluation(ada, models=[tuned, "tiny"], dataset=dataset, metrics=[]))
+    difference = {"first": 0, "second": 1, "change": -1, "interval": [-1.5, -0.5], "verdict": "better"}
+    findings = {"kind": None, "metric": "loss", "rows": 4, "models": [{"scores": {"loss": loss}} for loss in (2, 1)]}
+    run.report({"type": "compared", "findings": findings | {"differences": [difference]}})
+    run.commit("result", 0)
+    run.finish("succeeded")
+    ada.call("DELETE", f"jobs/{tuned}")
+
+    found, page = shown(ada, work_id), ada.browser().get(f"/evaluations/{work_id}").text
+
+    assert (found["differences"], found["certainty"]) == ([], None)
+    assert found["summary"] == "On 4 rows, Tuned had a mean loss of 2, against 1 for tiny."
+    assert "are not ranked" in found["notes"][-1]
+    assert ("Worse" in page, "Against the best" in page) == (False, False)

@@ -34,7 +34,7 @@ def evaluation_page(request: HttpRequest, actor: Membership, id: str) -> HttpRes
     context: dict[str, Any] = {"work": work, "evaluation": results.describe(work), "log": list(log)[::-1]}
     if found := results.findings_of(work):
         best, *others = places = evaluation_text.ranking(found)
-        gaps = {place: evaluation_text.gap(found, best, place) for place in others}
+        gaps = {place: evaluation_text.gap(found, best, place) for place in others if found.is_ranked}
         context["metrics"] = [found.metric, *(name for name in found.models[0].scores if name != found.metric)]
         context["ranked"] = [
             {

@@ -10,6 +10,7 @@ from tuneyard.jobs.history import events
 from tuneyard.jobs.models import Generation, Prediction
 from tuneyard.spec import api, evaluation_text
 from tuneyard.spec.evaluation import EvaluatedRow, Findings, ShownRows
+from tuneyard.spec.methods import METHODS
 
 # Two models that are the same still differ by rounding.
 _ROUNDING = 1e-4
@@ -28,6 +29,14 @@ def store_rows(work: Generation, rows: list[EvaluatedRow]) -> None:
         made.append(stored)
     work.predictions.filter(number__in=[row.number for row in rows]).delete()
     Prediction.objects.bulk_create(made)
+
+
+def as_stored(work: Generation, found: Findings) -> dict[str, Any]:
+    """Whether the loss ranks the models is settled now, since their jobs may be deleted later."""
+    preference_methods = [name for name, method in METHODS.items() if method.replies]
+    if found.kind is None and work.answerers.filter(job__method__in=preference_methods).exists():
+        found = found.model_copy(update={"is_ranked": False, "differences": []})
+    return events.storable(found.model_dump())
 
 
 def findings_of(work: Generation) -> Findings | None:

@@ -60,7 +60,7 @@ class GenerationKind(Kind[Generation]):
                     case reported.EvaluatedRows():
                         results.store_rows(work, body.rows)
                     case reported.Compared():
-                        work.findings = events.storable(body.findings.model_dump())
+                        work.findings = results.as_stored(work, body.findings)
             work.save(update_fields=["phase", "progress", "doing", "findings"])
             kept = [event for event in sent if isinstance(event.body, reported.Phase | reported.Log)]
             events.record(work.id, [events.from_report(event) for event in kept])
