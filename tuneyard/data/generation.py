@@ -1,5 +1,6 @@
 """The prompts and the replies of a generation. The server checks the prompts with the code that workers render by."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from tuneyard.data.rendering.render import Renderer, TokenSequence
 from tuneyard.data.rendering.rows import fit, length_limit
 from tuneyard.rewards.reply import Reply
 from tuneyard.spec.methods import Method
+
+OWN_SYSTEM = re.compile(r"\{\{\s*row\.system\s*\}\}")
+"""In a system prompt, it stands for the row's own system message."""
 
 
 class Prompt(Message):
@@ -67,4 +71,7 @@ def render_prompts(
 def with_system(messages: Messages, system_prompt: str | None) -> Messages:
     """In place of their own opening system message. None takes that away."""
     rest = messages[1:] if messages[0]["role"] == "system" else messages
+    if system_prompt and OWN_SYSTEM.search(system_prompt):
+        own = "" if rest is messages else messages[0]["content"]
+        system_prompt = OWN_SYSTEM.sub(lambda _: own, system_prompt, count=1).strip()
     return [{"role": "system", "content": system_prompt}, *rest] if system_prompt else rest

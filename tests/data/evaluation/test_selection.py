@@ -79,6 +79,7 @@ def test_a_system_prompt_that_replaces_the_rows_own_gets_a_note(select, tiny_mod
     rows = [{"messages": [SYSTEM, *row["messages"]]} for row in LABELLED]
 
     assert "in place of the rows' own" in select(rows, candidate(tiny_model, system_prompt="Other.")).notes[0]
+    assert select(rows, candidate(tiny_model, system_prompt="{{ row.system }} More.")).notes == []
 
 
 def test_a_large_dataset_is_sampled_from_end_to_end_and_alike_each_time(select):

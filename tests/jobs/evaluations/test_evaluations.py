@@ -1,7 +1,9 @@
 """An evaluation on the server, from its submission to its rows and its deletion."""
 
 import csv
+import html
 import io
+import re
 from datetime import timedelta
 
 import pytest
@@ -11,10 +13,11 @@ from django.utils.html import strip_tags
 from tests.support.evaluations import pretend_evaluation, validated_evaluation
 from tests.support.rest import chat_rows, jsonl
 from tests.support.server import Machine, Member, add_region, streamed
+from tuneyard.data.generation import with_system
 from tuneyard.jobs.attempts import lifecycle
 from tuneyard.jobs.cleanup import retention
 from tuneyard.jobs.evaluations.validation import validate_evaluation
-from tuneyard.jobs.models import Attempt, Checkpoint, Generation, ModelVersion, Prediction, Quota
+from tuneyard.jobs.models import Attempt, Checkpoint, Generation, Job, ModelVersion, Prediction, Quota
 
 MARKUP = "=1+1<img src=x>"
 
@@ -210,3 +213,21 @@ def test_the_loss_does_not_rank_a_model_that_was_tuned_on_preferences(ada, machi
     assert found["summary"] == "On 4 rows, Tuned had a mean loss of 2, against 1 for tiny."
     assert "are not ranked" in found["notes"][-1]
     assert ("Worse" in page, "Against the best" in page) == (False, False)
+
+
+def test_the_base_model_is_asked_as_in_the_jobs_verdict(ada, dataset, trained):
+    job, options = Job.objects.get(pk=trained), {"enable_thinking": False}
+    job.stored_spec["training"]["template_options"] = options
+    task = {"kind": "labels", "metric": "accuracy", "rows": 20, "base": 0, "tuned": 1, "baseline_prompt": "Sort it."}
+    job.evaluation = {"metric": "loss", "rows": 20, "base": 2, "tuned": 1, "task": task}
+    job.save()
+
+    page = html.unescape(ada.browser().get(f"/evaluations/new?job={trained}").text)
+    work_id = ada.call("POST", "evaluations", {"models": ["tiny", trained], "dataset": dataset})["id"]
+
+    prompt = re.search(r'name="models.0.system_prompt"[^>]*>\n(.*?)</textarea>', page, re.DOTALL)[1]
+    system, user = {"role": "system", "content": "You work for Acme."}, {"role": "user", "content": "Hi"}
+    assert with_system([system, user], prompt) == [system | {"content": "You work for Acme.\n\nSort it."}, user]
+    assert with_system([user], prompt) == [system | {"content": "Sort it."}, user]
+    assert re.search(r'name="template_options"[^<]*"enable_thinking": false', page)
+    assert [item.template_options for item in Generation.objects.get(pk=work_id).answerers.all()] == [options] * 2

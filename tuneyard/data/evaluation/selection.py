@@ -14,7 +14,7 @@ import numpy as np
 from tuneyard.common.errors import UserError
 from tuneyard.data.evaluation.questions import Example, Question, task_for
 from tuneyard.data.evaluation.tasks import INSPECTED_ROWS, Task, reply_tokens
-from tuneyard.data.generation import Prompt, RenderedPrompt, render_prompts
+from tuneyard.data.generation import OWN_SYSTEM, Prompt, RenderedPrompt, render_prompts
 from tuneyard.data.reading.problems import quote_all
 from tuneyard.data.rendering.chat_template import Options
 from tuneyard.data.rendering.render import Renderer
@@ -177,7 +177,8 @@ def _cautions(candidate: Candidate, task: Task | None, kept: list[_Kept]) -> Ite
         yield f"The chat template of {name} does not read {quote_all(unread)}, so that has no effect."
     if candidate.system_prompt and not asked:
         yield "The rows are plain text, so a system prompt has no effect."
-    if candidate.system_prompt and asked and asked["prompt"][0]["role"] == "system":
+    replaces = candidate.system_prompt and not OWN_SYSTEM.search(candidate.system_prompt)
+    if replaces and asked and asked["prompt"][0]["role"] == "system":
         yield f"{name} reads its system prompt in place of the rows' own system message."
     if task and task.kind in ("labels", "json") and asked and not (candidate.is_tuned or candidate.system_prompt):
         said = " ".join(turn.get("content") or "" for turn in asked["prompt"]).casefold()

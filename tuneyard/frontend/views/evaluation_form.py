@@ -82,17 +82,20 @@ def _first_settings(actor: Membership, asked: QueryDict) -> dict[str, Any]:
 
 
 def _like_the_verdict(job: Job) -> dict[str, Any]:
-    """The job's result beside what it started from, with the job's metrics."""
+    """The job's result beside what it started from, with the job's metrics and template options."""
     spec = job.spec
     base: dict[str, Any] = {"model": job.start.id if job.start else job.model.name}
     task = job.evaluation and Evaluated.model_validate(job.evaluation).task
     if task and task.baseline_prompt and not job.start:
-        base |= {"system_prompt": task.baseline_prompt, "had_examples": task.baseline_examples}
+        # The verdict added its instruction to the rows' own system message.
+        prompt = "{{ row.system }}\n\n" + task.baseline_prompt
+        base |= {"system_prompt": prompt, "had_examples": task.baseline_examples}
     metrics = spec.evaluation.metrics or (spec.grpo and spec.grpo.rewards) or []
     return {
         "models": [base, {"model": job.id}],
         "dataset": spec.evaluation.dataset,
         "metrics": [reward.model_dump(mode="json") for reward in metrics] or None,
+        "template_options": spec.training.template_options or None,
         "max_tokens": spec.grpo and spec.grpo.max_completion_tokens,
     }
 

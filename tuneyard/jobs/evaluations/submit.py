@@ -82,6 +82,8 @@ def _answerers(actor: Membership, spec: EvaluationSpec) -> list[Answerer]:
             else:
                 item.model = _base_model(actor, asked.model, list(sources.values()))
                 item.name = item.model.name.rpartition("/")[2]
+                tuned = (one.job.spec for one in sources.values() if one.job.model_id == item.model_id)
+                item.template_options = next((one.training.template_options for one in tuned), None)
         item.name += " with a prompt" * bool(asked.system_prompt)
         item.template_options = (item.template_options or {}) | (spec.template_options or {}) or None
         item.stage = stages.setdefault((item.model_id, item.base_weights_id), len(stages))
