@@ -205,3 +205,20 @@ def test_a_fault_in_a_step_ends_the_sweep_and_is_not_tried_for_ever(ada, sweepin
 
     assert "a fault in Tuneyard" in sweep.get()["error"]["message"]
     assert sweep.column("status") == ["cancelled"]
+
+
+@pytest.mark.parametrize(
+    ("scores", "words"),
+    [
+        ({1: 0.5, 2: 0.9}, "Trial 2 did best of 2 trials that were scored, out of 3. After"),
+        ({1: 0.9, 2: 0.5}, "the job's own did best of 2 trials that were scored, out of 3."),
+        ({1: 0.9}, "Only trial 1 of 3 was scored, so no settings were compared."),
+    ],
+)
+def test_the_conclusion_counts_only_the_trials_that_were_scored(sweeping, scores, words):
+    sweep = sweeping(trials=3)
+
+    sweep.play(scores)
+    sweep.play(scores)
+
+    assert words in sweep.get()["summary"]

@@ -34,11 +34,17 @@ def is_out(trial: Trial, trials: list[Trial]) -> bool:
 
 
 def conclusion(sweep: Sweep, trials: list[Trial], best: Trial) -> str:
-    own, won = trials[0], f"Trial {best.number} did best of {len(trials)}"
-    if best == own:
-        return f"No better settings were found: the job's own did best of {len(trials)} trials."
-    if best.job and sweep.from_job and (compared := _against_the_job(best.job, sweep.from_job, won)):
+    own, scored = trials[0], sum(bool(trial.stored_scores) or trial == best for trial in trials)
+    among = f"{scored} trials" + f" that were scored, out of {len(trials)}" * (scored < len(trials))
+    won = f"Trial {best.number} did best of {among}"
+    if scored == 1:
+        won = f"Only trial {best.number} of {len(trials)} was scored"
+    if best != own and best.job and sweep.from_job and (compared := _against_the_job(best.job, sweep.from_job, won)):
         return compared
+    if scored == 1:
+        return f"{won}, so no settings were compared. The others failed or were cancelled: see their jobs."
+    if best == own:
+        return f"No better settings were found: the job's own did best of {among}."
     if not own.scores or (theirs := best.score_in((mine := own.scores[-1]).round)) is None:
         return f"{won}. The job's own settings were never scored, so it cannot be compared with them."
     share = sweep.REDUCTION ** (sweep.rounds - mine.round)
@@ -78,7 +84,7 @@ def _against_the_job(best: Job, job: Job, won: str) -> str | None:
     elif gains > losses:
         headline, end = f"{won}, and is better than the job.", "."
     else:
-        headline, end = f"{won} early on, but ended worse than the job. Keep the job's settings.", "."
+        headline, end = f"{won}, but ended worse than the job. Keep the job's settings.", "."
     return f"{headline} {figures(len(new), *means)}{end}"
 
 
