@@ -222,3 +222,43 @@ def test_the_conclusion_counts_only_the_trials_that_were_scored(sweeping, scores
     sweep.play(scores)
 
     assert words in sweep.get()["summary"]
+
+
+def loss_verdict(tuned, metric="loss"):
+    """Of free text, on which the base model has 2."""
+    change = tuned - 2
+    found = {"metric": metric, "rows": 20, "base": 2, "tuned": tuned, "interval": [change - 0.1, change + 0.1]}
+    return {"type": "evaluation", "verdict": "better" if (change < 0) == (metric == "loss") else "worse", **found}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("metric", "tuned", "words"),
+    [
+        ("loss", 0.5, "and is better than the job"),
+        ("loss", 0.9, "is not clearly better than the job"),
+        ("loss", 1.1, "is not clearly better than the job"),
+        ("loss", 1.5, "ended worse than the job"),
+        ("reward", 1.5, "and is better than the job"),
+    ],
+)
+def test_on_free_text_the_best_trial_is_held_against_the_job_too(ada, machine, sweeping, metric, tuned, words):
+    run = machine.take(job := ada.validated_job(datasets=[ada.upload(chat_rows(100))]))
+    run.report(loss_verdict(1, metric))
+    run.commit("result", 10)
+    run.finish("succeeded")
+    sweep = sweeping(job, trials=2)
+
+    sweep.play({1: 0.1, 2: 0.2})
+    sweep.play({2: 0.9}, loss_verdict(tuned, metric))
+
+    assert words in sweep.get()["summary"]
+
+
+def test_a_sweep_says_that_its_best_trial_is_worse_than_the_base_model(sweeping):
+    sweep = sweeping(trials=2)
+
+    sweep.play({1: 0.1, 2: 0.2})
+    sweep.play({2: 0.9}, loss_verdict(3))
+
+    assert sweep.get()["summary"].endswith("By its verdict, trial 2 is worse than the base model.")

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from tuneyard.jobs.models import Job, Sweep, Trial
 from tuneyard.spec.events import Evaluated, RoundScored
-from tuneyard.spec.verdict_text import lead, score_text
+from tuneyard.spec.verdict_text import headline, lead, score_text
 
 SIGNIFICANCE = 0.05
 
@@ -34,6 +34,17 @@ def is_out(trial: Trial, trials: list[Trial]) -> bool:
 
 
 def conclusion(sweep: Sweep, trials: list[Trial], best: Trial) -> str:
+    found = _against_own_settings(sweep, trials, best)
+    if (
+        best.job
+        and best.job.evaluation
+        and (judged := Evaluated.model_validate(best.job.evaluation)).verdict == "worse"
+    ):
+        return f"{found} By its verdict, trial {best.number} is {headline(judged).lower()}."
+    return found
+
+
+def _against_own_settings(sweep: Sweep, trials: list[Trial], best: Trial) -> str:
     own, scored = trials[0], sum(bool(trial.stored_scores) or trial == best for trial in trials)
     among = f"{scored} trials" + f" that were scored, out of {len(trials)}" * (scored < len(trials))
     won = f"Trial {best.number} did best of {among}"
@@ -66,26 +77,38 @@ def _against_the_job(best: Job, job: Job, won: str) -> str | None:
     if (metric := lead(after).metric) != lead(before).metric:
         return None
 
-    def figures(rows: int, value: float, other: float) -> str:
+    def told(rows: int, value: float, other: float, *, is_clear: bool, is_better: bool) -> str:
         where = f"On {rows:,} held-out rows that had no part in the choice"
-        return f"{where}, {_against(metric, value, other)} the job that the sweep started from"
+        figures = f"{where}, {_against(metric, value, other)} the job that the sweep started from"
+        if not is_clear:
+            return f"{won}, but is not clearly better than the job. {figures}, which may be chance."
+        if is_better:
+            return f"{won}, and is better than the job. {figures}."
+        return f"{won}, but ended worse than the job. Keep the job's settings. {figures}."
 
     if after.task is None:
         if after.rows != before.rows or not math.isclose(after.base, before.base, rel_tol=0.01):
             return None
-        return f"{won}. {figures(after.rows, after.tuned, before.tuned)}. A small gap may be chance."
+        is_better = (after.tuned < before.tuned) == (metric == "loss")
+        return told(after.rows, after.tuned, before.tuned, is_clear=_are_apart(after, before), is_better=is_better)
     new, old = _row_scores(best), _row_scores(job)
     if not new or not new.keys() <= old.keys():
         return None
     means = fmean(new.values()), fmean(old[row] for row in new)
     gains, losses = sum(new[row] > old[row] for row in new), sum(new[row] < old[row] for row in new)
-    if _sign_test(gains, losses) >= SIGNIFICANCE or (gains > losses) != (means[0] > means[1]):
-        headline, end = f"{won}, but is not clearly better than the job.", ", which is within chance."
-    elif gains > losses:
-        headline, end = f"{won}, and is better than the job.", "."
-    else:
-        headline, end = f"{won}, but ended worse than the job. Keep the job's settings.", "."
-    return f"{headline} {figures(len(new), *means)}{end}"
+    is_clear = _sign_test(gains, losses) < SIGNIFICANCE and (gains > losses) == (means[0] > means[1])
+    return told(len(new), *means, is_clear=is_clear, is_better=gains > losses)
+
+
+def _are_apart(one: Evaluated, other: Evaluated) -> bool:
+    """Free text keeps no score for each row. Both intervals are of a change from the same base model."""
+    if one.interval is None or other.interval is None:
+        return False
+    lower, higher = sorted(
+        (each.base + interval[0], each.base + interval[1])
+        for each, interval in [(one, one.interval), (other, other.interval)]
+    )
+    return lower[1] < higher[0]
 
 
 def _row_scores(job: Job) -> dict[tuple[int, str], float]:
