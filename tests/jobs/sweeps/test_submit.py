@@ -5,7 +5,7 @@ import pytest
 from tests.support.rest import chat_rows
 from tuneyard.data.step_plan import Split
 from tuneyard.data.tokens import TokenFile
-from tuneyard.jobs.models import Job, Quota, Sweep
+from tuneyard.jobs.models import Job, ModelVersion, Quota, Sweep
 from tuneyard.jobs.storage.stores import open_store
 
 BAD_SEARCHES = [
@@ -117,3 +117,30 @@ def test_the_default_search_suits_the_method_and_the_tuning(ada, sweeping, given
 
     assert sweep.get()["search"].keys() == {"training.learning_rate", *paths}
     assert sweep.column("status") == ["queued", "queued"]
+
+
+def test_a_sweep_from_a_job_reads_its_data_as_the_job_did(ada, sweeping):
+    rows = [{"prompt": f"Ticket {number}", "completion": "yes", "other": "no"} for number in range(100)]
+    dataset = ada.upload(rows, options='{"ignore": ["other"]}')
+    job = ada.validated_job(datasets=[dataset])
+    options = {"columns": {"completion": "other"}, "ignore": ["completion"]}
+    ada.call("PATCH", f"datasets/{dataset}", {"options": options})
+    assert ada.read(dataset)["status"] == "ready"
+
+    trials = sweeping(job, trials=2).column("job")
+
+    own, *others = (Job.objects.get(pk=id).inputs.get().reading.sha256 for id in (job, *trials))
+    assert others == [own, own]
+
+
+def test_a_sweep_from_a_job_has_the_jobs_revision_of_the_model_or_is_refused(ada, machine):
+    job = ada.validated_job(datasets=[ada.upload(chat_rows(100))])
+    pinned = Job.objects.get(pk=job).model
+    newer = ModelVersion.objects.create(source="folder", name="tiny", revision="newer", parameters=pinned.parameters)
+    machine.beat(models=[version.ref.model_dump() for version in (pinned, newer)])
+
+    sweep = ada.call("POST", "sweeps", {"job": job, "search": {"tuning.target_modules": [["q_proj"]]}})
+
+    assert Job.objects.get(trial__sweep=sweep["id"]).model == pinned
+    machine.beat(models=[newer.ref.model_dump()])
+    assert "put that version back" in ada.refusal("POST", "sweeps", {"job": job})["fields"]["job"]

@@ -74,15 +74,16 @@ def has_lost_starting_weights(job: Job) -> bool:
     return named is not None and not (job.start and named in (job.start.id, job.start.job_id))
 
 
-def require_model(source: Source, user: User, field: str) -> None:
+def require_model(source: Source | Job, user: User, field: str) -> None:
     """The very model that the source was trained on must still be there, and open to this user."""
-    model, region = source.job.model, source.job.region_id
+    job, what = (source, f"'{source.name}'") if isinstance(source, Job) else (source.job, str(source))
+    model, region = job.model, job.region_id
     if model.restricted:
         # A teammate's right to a gated model is not this user's.
         check_access(model.name, model.revision, model.hub_token(user))
     held = known_workers().filter(region=region).values_list("model_keys", flat=True)
     if model.source == "folder" and not any(model.ref.key in keys for keys in held):
-        cause = f"No worker in {region} has the model folder {model.name} as it was for {source}."
+        cause = f"No worker in {region} has the model folder {model.name} as it was for {what}."
         raise FieldError(field, f"{cause} Ask the operator to put that version back.")
 
 

@@ -36,7 +36,8 @@ class Draft:
         return all(item.dataset.status != Dataset.Status.VALIDATING for item in self.inputs)
 
 
-def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False) -> Draft:
+def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False, like: Job | None = None) -> Draft:
+    """`like` is the job that `spec` was copied from, whose model revision and read options the draft keeps."""
     references = [(reference, "datasets") for reference in spec.datasets]
     if spec.evaluation.dataset:
         references.append((spec.evaluation.dataset, "evaluation.dataset"))
@@ -45,8 +46,11 @@ def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False) ->
     homes = [source.storage for source, _ in sources if isinstance(source, Dataset)]
     storage = choose_storage(actor, spec.resources, next(iter(homes), start.job.storage if start else None))
     inputs = [data_input(actor, storage, source, field) for source, field in sources]
+    if like:
+        _read_as(like, inputs)
     gpu_type, gpus = choose_gpus(spec.resources, storage.region_id)
-    model = start.job.model if start else resolve_model(spec.model, actor.user, for_preview=for_preview)
+    pinned = start.job if start else like
+    model = pinned.model if pinned else resolve_model(spec.model, actor.user, for_preview=for_preview)
     if spec.tuning.is_adapter and spec.tuning.target_modules != "all":
         folder = description_folder(model, actor.user)
         adapted_layers(spec.tuning, ModelConfig.read(folder).model_type, read_layers(folder))
@@ -118,6 +122,12 @@ def data_input(actor: Membership, storage: Storage, source: Dataset | HubDataset
     )
 
 
+def _read_as(job: Job, inputs: list[JobInput]) -> None:
+    for item, earlier in zip(inputs, job.inputs.all(), strict=True):
+        item.options, item.skip_bad_rows = earlier.options, earlier.skip_bad_rows
+        item.reading = find_reading(item.dataset, item.options)
+
+
 def choose_gpus(resources: Resources, region: str) -> tuple[str, int]:
     offers = registry.availability(region)
     if wanted := resources.gpu_type:
@@ -138,7 +148,7 @@ def freeze(draft: Draft) -> None:
     """Fill in the method and every default, and pin the rows that have already been read for that method."""
     job, given = draft.job, draft.job.spec
     for item in draft.inputs:
-        if item.dataset.reading is None:
+        if item.reading is None and item.dataset.reading is None:
             require_usable(item, item.dataset.report)
     method = given.method or given.implied_method or _method_of(draft.inputs)
     spec = with_defaults(job, method)

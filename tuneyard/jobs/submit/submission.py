@@ -51,10 +51,10 @@ def submit(actor: Membership, spec: JobSpec, idempotency_key: str = "", extras: 
     return idempotency.once(actor.team.jobs.all(), idempotency_key, _Request(spec=spec, extras=given), start)
 
 
-def prepare(actor: Membership, spec: JobSpec, extras: Extras) -> Draft:
+def prepare(actor: Membership, spec: JobSpec, extras: Extras, like: Job | None = None) -> Draft:
     """All of `submit` that may wait for the Hub, and so must come before a transaction."""
     keys = trackers.encrypted_keys(actor.user, spec)
-    draft = draft_job(actor, spec)
+    draft = draft_job(actor, spec, like=like)
     job = draft.job
     job.encrypted_tracker_keys = keys
     job.auto_settings, job.openai_request = [*job.auto_settings, *extras.auto_settings], extras.openai_request

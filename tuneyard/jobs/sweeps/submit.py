@@ -4,6 +4,7 @@ from django.db import transaction
 
 from tuneyard.common.errors import FieldError, UserError
 from tuneyard.jobs.models import Job, Sweep, Trial
+from tuneyard.jobs.storage.sources import require_model
 from tuneyard.jobs.submit import drafts, idempotency, submission, trackers
 from tuneyard.jobs.sweeps import space
 from tuneyard.jobs.sweeps.trials import TOO_FEW_ROWS
@@ -24,9 +25,9 @@ def submit_sweep(actor: Membership, asked: SweepSpec, idempotency_key: str = "")
         else:
             spec, extras = asked.job, submission.Extras()
         space.require_rows_to_choose_on(spec)
-        draft = submission.prepare(actor, spec, extras)
+        draft = submission.prepare(actor, spec, extras, like=sweep.from_job)
         if asked.search:
-            _check(actor, asked.search, spec, draft.job)
+            _check(actor, asked.search, spec, draft.job, sweep.from_job)
         sweep.name, sweep.encrypted_tracker_keys = draft.job.name, draft.job.encrypted_tracker_keys
         draft.job.name = draft.job.stored_spec["name"] = trial_name(sweep, 1)
         with transaction.atomic():
@@ -57,6 +58,7 @@ def _find_job(actor: Membership, id: str) -> Job:
         raise FieldError("job", f"Your team has no job with the id '{id}'. Give a job's id, or a job's settings.")
     if why := why_not_from(job):
         raise FieldError("job", why)
+    require_model(job, actor.user, "job")
     return job
 
 
@@ -72,13 +74,13 @@ def _copy_of(job: Job, actor: Membership) -> tuple[JobSpec, submission.Extras]:
     return spec, extras
 
 
-def _check(actor: Membership, search: space.Search, given: JobSpec, job: Job) -> None:
+def _check(actor: Membership, search: space.Search, given: JobSpec, job: Job, like: Job | None) -> None:
     method = job.spec.method or job.spec.implied_method
     spec = drafts.with_defaults(job, method) if method else job.spec
     space.require_searchable(search, spec, job)
     # Only the model knows its layers.
     for layers in search.get(path := "tuning.target_modules") or []:
         try:
-            drafts.draft_job(actor, space.applied(given, {path: layers}))
+            drafts.draft_job(actor, space.applied(given, {path: layers}), like=like)
         except UserError as error:
             raise FieldError(f"search.{path}", f"search.{path}: {error.message}") from error
