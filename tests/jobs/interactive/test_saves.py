@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from tests.support.hosts import Loop, kinds, outcome_of
 from tests.support.server import streamed
-from tuneyard.common.errors import UserError
+from tuneyard.common.errors import ConflictError, UserError
 from tuneyard.jobs.cleanup import retention, trash
 from tuneyard.jobs.interactive import maintenance, operations, runs, saves, weights
 from tuneyard.jobs.models import Bucket, Checkpoint, Operation, Quota, TrashedFolder
@@ -263,3 +263,31 @@ def test_a_checkpoint_can_be_exported_and_continued_as_a_job(ada, machine, loop,
     assert (task.inputs[0].spec.method, task.inputs[0].data) == ("interactive", [])
     assert ada.job(job_id)["spec"]["tuning"] == loop.job["spec"]["tuning"]
     assert machine.take(job_id).weights() == {"start/adapter_model.safetensors": save.id}
+
+
+def test_a_save_in_an_endpoints_history_outlives_a_save_under_its_name(ada, loop, side):
+    first = loop.save("best", "sampler").weights_id
+    side.work()
+    ada.call("POST", "endpoints", {"name": "support", "model": first})
+    second = loop.save("best", "sampler").weights_id
+    side.work()
+    ada.call("PATCH", "endpoints/support", {"model": second})
+
+    saves.tidy(loop.id)
+
+    assert ada.call("POST", "endpoints/support/rollback")["model"] == first
+    assert loop.names() == ["best", f"best-{first[-8:]}"]
+    with pytest.raises(ConflictError, match="The endpoint 'support' serves"):
+        saves.set_ttl(Checkpoint.objects.get(pk=first), 60)
+
+
+def test_an_automatic_save_in_an_endpoints_history_outlives_the_next_state(ada, loop, side):
+    first = loop.save("first").weights_id
+    side.work()
+    Checkpoint.objects.filter(pk=first).update(is_automatic=True)
+    ada.call("POST", "endpoints", {"name": "support", "model": first})
+
+    loop.save("second")
+    side.work()
+
+    assert loop.names() == ["first", "second"]

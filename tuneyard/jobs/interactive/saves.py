@@ -47,7 +47,11 @@ def expiry(ttl_seconds: float | None) -> datetime | None:
 
 
 def set_ttl(checkpoint: Checkpoint, seconds: float | None) -> None:
-    Checkpoint.objects.filter(pk=checkpoint.pk).exclude(name="").update(expires_at=expiry(seconds))
+    with states.locked(checkpoint.work_id) as job:
+        named = job.checkpoints.filter(pk=checkpoint.pk).exclude(name="")
+        if expires_at := expiry(seconds):
+            checkpoints.refuse_if_served(named, "this checkpoint")
+        named.update(expires_at=expires_at)
 
 
 def commit(run: Run, save: Operation, files: list[StoredFile]) -> Checkpoint:
@@ -70,9 +74,13 @@ def commit(run: Run, save: Operation, files: list[StoredFile]) -> Checkpoint:
     if checkpoint.is_automatic:
         checkpoint.name = f"automatic-{job.step}-{checkpoint.id[-4:]}"
     if checkpoint.name:
-        _retire(job.checkpoints.filter(purpose=checkpoint.purpose, name=checkpoint.name), job.id)
+        namesakes = job.checkpoints.filter(purpose=checkpoint.purpose, name=checkpoint.name)
+        # An endpoint serves it or may roll back to it, so it only gives up its name.
+        for kept in namesakes.filter(endpoint_versions__isnull=False).distinct():
+            namesakes.filter(pk=kept.pk).update(name=f"{kept.name[:190]}-{kept.id[-8:]}")
+        _retire(namesakes, job.id)
     if checkpoint.purpose == Checkpoint.Purpose.STATE or checkpoint.kind == "result":
-        _retire(job.checkpoints.filter(is_automatic=True), job.id)
+        _retire(job.checkpoints.filter(is_automatic=True, endpoint_versions=None), job.id)
     _add(checkpoint)
     return checkpoint
 
