@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, FiniteFloat
+from pydantic import BeforeValidator, Field, FiniteFloat, field_validator
 
 from tuneyard.common.schema import Message, Settings
 from tuneyard.spec.fields import Name, lower_case
@@ -63,6 +63,15 @@ class EvaluationSpec(Settings):
     engine: Literal["vllm", "builtin"] | None = Field(None, title="Sampling engine")
     """Default: vLLM on a GPU worker that has it, where the model and the memory allow."""
     resources: EvaluationResources = EvaluationResources()
+
+    @field_validator("metrics")
+    @classmethod
+    def _can_rank(cls, metrics: list[Reward] | None) -> list[Reward] | None:
+        if metrics and not any(metric.weight for metric in metrics):
+            raise ValueError("Every metric has weight 0, so nothing ranks the models. Give one a weight")
+        if taken := next((metric.name for metric in metrics or [] if metric.name in LOSSES), None):
+            raise ValueError(f"'{taken}' names a built-in score, of which lower is better. Choose another name")
+        return metrics
 
 
 class ModelScores(Message):
