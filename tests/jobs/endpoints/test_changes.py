@@ -1,10 +1,13 @@
 import pytest
+from django.utils import timezone
 
 from tests.support.chats import Talker
 from tests.support.server import Caller, Member
+from tuneyard.common.errors import UserError
 from tuneyard.jobs.cleanup import retention
-from tuneyard.jobs.models import Job
-from tuneyard.platform.models import ApiKey
+from tuneyard.jobs.models import Checkpoint, Endpoint, Job, ModelVersion
+from tuneyard.jobs.storage import sources
+from tuneyard.platform.models import ApiKey, Membership, Role, Secret, User
 
 HELLO = {"model": "support", "messages": [{"role": "user", "content": "Hi"}]}
 PATH = "endpoints/support"
@@ -123,3 +126,33 @@ def test_the_pages_make_switch_and_roll_back(ada, jobs):
 
     endpoint = ada.call("GET", "endpoints/second")
     assert (endpoint["version"], endpoint["model"], endpoint["keep_warm"]) == (3, jobs[0], True)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body"), [("PATCH", PATH, {"keep_warm": True}), ("POST", f"{PATH}/rollback", {})]
+)
+def test_whoever_has_a_gated_model_loaded_needs_their_own_right_to_it(ada, jobs, monkeypatch, method, path, body):
+    def check_access(name, revision, token):
+        if token is None:
+            raise UserError("Hugging Face refused it.", code="model_refused")
+
+    ada.call("PATCH", PATH, {"model": jobs[1]})
+    ModelVersion.objects.update(restricted=True)
+    monkeypatch.setattr(sources, "check_access", check_access)
+    user = User.objects.create_user("grace")
+    membership = Membership.objects.create(user=user, team=ada.team, role=Role.OWNER)
+    grace = Caller(ApiKey.issue(membership, "tests")[1], "/api/v1")
+
+    assert grace.refusal(method, path, body)["code"] == "model_refused"
+    user.save_secret(Secret.Kind.HUB, "hf_token")
+    grace.call(method, path, body)
+
+    assert Endpoint.objects.get().changed_by == user
+    assert not ada.call("PATCH", PATH, {"keep_warm": False})["keep_warm"]
+
+
+def test_a_rollback_does_not_go_to_weights_that_are_set_to_expire(ada, jobs):
+    ada.call("PATCH", PATH, {"model": jobs[1]})
+    Checkpoint.objects.filter(job=jobs[0]).update(expires_at=timezone.now())
+
+    assert "set to expire" in ada.refusal("POST", f"{PATH}/rollback", {})["message"]

@@ -36,10 +36,16 @@ def create(actor: Membership, spec: EndpointSpec) -> Endpoint:
 
 def change(actor: Membership, name: str, asked: EndpointChange) -> None:
     source = _servable(actor, asked.model) if asked.model else None
+    checked = None
+    if asked.keep_warm and not source and not (found := _find(actor, name)[0]).keep_warm:
+        _require_servable(actor, _source_of(checked := found.weights), "keep_warm")
     with transaction.atomic():
         endpoint, current = _lock(actor, name)
         if asked.keep_warm not in (None, endpoint.keep_warm):
-            Endpoint.objects.filter(pk=endpoint.pk).update(keep_warm=asked.keep_warm, why_not_warm="")
+            if asked.keep_warm and not source and endpoint.weights != checked:
+                raise _changed_meanwhile(name)
+            changes = {"keep_warm": asked.keep_warm, "why_not_warm": "", "changed_by": actor.user}
+            Endpoint.objects.filter(pk=endpoint.pk).update(**changes)
             audit.record(actor, "endpoint.keep_warm", endpoint, keep_warm=asked.keep_warm)
         if source and endpoint.weights_id != source.checkpoint.id:
             sources.lock_checkpoints([source.checkpoint], "model")
@@ -47,10 +53,9 @@ def change(actor: Membership, name: str, asked: EndpointChange) -> None:
             _add_version(actor, endpoint, "switch", source.checkpoint, number=number + 1, about=about, before=number)
 
 
-@transaction.atomic
 def roll_back(actor: Membership, name: str, from_version: int | None = None) -> None:
     """Each rollback goes one switch further back, and is a new version itself."""
-    endpoint, current = _lock(actor, name)
+    endpoint, current = _find(actor, name)
     if from_version not in (None, current.number):
         if current.undoes == from_version:
             return
@@ -61,11 +66,15 @@ def roll_back(actor: Membership, name: str, from_version: int | None = None) -> 
     if earlier.weights is None or earlier.is_deleted:
         cause = f"The weights of version {earlier.number}, {earlier.about['description']}, have been deleted."
         raise ConflictError(f"{cause} Switch '{name}' to the model that you want.")
-    sources.lock_checkpoints([earlier.weights], "model")
-    copied = {"about": earlier.about, "before": earlier.before}
-    _add_version(
-        actor, endpoint, "rollback", earlier.weights, number=current.number + 1, undoes=current.number, **copied
-    )
+    _require_servable(actor, _source_of(earlier.weights), "model")
+    with transaction.atomic():
+        if (newest := _lock(actor, name)[1]) != current:
+            if newest.undoes == current.number:
+                return
+            raise _changed_meanwhile(name)
+        sources.lock_checkpoints([earlier.weights], "model")
+        version = {"number": current.number + 1, "undoes": current.number, "before": earlier.before}
+        _add_version(actor, endpoint, "rollback", earlier.weights, about=earlier.about, **version)
 
 
 @transaction.atomic
@@ -81,12 +90,24 @@ def _servable(actor: Membership, model: str) -> sources.Source:
             "model", f"'{model}' is not a result or a checkpoint. Give the id of a job or of a checkpoint."
         )
     source = sources.find_source(actor.team, id, "model")
-    if source.checkpoint.kind == "temporary" or source.checkpoint.expires_at:
-        raise FieldError(
-            "model", "These weights are set to expire. Give a result, or a save that has a name and no TTL."
-        )
-    sources.require_model(source, actor.user, "model")
+    _require_servable(actor, source, "model")
     return source
+
+
+def _require_servable(actor: Membership, source: sources.Source, field: str) -> None:
+    """It may wait for the Hub, and so comes before the endpoint's lock, which the scheduler may want."""
+    if source.checkpoint.kind == "temporary" or source.checkpoint.expires_at:
+        raise FieldError(field, "These weights are set to expire. Give a result, or a save that has a name and no TTL.")
+    sources.require_model(source, actor.user, field)
+
+
+def _source_of(weights: Checkpoint) -> sources.Source:
+    assert weights.job is not None
+    return sources.Source(weights.job, weights)
+
+
+def _changed_meanwhile(name: str) -> ConflictError:
+    return ConflictError(f"Someone has just changed '{name}'. Look at its history, and try again.")
 
 
 def _about(source: sources.Source) -> dict[str, Any]:
@@ -100,7 +121,12 @@ def _about(source: sources.Source) -> dict[str, Any]:
 
 
 def _lock(actor: Membership, name: str) -> tuple[Endpoint, EndpointVersion]:
-    if (endpoint := actor.team.endpoints.select_for_update().filter(name=name).first()) is None:
+    list(actor.team.endpoints.select_for_update().filter(name=name).only("pk"))
+    return _find(actor, name)
+
+
+def _find(actor: Membership, name: str) -> tuple[Endpoint, EndpointVersion]:
+    if (endpoint := actor.team.endpoints.filter(name=name).first()) is None:
         raise NotFoundError("Your team has no such endpoint. GET /api/v1/endpoints lists them.")
     return endpoint, endpoint.versions.all()[0]
 
