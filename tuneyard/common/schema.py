@@ -50,7 +50,7 @@ class Settings(BaseModel):
     def _objection(cls, key: str, value: Any) -> str | None:
         if key not in cls.model_fields:
             return f"Unknown setting. {suggest(key, [*cls.model_fields, *cls._nested_keys()])}"
-        if isinstance(value, str) and not _is_storable(value):
+        if isinstance(value, str) and not is_storable(value):
             return "The text holds a NUL or half of a surrogate pair. Remove it."
         # pydantic would read `true` as the number 1.
         annotation = cls.model_fields[key].annotation
@@ -68,7 +68,7 @@ class Settings(BaseModel):
         ]
 
 
-def _is_storable(text: str) -> bool:
+def is_storable(text: str) -> bool:
     return "\0" not in text and not any("\ud800" <= character <= "\udfff" for character in text)
 
 

@@ -3,9 +3,9 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator, field_validator, model_validator
 
-from tuneyard.common.schema import Message, Settings
+from tuneyard.common.schema import Message, Settings, is_storable
 from tuneyard.spec.api import WorkError
 from tuneyard.spec.events import RoundScored
 from tuneyard.spec.fields import Name
@@ -37,6 +37,11 @@ def _list_or_range(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         return Range.model_validate(value)
     if not (isinstance(value, list) and 1 <= len(value) <= _MOST_CHOICES):
         raise ValueError(f"Give a list of 1 to {_MOST_CHOICES} values, or a range as {{min: 1, max: 9}}")
+    for part in (part for item in value for part in (item if isinstance(item, list) else [item])):
+        if isinstance(part, list | dict):
+            raise ValueError("The values are nested too deeply. Give each as a number, a word or a list of words")
+        if isinstance(part, str) and not is_storable(part):
+            raise ValueError("A value holds a NUL or half of a surrogate pair. Remove it")
     return value
 
 
@@ -56,6 +61,13 @@ class SweepSpec(Settings):
     """There are fewer if `search` has fewer combinations."""
     search: dict[str, Values] | None = Field(None, min_length=1, max_length=16)
     """By a setting's path, such as `training.learning_rate`. Default: a few settings, around the job's own values."""
+
+    @field_validator("search", mode="before")
+    @classmethod
+    def _has_plain_paths(cls, search: Any) -> Any:
+        if isinstance(search, dict) and not all(is_storable(str(path)) for path in search):
+            raise ValueError("A setting's path holds a NUL or half of a surrogate pair. Remove it")
+        return search
 
 
 class SweepTrial(Message):

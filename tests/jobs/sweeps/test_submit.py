@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -144,3 +145,24 @@ def test_a_sweep_from_a_job_has_the_jobs_revision_of_the_model_or_is_refused(ada
     assert Job.objects.get(trial__sweep=sweep["id"]).model == pinned
     machine.beat(models=[newer.ref.model_dump()])
     assert "put that version back" in ada.refusal("POST", "sweeps", {"job": job})["fields"]["job"]
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        r'{"training.scheduler": ["\ud800"]}',
+        r'{"tuning.target_modules": [["q\udfff"]]}',
+        r'{"tuning.target_modules": [["q\u0000"]]}',
+        r'{"training.\ud800": [1]}',
+        r'{"training.\u0000": [1]}',
+        r'{"tuning.rank": {"min": 1, "max": 2, "\ud800": 1}}',
+        r'{"tuning.rank": [{"\ud800": 1}]}',
+        r'{"tuning.rank": [NaN]}',
+        *('{"tuning.rank": ' + "[" * depth + "]" * depth + "}" for depth in (300, 900, 100_000)),
+    ],
+    ids=lambda search: f"{search[:40]} {len(search)}",
+)
+def test_a_search_that_cannot_be_stored_is_refused(ada, machine, search):
+    body = f'{{"job": {json.dumps(ada.spec())}, "search": {search}}}'
+
+    assert ada.send("POST", "sweeps", body.encode()).status_code == 400
