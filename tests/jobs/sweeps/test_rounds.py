@@ -7,6 +7,7 @@ from django.utils import timezone
 
 from tests.support.rest import chat_rows
 from tuneyard.jobs.attempts import lifecycle
+from tuneyard.jobs.cleanup import retention
 from tuneyard.jobs.models import Attempt, Job, Sweep, WebhookDelivery
 from tuneyard.jobs.submit.validation import validate_job
 from tuneyard.jobs.sweeps import rounds, search
@@ -262,3 +263,22 @@ def test_a_sweep_says_that_its_best_trial_is_worse_than_the_base_model(sweeping)
     sweep.play({2: 0.9}, loss_verdict(3))
 
     assert sweep.get()["summary"].endswith("By its verdict, trial 2 is worse than the base model.")
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_no_trial_is_made_without_the_starting_weights_that_the_first_has_let_go(ada, machine, is_deleted):
+    parent = machine.complete(ada.validated_job(), 5)
+    start = ada.checkpoints(parent)[5]
+    job = ada.spec(datasets=[ada.upload(chat_rows(100))], start_from=start)
+    sweep = ada.call("POST", "sweeps", {"job": job, "trials": 2})
+    validate_job(first := sweep["trials"][0]["job"])
+    ada.call("POST", f"jobs/{first}/cancel")
+    retention.tidy(first)
+    if is_deleted:
+        ada.call("DELETE", f"jobs/{parent}/checkpoints/{start}")
+
+    rounds.advance(sweep["id"])
+
+    starts = [job.start_adapter_id for job in Job.objects.filter(trial__number=2)]
+    assert starts == ([] if is_deleted else [start])
+    assert ("have been deleted" in ada.call("GET", f"sweeps/{sweep['id']}")["summary"]) == is_deleted

@@ -14,12 +14,14 @@ from django.db import InterfaceError, OperationalError, transaction
 from django.db.models import Exists, OuterRef, Q
 from django.utils import timezone
 
-from tuneyard.common.errors import ConflictError, NotFoundError, UserError
+from tuneyard.common.errors import ConflictError, FieldError, NotFoundError, UserError
 from tuneyard.jobs.cleanup import deletion
 from tuneyard.jobs.history import events
 from tuneyard.jobs.lifecycle import states
 from tuneyard.jobs.models import Job, Sweep, Trial
+from tuneyard.jobs.storage import sources
 from tuneyard.jobs.submit import submission
+from tuneyard.jobs.submit.start_from import pin_start
 from tuneyard.jobs.sweeps import findings, space
 from tuneyard.jobs.sweeps.submit import trial_name
 from tuneyard.jobs.sweeps.trials import status_of
@@ -119,6 +121,8 @@ def _start(sweep: Sweep, trials: list[Trial]) -> None:
         return
     if job.total_steps is None:
         raise UserError(job.error["message"] if job.error else "Its first trial was cancelled before it started.")
+    if sources.has_lost_starting_weights(job):
+        _find_start_again(job)
     search = space.SEARCH.validate_python(sweep.search) if sweep.search else space.default_search(job)
     space.require_searchable(search, job.spec, job)
     first.settings = space.values_in(job.spec, search)
@@ -133,6 +137,17 @@ def _start(sweep: Sweep, trials: list[Trial]) -> None:
     sweep.search = space.SEARCH.dump_python(search, mode="json")
     sweep.status, sweep.encrypted_tracker_keys, sweep.sent_at = Sweep.Status.RUNNING, {}, None
     sweep.save()
+
+
+def _find_start_again(job: Job) -> None:
+    """Unsaved, for the other trials to copy. A first trial that has ended no longer keeps its starting weights."""
+    assert job.spec.start_from is not None
+    try:
+        start = sources.find_source(job.team, job.spec.start_from, "start_from")
+    except FieldError:
+        cause = f"The weights that the trials were to start from, {job.spec.start_from}, have been deleted."
+        raise UserError(f"{cause} Start a sweep with another start_from.") from None
+    pin_start(job, start)
 
 
 def _other_specs(job: Job, search: space.Search, count: int) -> list[JobSpec]:
