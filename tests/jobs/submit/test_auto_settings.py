@@ -73,3 +73,12 @@ def test_what_the_user_set_stands_even_where_it_is_the_usual_value(ada, training
 
     assert set(job["preflight"]["chosen"]) == set(chosen)
     assert training.items() <= job["spec"]["training"].items()
+
+
+@pytest.mark.usefixtures("machine")
+def test_many_labels_are_a_task_here_as_they_are_for_the_verdict(ada):
+    rows = [{"prompt": f"Parcel {number}", "completion": f"kind_{number % 400}"} for number in range(1200)]
+
+    job = ada.job(ada.validated_job(datasets=[ada.upload(rows)]))
+
+    assert job["spec"]["training"]["epochs"] == epochs_for(1200, spec_with(), is_a_task=True) != 1

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tuneyard.common.schema import Message
 from tuneyard.data.chat.tool_calls import ToolCall
-from tuneyard.data.evaluation.tasks import MATH, Task, is_numeric, task_of
+from tuneyard.data.evaluation.tasks import MATH, Task, if_telling, is_numeric, task_of
 from tuneyard.data.generation import Prompt, with_system
 from tuneyard.data.rendering.chat_template import Messages
 from tuneyard.data.rendering.replies import is_trained
@@ -16,6 +16,7 @@ from tuneyard.rewards.reply import Reply
 from tuneyard.spec.rewards import Reward
 
 _SHOWN_OF_A_TEXT = 1000
+_CHARACTERS_A_TOKEN = 4
 
 
 class Question(Message):
@@ -78,10 +79,9 @@ class Example:
 
     @property
     def telling_reply(self) -> Reply:
-        """Empty where another reply is far longer, as in a conversation that ends with "You're welcome"."""
         reply = self.exchange(prefer_calls=True)[1] or Reply("")
         longest = max(map(len, self._trained_texts()), default=0)
-        return Reply("") if not reply.calls and longest > 4 * len(reply.text) + 128 else reply
+        return if_telling(reply, len(reply.text) / _CHARACTERS_A_TOKEN, longest / _CHARACTERS_A_TOKEN)
 
     def hashes(self, system_prompts: Sequence[str | None]) -> set[int]:
         """Under which a model may have been trained on its prompt: as it is, and with each of these in front."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from tuneyard.data.chat.reader import ReplyReader
 from tuneyard.data.chat.reply_format import reply_format
+from tuneyard.data.evaluation.tasks import if_telling
 from tuneyard.data.rendering.chat_template import Tools
 from tuneyard.data.rendering.render import Renderer, TokenSequence
 from tuneyard.data.tokens import TokenRow
@@ -41,11 +42,10 @@ def last_exchange(sequences: Iterable[TokenSequence], renderer: Renderer, *, pre
 
 
 def telling_reply(reference: Reply | None, row: TokenRow) -> Reply:
-    """Empty where another reply of the row is far longer, as where a conversation ends with "You're welcome"."""
     if reference is None:
         return Reply("")
     longest = max(end - start for sequence in row.sequences for start, end in _reply_spans(sequence))
-    return Reply("") if not reference.calls and longest > 4 * len(reference.token_ids) + 32 else reference
+    return if_telling(reference, len(reference.token_ids), longest)
 
 
 def _reply_spans(sequence: TokenSequence) -> list[list[int]]:

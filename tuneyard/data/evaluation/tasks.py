@@ -113,6 +113,11 @@ def label_key(text: str) -> str:
     return " ".join(text.casefold().replace("_", " ").split()).strip(" .*`\"'“”")
 
 
+def if_telling(reply: Reply, tokens: float, longest: float) -> Reply:
+    """Empty where the row's longest reply has far more tokens, as where a conversation ends with "You're welcome"."""
+    return Reply("") if not reply.calls and longest > 4 * tokens + 32 else reply
+
+
 def task_of(references: Sequence[Reply], metrics: list[Reward] | None = None) -> Task | None:
     """None for free text, unless the user has given `metrics` for it."""
     found = _tools(references) or _json(references) or _labelling(references) or _math(references)

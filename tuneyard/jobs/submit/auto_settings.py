@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from tuneyard.data.evaluation.references import last_exchange, telling_reply
-from tuneyard.data.evaluation.tasks import task_of
+from tuneyard.data.evaluation.tasks import INSPECTED_ROWS, task_of
 from tuneyard.data.rendering.render import Renderer
 from tuneyard.data.step_plan import Rows, Split, StepPlan, sample_scale
 from tuneyard.data.tokens import TokenFile
@@ -25,7 +25,6 @@ _EPOCHS_FOR_FREE_TEXT = 2
 _MOST_EPOCHS = 20
 _FEWEST_STEPS = 200
 _SMALLEST_BATCH = 4
-_INSPECTED_ROWS = 300
 _EVALUATIONS = 10
 
 
@@ -52,7 +51,9 @@ def choose(
     rows = round(len(sample) * sample_scale(train, total_rows))
     chosen: dict[str, float] = {}
     if EPOCHS in job.auto_settings:
-        is_a_task = spec.method == "sft" and has_a_task(sample, Renderer.load(model_folder))
+        # Reading the replies takes a while, and on much data the epochs are the same either way.
+        matters = epochs_for(rows, spec, is_a_task=True) != epochs_for(rows, spec, is_a_task=False)
+        is_a_task = matters and spec.method == "sft" and has_a_task(sample, Renderer.load(model_folder))
         spec.training.epochs = chosen[EPOCHS] = epochs_for(rows, spec, is_a_task=is_a_task)
     if BATCH_SIZE in job.auto_settings:
         spec.training.batch_size = chosen[BATCH_SIZE] = batch_size_for(rows, spec, job.gpus)
@@ -69,7 +70,7 @@ def choose(
 def has_a_task(rows: Rows, renderer: Renderer) -> bool:
     """Whether a reply is right or wrong, as the verdict will find: a label, JSON, a tool call or a result."""
     replies = []
-    for row in map(rows.__getitem__, rows.some(_INSPECTED_ROWS)):
+    for row in map(rows.__getitem__, rows.some(INSPECTED_ROWS)):
         exchange = last_exchange(row.sequences, renderer, prefer_calls=True)
         replies.append(telling_reply(exchange[1] if exchange else None, row))
     return task_of(replies) is not None
