@@ -126,9 +126,10 @@ def _lock(actor: Membership, name: str) -> tuple[Endpoint, EndpointVersion]:
 
 
 def _find(actor: Membership, name: str) -> tuple[Endpoint, EndpointVersion]:
-    if (endpoint := actor.team.endpoints.filter(name=name).first()) is None:
+    versions = EndpointVersion.objects.filter(endpoint__team=actor.team, endpoint__name=name)
+    if (current := versions.select_related("endpoint").first()) is None:
         raise NotFoundError("Your team has no such endpoint. GET /api/v1/endpoints lists them.")
-    return endpoint, endpoint.versions.all()[0]
+    return current.endpoint, current
 
 
 def _add_version(actor: Membership, endpoint: Endpoint, action: str, weights: Checkpoint, **version: Any) -> None:
