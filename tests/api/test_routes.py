@@ -51,7 +51,10 @@ NEEDS = {
     Rank.MEMBER: ["GET /jobs/new", "GET /evaluations/new", "GET /jobs/{id}/exports/new"],
     Rank.VIEWER: [
         *("GET *", "* /account*", "* /team/switch", "* /datasets/{id}/preview", "* /v1/"),
-        *(f"POST /api/v1/{route}" for route in ("jobs/preflight", "datasets/{id}/preview", "rewards/test")),
+        *(
+            f"POST /api/v1/{route}"
+            for route in ("jobs/preflight", "datasets/estimate", "datasets/{id}/preview", "rewards/test")
+        ),
         "POST /v1/fine_tuning/alpha/graders/*",
         *(f"* {TRAINING}/{route}" for route in ("healthz", "telemetry", "client/*", "session_heartbeat", "get_info")),
         *(f"* {TRAINING}/{route}" for route in ("retrieve_future", "weights_info")),

@@ -187,7 +187,7 @@ def test_a_batch_gives_what_chats_give_and_a_teacher_here_writes_a_dataset(embed
     requests = [request(str(place), TICKET[0]["content"], tuned, **more) for place, more in enumerate(settings)]
     file = client.files.create(file=jsonl(requests), purpose="batch")
     id = client.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="24h").id
-    taught = embedded.rest.call("POST", "datasets", json={"generate": {"dataset": dataset, "model": tuned}})["id"]
+    taught = embedded.rest.call("POST", "datasets", json={"generate": {"dataset": dataset["id"], "model": tuned}})["id"]
 
     wait_for(lambda: client.batches.retrieve(id).status in ("completed", "failed"), "the batch's end", 180)
     lines = client.files.content(client.batches.retrieve(id).output_file_id).read().splitlines()

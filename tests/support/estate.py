@@ -71,7 +71,8 @@ class Estate:
 
     def _add_jobs(self, machine):
         owner, text = self.owner, self.text
-        self.trained = machine.complete(owner.validated_job(name=text, datasets=[self.dataset]), 5)
+        held_out = {"dataset": owner.upload()}
+        self.trained = machine.complete(owner.validated_job(name=text, datasets=[self.dataset], evaluation=held_out), 5)
         self.checkpoint = owner.checkpoints(self.trained)[5]
         self.served = machine.complete(owner.validated_job(name=text, datasets=[self.dataset]), 5)
         self.served_checkpoint = owner.checkpoints(self.served)[5]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, FiniteFloat
+from pydantic import BeforeValidator, Field, FiniteFloat, field_validator
 
 from tuneyard.common.schema import Message, Settings
 from tuneyard.spec.fields import Name, lower_case
@@ -67,6 +67,15 @@ class EvaluationSpec(Settings):
     """Default: vLLM on a GPU worker that has it, where the model and the memory allow."""
     resources: EvaluationResources = EvaluationResources()
 
+    @field_validator("metrics")
+    @classmethod
+    def _can_rank(cls, metrics: list[Reward] | None) -> list[Reward] | None:
+        if metrics and not any(metric.weight for metric in metrics):
+            raise ValueError("Every metric has weight 0, so nothing ranks the models. Give one a weight")
+        if taken := next((metric.name for metric in metrics or [] if metric.name in LOSSES), None):
+            raise ValueError(f"'{taken}' names a built-in score, of which lower is better. Choose another name")
+        return metrics
+
 
 class ModelScores(Message):
     scores: dict[str, FiniteFloat]
@@ -99,6 +108,8 @@ class Findings(Message):
     error: str = ""
     """Why, for one of those."""
     is_right_or_wrong: bool = False
+    is_ranked: bool = True
+    """False, with no `differences`, where the score does not say which model is better."""
     models: list[ModelScores]
     differences: list[Difference]
 

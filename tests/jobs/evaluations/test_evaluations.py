@@ -1,7 +1,9 @@
 """An evaluation on the server, from its submission to its rows and its deletion."""
 
 import csv
+import html
 import io
+import re
 from datetime import timedelta
 
 import pytest
@@ -11,10 +13,11 @@ from django.utils.html import strip_tags
 from tests.support.evaluations import pretend_evaluation, validated_evaluation
 from tests.support.rest import chat_rows, jsonl
 from tests.support.server import Machine, Member, add_region, streamed
+from tuneyard.data.generation import with_system
 from tuneyard.jobs.attempts import lifecycle
 from tuneyard.jobs.cleanup import retention
 from tuneyard.jobs.generations.validation import validate_generation
-from tuneyard.jobs.models import Attempt, Checkpoint, Generation, ModelVersion, Prediction, Quota
+from tuneyard.jobs.models import Attempt, Checkpoint, Generation, Job, ModelVersion, Prediction, Quota
 
 MARKUP = "=1+1<img src=x>"
 
@@ -45,6 +48,9 @@ def test_what_cannot_work_is_refused_by_its_field(ada, machine, dataset, trained
         (ada, {"models": [unfinished]}, "models.0", "wait for it to finish"),
         (ada, {"models": [trained], "dataset": far}, "models.0", "Copy the dataset"),
         (ada, {"metrics": [{"type": "formula", "formula": "a + 1"}]}, "metrics.0.formula", "'a'"),
+        (ada, {"metrics": [{"type": "math", "weight": 0}]}, "metrics", "Give one a weight"),
+        (ada, {"metrics": [{"type": "math", "name": "loss"}]}, "metrics", "Choose another name"),
+        (ada, {"metrics": [{"type": "math", "name": "loss_per_character"}]}, "metrics", "Choose another name"),
         (ada, {"resources": {"gpu_type": "H1000"}}, "resources.gpu_type", "Did you mean 'H100'?"),
         (bo, {}, "dataset", "Your team has no dataset"),
         (bo, {"models": [trained], "dataset": "gsm8k"}, "models.0", "Your team has no job"),
@@ -186,3 +192,45 @@ def test_the_form_starts_from_a_job_and_submits_its_models(ada, dataset, trained
     assert [model["name"] for model in found["models"]] == ["tiny with a prompt", "Tuned"]
     assert found["spec"]["metrics"][0]["type"] == "contains"
     assert "Sort.</textarea>" in browser.get(f"/evaluations/new?clone={found['id']}").text
+
+
+@pytest.mark.parametrize(
+    "columns", [{"chosen": "Yes", "rejected": "No"}, {"completion": "Yes", "label": True}], ids=["dpo", "kto"]
+)
+def test_the_loss_does_not_rank_a_model_that_was_tuned_on_preferences(ada, machine, dataset, columns):
+    rows = [{"prompt": f"Ticket {number}", **columns} for number in range(8)]
+    method = "dpo" if "chosen" in columns else "kto"
+    rows[0] |= {"label": False} if method == "kto" else {}
+    tuned = machine.complete(ada.validated_job(name="Tuned", method=method, datasets=[ada.upload(rows)]))
+    run = machine.take(work_id := validated_evaluation(ada, models=[tuned, "tiny"], dataset=dataset, metrics=[]))
+    difference = {"first": 0, "second": 1, "change": -1, "interval": [-1.5, -0.5], "verdict": "better"}
+    findings = {"kind": None, "metric": "loss", "rows": 4, "models": [{"scores": {"loss": loss}} for loss in (2, 1)]}
+    run.report({"type": "compared", "findings": findings | {"differences": [difference]}})
+    run.commit("result", 0)
+    run.finish("succeeded")
+    ada.call("DELETE", f"jobs/{tuned}")
+
+    found, page = shown(ada, work_id), ada.browser().get(f"/evaluations/{work_id}").text
+
+    assert (found["differences"], found["certainty"]) == ([], None)
+    assert found["summary"] == "On 4 rows, Tuned had a mean loss of 2, against 1 for tiny."
+    assert "are not ranked" in found["notes"][-1]
+    assert ("Worse" in page, "Against the best" in page) == (False, False)
+
+
+def test_the_base_model_is_asked_as_in_the_jobs_verdict(ada, dataset, trained):
+    job, options = Job.objects.get(pk=trained), {"enable_thinking": False}
+    job.stored_spec["training"]["template_options"] = options
+    task = {"kind": "labels", "metric": "accuracy", "rows": 20, "base": 0, "tuned": 1, "baseline_prompt": "Sort it."}
+    job.evaluation = {"metric": "loss", "rows": 20, "base": 2, "tuned": 1, "task": task}
+    job.save()
+
+    page = html.unescape(ada.browser().get(f"/evaluations/new?job={trained}").text)
+    work_id = ada.call("POST", "evaluations", {"models": ["tiny", trained], "dataset": dataset})["id"]
+
+    prompt = re.search(r'name="models.0.system_prompt"[^>]*>\n(.*?)</textarea>', page, re.DOTALL)[1]
+    system, user = {"role": "system", "content": "You work for Acme."}, {"role": "user", "content": "Hi"}
+    assert with_system([system, user], prompt) == [system | {"content": "You work for Acme.\n\nSort it."}, user]
+    assert with_system([user], prompt) == [system | {"content": "Sort it."}, user]
+    assert re.search(r'name="template_options"[^<]*"enable_thinking": false', page)
+    assert [item.template_options for item in Generation.objects.get(pk=work_id).answerers.all()] == [options] * 2

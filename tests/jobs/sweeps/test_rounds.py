@@ -7,6 +7,7 @@ from django.utils import timezone
 
 from tests.support.rest import chat_rows
 from tuneyard.jobs.attempts import lifecycle
+from tuneyard.jobs.cleanup import retention
 from tuneyard.jobs.models import Attempt, Job, Sweep, WebhookDelivery
 from tuneyard.jobs.submit.validation import validate_job
 from tuneyard.jobs.sweeps import rounds, search
@@ -205,3 +206,79 @@ def test_a_fault_in_a_step_ends_the_sweep_and_is_not_tried_for_ever(ada, sweepin
 
     assert "a fault in Tuneyard" in sweep.get()["error"]["message"]
     assert sweep.column("status") == ["cancelled"]
+
+
+@pytest.mark.parametrize(
+    ("scores", "words"),
+    [
+        ({1: 0.5, 2: 0.9}, "Trial 2 did best of 2 trials that were scored, out of 3. After"),
+        ({1: 0.9, 2: 0.5}, "the job's own did best of 2 trials that were scored, out of 3."),
+        ({1: 0.9}, "Only trial 1 of 3 was scored, so no settings were compared."),
+    ],
+)
+def test_the_conclusion_counts_only_the_trials_that_were_scored(sweeping, scores, words):
+    sweep = sweeping(trials=3)
+
+    sweep.play(scores)
+    sweep.play(scores)
+
+    assert words in sweep.get()["summary"]
+
+
+def loss_verdict(tuned, metric="loss"):
+    """Of free text, on which the base model has 2."""
+    change = tuned - 2
+    found = {"metric": metric, "rows": 20, "base": 2, "tuned": tuned, "interval": [change - 0.1, change + 0.1]}
+    return {"type": "evaluation", "verdict": "better" if (change < 0) == (metric == "loss") else "worse", **found}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("metric", "tuned", "words"),
+    [
+        ("loss", 0.5, "and is better than the job"),
+        ("loss", 0.9, "is not clearly better than the job"),
+        ("loss", 1.1, "is not clearly better than the job"),
+        ("loss", 1.5, "ended worse than the job"),
+        ("reward", 1.5, "and is better than the job"),
+    ],
+)
+def test_on_free_text_the_best_trial_is_held_against_the_job_too(ada, machine, sweeping, metric, tuned, words):
+    run = machine.take(job := ada.validated_job(datasets=[ada.upload(chat_rows(100))]))
+    run.report(loss_verdict(1, metric))
+    run.commit("result", 10)
+    run.finish("succeeded")
+    sweep = sweeping(job, trials=2)
+
+    sweep.play({1: 0.1, 2: 0.2})
+    sweep.play({2: 0.9}, loss_verdict(tuned, metric))
+
+    assert words in sweep.get()["summary"]
+
+
+def test_a_sweep_says_that_its_best_trial_is_worse_than_the_base_model(sweeping):
+    sweep = sweeping(trials=2)
+
+    sweep.play({1: 0.1, 2: 0.2})
+    sweep.play({2: 0.9}, loss_verdict(3))
+
+    assert sweep.get()["summary"].endswith("By its verdict, trial 2 is worse than the base model.")
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_no_trial_is_made_without_the_starting_weights_that_the_first_has_let_go(ada, machine, is_deleted):
+    parent = machine.complete(ada.validated_job(), 5)
+    start = ada.checkpoints(parent)[5]
+    job = ada.spec(datasets=[ada.upload(chat_rows(100))], start_from=start)
+    sweep = ada.call("POST", "sweeps", {"job": job, "trials": 2})
+    validate_job(first := sweep["trials"][0]["job"])
+    ada.call("POST", f"jobs/{first}/cancel")
+    retention.tidy(first)
+    if is_deleted:
+        ada.call("DELETE", f"jobs/{parent}/checkpoints/{start}")
+
+    rounds.advance(sweep["id"])
+
+    starts = [job.start_adapter_id for job in Job.objects.filter(trial__number=2)]
+    assert starts == ([] if is_deleted else [start])
+    assert ("have been deleted" in ada.call("GET", f"sweeps/{sweep['id']}")["summary"]) == is_deleted
