@@ -176,8 +176,7 @@ def test_a_model_of_random_weights_is_held_to_a_schema_and_to_a_call(client):
 
 
 def test_a_batch_gives_what_chats_give_and_a_teacher_here_writes_a_dataset(embedded, client, tuned, dataset):
-    schema = {"type": "object", "properties": {"team": {"enum": ["a", "b"]}}, "required": ["team"]}
-    held = {"type": "json_schema", "json_schema": {"name": "team", "schema": schema | {"additionalProperties": False}}}
+    held = {"type": "json_schema", "json_schema": {"name": "team", "schema": {"enum": ["a", "b"]}}}
     settings = [
         {"temperature": 0, "logprobs": True},
         {"temperature": 0, "stop": "lin"},
@@ -198,7 +197,7 @@ def test_a_batch_gives_what_chats_give_and_a_teacher_here_writes_a_dataset(embed
     for batched, chat in zip(bodies, chats, strict=True):
         assert [one.message.content for one in batched.choices] == [one.message.content for one in chat.choices]
     assert [one.choices[0].message.content for one in bodies[:2]] == ["billing", "bil"]
-    assert json.loads(bodies[3].choices[0].message.content)["team"] in ("a", "b")
+    assert json.loads(bodies[3].choices[0].message.content) in ("a", "b")
     logprobs = [[token.logprob for token in one.choices[0].logprobs.content] for one in (bodies[0], chats[0])]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
     rows = map(json.loads, client.files.content(taught).read().splitlines())

@@ -17,7 +17,11 @@ from tests.training.exports.folders import adapter, export_job, load, result_of
 from tests.training.families import family_folder
 from tests.training.jobs import SEVENS, same_weights
 from tests.training.methods.test_grpo import grpo_job, shown_replies
+from tuneyard.data.generation import Generated, Prompt
 from tuneyard.spec.events import Ended, Evaluated, Scored, Step
+from tuneyard.spec.generation import REPLIES, BatchTask
+from tuneyard.spec.interactive import Sample
+from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.training.checkpoints.weights import trained_weights
 from tuneyard.training.methods.grpo import GrpoTrainer
 from tuneyard.training.runtime.hardware import Hardware
@@ -290,3 +294,31 @@ def test_one_engine_answers_an_evaluation_with_adapters_of_different_shapes(tmp_
 
     assert len(set(expected)) == 3
     assert replies("vllm") == expected
+
+
+def test_a_batch_has_vllm_draw_what_it_can_and_the_builtin_sampler_the_rest(tmp_path, model, monkeypatch):
+    plain, asked = vllm.LLM, []
+    monkeypatch.setattr(vllm, "LLM", lambda **settings: plain(**settings | {"dtype": "float32"}))
+    outcomes = Sampler.outcomes
+    monkeypatch.setattr(
+        Sampler, "outcomes", lambda self, some, *rest: asked.append(len(some)) or outcomes(self, some, *rest)
+    )
+    samples = [
+        Sample(prompt=[5, 6, 7], max_tokens=3, temperature=0),
+        Sample(prompt=[8, 9], max_tokens=2, count=3, top_p=1e-6),
+        Sample(prompt=[5, 6], max_tokens=2, temperature=0, logit_bias={9: 100}),
+    ]
+
+    def tokens(engine):
+        (folder := WorkFolder(tmp_path / engine)).root.mkdir()
+        (folder.root / "prompts").write_text("".join(f"{Prompt(sample=one).model_dump_json()}\n" for one in samples))
+        task = BatchTask(
+            model_path=model, prompts="prompts", answerers=[answerer(0)], model_count=1, cpu=True, engine=engine
+        )
+        folder.task.write_text(task.model_dump_json())
+        assert Evaluation(folder).run().outcome == "succeeded"
+        replies = map(Generated.model_validate_json, (folder.result / REPLIES).read_text().splitlines())
+        return [[one.tokens for one in reply.sequences] for reply in replies]
+
+    assert tokens("vllm") == tokens("builtin")
+    assert asked == [1, 3]

@@ -45,15 +45,15 @@ class DistillationSpec(Access):
     rewards: list[Reward] = Field([], max_length=16)
     """With these, a prompt keeps its best reply, if their weighted sum reaches `min_score`."""
     min_score: FiniteFloat = Field(1, title="Lowest score to keep")
-    """For `rewards`."""
+    """The lowest sum of `rewards` that is kept."""
     samples: int = Field(1, ge=1, le=64, title="Replies to each prompt")
-    """Without rewards, all that differ are kept."""
+    """How many replies each prompt gets. Without rewards, all that differ are kept."""
     temperature: float | None = Field(None, ge=0, le=2)
     """Default: 0 for one reply to each prompt, and 1 for several."""
     max_tokens: int = Field(2048, ge=1, le=131_072, title="Longest reply, in tokens")
     """A reply that is cut off is left out."""
     max_rows: int | None = Field(None, ge=1, le=MOST_REPLIES, title="Most prompts")
-    """Drawn at random, the same ones each time. Default: all."""
+    """This many prompts are drawn at random, the same ones each time. Default: all."""
     json_schema: SchemaText | None = Field(None, title="JSON schema", json_schema_extra={"multiline": True})
     """Sent to the teacher as its `response_format`."""
     template_options: TemplateOptions | None = None
@@ -61,13 +61,13 @@ class DistillationSpec(Access):
     gpu_type: Name | None = Field(None, title="GPU type")
     """For a teacher that runs here. Default: the type with the most memory."""
     concurrency: int = Field(8, ge=1, le=64, title="Requests at a time")
-    """To the server at `url`."""
+    """How many requests the server at `url` has at a time."""
     requests_per_minute: float | None = Field(None, ge=1, le=1_000_000)
     """Default: as many as that server takes. Its refusals and its `Retry-After` are always obeyed."""
     input_price: float | None = Field(None, ge=0, le=1_000_000, title="Price of a million prompt tokens")
-    """In any currency, to show the cost."""
+    """Of a million prompt tokens, in any currency, to show the cost."""
     output_price: float | None = Field(None, ge=0, le=1_000_000, title="Price of a million reply tokens")
-    """In the same currency."""
+    """Of a million reply tokens."""
 
     @model_validator(mode="after")
     def _suits_its_teacher(self) -> Self:

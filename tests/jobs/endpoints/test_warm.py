@@ -24,7 +24,7 @@ def side(ada, machine):
     ada.call(
         "POST", "endpoints", {"name": "support", "model": machine.complete(ada.validated_job()), "keep_warm": True}
     )
-    reconcile()
+    assert Host.objects.get().is_warm
     reconcile(2 * maintenance.UNWANTED_LIFETIME)
     assert ada.call("GET", PATH)["status"] == "waiting"
     return HostSide(machine)

@@ -102,6 +102,16 @@ def test_each_model_replies_as_in_peft_from_one_load_of_the_base(tmp_path, tiny_
     assert (len(findings.differences), len(loads)) == (6, 1)
 
 
+def test_a_schema_holds_every_models_replies(tmp_path, tiny_model, adapters):
+    evaluation = Evaluation.of(tmp_path, tiny_model, adapters, [answerer(0), answerer(1, "wide")])
+
+    _, rows = evaluation.change(json_schema='{"enum": ["red", "blue"]}').outcome()
+
+    # Some run out of tokens.
+    texts = {reply.text.strip() for row in rows for reply in row.replies}
+    assert {text for text in texts if '"red"'.startswith(text) or '"blue"'.startswith(text)} == texts > {'"red"'}
+
+
 def test_free_text_gets_the_loss_that_transformers_gives(tmp_path, tiny_model, adapters):
     answerers = [answerer(0), answerer(1, "wide")]
 

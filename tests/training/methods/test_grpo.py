@@ -106,6 +106,15 @@ def test_group_size_reply_length_and_temperature_shape_the_replies(tmp_path, tin
     assert 5 < hot["reply_tokens"] <= 6
 
 
+def test_a_schema_holds_every_reply_and_the_model_learns_among_those(tmp_path, tiny_model):
+    grpo = {"json_schema": {"enum": [7, "a"]}, "group_size": 16, "max_completion_tokens": 6}
+    job = finished(tmp_path, tiny_model, grpo=grpo, evaluation_rows=[problem("9-2?", "7")])
+
+    assert {reply.text.strip() for reply in shown_replies(job)} == {"7", '"a"'}
+    assert job.metric("reward")[-1] > job.metric("reward")[0]
+    assert job.events(Evaluated)[0].samples[0].tuned.strip() == "7"
+
+
 def test_a_resumed_job_is_bit_identical(tmp_path, tiny_model):
     job = finished(tmp_path, tiny_model, 4, {"save_steps": 2}, {"kl_weight": 0.1, "max_completion_tokens": 3}, cpu=True)
     adapter, before = job.weights(), {name: job.metric(name) for name in ("reward", "grad_norm", "kl")}

@@ -6,6 +6,7 @@ from django.db import IntegrityError, transaction
 
 from tuneyard.common.errors import ConflictError, FieldError, NotFoundError
 from tuneyard.jobs.chat.names import trained_id
+from tuneyard.jobs.endpoints import warm
 from tuneyard.jobs.models import Checkpoint, Endpoint, EndpointVersion
 from tuneyard.jobs.storage import sources
 from tuneyard.jobs.submit.base_models import folder_models
@@ -27,11 +28,12 @@ def create(actor: Membership, spec: EndpointSpec) -> Endpoint:
             sources.lock_checkpoints([source.checkpoint], "model")
             endpoint = Endpoint.objects.create(team=actor.team, changed_by=actor.user, **asked)
             _add_version(actor, endpoint, "create", source.checkpoint, number=1, about=_about(source))
-            return endpoint
     except IntegrityError:
         if same := actor.team.endpoints.filter(**asked).first():
             return same
         raise ConflictError(f"Your team has an endpoint named '{name}'. Switch that, or choose another name.") from None
+    warm.hold(endpoint.pk)
+    return endpoint
 
 
 def change(actor: Membership, name: str, asked: EndpointChange) -> None:
@@ -51,6 +53,7 @@ def change(actor: Membership, name: str, asked: EndpointChange) -> None:
             sources.lock_checkpoints([source.checkpoint], "model")
             number, about = current.number, _about(source)
             _add_version(actor, endpoint, "switch", source.checkpoint, number=number + 1, about=about, before=number)
+    warm.hold(endpoint.pk)
 
 
 def roll_back(actor: Membership, name: str, from_version: int | None = None) -> None:

@@ -55,6 +55,12 @@ def reconcile(now: datetime) -> None:
             Endpoint.objects.filter(pk__in=changed).update(why_not_warm=why_not)
 
 
+def hold(endpoint_id: str) -> None:
+    """At once, since a job could take its device before the next `reconcile`."""
+    for endpoint in with_bases(Endpoint.objects.filter(pk=endpoint_id, keep_warm=True)):
+        _warm_up(base_of(endpoint), timezone.now())
+
+
 def replace(team_id: str, key: str) -> None:
     """In the transaction that ends a warm host, so that no scheduling pass finds its device free and unwanted.
 
