@@ -3,6 +3,7 @@
 import tests.vllm.on_cpu  # isort: skip
 
 import shutil
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -15,19 +16,24 @@ from vllm.distributed.parallel_state import destroy_model_parallel
 from tests.training.evaluation.test_side_by_side import ROWS, Evaluation, answerer, write_adapters
 from tests.training.exports.folders import adapter, export_job, load, result_of
 from tests.training.families import family_folder
+from tests.training.host.hosts import EVERYWHERE, Driver, shared_model
 from tests.training.jobs import SEVENS, same_weights
 from tests.training.methods.test_grpo import grpo_job, shown_replies
 from tuneyard.data.generation import Generated, Prompt
 from tuneyard.spec.events import Ended, Evaluated, Scored, Step
 from tuneyard.spec.generation import REPLIES, BatchTask
-from tuneyard.spec.interactive import Sample
+from tuneyard.spec.interactive import Abandon, Adapter, Sample, Serve
 from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.training.checkpoints.weights import trained_weights
+from tuneyard.training.host import serving
+from tuneyard.training.host.lora_weights import LoraWeights
 from tuneyard.training.methods.grpo import GrpoTrainer
 from tuneyard.training.runtime.hardware import Hardware
 from tuneyard.training.sampling import vllm_choice, vllm_engine
+from tuneyard.training.sampling.decoding import Decoding
 from tuneyard.training.sampling.sampler import Sampler
 from tuneyard.training.sampling.vllm_engine import Request, VllmEngine
+from tuneyard.training.sampling.vllm_serving import ServingEngine
 from tuneyard.training.sampling.vllm_weights import adapted_layers, weights_below_adapter
 
 VLLM = {
@@ -81,7 +87,7 @@ def test_vllm_follows_one_step_at_the_default_learning_rate(tmp_path, model, mon
     with session.scorer:
         GrpoTrainer(session).train()
     if sync != "ours":
-        monkeypatch.setattr(VllmEngine, "_load_adapter", lambda *_: None)
+        monkeypatch.setattr(VllmEngine, "load_adapter", lambda *_: None)
     if sync == "merged":
         monkeypatch.setattr(vllm_engine, "weights_below_adapter", merged_into_bf16)
 
@@ -154,7 +160,7 @@ def stop_syncing(monkeypatch, what, after):
     ("tuning", "what", "after", "reason"),
     [
         ("lora", "_load_weights", 0, "log-probabilities differ"),
-        ("lora", "_load_adapter", 1, "missed a trial change"),
+        ("lora", "load_adapter", 1, "missed a trial change"),
         ("full", "_load_weights", 1, "missed a trial change"),
         # Two at the start and one for step 1. The next would bring an update of the default size.
         ("lora", "add_lora", 3, "not the one that it was sent"),
@@ -162,7 +168,7 @@ def stop_syncing(monkeypatch, what, after):
 )
 def test_a_sync_that_does_nothing_is_caught(tmp_path, model, monkeypatch, tuning, what, after, reason):
     stop_syncing(monkeypatch, what, after)
-    if what == "_load_adapter":
+    if what == "load_adapter":
         monkeypatch.setattr(VllmEngine, what, lambda *_: None)
     job = grpo_job(tmp_path, model, 2, {"learning_rate": None}, VLLM, tuning={"type": tuning})
 
@@ -322,3 +328,91 @@ def test_a_batch_has_vllm_draw_what_it_can_and_the_builtin_sampler_the_rest(tmp_
 
     assert tokens("vllm") == tokens("builtin")
     assert asked == [1, 3]
+
+
+@pytest.fixture
+def host(tmp_path, model, monkeypatch):
+    """With three saved adapters that differ. vLLM cannot take the last, which is on the head too."""
+    plain = vllm.LLM
+    monkeypatch.setattr(vllm, "LLM", lambda **settings: plain(**settings | {"dtype": "float32"}))
+    driver = Driver(shared_model(model), tmp_path)
+    driver.folders = []
+    for adapter_shape in (Adapter(rank=4, seed=1), Adapter(rank=16, alpha=64, train_mlp=False), EVERYWHERE):
+        driver.train(adapter_shape)
+        driver.folders.append(driver.save())
+    return driver
+
+
+def chat(folder=None, **settings):
+    return Sample(
+        **{"prompt": [5, 6, 7], "max_tokens": 6, "temperature": 0, "watched": True, "folder": folder} | settings
+    )
+
+
+def drawn_together(host, samples):
+    return [host.wait(id).sequences for id in [host.send(sample) for sample in samples]]
+
+
+def log_of(host):
+    return (host.root / "events.jsonl").read_text()
+
+
+def test_a_serving_host_draws_chats_on_several_adapters_in_one_batch_of_vllm(host, monkeypatch):
+    first, second, on_the_head = host.folders
+    samples = [
+        chat(),
+        chat(first, top_logprobs=2, streamed=True),
+        chat(second, count=2, temperature=1, top_k=1),
+        chat(first, logit_bias={9: 100}, stop_tokens=[9]),
+        chat(second, frequency_penalty=2, presence_penalty=2),
+    ]
+    others = [chat(on_the_head), chat(first, watched=False), chat(prompt_logprobs=True)]
+    expected = drawn_together(host, samples + others)
+    assert len({tuple(np.round(one[0].logprobs, 2)) for one in expected[:3]}) == 3
+
+    host.send(Serve())
+    found_by_builtin = drawn_together(host, others)
+    monkeypatch.delattr(Decoding, "step")
+    found = drawn_together(host, samples) + found_by_builtin
+
+    assert "vLLM answers the chats" in log_of(host)
+    assert "not used" not in log_of(host)
+    for theirs, ours in zip(chain(*found), chain(*expected), strict=True):
+        assert (theirs.tokens, theirs.stop_reason) == (ours.tokens, ours.stop_reason)
+        assert theirs.logprobs == pytest.approx(ours.logprobs, abs=0.02)
+        assert [[token for token, _ in top] for top in theirs.top_logprobs] == [
+            [token for token, _ in top] for top in ours.top_logprobs
+        ]
+    host.send(Abandon(), id=host.send(chat(max_tokens=500)))
+    assert not host.host.is_busy
+
+    monkeypatch.setattr(serving, "MOST_ADAPTERS", 1)
+    host.train(Adapter(rank=4, seed=1))
+    assert drawn_together(host, [chat(host.save()), chat(second)])[1][0].tokens == expected[2][0].tokens
+
+
+def test_replies_go_on_in_the_builtin_sampler_past_vllms_length_and_after_its_fault(host, monkeypatch):
+    samples = [chat(host.folders[0], max_tokens=40, stop_tokens=[])]
+    [[expected]] = drawn_together(host, samples)
+    monkeypatch.setattr(serving, "LONGEST", 32)
+    host.send(Serve())
+    assert drawn_together(host, samples)[0][0].tokens == expected.tokens
+    assert "not used" not in log_of(host)
+
+    id = host.send(samples[0])
+    for _ in range(5):
+        host.host.take_turn()
+    monkeypatch.setattr(ServingEngine, "step", lambda self: 1 / 0)
+
+    assert host.wait(id).sequences[0].tokens == expected.tokens
+    assert "vLLM is not used, since it failed" in log_of(host)
+
+
+def test_an_adapter_that_vllm_computes_otherwise_is_never_served_by_it(host, monkeypatch):
+    expected = drawn_together(host, [chat(host.folders[1])])
+    host.send(Serve())
+    scaled = LoraWeights.scaled
+    monkeypatch.setattr(LoraWeights, "scaled", lambda self: {at: (a, -9 * b) for at, (a, b) in scaled(self).items()})
+
+    assert drawn_together(host, [chat(host.folders[1])]) == expected
+    assert "its log-probabilities differ" in log_of(host)

@@ -172,7 +172,15 @@ class Abandon(Message):
     type: Literal["abandon"] = "abandon"
 
 
-Operation = Annotated[Open | Load | Forward | OptimStep | Save | Sample | Close | Abandon, Field(discriminator="type")]
+class Serve(Message):
+    """The host will stay loaded for long enough to be worth starting vLLM for its chats. It gets no reply."""
+
+    type: Literal["serve"] = "serve"
+
+
+Operation = Annotated[
+    Open | Load | Forward | OptimStep | Save | Sample | Close | Abandon | Serve, Field(discriminator="type")
+]
 
 
 class Request(Message):

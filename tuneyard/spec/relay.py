@@ -48,6 +48,8 @@ class Errands(Message):
     """The runs whose adapters the process should keep."""
     may_stop: bool
     """The host was idle or was asked to stop, and every run has left it."""
+    serves: bool = False
+    """It keeps an endpoint warm on a GPU."""
 
 
 class Answer(Message):

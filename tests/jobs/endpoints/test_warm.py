@@ -38,6 +38,7 @@ def test_it_stays_loaded_and_gives_way_to_nothing_until_it_is_no_longer_kept_war
     side.host.refresh_from_db()
     assert (side.news["may_stop"], side.host.preemptible, side.host.priority) == (False, False, Host.Priority.NORMAL)
     assert ada.call("GET", PATH)["status"] == "loaded"
+    assert side.news["serves"]
 
     ada.call("PATCH", PATH, {"keep_warm": False})
     reconcile()

@@ -158,3 +158,10 @@ def test_weights_in_use_and_the_last_few_stay_on_the_disk(tmp_path):
             folders.release(name)
 
     assert sorted(path.name for path in tmp_path.iterdir()) == list("adefg")
+
+
+def test_the_process_is_told_once_that_it_serves_an_endpoint(scene):
+    scene.tell(serves=True)
+    scene.tell(sample("a"), serves=True)
+
+    assert [scene.request()["operation"]["type"] for _ in range(2)] == ["serve", "sample"]

@@ -20,6 +20,7 @@ from tuneyard.platform.tokens import new_id
 from tuneyard.spec import interactive
 from tuneyard.spec.interactive import Load, Open, Save
 from tuneyard.spec.relay import LONGEST_POLL_SECONDS, Errand, Errands, Poll, weights_folder
+from tuneyard.spec.worker import CPU
 
 Kind = Operation.Kind
 
@@ -106,6 +107,7 @@ class _Dispatch:
             awaited=[item.id for item in self.delivered],
             runs=here,
             may_stop=self._is_stopping and not here,
+            serves=host.is_warm and host.gpu_type_id != CPU,
         )
 
     def _advance(self, run: Run, queue: list[Operation]) -> Run:

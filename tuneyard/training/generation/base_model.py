@@ -22,7 +22,7 @@ from tuneyard.training.engines.base import Engine
 from tuneyard.training.generation.sizing import builtin_batch, vllm_bytes
 from tuneyard.training.logprobs.primitive import LogProbs, add_scoring
 from tuneyard.training.logprobs.selfcheck import checked_for_scoring
-from tuneyard.training.loop.sizing import in_fitting_passes
+from tuneyard.training.loop.sizing import free_bytes, in_fitting_passes
 from tuneyard.training.model.loading import with_adapter
 from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.hardware import Hardware
@@ -63,7 +63,7 @@ class BaseModel:
                 self._log_probs,
                 [(one.tuning, self._adapted_paths(one)) for one in task.answerers if one.tuning],
                 longest,
-                lambda: vllm_bytes(self._base, hardware, longest),
+                lambda: vllm_bytes(self._base, hardware, longest, free_bytes(hardware)),
                 events,
                 is_required=task.engine == "vllm",
             )

@@ -22,8 +22,8 @@ def builtin_batch(model: Any, hardware: Hardware, prompt: int, longest: int) -> 
     return replies
 
 
-def vllm_bytes(model: Any, hardware: Hardware, longest: int) -> int:
-    passes, spare = _passes(model, hardware), free_bytes(hardware) - _BESIDE_VLLM_BYTES
+def vllm_bytes(model: Any, hardware: Hardware, longest: int, free: int) -> int:
+    passes, spare = _passes(model, hardware), free - _BESIDE_VLLM_BYTES
     if spare < (least := sampling.vllm_bytes(passes, sampling.VLLM_FEWEST_REPLIES, longest)):
         raise NoRoomError.for_vllm(least, spare)
     return min(spare, sampling.vllm_bytes(passes, MOST_REPLIES, longest))

@@ -20,6 +20,7 @@ from tuneyard.spec.interactive import (
     Request,
     Sample,
     Save,
+    Serve,
 )
 from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.training.host.errors import refusal
@@ -65,6 +66,8 @@ class Host:
             self._sampling.abandon(request.id)
             if any(waiting.id == request.id for queue in self._queues.values() for waiting in queue.requests):
                 self._abandoned.add(request.id)
+        elif isinstance(request.operation, Serve):
+            self._sampling.serve()
         elif isinstance(request.operation, Sample) and request.run not in self._queues:
             self._sampling.begin(request.id, request.operation)
         else:
@@ -141,4 +144,4 @@ class Host:
         return self._runs[request.run]
 
     def _free_caches(self) -> bool:
-        return self._sampling.free_caches() | self._saved.forget()
+        return self._sampling.free_caches() | self._saved.forget() | self._sampling.give_up_vllm()

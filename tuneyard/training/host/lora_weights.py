@@ -93,6 +93,11 @@ class LoraWeights:
         scaling = self.adapter.alpha / self.adapter.rank
         return replaced({layer: AdaptedForward(layer, down, up, scaling) for layer, down, up in self._pairs})
 
+    def scaled(self) -> dict[torch.nn.Module, tuple[torch.Tensor, torch.Tensor]]:
+        """By layer, the down and the up matrix, with the scaling multiplied into the second."""
+        scaling = self.adapter.alpha / self.adapter.rank
+        return {layer: (down.detach(), up.detach() * scaling) for layer, down, up in self._pairs}
+
     def by_name(self, flat: torch.Tensor) -> Tensors:
         """Splits a flat tensor, such as the weights or their gradient, into a view for each matrix."""
         parts = flat.split([rows * columns for rows, columns in self._shapes.values()])

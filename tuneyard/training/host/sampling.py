@@ -14,6 +14,7 @@ from tuneyard.spec.interactive import Refused, Reply, Sample
 from tuneyard.training.host.errors import refusal
 from tuneyard.training.host.lora_weights import LoraWeights
 from tuneyard.training.host.saved import Saved
+from tuneyard.training.host.serving import Serving
 from tuneyard.training.host.shared_model import SharedModel
 from tuneyard.training.loop.sizing import release_memory
 from tuneyard.training.model.patching import replaced
@@ -22,6 +23,8 @@ from tuneyard.training.runtime.failures import is_out_of_memory
 from tuneyard.training.sampling.decoding import Decoding
 from tuneyard.training.sampling.drawing import Drawing, SampleReply
 from tuneyard.training.sampling.next_token import DIVERGED, choose, possible
+from tuneyard.training.sampling.vllm_choice import doing_without
+from tuneyard.training.sampling.vllm_sampler import reason_for
 
 MOST_LANES = 8
 _MOST_REPLIES_ON_GPU = 256
@@ -57,10 +60,20 @@ class Sampling:
         self._most_in_all = math.inf
         """Lowered when memory runs out, until all samples are done."""
         self._can_join = True
+        self._serving: Serving | None = None
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._lanes)
+        return bool(self._lanes or self._served)
+
+    def serve(self) -> None:
+        try:
+            self._serving = Serving(self._base, self._saved, self._enqueue)
+        except Exception as error:
+            self._events.warning(doing_without(reason_for(error)))
+        else:
+            self._base.room.claim(self._serving, self._serving.size)
+            self._events.info(f"vLLM answers the chats, in {self._serving.size / 2**30:.1f} GiB.")
 
     def begin(self, id: str, settings: Sample) -> None:
         try:
@@ -68,18 +81,25 @@ class Sampling:
         except Exception as error:
             self._send(Reply(id=id, outcome=refusal(error, self._events)))
             return
-        # While other weights wait for a place, a running lane takes no more, or it might never end.
-        open_lanes = self._lanes if settings.watched else self._lanes[MOST_LANES:] or self._lanes
-        lane = next((lane for lane in open_lanes if lane.folder == settings.folder), None)
-        if lane is None:
-            self._lanes.append(lane := _Lane(settings.folder))
-        lane.waiting += drawing.replies
+        if not self._through_vllm(lambda serving: serving.begin(drawing)):
+            for reply in drawing.replies:
+                self._enqueue(reply)
 
     def abandon(self, id: str) -> None:
-        replies = (reply for lane in self._lanes for reply in (*lane.started, *lane.waiting))
+        replies = (*self._served, *(reply for lane in self._lanes for reply in (*lane.started, *lane.waiting)))
         if drawing := next((reply.drawing for reply in replies if reply.drawing.id == id), None):
             drawing.finish()
+            self._through_vllm(Serving.tidy)
             self._tidy()
+
+    def give_up_vllm(self, reason: str = "the host needs its memory") -> bool:
+        """Returns whether it was in use."""
+        serving, self._serving = self._serving, None
+        if serving:
+            self._events.warning(doing_without(reason))
+            self._base.room.claim(serving, 0)
+            serving.close()
+        return bool(serving)
 
     def free_caches(self) -> bool:
         """Frees the key-value caches, and returns whether there were any."""
@@ -90,10 +110,33 @@ class Sampling:
 
     def take_turn(self) -> None:
         """A token for every reply that has started, so that samples on different weights advance together."""
+        if self._served:
+            self._through_vllm(Serving.take_turn)
         for lane in self._lanes[:MOST_LANES]:
             if self._ran_out_of_memory_in(lane):
                 self._make_do_with_less(lane)
         self._tidy()
+
+    @property
+    def _served(self) -> list[SampleReply]:
+        return self._serving.replies if self._serving else []
+
+    def _through_vllm(self, call: Callable[[Serving], bool | None]) -> bool:
+        try:
+            return bool(self._serving and call(self._serving))
+        except Exception as error:
+            reason = reason_for(error)
+        self.give_up_vllm(reason)
+        return False
+
+    def _enqueue(self, reply: SampleReply) -> None:
+        settings = reply.drawing.settings
+        # While other weights wait for a place, a running lane takes no more, or it might never end.
+        open_lanes = self._lanes if settings.watched else self._lanes[MOST_LANES:] or self._lanes
+        lane = next((lane for lane in open_lanes if lane.folder == settings.folder), None)
+        if lane is None:
+            self._lanes.append(lane := _Lane(settings.folder))
+        lane.waiting.append(reply)
 
     def _ran_out_of_memory_in(self, lane: _Lane) -> bool:
         try:
@@ -115,7 +158,7 @@ class Sampling:
         if count > 1:
             self._most_in_all = count // 2
             self._events.warning(f"Sampling ran out of memory, and now takes {count // 2} replies at a time.")
-        elif not self._saved.forget() and (alone := [*lane.started, *lane.waiting][:1]):
+        elif not (self._saved.forget() or self.give_up_vllm()) and (alone := [*lane.started, *lane.waiting][:1]):
             message = (
                 f"The device ran out of memory for a sample of {len(alone[0]):,} tokens. Shorten the prompt, lower "
                 "max_tokens, or close the runs that you no longer need."

@@ -84,7 +84,7 @@ class SampleReply(Reply):
         max_tokens = settings.max_tokens or base.renderer.context_tokens or _TOKENS_WITHOUT_A_CONTEXT
         stop_tokens = base.renderer.stop_token_ids if settings.stop_tokens is None else settings.stop_tokens
         super().__init__(settings.prompt, max_tokens, base.context_tokens, stop_tokens, seed)
-        self.drawing = drawing
+        self.drawing, self.seed = drawing, seed
         self.matcher = Matcher(base.grammar_vocabulary, settings.grammar) if settings.grammar else None
         self.logprobs: list[float] = []
         self.top_logprobs: list[list[tuple[int, float]]] = []

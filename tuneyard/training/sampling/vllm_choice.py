@@ -53,7 +53,7 @@ def start_vllm(
             raise VllmError(obstacle)
         if longest <= longest_prompt:
             raise VllmError("a prompt fills the model's whole context")
-        _require_installed()
+        require_installed()
         return vllm_reservation(spec, model, engine, longest, replies)
 
     return _start(model, renderer, log_probs, longest, replies, reserve, events, setting)
@@ -75,7 +75,7 @@ def start_vllm_for_generation(
     def reserve() -> int:
         if obstacle := next(filter(None, (obstacle_to_adapter(tuning) for tuning, _ in adapters)), None):
             raise VllmError(obstacle)
-        _require_installed()
+        require_installed()
         return reservation()
 
     shapes, setting = [AdapterShape(tuning.rank, paths) for tuning, paths in adapters], "engine" * is_required
@@ -102,7 +102,6 @@ def _start(
         _do_without(setting, events.info, str(reason))
         return None
 
-    total = usable_ram().total if hardware.cpu else torch.accelerator.get_memory_info()[1]
     prompt = renderer.tokenizer.encode(PROBE_TEXT)[: min(PROBE_TOKENS, longest // 2)]
     sampler, fault = VllmSampler(None, log_probs, prompt, partial(_do_without, setting, events.warning)), None
     try:
@@ -112,7 +111,7 @@ def _start(
             renderer.stop_token_ids,
             longest=longest,
             replies=replies,
-            memory_share=reserved / total,
+            memory_share=share_of_device(reserved, hardware),
             adapters=adapters,
         )
         if trained_weights(model):
@@ -130,7 +129,11 @@ def _start(
     return sampler
 
 
-def _require_installed() -> None:
+def share_of_device(size: int, hardware: Hardware) -> float:
+    return size / (usable_ram().total if hardware.cpu else torch.accelerator.get_memory_info()[1])
+
+
+def require_installed() -> None:
     if not find_spec("vllm"):
         raise VllmError("this worker lacks it (install tuneyard[vllm])")
 
@@ -139,4 +142,8 @@ def _do_without(setting: str | None, say: Callable[[str], None], reason: str) ->
     if setting:
         message = f"{setting} asks for vLLM, but {reason}. Change that, or leave {setting} out."
         raise UserError(message, code="vllm_unusable") from None
-    say(f"vLLM is not used, since {reason}. The built-in sampler takes its place, and is slower on long replies.")
+    say(doing_without(reason))
+
+
+def doing_without(reason: str) -> str:
+    return f"vLLM is not used, since {reason}. The built-in sampler takes its place, and is slower on long replies."

@@ -73,6 +73,9 @@ class Drawn(NamedTuple):
 
 
 class VllmEngine:
+    LOG_PROBS = "processed_logprobs"
+    ADAPTERS_AT_A_TIME = 1
+
     def __init__(
         self,
         model: Any,
@@ -116,29 +119,36 @@ class VllmEngine:
                 max_model_len=longest,
                 max_num_seqs=replies,
                 max_num_batched_tokens=min(_MOST_TOKENS_A_PASS, replies * longest),
-                logprobs_mode="processed_logprobs",
-                **_adapter_settings(adapters or _shapes_of(model)),
+                logprobs_mode=self.LOG_PROBS,
+                **_adapter_settings(adapters or _shapes_of(model), self.ADAPTERS_AT_A_TIME),
             )
         self._llm.sleep(_DISCARD_EVERYTHING)
 
     def generate(self, model: Any, requests: Sequence[Request], between_tokens: Callable[[], None]) -> list[Drawn]:
         """Samples from `model`'s present weights. If `between_tokens` raises, the engine can only be closed."""
-        release_memory(self._hardware)
-        self._llm.wake_up()
-        self._load_weights(model)
-        adapter = self._load_adapter(model)
+        self.wake(model)
+        matrices = adapter_matrices(model)
+        adapter = self.load_adapter(1, matrices, model.active_peft_config.r) if matrices else None
 
         engine = self._llm.llm_engine
         replies: dict[int, Any] = {}
         for number, request in enumerate(requests):
-            prompt = {"type": "token", "prompt_token_ids": list(request.prompt)}
-            engine.add_request(str(number), prompt, self._settings(request), lora_request=adapter)
+            self._add(str(number), request, adapter)
         while engine.has_unfinished_requests():
             between_tokens()
             replies |= {int(done.request_id): done.outputs[0] for done in engine.step() if done.finished}
         # This also forgets the cached prefixes, which are of these weights.
         self._llm.sleep(_DISCARD_EVERYTHING)
         return [_drawn(replies[number]) for number in range(len(requests))]
+
+    def wake(self, model: Any) -> None:
+        release_memory(self._hardware)
+        self._llm.wake_up()
+        self._load_weights(model)
+        # Sleep leaves anything in the adapters' slots, and the CPU's kernels read one even for a reply with no adapter.
+        with torch.inference_mode():
+            for matrix in _held_up_matrices(self._their_model()):
+                matrix.zero_()
 
     def close(self) -> None:
         if _discard_pooled_memory():
@@ -165,46 +175,46 @@ class VllmEngine:
             if getattr(attention, "sinks", None) is not None:
                 attention.process_weights_after_loading(torch.bfloat16)
 
-    def _load_adapter(self, model: Any) -> Any:
+    def load_adapter(self, number: int, matrices: dict[str, torch.Tensor], rank: int) -> Any:
         """Loads the adapter beside the weights. Merging it in bf16 would lose nearly all of a small update."""
         from vllm.lora.request import LoRARequest
 
-        if not (matrices := adapter_matrices(model)):
-            return None
         # Its Llama 4 reorders the rows of queries and keys, and would leave an adapter's as they are.
         if reorder := getattr(self._their_model(), "permute_qk_weight_for_rotary", None):
             matrices |= dict(reorder(name, matrix) for name, matrix in matrices.items() if ".lora_B." in name)
-        folder, rank = Path(self._folder.name, "adapter"), model.active_peft_config.r
+        folder = Path(self._folder.name, f"adapter-{number}")
         folder.mkdir(exist_ok=True)
         # The last file may still be mapped.
         (folder / ADAPTER_WEIGHTS).unlink(missing_ok=True)
         save_file(matrices, folder / ADAPTER_WEIGHTS)
         (folder / ADAPTER_CONFIG).write_text(json.dumps({"r": rank, "lora_alpha": rank, "target_modules": []}))
-        self._llm.llm_engine.add_lora(LoRARequest("policy", 1, str(folder), load_inplace=True))
+        self._llm.llm_engine.add_lora(LoRARequest(folder.name, number, str(folder), load_inplace=True))
 
         # One step changes log-probabilities by less than rounding does, so only the weights can show that it arrived.
         # vLLM also passes over any matrix whose layer it has under another name.
-        held = _magnitude(_held_up_matrices(self._their_model()))
+        held = _held_up_matrices(self._their_model())
         sent = _magnitude([matrix for name, matrix in matrices.items() if ".lora_B." in name])
-        if not math.isclose(held, sent, rel_tol=1e-10):
+        slots = (_magnitude([matrix[slot] for matrix in held]) for slot in range(self.ADAPTERS_AT_A_TIME))
+        if not any(math.isclose(slot, sent, rel_tol=1e-10) for slot in slots):
             raise VllmError("the adapter that it holds is not the one that it was sent")
-        return LoRARequest("policy", 1, str(folder))
+        return LoRARequest(folder.name, number, str(folder))
 
-    def _settings(self, request: Request) -> Any:
+    def _add(self, id: str, request: Request, adapter: Any, **more: Any) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        return SamplingParams(
+        settings = SamplingParams(
             temperature=request.temperature,
             top_p=request.top_p,
             seed=int(np.random.SeedSequence(list(request.seed)).generate_state(1, np.uint64)[0] >> 1),
             max_tokens=min(request.max_tokens, self._longest - len(request.prompt)),
             # The chat template decides what ends a reply, and not the model's generation config.
             ignore_eos=True,
-            stop_token_ids=self._stop_token_ids,
-            logprobs=0,
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            **{"stop_token_ids": self._stop_token_ids, "logprobs": 0, "output_kind": RequestOutputKind.FINAL_ONLY}
+            | more,
         )
+        prompt = {"type": "token", "prompt_token_ids": list(request.prompt)}
+        self._llm.llm_engine.add_request(id, prompt, settings, lora_request=adapter)
 
 
 def _discard_pooled_memory() -> bool:
@@ -234,11 +244,12 @@ def _shapes_of(model: Any) -> list[AdapterShape]:
     return [AdapterShape(model.active_peft_config.r, adapted_layers(model))] if isinstance(model, PeftModel) else []
 
 
-def _adapter_settings(adapters: Sequence[AdapterShape]) -> dict[str, Any]:
+def _adapter_settings(adapters: Sequence[AdapterShape], at_a_time: int) -> dict[str, Any]:
     if not adapters:
         return {}
     return {
         "enable_lora": True,
+        "max_loras": at_a_time,
         "max_lora_rank": min(rank for rank in LORA_RANKS if rank >= max(one.rank for one in adapters)),
         # Otherwise every layer gets an adapter of zeros, a mixture's experts too.
         "lora_target_modules": sorted({name.rpartition(".")[2] for one in adapters for name in one.layers}),
@@ -246,7 +257,7 @@ def _adapter_settings(adapters: Sequence[AdapterShape]) -> dict[str, Any]:
 
 
 def _held_up_matrices(theirs: Any) -> list[torch.Tensor]:
-    """The adapter's up matrices as vLLM holds them: cut, joined and padded with zeros."""
+    """The up matrices as vLLM holds them: cut, joined and padded with zeros, and with a slot for each adapter."""
     stacks = [vars(layer).get("lora_b_stacked", ()) for layer in theirs.modules()]
     return [matrix for stack in stacks for matrix in stack]
 

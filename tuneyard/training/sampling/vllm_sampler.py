@@ -14,7 +14,7 @@ from tuneyard.spec.interactive import Sample
 from tuneyard.spec.vllm import COLDEST, HOTTEST
 from tuneyard.training.checkpoints.weights import evaluating, trained_weights
 from tuneyard.training.logprobs.primitive import LogProbs
-from tuneyard.training.loop.sizing import release_memory
+from tuneyard.training.loop.sizing import NoRoomError, release_memory
 from tuneyard.training.runtime.failures import summary_of
 from tuneyard.training.runtime.process import StopRequestedError
 from tuneyard.training.sampling.sampler import Sampler
@@ -23,7 +23,7 @@ from tuneyard.training.sampling.vllm_engine import Drawn, Request, VllmEngine, V
 LARGEST_GAP = 0.5
 """From the trainer's log-probabilities, in nats a token. Two ways of computing in bf16 differ by about 0.03."""
 PROBE_TOKENS = 12
-_PROBE_REPLIES = 4
+PROBE_REPLIES = 4
 _SETTINGS_OF_A_REQUEST = ("prompt", "count", "max_tokens", "temperature", "top_p", "seed")
 _NOISE_SCALES = [0.002 * 2**power for power in range(10)]
 
@@ -90,8 +90,7 @@ class VllmSampler:
     ) -> tuple[list[Drawn], list[TokenSequence], np.ndarray]:
         """vLLM has its own code for each architecture, and takes weights by name. Either could go wrong silently."""
         drawn, sequences, theirs = self._draw(model, requests, between_tokens)
-        if not (gap := _gap(self._scored(model, sequences), theirs)) <= LARGEST_GAP:
-            raise VllmError(f"its log-probabilities differ from the trained model's by {gap:.2f} nats a token")
+        require_agreeing(self._scored(model, sequences), theirs)
         return drawn, sequences, theirs
 
     def _draw(
@@ -99,7 +98,7 @@ class VllmSampler:
     ) -> tuple[list[Drawn], list[TokenSequence], np.ndarray]:
         """The replies to `requests`. Then a few to the probe from the same waking, and their log-probabilities."""
         assert self.engine is not None
-        probes = [Request(self.probe_prompt, PROBE_TOKENS, 1.0, (seed,)) for seed in range(_PROBE_REPLIES)]
+        probes = [Request(self.probe_prompt, PROBE_TOKENS, 1.0, (seed,)) for seed in range(PROBE_REPLIES)]
         drawn = self.engine.generate(model, [*probes, *requests], between_tokens)
         probed = drawn[: len(probes)]
         rows = [np.array(self.probe_prompt + reply.tokens) for reply in probed]
@@ -140,8 +139,13 @@ def requests_for(sample: Sample) -> list[Request]:
     return [Request(*settings, (seed, index), sample.top_p) for index in range(sample.count)]
 
 
+def require_agreeing(ours: np.ndarray, theirs: np.ndarray) -> None:
+    if not (gap := _gap(ours, theirs)) <= LARGEST_GAP:
+        raise VllmError(f"its log-probabilities differ from the trained model's by {gap:.2f} nats a token")
+
+
 def reason_for(error: Exception) -> str:
-    if isinstance(error, VllmError):
+    if isinstance(error, VllmError | NoRoomError):
         return str(error)
     # vLLM has no error of its own for a model or a device that it does not support.
     traceback.print_exception(error)

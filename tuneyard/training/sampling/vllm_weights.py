@@ -29,10 +29,15 @@ def weights_below_adapter(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
                 yield name.replace(".base_layer.", "."), weight.detach()
 
 
+def language_layers(model: Any) -> dict[str, Any]:
+    """By vLLM's names."""
+    return {
+        prefix + name: layer for prefix, part in _language_parts(model).items() for name, layer in part.named_modules()
+    }
+
+
 def adapted_layers(model: Any) -> dict[str, Any]:
-    parts = _language_parts(model).items()
-    layers = {prefix + name: layer for prefix, part in parts for name, layer in part.named_modules()}
-    return {name: layer for name, layer in layers.items() if isinstance(layer, LoraLayer)}
+    return {name: layer for name, layer in language_layers(model).items() if isinstance(layer, LoraLayer)}
 
 
 @torch.no_grad()

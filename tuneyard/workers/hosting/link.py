@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tuneyard.spec.interactive import Abandon, Drawn, Reply, Request
+from tuneyard.spec.interactive import Abandon, Drawn, Reply, Request, Serve
 
 
 class Link:
@@ -42,7 +42,7 @@ class Link:
         line = request.model_dump_json().encode() + b"\n"
         # A broken pipe is ignored: the process has died, and its exit gives a better reason.
         with self._sending, contextlib.suppress(OSError):
-            if not isinstance(request.operation, Abandon):
+            if not isinstance(request.operation, Abandon | Serve):
                 if not self._unanswered:
                     self._heard_at = time.monotonic()
                 self._unanswered.add(request.id)

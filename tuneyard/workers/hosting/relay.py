@@ -12,7 +12,7 @@ from tuneyard.client.connection import Connection
 from tuneyard.client.relay import RelayClient
 from tuneyard.common.errors import TuneyardError
 from tuneyard.spec.events import Ended, Failure
-from tuneyard.spec.interactive import Abandon, Close, Done, Drawn, Refused, Reply, Request, Sample
+from tuneyard.spec.interactive import Abandon, Close, Done, Drawn, Refused, Reply, Request, Sample, Serve
 from tuneyard.spec.relay import Answer, Errand, Errands, Poll
 from tuneyard.spec.worker import Finish
 from tuneyard.workers.hosting.folders import Folders
@@ -114,11 +114,14 @@ class Relay:
             return
         self._on_ready()
         self._start(self._listen)
-        poll = Poll()
+        poll, serves = Poll(), False
         while not self._over.is_set():
             news = self._server.poll(poll)
             self._stall_seconds = news.stall_seconds
             self._forget(news)
+            if news.serves and not serves:
+                serves = True
+                self._link.send(Request(id="serve", operation=Serve()))
             for errand in news.errands:
                 self._begin(errand)
             if news.may_stop:
