@@ -17,6 +17,7 @@ from tuneyard.spec.api import (
     WorkEvent,
 )
 from tuneyard.spec.dataset import ReadOptions
+from tuneyard.spec.distillation import Cost
 from tuneyard.spec.endpoint import Endpoint
 from tuneyard.spec.evaluation import EvaluatedRow, EvaluationSpec
 from tuneyard.spec.export import ExportSpec
@@ -32,6 +33,7 @@ __all__ = [
     "Checkpoint",
     "Client",
     "ConflictError",
+    "Cost",
     "Dataset",
     "Endpoint",
     "EvaluatedRow",

@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tuneyard.client import uploads
 from tuneyard.client.base import POLL_SECONDS, WAIT_RETRY_SECONDS, id_of, path_of, request_body
+from tuneyard.client.datasets import DatasetMethods
 from tuneyard.client.endpoints import EndpointMethods
 from tuneyard.client.evaluations import EvaluationMethods
 from tuneyard.client.progress import export_progress, job_progress, progress_bar
@@ -26,7 +27,7 @@ from tuneyard.spec.statuses import JobStatus
 from tuneyard.spec.verdict import Prediction, Shown
 
 
-class Client(SweepMethods, EndpointMethods, EvaluationMethods):
+class Client(DatasetMethods, SweepMethods, EndpointMethods, EvaluationMethods):
     """Each method that takes an id also takes the object that has it. Its errors are `TuneyardError`s.
 
     With no arguments, the server is that of TUNEYARD_URL and TUNEYARD_API_KEY, of `tuneyard login`, or of a
@@ -88,35 +89,11 @@ class Client(SweepMethods, EndpointMethods, EvaluationMethods):
     ) -> api.Dataset:
         """As `upload`, but the server gets the rows from Hugging Face. `hub` is an id or a built-in name."""
         source = {"hub": hub, "config": config, "split": split, "storage": self.storage(storage).id}
-        return self._fetch("datasets", source | _read_settings(options, skip_bad_rows))
+        return self._made(self._server.call("POST", "datasets", json=source | _read_settings(options, skip_bad_rows)))
 
     def refresh_dataset(self, dataset: str | api.Dataset) -> api.Dataset:
         """Fetches a hub dataset again, as a new dataset. Jobs that name it by its hub id then get that one."""
-        return self._fetch(f"{path_of('datasets', dataset)}/refresh")
-
-    def _fetch(self, path: str, body: Any = None) -> api.Dataset:
-        dataset = read_reply(api.Dataset, self._server.call("POST", path, json=body))
-        with progress_bar(self._progress) as show:
-            return self._checked(dataset, show)
-
-    def _checked(self, dataset: api.Dataset, show: Callable[[float, str], None]) -> api.Dataset:
-        while dataset.status == "validating":
-            show(dataset.validation_progress, dataset.waiting_reason or f"Checking {dataset.name}")
-            time.sleep(POLL_SECONDS)
-            dataset = self.dataset(dataset)
-        show(1, f"{dataset.name}: {dataset.valid:,} of {dataset.rows:,} rows are usable")
-        self.warning_log.log_dataset(dataset)
-        return dataset
-
-    def dataset(self, dataset: str | api.Dataset) -> api.Dataset:
-        return read_reply(api.Dataset, self._server.call("GET", path_of("datasets", dataset)))
-
-    def datasets(self) -> Iterator[api.Dataset]:
-        """Newest first."""
-        return (read_reply(api.Dataset, item) for item in self._server.listing("datasets"))
-
-    def delete_dataset(self, dataset: str | api.Dataset) -> None:
-        self._delete(path_of("datasets", dataset))
+        return self._made(self._server.call("POST", f"{path_of('datasets', dataset)}/refresh"))
 
     def preflight(self, spec: JobSpec | Mapping[str, Any] | None = None, /, **settings: Any) -> Preflight:
         """What `submit` would train on and what would go wrong, from a sample of the rows."""

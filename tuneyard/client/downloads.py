@@ -1,11 +1,12 @@
 """Downloading stored files. Each is checked against its hash, and a broken transfer resumes where it stopped."""
 
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 
 import httpx
 
-from tuneyard.client.connection import http_client
+from tuneyard.client.connection import Connection, error_of, http_client
 from tuneyard.client.progress import ShowProgress
 from tuneyard.client.retry import with_retries
 from tuneyard.common.errors import TuneyardError, UnavailableError, UserError
@@ -39,6 +40,46 @@ def download(
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Make room, or choose another folder.") from None
 
 
+def download_from_server(
+    server: Connection, path: str, target: Path, sha256: str | None, show: ShowProgress, warn: Callable[[str], None]
+) -> None:
+    """For a file that the server hands out itself. It sends no parts, so a broken transfer starts again."""
+    if target.is_dir():
+        raise UserError(f"{target} is a folder. Name a file, such as {target / 'rows.jsonl'}.")
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+
+    def fetch() -> None:
+        try:
+            with server.http.stream("GET", path) as response:
+                if not response.is_success:
+                    response.read()
+                    raise error_of(response)
+                total = int(response.headers.get("Content-Length", 0))
+                with partial.open("wb") as output:
+                    for chunk in response.iter_bytes():
+                        output.write(chunk)
+                        show(output.tell() / total if total else None, f"Downloading: {size_text(output.tell())}")
+        except httpx.RequestError as error:
+            raise UnavailableError(f"The server at {server.url} stopped sending ({type(error).__name__}).") from error
+
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with_retries(fetch, _RETRY_SECONDS, warn)
+            _put_in_place(partial, target, sha256)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write to {target}: {error.strerror}. Make room, or choose another place.") from None
+
+
+def _put_in_place(partial: Path, target: Path, sha256: str | None) -> None:
+    if sha256 is not None and file_sha256(partial) != sha256:
+        partial.unlink()
+        raise TuneyardError(f"{target.name} does not match its SHA-256. Try again, then tell the operator.")
+    partial.replace(target)
+
+
 class _Download:
     def __init__(
         self,
@@ -64,10 +105,7 @@ class _Download:
         self._partial.touch()
         while self._partial.stat().st_size < self._file.size:
             with_retries(self._fetch_more, _RETRY_SECONDS, warn)
-        if file_sha256(self._partial) != self._file.sha256:
-            self._partial.unlink()
-            raise TuneyardError(f"{self._file.name} does not match its SHA-256. Try again, then tell the operator.")
-        self._partial.replace(self._target)
+        _put_in_place(self._partial, self._target, self._file.sha256)
 
     def _fetch_more(self) -> None:
         """Raises only if no bytes arrived, so that a transfer that makes progress never runs out of retries."""

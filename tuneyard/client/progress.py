@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from tuneyard.common.terminal import printable
-from tuneyard.spec.api import Evaluation, Export, Job
+from tuneyard.spec.api import Dataset, Evaluation, Export, Job
 
 ShowProgress = Callable[[float | None, str], None]
 """Takes the share that is done, where that is known, and what is going on."""
@@ -95,6 +95,14 @@ def job_progress(job: Job) -> tuple[float | None, str]:
     metric = "reward" if job.method == "grpo" else "loss"
     value = f", {metric} {job.latest_metrics[metric]:.3g}" if metric in job.latest_metrics else ""
     return share, f"Step {steps}{value}" + (f", {duration(job.seconds_left)} left" if job.seconds_left else "")
+
+
+def dataset_progress(dataset: Dataset) -> tuple[float | None, str]:
+    if dataset.status == "validating":
+        return dataset.validation_progress, dataset.waiting_reason or f"Checking {dataset.name}"
+    if dataset.status == "stored" or dataset.size is None:
+        return 1, f"{dataset.name}: {dataset.status}"
+    return 1, f"{dataset.name}: {dataset.valid:,} of {dataset.rows:,} rows are usable"
 
 
 def evaluation_progress(evaluation: Evaluation) -> tuple[float | None, str]:
