@@ -11,7 +11,7 @@ import typer
 from tuneyard.common.terminal import printable
 
 if TYPE_CHECKING:
-    from tuneyard.spec.api import Dataset, Evaluation, Export, Job
+    from tuneyard.spec.api import Dataset, Evaluation, Export, Job, Origin
     from tuneyard.spec.dataset import Problem
     from tuneyard.spec.preflight import Preflight
     from tuneyard.spec.sweep import Sweep
@@ -86,14 +86,45 @@ def describe_problem(problem: "Problem") -> str:
     return f"{where}: {problem.level}: {problem.message}".removeprefix(": ")
 
 
-def describe_dataset(dataset: "Dataset") -> list[str]:
+def echo_dataset(dataset: "Dataset", as_json: bool) -> None:
+    return echo_json(dataset) if as_json else echo(*_describe_dataset(dataset))
+
+
+def _describe_dataset(dataset: "Dataset") -> list[str]:
     suits = f", for {' or '.join(map(str.upper, dataset.methods))}" if dataset.methods else ""
-    return [
+    if dataset.status == "validating":
+        state = f"{(dataset.waiting_reason or 'It is being checked').rstrip('.')}."
+    elif dataset.status == "stored":
+        state = "A batch's file, which is not read as rows."
+    elif dataset.size is None:
+        state = "It has no file."
+    else:
+        state = f"{dataset.valid:,} of {dataset.rows:,} rows are usable{suits}."
+    lines = [
         f"{dataset.id}  {dataset.name}  {dataset.status}",
-        f"{dataset.valid:,} of {dataset.rows:,} rows are usable{suits}. Stored in {dataset.region}.",
+        f"{state} Stored in {dataset.region}.",
         *([f"Fetched at revision {dataset.hub_revision[:12]}."] if dataset.hub_revision else []),
+        *(_describe_origin(dataset.origin) if dataset.origin else []),
         *map(describe_problem, dataset.problems),
     ]
+    if dataset.origin and dataset.status == "invalid" and dataset.size is None:
+        lines.append(f"To go on: tuneyard datasets resume {dataset.id}")
+        if 0 < dataset.origin.answered < dataset.origin.prompts:
+            lines.append(f"To keep the replies so far: tuneyard datasets stop {dataset.id}")
+    return lines
+
+
+def _describe_origin(origin: "Origin") -> list[str]:
+    kept = f" Rows kept: {origin.rows:,}." if origin.rows else ""
+    price = "" if origin.price is None else f" At your prices: {origin.price:,.2f}."
+    lines = [
+        f"The teacher is {origin.teacher}, and the prompts are from {origin.source_name}.",
+        origin.prompts and f"Prompts answered: {origin.answered:,} of {origin.prompts:,}.{kept}",
+        *(f"Left out: {count:,}, since {why}." for why, count in origin.left_out.items()),
+        origin.example and f"For example: {origin.example}",
+        origin.input_tokens and f"Tokens: {origin.input_tokens:,} in, {origin.output_tokens:,} out.{price}",
+    ]
+    return [line for line in lines if isinstance(line, str) and line]
 
 
 def describe_preflight(report: "Preflight") -> list[str]:

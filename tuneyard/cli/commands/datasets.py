@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tuneyard.cli.commands import teachers
+from tuneyard.cli.commands.teachers import DatasetId
 from tuneyard.cli.connecting import connect
-from tuneyard.cli.output import AsJson, Limit, Yes, describe_dataset, echo, echo_json, list_by_default, moment, table
+from tuneyard.cli.output import AsJson, Limit, Yes, echo, echo_dataset, echo_json, list_by_default, moment, table
 from tuneyard.cli.read_options import with_read_flags
+from tuneyard.common.errors import UserError
 
 if TYPE_CHECKING:
-    from tuneyard.spec.api import Dataset
     from tuneyard.spec.dataset import ReadOptions
 
 app = typer.Typer(help="The team's datasets. With no command, lists them.")
-
-DatasetId = Annotated[str, typer.Argument(metavar="DATASET", help="Its id.")]
 
 
 @app.command("list")
@@ -33,14 +33,10 @@ def list_datasets(limit: Limit = 50, as_json: AsJson = False) -> None:
 list_by_default(app, list_datasets)
 
 
-def _report(dataset: "Dataset", as_json: bool) -> None:
-    return echo_json(dataset) if as_json else echo(*describe_dataset(dataset))
-
-
 @app.command()
 def show(dataset: DatasetId, as_json: AsJson = False) -> None:
     """Show a dataset and its problems."""
-    _report(connect().dataset(dataset), as_json)
+    echo_dataset(connect().dataset(dataset), as_json)
 
 
 @app.command()
@@ -55,7 +51,7 @@ def upload(
 ) -> None:
     """Upload a file, unless the team has it, and check it. Exits with 1 if it cannot be trained on."""
     found = connect().upload(file, name=name, storage=storage, options=options, skip_bad_rows=skip_bad_rows)
-    _report(found, as_json)
+    echo_dataset(found, as_json)
     raise typer.Exit(found.status != "ready")
 
 
@@ -63,8 +59,26 @@ def upload(
 def refresh(dataset: DatasetId, as_json: AsJson = False) -> None:
     """Fetch a Hugging Face dataset again, as a new dataset. Exits with 1 if it cannot be trained on."""
     found = connect().refresh_dataset(dataset)
-    _report(found, as_json)
+    echo_dataset(found, as_json)
     raise typer.Exit(found.status != "ready")
+
+
+for command in (teachers.generate, teachers.watch, teachers.stop, teachers.resume):
+    app.command()(command)
+
+
+@app.command()
+def download(
+    dataset: DatasetId,
+    file: Annotated[Path, typer.Argument(help="Where to save it.")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a file that is there.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Download a dataset's file, as it was uploaded or as its teacher wrote it."""
+    if file.expanduser().is_file() and not overwrite:
+        raise UserError(f"{file} exists. Name another file, or give --overwrite.")
+    saved = connect().download_dataset(dataset, file)
+    return echo_json({"file": saved.absolute()}) if as_json else echo(f"Saved to {saved}")
 
 
 @app.command()

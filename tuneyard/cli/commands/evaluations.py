@@ -1,13 +1,12 @@
 """`tuneyard eval` and `tuneyard evaluations`"""
 
-import json
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from tuneyard.cli.connecting import connect, some_server
+from tuneyard.cli.given import DATA_HELP, SPLIT_HELP, given_data, given_rewards
 from tuneyard.cli.output import (
     INTERRUPTED,
     AsJson,
@@ -29,8 +28,6 @@ if TYPE_CHECKING:
     from tuneyard.spec.api import Evaluation
 
 app = typer.Typer(help="The team's evaluations. `tuneyard eval` starts one.")
-# A Hugging Face id can have a dot too.
-_FILE_ENDINGS = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".txt", ".zip", ".gz")
 EvaluationId = Annotated[str, typer.Argument(metavar="EVALUATION_ID")]
 
 
@@ -38,8 +35,8 @@ def evaluate(
     models: Annotated[
         list[str], typer.Argument(metavar="MODEL...", help="Base models, and ids of jobs or checkpoints.")
     ],
-    dataset: Annotated[str, typer.Option(help="A file, a dataset's id, a built-in name or a Hugging Face id.")],
-    split: Annotated[str | None, typer.Option(help="Of a built-in or Hugging Face dataset, such as test.")] = None,
+    dataset: Annotated[str, typer.Option(help=DATA_HELP)],
+    split: Annotated[str | None, typer.Option(help=SPLIT_HELP)] = None,
     metric: Annotated[
         list[str] | None, typer.Option(help="A reward's type or its JSON, or loss. Default: chosen from the data.")
     ] = None,
@@ -68,7 +65,7 @@ def evaluate(
         client = server.client
         if detach and server.ends_with_command:
             raise UserError("--detach needs a server that stays. Run `tuneyard up` first, or `tuneyard login`.")
-        data = _data(client, dataset, split, [model for model in models if model.startswith("job_")])
+        data = given_data(client, dataset, split, models)
         found = client.submit_evaluation(spec, dataset=data, resources={"gpu_type": gpu_type})
         try:
             found = found if detach else client.wait_for_evaluation(found, check=False)
@@ -82,24 +79,7 @@ def evaluate(
 def _metrics(given: list[str] | None) -> list[Any] | None:
     if not given or given == ["loss"]:
         return [] if given else None
-    try:
-        return [json.loads(text) if text.lstrip().startswith("{") else {"type": text} for text in given]
-    except ValueError as error:
-        example = '{"type": "regex", "pattern": "^yes"}'
-        raise UserError(f"A --metric is not valid JSON ({error}). Write it as '{example}'.") from None
-
-
-def _data(client: "Client", name: str, split: str | None, jobs: list[str]) -> Any:
-    """A file is uploaded to where the first job is, since the rows and the weights must be in one region."""
-    path = Path(name)
-    if split and (path.is_file() or name.startswith("data_")):
-        raise UserError("--split is for a built-in or Hugging Face dataset. Leave it out.")
-    if path.is_file():
-        storage = client.job(jobs[0]).spec["resources"]["storage"] if jobs else None
-        return client.upload(path, storage=storage).id
-    if name.startswith(("/", ".", "~")) or path.suffix.lower() in _FILE_ENDINGS:
-        raise UserError(f"There is no file {name}. Check its path.")
-    return name if name.startswith("data_") else {"hub": name, "split": split}
+    return given_rewards(given, "--metric")
 
 
 def _report(client: "Client", found: "Evaluation", as_json: bool) -> None:
