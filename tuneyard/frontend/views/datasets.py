@@ -1,5 +1,8 @@
 """The list of datasets, and the dataset page: its problems, how it is read, and its tokens."""
 
+from typing import Any
+
+from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import get_object_or_404
 from django.utils.http import content_disposition_header
@@ -9,9 +12,10 @@ from django_htmx.http import HttpResponseClientRefresh
 from tuneyard.common.errors import TuneyardError
 from tuneyard.common.schema import parse
 from tuneyard.data.examples import EXAMPLES
-from tuneyard.frontend.settings_form import as_list, controls, nested
+from tuneyard.frontend.settings_form import Control, as_list, controls, nested
 from tuneyard.frontend.views.base import member_page, page_of, show, viewer_page
 from tuneyard.jobs.datasets import catalog, create, rows
+from tuneyard.jobs.distillation.describe import origin_of, progress_of
 from tuneyard.jobs.history.events import storable
 from tuneyard.jobs.history.search import named
 from tuneyard.jobs.models import Dataset, JobInput
@@ -19,15 +23,34 @@ from tuneyard.jobs.submit import previews
 from tuneyard.jobs.submit.base_models import folder_models
 from tuneyard.jobs.submit.model_templates import TEMPLATES
 from tuneyard.platform.models import Membership
+from tuneyard.spec.api import Origin
 from tuneyard.spec.dataset import Columns, ReadOptions, Templates
+from tuneyard.spec.distillation import Resumption
 from tuneyard.spec.methods import METHODS
 
 _LISTED_USES = 5
 _FILE_QUESTIONS = ("encoding", "header", "sheet", "files", "sample_by")
 
 
+def _datasets(actor: Membership) -> QuerySet[Dataset]:
+    return actor.team.datasets.select_related("storage", "reading", "distillation", "made_by")
+
+
 def _dataset(actor: Membership, id: str) -> Dataset:
-    return get_object_or_404(actor.team.datasets.select_related("storage", "reading"), pk=id)
+    return get_object_or_404(_datasets(actor), pk=id)
+
+
+def _making(actor: Membership, dataset: Dataset) -> dict[str, Any]:
+    """How far it has come, and for a teacher's dataset where its rows come from."""
+    origin = origin_of(dataset)
+    source = actor.team.datasets.filter(pk=dataset.distillation.source_id).first() if origin else None
+    return {"dataset": dataset, "progress": progress_of(dataset), "origin": origin, "source": source}
+
+
+def _resume_controls(origin: Origin | None) -> list[Control]:
+    spec = origin.spec if origin else {}
+    applying = [name for name, needs in (("api_key", "url"), ("min_score", "rewards")) if spec.get(needs)]
+    return controls(Resumption, "resume", only=applying)
 
 
 def _asked_use(request: HttpRequest, dataset: Dataset) -> JobInput | None:
@@ -41,18 +64,22 @@ def _asked_use(request: HttpRequest, dataset: Dataset) -> JobInput | None:
 
 @member_page
 def dataset_list(request: HttpRequest, actor: Membership) -> HttpResponse:
-    datasets = actor.team.datasets.select_related("storage", "reading").order_by("-created_at")
+    datasets = _datasets(actor).order_by("-created_at")
     if search := storable(request.GET.get("q", "")).strip():
         datasets = datasets.filter(named(search, "data"))
     page = page_of(request, datasets)
     is_live = any(dataset.status == Dataset.Status.VALIDATING for dataset in page)
     storages = actor.team.storages.order_by("created_at")
-    return show(request, actor, "datasets/list.html", page=page, is_live=is_live, storages=storages, search=search)
+    shown = {"page": page, "listed": [(dataset, progress_of(dataset)) for dataset in page], "is_live": is_live}
+    return show(request, actor, "datasets/list.html", **shown, storages=storages, search=search)
 
 
 @member_page
 def dataset_page(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
     dataset = _dataset(actor, id)
+    making = _making(actor, dataset)
+    if dataset.purpose != Dataset.Purpose.ROWS:
+        return show(request, actor, "datasets/batch_file.html", **making)
     options = dataset.options
     templates = {item.label: item for item in controls(Templates, "templates", values=options.get("templates"))}
     columns = controls(Columns, "columns", values=options.get("columns"))
@@ -67,7 +94,8 @@ def dataset_page(request: HttpRequest, actor: Membership, id: str) -> HttpRespon
         request,
         actor,
         "datasets/page.html",
-        dataset=dataset,
+        **making,
+        resume_controls=_resume_controls(making["origin"]),
         report=dataset.report,
         built_in=catalog.find_built_in(dataset.hub["hub"]) if dataset.hub else None,
         parts=[(column, templates.get(column.label)) for column in columns],
@@ -87,7 +115,7 @@ def progress(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
     dataset = _dataset(actor, id)
     if dataset.status != Dataset.Status.VALIDATING:
         return HttpResponseClientRefresh()
-    return show(request, actor, "datasets/progress.html", dataset=dataset)
+    return show(request, actor, "datasets/progress.html", **_making(actor, dataset))
 
 
 def _options(posted: QueryDict) -> ReadOptions:

@@ -7,17 +7,14 @@ from django.shortcuts import get_object_or_404
 from django.urls import reverse
 from django_htmx.http import HttpResponseClientRedirect
 
-from tuneyard.common.errors import FieldError, TuneyardError
+from tuneyard.common.errors import TuneyardError
 from tuneyard.common.schema import parse
 from tuneyard.frontend.job_settings import VERBATIM, reward_list
+from tuneyard.frontend.model_choices import model_choices, take_typed_model
 from tuneyard.frontend.settings_form import controls, nested
 from tuneyard.frontend.views.base import member_page, show
-from tuneyard.frontend.weights import weights_of
 from tuneyard.jobs.evaluations.submit import evaluations_of, submit_evaluation
 from tuneyard.jobs.models import Dataset, Job
-from tuneyard.jobs.storage.sources import Source
-from tuneyard.jobs.submit.base_models import folder_models
-from tuneyard.jobs.submit.model_templates import TEMPLATES
 from tuneyard.platform.auth.permissions import require_change
 from tuneyard.platform.models import Membership
 from tuneyard.platform.tokens import new_token
@@ -26,9 +23,6 @@ from tuneyard.spec.events import Evaluated
 from tuneyard.spec.rewards import read_rewards
 
 _OFFERED_DATASETS = 100
-_JOBS_WITH_OFFERED_WEIGHTS = 100
-# The choice that stands for an id typed beside it.
-_OTHER = "other"
 
 
 @member_page
@@ -48,7 +42,7 @@ def new_evaluation(request: HttpRequest, actor: Membership) -> HttpResponse:
         actor,
         "evaluations/form.html",
         models=models,
-        choices=_model_choices(actor, [item["model"] for item in models if item]),
+        choices=model_choices(actor, [item["model"] for item in models if item]),
         datasets=_datasets(actor, settings.get("dataset")),
         chosen_dataset=settings.get("dataset"),
         metrics=reward_list("metrics", read_rewards(settings.get("metrics") or [])),
@@ -64,11 +58,8 @@ def new_evaluation(request: HttpRequest, actor: Membership) -> HttpResponse:
 def _spec_from(posted: QueryDict) -> EvaluationSpec:
     given = nested(posted, EvaluationSpec.model_fields, verbatim=VERBATIM)
     for place, item in enumerate(models if isinstance(models := given.get("models"), list) else []):
-        typed = item.pop(_OTHER, None) if isinstance(item, dict) else None
-        if isinstance(item, dict) and item.get("model") == _OTHER:
-            if not typed:
-                raise FieldError(f"models.{place}.{_OTHER}", "Type the model's Hugging Face id.")
-            item["model"] = typed
+        if isinstance(item, dict):
+            take_typed_model(item, f"models.{place}")
     return parse(EvaluationSpec, given | ({"metrics": []} if posted.get("no_metrics") else {}))
 
 
@@ -98,22 +89,6 @@ def _like_the_verdict(job: Job) -> dict[str, Any]:
         "template_options": spec.training.template_options or None,
         "max_tokens": spec.grpo and spec.grpo.max_completion_tokens,
     }
-
-
-def _model_choices(actor: Membership, chosen: list[str]) -> dict[str, dict[str, str]]:
-    """By group, each one's label by what the spec calls it."""
-    newest = actor.team.jobs.order_by("-created_at").values_list("pk", flat=True)[:_JOBS_WITH_OFFERED_WEIGHTS]
-    jobs = actor.team.jobs.filter(pk__in=list(newest))
-    weights = [*weights_of(actor.team.jobs.filter(pk__in=chosen)), *weights_of(jobs)]
-    sources = [Source(item.job, item) for item in weights if item.job]
-    tuned = {
-        item.job.id if item.is_result else item.checkpoint.id: f"{item.job.name} ({item.job.id[-4:]})"
-        + ("" if item.is_result else f", step {item.checkpoint.step:,}")
-        for item in sources
-    }
-    bases = [*(version.name for version in folder_models()), *(template.hub_id for template in TEMPLATES)]
-    others = [name for name in chosen if name not in tuned and name not in bases]
-    return {"Tuned by your team": tuned, "Base models": {name: name for name in (*others, *bases)}}
 
 
 def _datasets(actor: Membership, chosen: Any) -> list[Dataset]:

@@ -20,3 +20,9 @@ if ($("#copy-dialog")) {
     location.assign(`/datasets/${copy.id}`);
   });
 }
+if ($("#resume-dialog")) {
+  onDialogSubmit("resume", async (changes) => {
+    await api("POST", `datasets/${$("#resume-dialog form").dataset.dataset}/resume`, changes);
+    location.reload();
+  });
+}

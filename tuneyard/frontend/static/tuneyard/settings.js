@@ -1,5 +1,5 @@
 // For forms of settings: show only the controls that apply, and put each error beside its control.
-import { $, $$, element } from "./dom.js";
+import { $, $$, element, onClick } from "./dom.js";
 
 // `data-when="method=sft,dpo resources.gpus!=1"`: every condition must hold. A disabled control is not sent.
 export function showWhatApplies(form) {
@@ -72,4 +72,22 @@ export function removeItem(item) {
   const list = item.parentElement;
   item.remove();
   renumber(list);
+}
+
+// For a page's one form, which has lists of models or rewards and shows its refusals in `#form-errors`.
+export function runForm(form) {
+  const changed = () => form.dispatchEvent(new Event("input"));
+  showWhatApplies(form);
+  form.addEventListener("change", () => showWhatApplies(form));
+  $("#form-errors").addEventListener("htmx:afterSwap", ({ target }) => markErrors(form, target)?.focus());
+  onClick("[data-add-model], [data-add-metric], [data-add-reward]", (button) => {
+    addItem($("[data-list]", button.closest("fieldset")), button.nextElementSibling);
+    changed();
+  });
+  onClick("[data-remove-item], [data-remove-reward]", (button) => {
+    const adders = button.closest("[data-list]").nextElementSibling;
+    removeItem(button.closest("li"));
+    $("button", adders).focus();
+    changed();
+  });
 }
