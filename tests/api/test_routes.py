@@ -48,7 +48,7 @@ NEEDS = {
     Rank.WORKER: ["* /api/worker/*"],
     Rank.SITE_ADMIN: ["* /admin/*", "* /fleet/*", "* /usage/teams*", "* /team/new"],
     Rank.OWNER: ["* /team/invitations*", "* /team/members/*", "* /team/audit", "* /api/v1/audit*", "* */webhooks*"],
-    Rank.MEMBER: ["GET /jobs/new", "GET /evaluations/new", "GET /jobs/{id}/exports/new"],
+    Rank.MEMBER: ["GET /jobs/new", "GET /evaluations/new", "GET /jobs/{id}/exports/new", "GET /datasets/{id}/teacher"],
     Rank.VIEWER: [
         *("GET *", "* /account*", "* /team/switch", "* /datasets/{id}/preview", "* /v1/"),
         *(

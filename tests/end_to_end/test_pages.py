@@ -25,6 +25,8 @@ VISITS = {
         *("/jobs", "/jobs/new?clone={running}", "/jobs/compare?job={succeeded}&job={worse}"),
         *("/jobs/{running}", "/jobs/{worse}", "/jobs/{unchanged}", "/jobs/{failed}"),
         *("/datasets", "/datasets/{dpo_dataset}", "/datasets/{invalid_dataset}", "/models", "/storages", "/fleet"),
+        *("/datasets/{grpo_dataset}/teacher", "/datasets/{taught_dataset}", "/datasets/{failed_taught_dataset}"),
+        *("/datasets/{unwritten_dataset}", "/datasets/{batch_file}", "/batches"),
         *("/evaluations", "/evaluations/{evaluation}", "/evaluations/new?job={succeeded}"),
         *("/endpoints", "/endpoints/{endpoint}"),
         *("/usage", "/usage/teams", "/usage/teams/{empty_team}", "/team", "/team/audit?action=job", "/account"),
@@ -148,6 +150,49 @@ def test_a_storage_is_added_tested_and_removed(page):
     spare.get_by_role("button", name="Remove").click()
     expect(page.get_by_text("The storage spare is removed.")).to_be_visible()
     expect(spare).to_have_count(0)
+
+
+def test_a_teacher_is_started_only_once_the_cost_of_its_settings_is_shown_and_then_stopped(page, showroom):
+    page.goto(f"/datasets/{showroom.ids['grpo_dataset']}")
+    page.get_by_role("link", name="Have a teacher answer").click()
+    start, cost = page.get_by_role("button", name="Start"), page.locator("#cost")
+    page.get_by_role("radio", name="Another server").check()
+    page.get_by_label("API key").fill("left behind")
+    start.click()
+    expect(page.get_by_label("Server's URL")).to_have_accessible_description("Give the server's URL.")
+    assert not pages.flaws(page)
+
+    page.get_by_role("radio", name="A model here").check()
+    page.get_by_label("Model", exact=True).select_option("tiny")
+    page.get_by_role("button", name="exact_match").click()
+    page.get_by_label("Replies to each prompt").fill("3")
+    expect(start).to_be_enabled()
+    assert "Up to 120 replies to 40 prompts" in cost.text_content()
+    start.click()
+
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_role("heading", name="Making it from the replies so far")).to_be_visible()
+    spec = showroom.rest.call("GET", f"datasets/{page.url.rpartition('/')[2]}")["origin"]["spec"]
+    assert (spec["model"], spec["samples"], spec["rewards"][0]["type"]) == ("tiny", 3, "exact_match")
+
+
+def test_a_failed_teacher_is_resumed_a_file_downloaded_and_a_batch_cancelled(page, showroom):
+    ids = showroom.ids
+    page.goto(f"/datasets/{ids['failed_taught_dataset']}")
+    page.get_by_role("button", name="Resume").click()
+    page.get_by_label("Lowest score to keep").fill("0.5")
+    page.get_by_role("dialog").get_by_role("button", name="Resume").click()
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    assert showroom.rest.call("GET", f"datasets/{ids['failed_taught_dataset']}")["origin"]["spec"]["min_score"] == 0.5
+
+    page.goto(f"/datasets/{ids['batch_file']}")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download").click()
+    assert '"custom_id": "good"' in download.value.path().read_text()
+
+    page.get_by_role("link", name="a batch").click()
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.get_by_role("row").filter(has_text=ids["validating_batch"])).to_contain_text("Cancelled")
 
 
 def test_a_job_that_is_started_early_waits_for_its_data(page, showroom):

@@ -249,6 +249,7 @@ def bodies(ours, theirs):
             {"models.0.model": "tiny", "dataset": theirs.dataset},
             {"models.0.model": theirs.trained, "dataset": ours.dataset},
         ],
+        **{f"/datasets/{{id}}/teacher{part}": [{"here.model": theirs.trained}] for part in ("", "/cost")},
         "/api/v1/endpoints": [{"name": "new", "model": id} for id in (theirs.trained, theirs.checkpoint)],
         "/api/v1/endpoints/{name}": [{"model": theirs.checkpoint}],
         "/endpoints": [{"name": "new", "model": theirs.checkpoint}],

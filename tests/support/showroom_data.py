@@ -5,14 +5,19 @@ import random
 import time
 from datetime import timedelta
 
+from django import conf
 from django.core.management import call_command
+from django.test import override_settings
 from django.utils import timezone
 
+from tests.support.batches import CHAT, Answering, batch_file, request, settle
 from tests.support.evaluations import pretend_evaluation
 from tests.support.rest import answer_rows, chat_rows, jsonl
 from tests.support.server import Caller, Machine, Member, add_region
 from tests.support.showroom import PASSWORD
 from tests.support.sweeps import Sweeping
+from tests.support.teachers import teaching
+from tuneyard.jobs.generations.validation import validate_generation
 from tuneyard.jobs.models import Attempt, Bucket, Job, Quota, Region, Worker
 from tuneyard.platform.models import Invitation, Membership, User
 
@@ -39,6 +44,7 @@ def seed(models, more_jobs):
     ids["webhook"] = ada.call("POST", "webhooks", {"url": "https://receiver.invalid/hook", "name": LONG_NAME})["id"]
     ids |= _datasets(ada)
     ids["sweep"] = _sweep(ada, machine, ids["sft_dataset"])
+    ids |= _taught(ada) | _batches(ada, machine, models / "tiny")
     ids |= _jobs(ada, machine, ids)
     _crowd(ids, more_jobs)
     return ids
@@ -64,6 +70,38 @@ def _sweep(ada, machine, dataset):
     sweep.play({1: 0.6, 2: 0.1, 3: 0.7, 4: 0.2})
     ada.call("POST", f"sweeps/{sweep.id}/cancel")
     return sweep.id
+
+
+@override_settings()
+def _taught(ada):
+    """Datasets of a teacher that gets two of three right, and whose key expires during the second."""
+
+    def answer(question):
+        if len(teacher.received) > 50:
+            return 401, {}, b'{"error": {"message": "This key has expired."}}'
+        return question.partition("+")[0] if len(teacher.received) % 3 else "I do not know."
+
+    def ask(**more):
+        spec = {"dataset": source, "rewards": [{"type": "exact_match"}], "input_price": 150, "output_price": 600}
+        return ada.call("POST", "datasets", {"generate": spec | teacher.spec | more})["id"]
+
+    source = ada.upload([{"prompt": f"{number}+0?", "answer": str(number)} for number in range(40)], name="zeros.jsonl")
+    with teaching(conf.settings, answer) as teacher:
+        return {
+            "taught_dataset": ada.read(ask())["id"],
+            "failed_taught_dataset": ada.read(ask(name=LONG_NAME, concurrency=1))["id"],
+            "unwritten_dataset": ask(),
+        }
+
+
+def _batches(ada, machine, model):
+    file = batch_file(ada, [request("good", "Hello"), request("bad", "Hello", temperature=-1)], LONG_NAME)
+    asked = {"input_file_id": file, "endpoint": CHAT}
+    completed, validating = (Caller(ada.token, "/v1").call("POST", "batches", asked)["id"] for _ in range(2))
+    validate_generation(completed)
+    Answering(machine, completed, model).finish(lambda prompt: ["Hi"])
+    settle(completed)
+    return {"batch_file": file, "validating_batch": validating}
 
 
 def _jobs(ada, machine, ids):

@@ -57,7 +57,7 @@ def ask_teacher(request: HttpRequest, actor: Membership, id: str) -> HttpRespons
         prices=controls(DistillationSpec, only=_PRICES),
         rewards=reward_list("rewards", []),
         reward_controls=controls(DistillationSpec, only=_OF_REWARDS),
-        controls=controls(DistillationSpec, without=_UNFOLDED, when=_WHEN),
+        controls=sorted(controls(DistillationSpec, without=_UNFOLDED, when=_WHEN), key=lambda one: not one.is_long),
         idempotency_key=new_token("form"),
     )
 
