@@ -71,7 +71,7 @@ def test_every_page_is_visited(page, showroom):
     ids = showroom.ids
     samples = {"jobs": ids["succeeded"], "datasets": ids["sft_dataset"], "exports": ids["export"], "teams": ids["team"]}
     samples["evaluations"] = ids["evaluation"]
-    names = {"exports": "adapter.safetensors", "examples": "arithmetic.jsonl"}
+    names = {"exports": "adapter.safetensors", "examples": "arithmetic.jsonl", "endpoints": ids["endpoint"]}
     visited = {re.sub(r"{\w+}", "{}", path.partition("?")[0]) for paths in VISITS.values() for path in paths}
     for route in all_routes(urlpatterns):
         if re.sub(r"{\w+}", "{}", route.text) not in visited:
