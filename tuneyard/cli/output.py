@@ -107,9 +107,11 @@ def _describe_dataset(dataset: "Dataset") -> list[str]:
         *(_describe_origin(dataset.origin) if dataset.origin else []),
         *map(describe_problem, dataset.problems),
     ]
-    if dataset.origin and dataset.status == "invalid" and dataset.size is None:
+    origin = dataset.origin if dataset.status == "invalid" and dataset.size is None else None
+    # Once every prompt is answered, the error itself says whether resuming can help.
+    if origin and origin.answered < max(1, origin.prompts):
         lines.append(f"To go on: tuneyard datasets resume {dataset.id}")
-        if 0 < dataset.origin.answered < dataset.origin.prompts:
+        if origin.answered:
             lines.append(f"To keep the replies so far: tuneyard datasets stop {dataset.id}")
     return lines
 

@@ -58,6 +58,17 @@ def test_it_says_what_was_kept_and_why_the_rest_was_not_and_the_file_is_download
     assert run("download", made.pk, "out.jsonl", "--overwrite").exit_code == 0
 
 
+def test_bare_prompts_will_do_and_resuming_is_not_advised_where_it_cannot_help(teacher):
+    Path("prompts.jsonl").write_bytes(jsonl([{"prompt": "one"}]))
+    teacher.answer = lambda question: ""
+
+    failed = run("generate", *teacher.flags, "--yes")
+
+    assert "a teacher needs only their prompts" in failed.stderr
+    assert "Every prompt was left out" in failed.stdout
+    assert "datasets resume" not in failed.stdout
+
+
 def test_a_failure_exits_with_1_and_takes_a_new_key_only_when_asked_to(teacher):
     Path("key").write_text("stale\n")
     failed = run("generate", *teacher.flags, "--api-key-file", "key", "--yes")

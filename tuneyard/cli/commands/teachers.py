@@ -56,6 +56,8 @@ def generate(
         if isinstance(source := given_data(client, dataset, split, local), dict):
             source = client.fetch(**source, storage=storage_beside(client, local))
         cost = client.estimate_dataset(source, **settings)
+        if not client.dataset(source).valid:
+            echo_err("These rows cannot be trained on as they are, but a teacher needs only their prompts.")
         if dry_run:
             return echo_json(cost) if as_json else echo(cost.summary)
         echo_err(cost.summary)
