@@ -20,7 +20,7 @@ JOB_POLL_SECONDS = 5
 
 class Api:
     def __init__(self, http: httpx.Client) -> None:
-        self._http, self.url = http, http.base_url
+        self._http, self.url, self.key = http, http.base_url, http.headers["Authorization"].removeprefix("Bearer ")
 
     def upload(self, rows: Path) -> str:
         dataset = self.call("POST", "datasets", files={"file": (rows.name, rows.read_bytes())})["id"]
@@ -46,6 +46,13 @@ class Api:
             steps += [event for event in page["results"] if event["type"] == "step"]
         return steps
 
+    def download(self, path: str, folder: Path) -> Path:
+        """The files of a job's result or of an export."""
+        folder.mkdir()
+        for file in self.call("GET", f"{path}/artifacts")["results"]:
+            (folder / file["name"]).write_bytes(httpx.get(file["url"], trust_env=False, timeout=300).content)
+        return folder
+
     def call(self, method: str, path: str, **options: Any) -> Any:
         response = self._http.request(method, path, **options)
         if not response.is_success:
@@ -58,13 +65,24 @@ def running_platform(folder: Path, model: Path, cpu: bool) -> Iterator[Api]:
     models, home, log = folder / "models", folder / "home", folder / "up.log"
     models.mkdir(parents=True)
     (models / MODEL_NAME).symlink_to(model)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
+    url = f"http://127.0.0.1:{(port := free_port())}"
     command = [sys.executable, "-m", "tuneyard", "up", "--home", home, "--port", str(port), "--models", models]
+    with running_server([*command, "--devices", "cpu" if cpu else "auto"], f"{url}/healthz", log):
+        headers = {"Authorization": "Bearer " + json.loads((home / "credentials.json").read_text())["api_key"]}
+        with httpx.Client(base_url=f"{url}/api/v1", headers=headers, timeout=300, trust_env=False) as http:
+            yield Api(http)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running_server(command: list[Any], health_url: str, log: Path) -> Iterator[None]:
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [*command, "--devices", "cpu" if cpu else "auto"],
+            command,
             env=isolated_environment(),
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -74,17 +92,15 @@ def running_platform(folder: Path, model: Path, cpu: bool) -> Iterator[Api]:
 
     def healthy() -> bool:
         if process.poll() is not None:
-            sys.exit(f"tuneyard up exited:\n{log.read_text()[-2000:]}")
+            sys.exit(f"The server at {health_url} exited:\n{log.read_text()[-2000:]}")
         try:
-            return httpx.get(f"{url}/healthz", trust_env=False).is_success
+            return httpx.get(health_url, trust_env=False).is_success
         except httpx.TransportError:
             return False
 
     try:
-        _wait(healthy, "tuneyard up", 300)
-        headers = {"Authorization": "Bearer " + json.loads((home / "credentials.json").read_text())["api_key"]}
-        with httpx.Client(base_url=f"{url}/api/v1", headers=headers, timeout=300, trust_env=False) as http:
-            yield Api(http)
+        _wait(healthy, health_url, 300)
+        yield
     finally:
         process.terminate()
         process.wait()

@@ -13,4 +13,5 @@ def download_original(dataset: Dataset) -> StreamingHttpResponse:
     if dataset.size is None:
         raise ConflictError(dataset.failure or f"{dataset.name} has no file yet. Try again once it is ready.")
     chunks = read_chunks(open_store(dataset.storage.bucket), dataset.key("original"), 0, dataset.size)
-    return download(chunks, "application/octet-stream", dataset.name, dataset.size)
+    name = f"{dataset.name.removesuffix('.jsonl')}.jsonl" if hasattr(dataset, "distillation") else dataset.name
+    return download(chunks, "application/octet-stream", name, dataset.size)

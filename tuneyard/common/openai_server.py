@@ -37,6 +37,7 @@ class OpenAIServer:
         self._url, self._key, self._client = httpx.URL(f"{url}/chat/completions"), key, guarded_client(policy)
         self._spacing = 60 / requests_per_minute if requests_per_minute else 0
         self._lock, self._closed, self._next_at = threading.Lock(), threading.Event(), 0.0
+        self._next_in_line = threading.Lock()
 
     def complete(self, body: Json) -> Json:
         """Raises `UnavailableError` once the tries are used up."""
@@ -70,11 +71,13 @@ class OpenAIServer:
         self._closed.set()
 
     def _take_turn(self) -> None:
-        while not self._closed.wait(self.seconds_to_wait):
-            with self._lock:
-                if not self.seconds_to_wait:
-                    self._next_at = time.monotonic() + self._spacing
-                    return
+        # One thread waits at a time, so that none is overtaken again and again.
+        with self._next_in_line:
+            while not self._closed.wait(self.seconds_to_wait):
+                with self._lock:
+                    if not self.seconds_to_wait:
+                        self._next_at = time.monotonic() + self._spacing
+                        return
         raise ClosedError
 
     def _post(self, body: Json) -> tuple[httpx.Response, bytes]:

@@ -18,7 +18,7 @@ OF_A_SERVER = ("api_key", "concurrency", "requests_per_minute", "input_price", "
 
 class Access(Settings):
     api_key: SecretStr | None = Field(None, title="API key", exclude=True)
-    """Of the server at `url`. It is stored encrypted, never shown, and deleted once the dataset is written."""
+    """For the teacher's server. It is stored encrypted, never shown, and deleted once the dataset is written."""
 
     @field_validator("api_key")
     @classmethod

@@ -55,7 +55,7 @@ def test_the_rows_are_the_teachers_and_say_where_they_came_from(ada, teacher, su
 
     made = ada.read(generate(ada, sums, **spec))
 
-    assert (made["status"], made["valid"], made["method"]) == ("ready", 12, "sft")
+    assert (made["status"], made["valid"], made["method"], made["problems"]) == ("ready", 12, "sft", [])
     assert pairs_of(ada, made["id"]) == sorted((row["prompt"], row["answer"]) for row in SUMS)
     assert all(body["messages"][0] == {"role": "system", "content": "Be exact."} for body in teacher.received)
     origin, row = made["origin"], rows_of(ada, made["id"])[0]
@@ -142,6 +142,20 @@ def test_an_outage_is_waited_out_and_stopping_keeps_the_replies_so_far(ada, teac
     }
     ada.call("DELETE", f"datasets/{sums}")
     assert ada.call("GET", f"datasets/{made}")["origin"]["source_name"] == "rows.jsonl"
+
+
+def test_stopping_a_running_teacher_keeps_every_reply_that_was_paid_for(ada, teacher, sums, monkeypatch):
+    made, note = generate(ada, sums, **teacher.spec, requests_per_minute=120), remote._Turn._note
+
+    def stopping_after_two(turn, response):
+        note(turn, response)
+        if len(turn._unsaved) == 2:
+            ada.call("POST", f"datasets/{made}/stop")
+
+    monkeypatch.setattr(remote._Turn, "_note", stopping_after_two)
+    ada.read(made)
+
+    assert 2 <= ada.read(made)["valid"] == len(teacher.received) < 12
 
 
 def test_each_turn_goes_on_where_the_last_ended(ada, teacher, sums, monkeypatch):

@@ -12,7 +12,7 @@ from tuneyard.jobs.cleanup import trash
 from tuneyard.jobs.datasets import readings
 from tuneyard.jobs.distillation import remote
 from tuneyard.jobs.distillation.describe import answered_so_far
-from tuneyard.jobs.distillation.rows import Sieve
+from tuneyard.jobs.distillation.rows import CUT_OFF, Sieve
 from tuneyard.jobs.history.events import storable
 from tuneyard.jobs.models import Dataset, Distillation, Generation
 from tuneyard.jobs.storage.stores import open_store
@@ -61,4 +61,5 @@ def _why_empty(sieve: Sieve) -> str:
     counts = sieve.counts
     reasons = "; ".join(f"{count:,} since {why}" for why, count in counts.left_out.items())
     fix = "" if sieve.best_score is None else f"The best score was {sieve.best_score:g}: resume with a lower min_score."
+    fix = fix or ("Start again with a higher max_tokens." if CUT_OFF in counts.left_out else "")
     return " ".join(filter(None, [f"Every prompt was left out: {reasons}.", counts.example, fix]))

@@ -73,6 +73,9 @@ class _Turn:
         with ThreadPoolExecutor(self._spec.concurrency) as pool:
             try:
                 while True:
+                    if self._making.row.filter(is_stopped=True).exists():
+                        ends_at = 0
+                        self._server.close()
                     # Further ahead than the threads, so that one slow reply does not leave the others idle.
                     room = 4 * self._spec.concurrency - len(asked) if time.monotonic() < ends_at else 0
                     asked.extend(pool.submit(self._ask, request) for request in islice(requests, room))
@@ -101,10 +104,10 @@ class _Turn:
 
     def _note(self, response: Response) -> None:
         self._unsaved.append(response)
-        if self._making.chunks or any(one.body for one in self._unsaved):
+        if self._making.chunks or not response.error or any(one.body for one in self._unsaved):
             return
         if len(self._unsaved) >= min(_REFUSALS_AT_THE_START, self._making.so_far.prompts):
-            said, self._unsaved = (response.error or {})["message"], []
+            said, self._unsaved = response.error["message"], []
             raise UserError(f"The teacher refuses every request. {said} Change the settings.", code="server_refused")
 
     def _show_progress(self) -> None:

@@ -11,6 +11,7 @@ from tuneyard.jobs.distillation.completions import Completed, Said
 from tuneyard.rewards.scorer import Scorer
 from tuneyard.spec.distillation import DistillationSpec, Yield
 
+CUT_OFF = "the reply reached max_tokens"
 _SCORED_AT_A_TIME = 64
 
 
@@ -56,9 +57,7 @@ class Sieve:
         if replies := [said for said in whole if said.content.strip() or said.tool_calls]:
             return _Answered(response.request, replies, completed.usage.completion_tokens // len(completed.choices))
         is_cut_off = any(one.finish_reason == "length" for one in completed.choices)
-        self._leave_out(
-            "the reply reached max_tokens" if is_cut_off else "the reply was empty or withheld", response.request
-        )
+        self._leave_out(CUT_OFF if is_cut_off else "the reply was empty or withheld", response.request)
         return None
 
     def _best(self, scorer: Scorer, some: list[_Answered]) -> Iterator[tuple[Request, Said, float | None]]:

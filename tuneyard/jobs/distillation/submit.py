@@ -97,6 +97,9 @@ def stop(actor: Membership, dataset: Dataset) -> Dataset:
             if not locked.has_ended:
                 states.cancel(work.id)
     making.row.update(is_stopped=True)
+    if Dataset.objects.filter(pk=dataset.pk, status=Dataset.Status.VALIDATING).exclude(claim="").exists():
+        # Its task sees this, and first saves the replies that are on their way.
+        return Dataset.objects.get(pk=dataset.pk)
     return _try_again(dataset)
 
 
@@ -105,6 +108,10 @@ def resume(actor: Membership, dataset: Dataset, changes: Resumption) -> Dataset:
     making = _unwritten(actor, dataset, "resume")
     if dataset.status == Dataset.Status.VALIDATING:
         raise ConflictError(f"{dataset.name} is still being made.")
+    if (work := dataset.made_by) and work.status != Generation.Status.SUCCEEDED and not making.is_stopped:
+        raise ConflictError(
+            "The teacher's batch has ended for good. Stop it to keep its replies so far, or start again."
+        )
     if changes.min_score is not None:
         making.row.update(stored_spec=making.stored_spec | {"min_score": changes.min_score})
     if changes.api_key and making.spec.url:
@@ -134,7 +141,7 @@ def _save(actor: Membership, asked: Draft, idempotency_key: str, request_sha256:
     spec, source = asked.spec, asked.source
     # Whatever the teacher writes, the good rows are not held up by a malformed one.
     dataset = Dataset(team=actor.team, created_by=actor.user, storage=source.storage, skip_bad_rows=True)
-    dataset.options, dataset.idempotency_key = {"method": "sft"}, idempotency_key
+    dataset.options, dataset.idempotency_key = {"method": "sft", "ignore": ["metadata"]}, idempotency_key
     teacher = called = spec.model
     if asked.batch:
         dataset.made_by, answerer = asked.batch
