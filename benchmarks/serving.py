@@ -77,7 +77,9 @@ def measure(
 ) -> dict[int, Measured]:
     """By the number of clients."""
     headers, found = {"Authorization": f"Bearer {key}"}, {}
-    with httpx.Client(base_url=url, headers=headers, timeout=600, trust_env=False) as http:
+    # Sooner than a server closes an idle connection.
+    limits = httpx.Limits(keepalive_expiry=2)
+    with httpx.Client(base_url=url, headers=headers, limits=limits, timeout=600, trust_env=False) as http:
 
         def burst(clients: int, requests: int) -> Measured:
             started = time.perf_counter()
