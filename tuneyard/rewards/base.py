@@ -26,6 +26,8 @@ class RewardFunction(ABC):
     """Creating one starts no process: `start` does."""
 
     process: RewardProcess | None = None
+    at_a_time = 1
+    """How many replies it may score side by side."""
 
     @abstractmethod
     def score(self, row: Row, reply: Reply) -> float | None:

@@ -29,6 +29,10 @@ class ZeroScoreError(ScoreError):
     """A fault that is put down to the reply, which scores 0. The message is kept."""
 
 
+class WrongReplyError(ZeroScoreError):
+    """No fault at all: the reward has worked, and says why the reply scores 0."""
+
+
 class ProcessLostError(ScoreError):
     pass
 
@@ -39,8 +43,8 @@ class TimedOutError(ProcessLostError):
 
 def spawn(command: Sequence[str], **options: Any) -> Child:
     """The child gets its own session, so that it can be ended whole, and Ctrl-C lets its parent finish the step."""
-    pipe = subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True, **options)
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, bufsize=0, start_new_session=True, **pipes | options)
 
 
 class RewardProcess:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -11,9 +12,10 @@ from typing import Self
 
 from tuneyard.common.errors import FieldError, UserError
 from tuneyard.rewards.base import CPU_SECONDS, Progress, RewardFunction, Row
+from tuneyard.rewards.code.reward import Code
 from tuneyard.rewards.formula import calculate, why_unknown
 from tuneyard.rewards.math.reward import Math
-from tuneyard.rewards.process import ProcessLostError, ScoreError, TimedOutError, ZeroScoreError
+from tuneyard.rewards.process import ProcessLostError, ScoreError, TimedOutError, WrongReplyError, ZeroScoreError
 from tuneyard.rewards.python.reward import Python, PythonGrader
 from tuneyard.rewards.python.sandbox import NoSandboxError
 from tuneyard.rewards.reply import Reply
@@ -27,7 +29,7 @@ LOSSES_IN_A_ROW = 8
 
 _KEPT_BESIDE_REPLIES = re.compile(r"math$|row\.(answer|prompt)($|[.\[])", re.IGNORECASE)
 
-CHECKED_SETTINGS = {"regex": "pattern", "json_schema": "schema", "python": "source"}
+CHECKED_SETTINGS = {"regex": "pattern", "json_schema": "schema", "python": "source", "code": "type"}
 
 Outcome = float | ScoreError | None
 """None where a reward does not apply, as TRL's functions may say."""
@@ -44,6 +46,8 @@ class Scores:
     errors: dict[str, str] = field(default_factory=dict)
     """Why a reward gave no score, or why a fault was scored as 0."""
     timed_out: frozenset[str] = frozenset()
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why a reward that has worked gave its score."""
 
 
 class Scorer:
@@ -101,10 +105,13 @@ class Scorer:
         scores = {name: score for name, outcome in named.items() if (score := score_of(outcome)) is not None}
         weights = {name: weight for name, weight in self._weights.items() if named[name] is not None}
         is_whole = scores.keys() >= weights.keys() and bool(weights or not self._weights)
+        said = {name: _storable(error) for name, error in named.items() if isinstance(error, ScoreError)}
+        reasons = {name: said.pop(name) for name, error in named.items() if isinstance(error, WrongReplyError)}
         return Scores(
             total=math.fsum(weight * scores[name] for name, weight in weights.items()) if is_whole else None,
             scores={name: scores.get(name) for name in self.names},
-            errors={name: _storable(error) for name, error in named.items() if isinstance(error, ScoreError)},
+            errors=said,
+            reasons=reasons,
             timed_out=frozenset(name for name, error in named.items() if isinstance(error, TimedOutError)),
         )
 
@@ -174,6 +181,8 @@ def _function(reward: spec.ReplyReward, cpu_seconds: float) -> RewardFunction:
             return text_rewards.Format(reward)
         case spec.LengthReward():
             return text_rewards.Length(reward)
+        case spec.CodeReward():
+            return Code(reward)
         case spec.PythonReward():
             return PythonGrader(reward) if reward.function == "grade" else Python(reward)
 
@@ -191,7 +200,12 @@ def _score_all(function: RewardFunction, pairs: list[tuple[Row, Reply]], progres
         return _score_groups(function, groups)
     # A group's replies often repeat, and scoring one can take longer than sampling it.
     distinct = {(id(row), reply): (row, [reply]) for row, reply in pairs}
-    scored = dict(zip(distinct, _score_groups(function, list(distinct.values())), strict=True))
+    if function.at_a_time > 1:
+        with ThreadPoolExecutor(function.at_a_time) as pool:
+            outcomes = list(pool.map(lambda group: _score_groups(function, [group])[0], distinct.values()))
+    else:
+        outcomes = _score_groups(function, list(distinct.values()))
+    scored = dict(zip(distinct, outcomes, strict=True))
     return [scored[id(row), reply] for row, reply in pairs]
 
 

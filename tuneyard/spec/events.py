@@ -68,6 +68,8 @@ class RolloutReply(Message):
     """Unweighted, by reward name."""
     errors: dict[str, str] = {}
     """Why a scorer failed, by reward name."""
+    reasons: dict[str, str] = {}
+    """Why a reward gave its score, such as the test that failed."""
 
 
 class RolloutGroup(Message):

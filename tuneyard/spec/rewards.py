@@ -227,6 +227,14 @@ class PythonReward(BaseReward):
     """Of CPU time, for one reply. A reply that takes longer is a scorer error."""
 
 
+class CodeReward(BaseReward):
+    """1 if the reply's Python passes all of the row's tests, in a sandbox. A crash or a time-out scores 0."""
+
+    type: Literal["code"]
+    seconds: int = Field(5, ge=1, le=120, title="Time limit, in seconds")
+    """Of CPU time: for all of a row's asserts, or for each run of a whole program."""
+
+
 class FormulaReward(BaseReward):
     """A formula over the scores of the rewards before it. Give those weight 0, unless they are to count twice."""
 
@@ -247,7 +255,10 @@ ReplyReward = (
     | SimilarityReward
     | LengthReward
     | PythonReward
+    | CodeReward
 )
+SandboxedReward = PythonReward | CodeReward
+"""These run code that a user has sent."""
 AnyReward = ReplyReward | FormulaReward
 REWARD_TYPES: dict[str, type[BaseReward]] = {
     get_args(model.model_fields["type"].annotation)[0]: model for model in get_args(AnyReward)

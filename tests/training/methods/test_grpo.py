@@ -115,6 +115,18 @@ def test_a_schema_holds_every_reply_and_the_model_learns_among_those(tmp_path, t
     assert job.events(Evaluated)[0].samples[0].tuned.strip() == "7"
 
 
+@pytest.mark.usefixtures("sandbox")
+def test_code_that_fails_its_tests_is_no_fault_of_the_reward(tmp_path, tiny_model):
+    rows = [{"prompt": f"Set x to {number}", "tests": [f"assert x == {number}"]} for number in range(2)]
+    grpo = {"group_size": 2, "max_completion_tokens": 2, "rewards": [{"type": "code"}]}
+    job = Job.create(tmp_path, tiny_model, rows, method="grpo", training={"max_steps": 4, "batch_size": 2}, grpo=grpo)
+
+    assert job.run().outcome == "succeeded"
+    assert {(reply.reward, bool(reply.reasons), bool(reply.errors)) for reply in shown_replies(job)} == {
+        (0, True, False)
+    }
+
+
 def test_a_resumed_job_is_bit_identical(tmp_path, tiny_model):
     job = finished(tmp_path, tiny_model, 4, {"save_steps": 2}, {"kl_weight": 0.1, "max_completion_tokens": 3}, cpu=True)
     adapter, before = job.weights(), {name: job.metric(name) for name in ("reward", "grad_norm", "kl")}

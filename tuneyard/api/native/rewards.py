@@ -7,7 +7,7 @@ from tuneyard.api.base import reply
 from tuneyard.api.native.base import TeamView
 from tuneyard.api.native.openapi import route
 from tuneyard.jobs.submit.reward_trials import Trial, TrialResult, try_reward
-from tuneyard.spec.rewards import PythonReward
+from tuneyard.spec.rewards import SandboxedReward
 
 
 class RewardTest(TeamView):
@@ -17,6 +17,6 @@ class RewardTest(TeamView):
     def post(self, request: Request) -> HttpResponse:
         """Score one reply with one reward. If the scorer fails, `score` is null and `error` says why."""
         trial = self.body(Trial)
-        if isinstance(trial.reward, PythonReward):
+        if isinstance(trial.reward, SandboxedReward):
             self.caller.require_change()
         return reply(try_reward(trial))

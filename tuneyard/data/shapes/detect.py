@@ -12,6 +12,7 @@ from tuneyard.data.reading.problems import RowError, quote_all
 from tuneyard.data.shapes import column_names
 from tuneyard.data.shapes.cells import flag, is_empty, is_prose, number, texts
 from tuneyard.data.shapes.choices import Choices, choice_keys, find_choices
+from tuneyard.data.shapes.code_problems import parts_of_a_problem
 from tuneyard.data.shapes.content import is_blank
 from tuneyard.data.shapes.messages import is_messages, read_messages
 from tuneyard.data.shapes.pairs import split_shared_text, split_transcript
@@ -70,6 +71,10 @@ class Shape:
         self.solution = self.named(column_names.SOLUTION)
         self.found = self._find_parts()
         self.name, self.methods = self._classify()
+        if (problem := self._as_a_problem()) is not None:
+            self.mapped, self.found["text"] = self.mapped | problem, []
+            self.found |= {part: [source] for part, source in problem.items() if part == "prompt"}
+            self.name, self.methods = "code", ["grpo"]
 
     def layout(self, method: Method, main_layout: Callable[["Shape"], Layout]) -> Layout:
         """`main_layout` is that of the method's row builder."""
@@ -145,6 +150,14 @@ class Shape:
     def lacks_replies(self) -> bool:
         """Whether these are conversations with nothing to learn or to check."""
         return self.name in ("chat", "sharegpt") and not self.found["completion"] and not self.has_replies()
+
+    def _as_a_problem(self) -> dict[str, Source] | None:
+        """The parts to map, where the rows have tests in place of a reply."""
+        if self.name not in ("prompts", "text") or self.options.method not in (None, "grpo") or "text" in self.mapped:
+            return None
+        if parts := parts_of_a_problem(self.keys):
+            return {} if "prompt" in self.mapped else parts
+        return {} if self.name == "prompts" and self.named(("tests",)) else None
 
     def _find_parts(self) -> dict[str, list[Source]]:
         prompts = self.named(column_names.PROMPT)

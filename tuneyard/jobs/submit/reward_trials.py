@@ -32,10 +32,10 @@ from tuneyard.rewards.scorer import (
 )
 from tuneyard.spec.dataset import ORIGINAL, ReadOptions
 from tuneyard.spec.formulas import Formula
-from tuneyard.spec.rewards import FormulaReward, LengthReward, PythonReward, Reward, read_object
+from tuneyard.spec.rewards import FormulaReward, LengthReward, PythonReward, Reward, SandboxedReward, read_object
 
 MAX_CHARACTERS = 500_000
-MAX_SECONDS = 10.0
+MAX_SECONDS = 10
 _CHARACTERS_PER_TOKEN = 4
 
 
@@ -119,7 +119,7 @@ def try_reward(trial: Trial) -> TrialResult:
     if (reads_ids or isinstance(reward, LengthReward)) and tokens is None:
         tokens = math.ceil(len(trial.completion) / _CHARACTERS_PER_TOKEN)
         notes.append(f"The reply's length is guessed as {tokens:,} tokens. A job counts the model's own tokens.")
-    if isinstance(reward, PythonReward) and reward.seconds > MAX_SECONDS:
+    if isinstance(reward, SandboxedReward) and reward.seconds > MAX_SECONDS:
         notes.append(f"A trial gets {MAX_SECONDS:g} s. A job gets the reward's own time limit.")
     reply = typed_reply(trial.completion, row, tokens, trial.cut_off)
     if reads_ids:
@@ -127,6 +127,7 @@ def try_reward(trial: Trial) -> TrialResult:
         notes.append("With no model, `completion_ids` is 0, 1, 2 and so on. A job gives the reply's own tokens.")
     result = score_once([reward], row, reply)
     ((name, score),) = result.scores.items()
+    notes += result.reasons.values()
     if score is None and not result.errors:
         notes.append("The function returned None, so the reward does not apply to this reply.")
     return TrialResult(
@@ -143,7 +144,7 @@ def typed_reply(text: str, row: dict[str, Any], tokens: int | None = None, cut_o
 def score_once(rewards: list[Reward], row: dict[str, Any], reply: Reply) -> Scores:
     limited = [
         reward.model_copy(update={"seconds": min(reward.seconds, MAX_SECONDS)})
-        if isinstance(reward, PythonReward)
+        if isinstance(reward, SandboxedReward)
         else reward
         for reward in rewards
     ]

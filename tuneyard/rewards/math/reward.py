@@ -5,6 +5,7 @@ from contextlib import suppress
 from fractions import Fraction
 
 from tuneyard.rewards.base import LOAD_SECONDS, RewardFunction, Row
+from tuneyard.rewards.code.row_tests import TEST_COLUMNS
 from tuneyard.rewards.math.answers import answer_in, asserted, gold_answer, plain_words, words
 from tuneyard.rewards.math.choices import chosen_in, lists_parts, read_choice
 from tuneyard.rewards.math.numbers import plain_number, stands_for
@@ -31,6 +32,8 @@ class Math(RewardFunction):
 
     def why_unreadable(self, row: Row) -> str | None:
         answer = "" if row.get("answer") is None else " ".join(str(row["answer"]).split())
+        if not answer and not row.keys().isdisjoint(TEST_COLUMNS):
+            return "there is no answer for the math reward. The row has tests, so choose the code reward."
         if not answer:
             return "there is no answer for the math reward to check replies against. Add one."
         gold = gold_answer(row["answer"])

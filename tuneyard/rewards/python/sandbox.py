@@ -1,4 +1,4 @@
-"""Starts the process of a Python reward, inside bubblewrap."""
+"""Starts a process for a user's or a model's Python, inside bubblewrap."""
 
 import os
 import shutil
@@ -6,8 +6,10 @@ import site
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import tuneyard
 from tuneyard.common.errors import UserError
@@ -27,20 +29,20 @@ class NoSandboxError(UserError):
     code = "no_sandbox"
 
 
-def launch_python() -> Child:
+def launch_python(module: str = "tuneyard.rewards.python.child", *words: str, **options: Any) -> Child:
     """The operator's consent is a fallback: a sandbox that works is always used."""
-    arguments = ["-m", "tuneyard.rewards.python.child"]
+    arguments = ["-m", module, *words]
     try:
         bwrap = _working_bwrap(shutil.which("bwrap"))
     except OSError as error:
         if os.environ.get(UNSANDBOXED_VARIABLE) == "1":
-            return spawn(_python(arguments), env=_environment(), cwd="/", stderr=subprocess.DEVNULL)
+            return spawn(_python(arguments), env=_environment(), cwd="/", stderr=subprocess.DEVNULL, **options)
         raise NoSandboxError(
             f"Python rewards need a sandbox, and this machine has none that works: {str(error).rstrip('.')}. "
             "Use a built-in reward, or ask the operator to install bubblewrap and allow it user namespaces "
             f"(docs/deployment.md). An operator who trusts every user can set {UNSANDBOXED_VARIABLE}=1."
         ) from error
-    return _sandboxed(bwrap, arguments, stderr=subprocess.DEVNULL)
+    return _sandboxed(bwrap, arguments, stderr=subprocess.DEVNULL, **options)
 
 
 @cache
@@ -59,7 +61,7 @@ def _working_bwrap(bwrap: str | None) -> str:
     return bwrap
 
 
-def _sandboxed(bwrap: str, arguments: list[str], stderr: int) -> Child:
+def _sandboxed(bwrap: str, arguments: list[str], pass_fds: Sequence[int] = (), **options: Any) -> Child:
     # Not whole prefixes: data may lie in a project folder that is also a virtual environment, or under /usr/local.
     libraries = [str(Path(sys.base_prefix, name)) for name in {"lib", sys.platlibdir}]
     visible = [*_SYSTEM_LIBRARIES, *libraries, *site.getsitepackages(), str(_PACKAGE), _python([])[0]]
@@ -75,7 +77,7 @@ def _sandboxed(bwrap: str, arguments: list[str], stderr: int) -> Child:
             *("--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/"),
             *_python(arguments),
         ]
-        return spawn(command, env=_environment(), pass_fds=[syscall_filter.fileno()], stderr=stderr)
+        return spawn(command, env=_environment(), pass_fds=[syscall_filter.fileno(), *pass_fds], **options)
 
 
 @cache

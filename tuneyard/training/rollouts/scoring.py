@@ -23,6 +23,7 @@ def score_replies(session: Session, rows: Sequence[TokenRow], replies: Sequence[
             reward=scores.total,
             scores=scores.scores,
             errors=scores.errors,
+            reasons=scores.reasons,
         )
         for reply, tokens, scores in zip(read, replies, scored, strict=True)
     ]

@@ -25,7 +25,7 @@ class GrpoRows(RowBuilder):
     def main_layout(cls, shape: Shape) -> Layout:
         opening = shape.required_opening("answer")
         answer = shape.found["answer"] or shape.solution or shape.found["completion"]
-        needs_answer = shape.options.answers != "optional"
+        needs_answer = shape.options.answers != "optional" and shape.name != "code"
         if needs_answer and not answer and "prompt" in opening and not shape.has_replies():
             raise ShapeError(f"There is no answer for a reward to check. {shape.ask('answer')} {_WITHOUT_ANSWERS}")
         keeps_original = bool(shape.options.keep_original)

@@ -1,0 +1,1 @@
+"""The `code` reward: running a reply's Python against the row's tests."""
