@@ -16,21 +16,38 @@ class Teacher:
 
     def __init__(self, answer):
         self.answer, self.key, self.received, self.times = answer, KEY, [], []
+        self.trouble = None
+        """A whole response that every request gets."""
         self._lock = threading.Lock()
 
     @property
     def questions(self):
         return [body["messages"][-1]["content"] for body in self.received]
 
+    def fail_after(self, count, response):
+        answer = self.answer
+
+        def answering(question):
+            self.trouble = response if len(self.received) == count else None
+            return answer(question)
+
+        self.answer = answering
+
     def __call__(self, method, path, headers, body):
         if path != "/v1/chat/completions":
             return 404, {}, b"Not found"
         if (sent := headers.get("Authorization")) != f"Bearer {self.key}":
             return 401, {}, json.dumps({"error": {"message": f"Wrong key: {sent}"}}).encode()
+        asked = json.loads(body)
         with self._lock:
-            self.received.append(asked := json.loads(body))
-            self.times.append(time.monotonic())
-            said = self.answer(asked["messages"][-1]["content"])
+            if self.trouble:
+                return self.trouble
+            if (question := asked["messages"][-1]["content"]) == "Say OK.":
+                said = "OK"
+            else:
+                self.received.append(asked)
+                self.times.append(time.monotonic())
+                said = self.answer(question)
         if isinstance(said, tuple):
             return said
         choice = {"message": {"role": "assistant", "content": said}} if isinstance(said, str) else said

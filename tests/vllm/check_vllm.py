@@ -416,3 +416,5 @@ def test_an_adapter_that_vllm_computes_otherwise_is_never_served_by_it(host, mon
 
     assert drawn_together(host, [chat(host.folders[1])]) == expected
     assert "its log-probabilities differ" in log_of(host)
+    monkeypatch.delattr(Decoding, "step")
+    assert drawn_together(host, [chat()])[0][0].stop_reason == "length"

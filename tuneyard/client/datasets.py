@@ -68,7 +68,7 @@ class DatasetMethods(BaseClient):
         min_score: float | None = None,
         wait: bool = True,
     ) -> api.Dataset:
-        """Goes on with a teacher's dataset that has failed. No reply is asked for twice."""
+        """Goes on with a teacher's dataset that has failed. No saved reply is asked for again."""
         body = request_body(None, {"api_key": api_key, "min_score": min_score})
         return self._made(self._server.call("POST", f"{path_of('datasets', dataset)}/resume", json=body), wait)
 

@@ -4,7 +4,6 @@ import json
 import threading
 import time
 from collections.abc import Iterable
-from itertools import count
 
 import httpx
 
@@ -13,17 +12,11 @@ from tuneyard.common.errors import UnavailableError, UserError
 from tuneyard.common.guarded_http import guarded_client
 from tuneyard.common.schema import Json
 
-TRIES = 6
+TRIES = 4
 FIRST_WAIT_SECONDS = 1.0
-_LONGEST_WAIT_SECONDS = 600
+_LONGEST_WAIT_SECONDS = 86_400
 _REPLY_SECONDS = 600
 _MOST_BYTES = 16 * 2**20
-# These are about one request. Any other refusal would meet every request.
-_OF_THE_REQUEST = (400, 413, 422)
-
-
-class RequestRefusedError(UserError):
-    """The server works, and will not answer this request."""
 
 
 class ClosedError(Exception):
@@ -41,7 +34,8 @@ class OpenAIServer:
 
     def complete(self, body: Json) -> Json:
         """Raises `UnavailableError` once the tries are used up."""
-        for tries in count(1):
+        failures = 0
+        while failures < TRIES:
             self._take_turn()
             try:
                 response, content = self._post(body)
@@ -51,10 +45,12 @@ class OpenAIServer:
                 if (reply := self._reply_in(response, content)) is not None:
                     return reply
                 cause, asked = f"answers {self._refusal(response, content)}", _retry_after(response.headers)
-            self.wait(min(_LONGEST_WAIT_SECONDS, asked or FIRST_WAIT_SECONDS * 2 ** (tries - 1)))
-            # A server that says when to come back is working.
-            if tries >= TRIES * (10 if asked else 1):
-                break
+                # A server that limits the rate is working, so this goes on until the caller closes.
+                if asked or response.status_code == 429:
+                    self.wait(min(_LONGEST_WAIT_SECONDS, asked or 5 * FIRST_WAIT_SECONDS))
+                    continue
+            self.wait(FIRST_WAIT_SECONDS * 2**failures)
+            failures += 1
         raise UnavailableError(f"{self._url.host} {cause}.", code="server_unavailable")
 
     def wait(self, seconds: float) -> None:
@@ -101,17 +97,17 @@ class OpenAIServer:
         if response.is_success:
             if isinstance((reply := _as_object(content)).get("choices"), list):
                 return reply
+            if reply.get("error"):  # A gateway has sent its status before the model failed.
+                return None
             fix = "Give the URL that its clients have as base_url, which mostly ends in /v1."
             raise UserError(f"{self._url.host} did not answer with a chat completion. {fix}", code="server_refused")
         is_passing = response.status_code in (408, 409, 429) and b"insufficient_quota" not in content
         if is_passing or response.is_server_error:
             return None
         message = f"{self._url.host} answers {self._refusal(response, content)}."
-        if response.status_code in _OF_THE_REQUEST:
-            raise RequestRefusedError(message)
-        fixes = {401: "the api_key", 403: "the api_key", 402: "the account's credit", 429: "the account's credit"}
+        fixes = {401: "the api_key", 403: "the api_key", 404: "the url and the model"}
         raise UserError(
-            f"{message} Check {fixes.get(response.status_code, 'the url and the model')}.", code="server_refused"
+            f"{message} Check {fixes.get(response.status_code, 'the settings and the credit')}.", code="server_refused"
         )
 
     def _refusal(self, response: httpx.Response, content: bytes) -> str:

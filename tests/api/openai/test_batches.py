@@ -147,3 +147,17 @@ def test_its_file_is_no_dataset_and_is_kept_while_the_batch_needs_it(ada, sdk, m
     sdk.files.delete(output)
     retention.tidy(batch.id)
     assert ada.send("DELETE", f"storages/{ada.storage.id}").status_code < 300
+
+
+def test_an_output_that_could_not_be_written_is_written_again(ada, sdk, machine, start, tiny_model, monkeypatch):
+    batch = start()
+    Answering(machine, batch.id, tiny_model).finish(lambda _: ["billing"])
+    with monkeypatch.context() as broken:
+        broken.setattr("tuneyard.jobs.batches.outputs.responses", lambda *_: 1 / 0)
+        settle(batch.id)
+    [error] = sdk.batches.retrieve(batch.id).errors.data
+
+    ada.call("POST", error.message.partition("POST /api/v1/")[2].rstrip("."), {})
+    settle(batch.id)
+
+    assert len(lines_of(sdk, sdk.batches.retrieve(batch.id).output_file_id)) == 3

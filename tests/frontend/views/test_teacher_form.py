@@ -67,7 +67,7 @@ def test_the_new_page_follows_the_teacher_and_then_says_where_the_rows_came_from
 
 
 def test_a_failure_offers_to_resume_and_to_keep_the_replies_but_not_to_a_viewer(ada, source, teacher):
-    teacher.answer = lambda question: "Yes" if len(teacher.received) == 1 else (401, {}, MARKUP.encode())
+    teacher.fail_after(1, (401, {}, MARKUP.encode()))
     browser, viewer = ada.browser(), Client()
     viewer.force_login(Membership.objects.create(user=User.objects.create(), team=ada.team, role="viewer").user)
     validate_dataset(made := start(browser, source, teacher.form | {"concurrency": "1"}))

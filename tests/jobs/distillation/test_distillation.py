@@ -1,6 +1,7 @@
 """A teacher's dataset, from a server on loopback and from a worker that is played here."""
 
 import json
+from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -72,8 +73,8 @@ def test_a_reward_keeps_the_best_reply_and_each_prompt_left_out_has_its_reason(a
         "1+1": ["5", "2"],
         "2+1": ["5", "6"],
         "3+1": [{"message": {"content": "4"}, "finish_reason": "length"}] * 2,
-        "4+1": [(400, {}, b'{"error": {"message": "Too long"}}')],
-        "5+1": [{"message": {"content": None}}] * 2,
+        "4+1": [(400, {}, b'{"error": {"message": "Too long"}}')] * 2,
+        "5+1": [{"message": {"content": None}}, {"message": {"content": "6"}, "finish_reason": "error"}],
     }
     teacher.answer = lambda question: special.get(question, ["1"] * 2).pop(0)
 
@@ -85,7 +86,7 @@ def test_a_reward_keeps_the_best_reply_and_each_prompt_left_out_has_its_reason(a
         "no reply reached min_score": 1,
         "the reply reached max_tokens": 1,
         "the teacher refused the request": 1,
-        "the reply was empty or withheld": 1,
+        "the reply was empty, withheld or broken off": 1,
     }
     assert "Line 5: 127.0.0.1 answers 400 (Too long)" in made["origin"]["example"]
 
@@ -98,7 +99,7 @@ def test_a_bar_that_no_reply_reached_is_lowered_without_asking_again(ada, teache
 
 
 def test_it_keeps_to_the_users_rate_and_to_the_servers(ada, teacher, sums):
-    refusals, answer = [(500, {}, b""), (429, {"Retry-After": "0.4"}, b"")], teacher.answer
+    refusals, answer = [(200, {}, b'{"error": "Upstream"}'), (429, {"Retry-After": "0.4"}, b"")], teacher.answer
     teacher.answer = lambda question: refusals.pop() if refusals else answer(question)
 
     made = ada.read(generate(ada, sums, **teacher.spec, requests_per_minute=1200, concurrency=1))
@@ -109,26 +110,41 @@ def test_it_keeps_to_the_users_rate_and_to_the_servers(ada, teacher, sums):
     assert teacher.times[-1] - teacher.times[0] >= 0.4 + 0.05 * (len(gaps) - 1)
 
 
-def test_a_key_that_expires_costs_no_reply_and_a_new_one_goes_on(ada, teacher, sums):
-    answer = teacher.answer
+@pytest.mark.parametrize(("status", "advice"), [(401, "Check the api_key"), (400, "Check the settings and the credit")])
+def test_a_key_or_a_credit_that_runs_out_costs_no_reply_and_a_new_key_goes_on(ada, teacher, sums, status, advice):
+    teacher.fail_after(15, (status, {}, json.dumps({"error": f"No more for {KEY}"}).encode()))
+    failed = ada.read(made := generate(ada, sums, **teacher.spec, samples=3))
+    assert (advice in failure_of(failed), KEY in failure_of(failed), failed["origin"]["answered"]) == (True, False, 5)
 
-    def expiring(question):
-        teacher.key = "renewed" if len(teacher.received) >= 5 else KEY
-        return answer(question)
-
-    teacher.answer = expiring
-    failed = ada.read(made := generate(ada, sums, **teacher.spec, concurrency=1))
-    assert ("Check the api_key" in failure_of(failed), KEY in failure_of(failed)) == (True, False)
-    assert failed["origin"]["answered"] == 5
-
+    teacher.key, teacher.trouble = "renewed", None
     ada.call("POST", f"datasets/{made}/resume", {"api_key": "renewed\n"})
 
-    assert ada.read(made)["valid"] == len(teacher.received) == len(set(teacher.questions)) == 12
+    assert (ada.read(made)["valid"], set(Counter(teacher.questions).values())) == (12, {3})
+
+
+@pytest.mark.parametrize("status", [403, 500])
+def test_a_prompt_that_always_fails_is_left_out_alone(ada, teacher, sums, status):
+    teacher.answer = lambda question: (status, {}, b"") if question == "3+1" else "Fine"
+    made = ada.read(generate(ada, sums, **teacher.spec))
+    assert (made["valid"], made["origin"]["left_out"]) == (11, {"the teacher refused the request": 1})
+    assert len([one for one in teacher.questions if one != "3+1"]) == 11
+
+
+def test_a_long_retry_after_is_waited_out_without_a_task(ada, teacher, sums):
+    teacher.fail_after(4, (429, {"Retry-After": "3600"}, b""))
+    ada.read(made := generate(ada, sums, **teacher.spec))
+    teacher.trouble = None
+    assert "for the teacher's rate limit" in ada.read(made)["waiting_reason"]
+    assert (len(teacher.received), Dataset.objects.get(pk=made).claim) == (4, "")
+
+    Distillation.objects.update(next_request_at=None)
+
+    assert ada.read(made)["valid"] == len(teacher.received) == 12
 
 
 def test_an_outage_is_waited_out_and_stopping_keeps_the_replies_so_far(ada, teacher, sums):
     answer = teacher.answer
-    teacher.answer = lambda question: answer(question) if len(teacher.received) <= 4 else (503, {}, b"")
+    teacher.fail_after(4, (503, {}, b""))
     waiting = ada.read(made := generate(ada, sums, **teacher.spec, concurrency=1))
     assert (waiting["status"], waiting["validation_progress"]) == ("validating", pytest.approx(4 / 12))
     assert "answers 503. This is tried again by itself." in waiting["waiting_reason"]
@@ -145,17 +161,17 @@ def test_an_outage_is_waited_out_and_stopping_keeps_the_replies_so_far(ada, teac
 
 
 def test_stopping_a_running_teacher_keeps_every_reply_that_was_paid_for(ada, teacher, sums, monkeypatch):
-    made, note = generate(ada, sums, **teacher.spec, requests_per_minute=120), remote._Turn._note
+    made, note = generate(ada, sums, **teacher.spec, requests_per_minute=120, samples=3), remote._Turn._note
 
-    def stopping_after_two(turn, response):
-        note(turn, response)
+    def stopping_after_two(turn, *outcome):
+        note(turn, *outcome)
         if len(turn._unsaved) == 2:
             ada.call("POST", f"datasets/{made}/stop")
 
     monkeypatch.setattr(remote._Turn, "_note", stopping_after_two)
     ada.read(made)
 
-    assert 2 <= ada.read(made)["valid"] == len(teacher.received) < 12
+    assert 2 * 3 <= ada.read(made)["origin"]["output_tokens"] == 3 * len(teacher.received) < 36
 
 
 def test_each_turn_goes_on_where_the_last_ended(ada, teacher, sums, monkeypatch):

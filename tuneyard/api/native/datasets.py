@@ -187,7 +187,7 @@ class Stop(DatasetView):
 class Resume(DatasetView):
     @route("resume_dataset", schemas.Dataset, request=Resumption)
     def post(self, request: Request, id: str) -> HttpResponse:
-        """Go on with a teacher's dataset that has failed. No saved reply is asked for again."""
+        """Go on with a teacher's dataset, or a batch's output, that has failed. No saved reply is asked for again."""
         return reply(schemas.Dataset.of(submit.resume(self.actor, self.dataset, self.body(Resumption))))
 
 

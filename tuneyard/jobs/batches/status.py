@@ -24,7 +24,8 @@ def standing(work: Generation) -> tuple[str, BatchOutcome]:
         outcome.errors = [LineError(code=work.error["code"], message=work.error["message"])]
     if not has_files:
         return _ENDED[Status(work.status)], outcome
-    if failure := work.outputs.exclude(failure="").values_list("failure", flat=True).first():
-        outcome.errors.append(LineError(code="output_failed", message=failure))
+    if file := work.outputs.exclude(failure="").first():
+        fix = f"The replies are kept. To write them again, POST /api/v1/datasets/{file.id}/resume."
+        outcome.errors.append(LineError(code="output_failed", message=f"{file.failure} {fix}"))
         return "failed", outcome
     return "cancelling" if work.status == Status.CANCELLED else "finalizing", outcome

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import AliasChoices, Field, ValidationError, model_validator
 
-from tuneyard.common.openai_server import RequestRefusedError
+from tuneyard.common.errors import UserError
 from tuneyard.common.schema import Json, Message
 from tuneyard.data.rendering.reasoning import END_THINK, THINK
 from tuneyard.rewards.reply import Reply
@@ -44,6 +44,20 @@ class Choice(_Part):
     message: Said
     finish_reason: str = "stop"
 
+    @property
+    def is_whole(self) -> bool:
+        """By the words that servers have for an end that the model chose."""
+        return self.finish_reason.lower() in (
+            "stop",
+            "tool_calls",
+            "function_call",
+            "eos",
+            "eos_token",
+            "end_turn",
+            "stop_sequence",
+            "",
+        )
+
 
 class Usage(_Part):
     prompt_tokens: int = Field(0, ge=0, lt=2**40)
@@ -60,7 +74,7 @@ class Completed(_Part):
             return cls.model_validate(body)
         except ValidationError as error:
             where = ".".join(map(str, error.errors()[0]["loc"]))
-            raise RequestRefusedError(f"The teacher's reply has no usable {where}.") from None
+            raise UserError(f"The teacher's reply has no usable {where}.") from None
 
     @classmethod
     def joined(cls, several: list[Self]) -> Self:

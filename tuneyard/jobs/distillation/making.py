@@ -21,8 +21,11 @@ from tuneyard.spec.manifest import file_sha256
 
 
 def make(claim: Claim, making: Distillation) -> bool:
-    """Returns whether the dataset has its file now. If not, its task has been sent again."""
+    """Returns whether the dataset has its file now. If not, its task will be sent again."""
     dataset = making.dataset
+    if not making.is_stopped and (wait := remote.long_wait(making)):
+        claim.give_back(f"Waiting {wait.total_seconds():,.0f} s more for the teacher's rate limit.")
+        return False
     with readings.scratch_folder() as scratch:
         folder = Path(scratch)
         if making.spec.url and not making.is_stopped and not remote.ask_for_a_while(claim, making, folder):
@@ -50,7 +53,7 @@ def _responses(claim: Claim, making: Distillation, folder: Path) -> Iterator[Res
     work = making.dataset.made_by
     if work and work.status != Generation.Status.SUCCEEDED and not making.is_stopped:
         raise UserError(work.error["message"] if work.error else "The teacher's batch was cancelled.")
-    if not answered_so_far(making):
+    if not (making.chunks or answered_so_far(making)):
         raise UserError("It was stopped before the teacher's first reply was saved.")
     if work:
         return outputs.responses(work, folder, claim.progress)

@@ -1,10 +1,13 @@
-"""Asking a teacher on another server. A task asks for a while, and then gives other teams their turn."""
+"""Asking a teacher on another server. A task asks for a while, and then gives other teams their turn.
+
+Many servers ignore `n`, so each reply is a request of its own. They are numbered, with those of one prompt together.
+"""
 
 import json
 import time
-from collections import deque
+from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
@@ -13,48 +16,75 @@ from django.conf import settings
 from django.db import transaction
 from django.utils import timezone
 
-from tuneyard.common.errors import UserError
-from tuneyard.common.openai_server import ClosedError, OpenAIServer, RequestRefusedError
-from tuneyard.jobs.batches.requests import REQUESTS, Request, Response, open_lines, read_requests, write_lines
+from tuneyard.common.errors import TuneyardError
+from tuneyard.common.openai_server import ClosedError, OpenAIServer
+from tuneyard.common.schema import Json
+from tuneyard.jobs.batches.requests import REQUESTS, Response, open_lines, read_requests, write_lines
 from tuneyard.jobs.distillation import prompts
 from tuneyard.jobs.distillation.completions import Completed
 from tuneyard.jobs.models import Distillation
 from tuneyard.jobs.storage.stores import open_store
-from tuneyard.jobs.validation_queue.claims import Claim, ClaimLostError, Progress
+from tuneyard.jobs.validation_queue.claims import CLAIM_LIFETIME, Claim, ClaimLostError, Progress
 from tuneyard.platform.encryption import decrypt
+from tuneyard.platform.tokens import new_id
 
 FOLDER = "teacher"
 TURN_SECONDS = 120.0
 SECONDS_BETWEEN_CHUNKS = 10.0
-# If this many are refused before one is answered, the fault is in the settings.
-_REFUSALS_AT_THE_START = 10
+_HARMLESS = [{"role": "user", "content": "Say OK."}]
+
+Outcome = Completed | str
+"""A reply, or why the teacher gives none to this prompt."""
 
 
 def responses(making: Distillation, folder: Path, progress: Progress) -> Iterator[Response]:
     """Those that are saved, in the order of the requests."""
-
-    def saved() -> Iterator[list[dict[str, object] | None]]:
+    offsets: dict[int, list[int]] = defaultdict(list)
+    with (folder / "replies").open("w+b") as saved:
         for name in making.chunks:
-            with _fetch(making, name, folder / "chunk").open("rb") as file:
-                yield from map(json.loads, file)
+            progress(0)
+            with _fetch(making, name, folder / "chunk").open("rb") as chunk:
+                for line in chunk:
+                    offsets[json.loads(line)[0]].append(saved.tell())
+                    saved.write(line)
 
-    requests, answered = read_requests(_fetch(making, REQUESTS, folder / REQUESTS)), making.so_far.answered
-    for done, (outcome, request) in enumerate(zip(saved(), requests, strict=False)):
-        progress(done / answered)
-        yield Response(request, *outcome)
+        def outcome_at(offset: int) -> Json | str:
+            saved.seek(offset)
+            return json.loads(saved.readline())[1]
+
+        for place, request in enumerate(read_requests(_fetch(making, REQUESTS, folder / REQUESTS))):
+            progress(place / making.so_far.prompts)
+            outcomes = list(map(outcome_at, offsets.get(place, [])))
+            if replies := [Completed.read(one) for one in outcomes if not isinstance(one, str)]:
+                yield Response(request, Completed.joined(replies).model_dump())
+            elif outcomes:
+                yield Response(request, error={"message": outcomes[0]})
+
+
+def long_wait(making: Distillation) -> timedelta | None:
+    """One that is not worth holding a task's process for."""
+    left = making.next_request_at - timezone.now() if making.next_request_at else timedelta(0)
+    return left if left > CLAIM_LIFETIME else None
 
 
 def ask_for_a_while(claim: Claim, making: Distillation, folder: Path) -> bool:
     """Returns whether every request has been answered."""
     path = folder / REQUESTS
-    if making.chunks:
+    if making.next_number:
         _fetch(making, REQUESTS, path)
     else:
         with open_lines(path) as file:
             write_lines(file, prompts.requests_for(making, folder, lambda _: claim.progress(0)))
         _store(making, REQUESTS, path)
-    _Turn(claim, making, folder).take(islice(read_requests(path), making.so_far.answered, None))
+    _Turn(claim, making, folder).take(_unanswered(path, making.spec.samples, making.next_number, {*making.unanswered}))
     return making.so_far.answered == making.so_far.prompts
+
+
+def _unanswered(path: Path, samples: int, start: int, earlier: set[int]) -> Iterator[tuple[int, Json]]:
+    for place, request in enumerate(read_requests(path)):
+        body = {key: value for key, value in request.body.items() if key != "n"}
+        numbers = range(place * samples, (place + 1) * samples)
+        yield from ((number, body) for number in numbers if number >= start or number in earlier)
 
 
 class _Turn:
@@ -64,81 +94,87 @@ class _Turn:
         self._server = OpenAIServer(self._spec.url or "", key, settings.ADDRESS_POLICY, self._spec.requests_per_minute)
         if making.next_request_at:
             self._server.wait((making.next_request_at - timezone.now()).total_seconds())
-        self._unsaved: list[Response] = []
+        self._unanswered, self._unsaved = {*making.unanswered}, dict[int, Outcome]()
         self._saved_at = time.monotonic()
+        self._ends_at = self._saved_at + TURN_SECONDS
 
-    def take(self, requests: Iterator[Request]) -> None:
-        """Responses are saved in order, so that one count says where to go on."""
-        ends_at, asked = time.monotonic() + TURN_SECONDS, deque[Future[Response]]()
+    def take(self, requests: Iterator[tuple[int, Json]]) -> None:
+        """However it ends, the requests that were sent get their replies, and those are saved."""
+        making, asked, failure = self._making, dict[Future[Outcome], int](), None
         with ThreadPoolExecutor(self._spec.concurrency) as pool:
             try:
                 while True:
-                    if self._making.row.filter(is_stopped=True).exists():
-                        ends_at = 0
+                    if failure or self._is_over():
                         self._server.close()
-                    # Further ahead than the threads, so that one slow reply does not leave the others idle.
-                    room = 4 * self._spec.concurrency - len(asked) if time.monotonic() < ends_at else 0
-                    asked.extend(pool.submit(self._ask, request) for request in islice(requests, room))
-                    if time.monotonic() >= ends_at:
-                        while asked and asked[-1].cancel():
-                            asked.pop()
+                    else:
+                        for number, body in islice(requests, self._spec.concurrency - len(asked)):
+                            asked[pool.submit(self._ask, body)] = number
+                            making.next_number = max(making.next_number, number + 1)
+                            self._unanswered.add(number)
                     if not asked:
                         break
-                    if wait([asked[0]], 0.5).done:
-                        self._note(asked.popleft().result())
-                    self._show_progress()
+                    for done in wait(asked, 0.5, FIRST_COMPLETED).done:
+                        number, error = asked.pop(done), done.exception()
+                        if error is None:
+                            self._note(number, done.result())
+                        elif not isinstance(error, ClosedError):
+                            failure = failure or error
+                    self._claim.progress(self._answered / making.so_far.prompts)
+                    if self._unsaved and time.monotonic() >= self._saved_at + SECONDS_BETWEEN_CHUNKS:
+                        self._save()
             finally:
                 self._server.close()
                 self._save()
+        if failure:
+            raise failure
 
-    def _ask(self, request: Request) -> Response:
-        """A reply at a time, since many servers ignore `n`."""
-        body = {key: value for key, value in request.body.items() if key != "n"}
+    @property
+    def _answered(self) -> int:
+        return (self._making.next_number - len(self._unanswered)) // self._spec.samples
+
+    def _is_over(self) -> bool:
+        is_late = time.monotonic() >= self._ends_at or self._server.seconds_to_wait > TURN_SECONDS
+        return is_late or self._making.row.filter(is_stopped=True).exists()
+
+    def _ask(self, body: Json) -> Outcome:
         try:
-            replies = [Completed.read(self._server.complete(body)) for _ in range(request.body["n"])]
-        except RequestRefusedError as error:
-            return Response(request, error={"message": error.message})
-        except ClosedError:
-            return Response(request)
-        return Response(request, Completed.joined(replies).model_dump(exclude_defaults=True))
+            return Completed.read(self._server.complete(body))
+        except TuneyardError as error:
+            # No status tells a prompt's fault from that of the key, the credit or the server. This raises for those.
+            harmless = {key: value for key, value in body.items() if key != "tools"} | {"messages": _HARMLESS}
+            Completed.read(self._server.complete(harmless))
+            return error.message
 
-    def _note(self, response: Response) -> None:
-        self._unsaved.append(response)
-        if self._making.chunks or not response.error or any(one.body for one in self._unsaved):
-            return
-        if len(self._unsaved) >= min(_REFUSALS_AT_THE_START, self._making.so_far.prompts):
-            said, self._unsaved = response.error["message"], []
-            raise UserError(f"The teacher refuses every request. {said} Change the settings.", code="server_refused")
-
-    def _show_progress(self) -> None:
-        so_far = self._making.so_far
-        self._claim.progress((so_far.answered + len(self._unsaved)) / so_far.prompts)
-        has_a_reply = self._making.chunks or any(one.body for one in self._unsaved)
-        if has_a_reply and time.monotonic() >= self._saved_at + SECONDS_BETWEEN_CHUNKS:
-            self._save()
+    def _note(self, number: int, outcome: Outcome) -> None:
+        self._unsaved[number] = outcome
+        self._unanswered.remove(number)
 
     def _save(self) -> None:
-        making, counts = self._making, self._making.so_far
-        if self._unsaved:
-            # By both ends, so that a task that has lost its claim cannot replace a chunk with one of another length.
-            name = f"replies-{counts.answered}-{counts.answered + len(self._unsaved)}.jsonl"
+        making, counts, unsaved = self._making, self._making.so_far, self._unsaved
+        chunks = making.chunks
+        if unsaved:
             with open_lines(self._folder / "chunk") as file:
-                write_lines(file, ([one.body, one.error] for one in self._unsaved))
+                for number, one in unsaved.items():
+                    said = one if isinstance(one, str) else one.model_dump(exclude_defaults=True)
+                    write_lines(file, [(number // self._spec.samples, said)])
             self._require_claim()
-            _store(making, name, self._folder / "chunk")
-            counts.answered += len(self._unsaved)
-            for usage in (Completed.read(one.body).usage for one in self._unsaved if one.body):
-                counts.input_tokens += usage.prompt_tokens
-                counts.output_tokens += usage.completion_tokens
-            making.chunks, making.counts = [*making.chunks, name], counts.model_dump()
+            # By a new name, so that a task that has lost its claim cannot replace another's.
+            _store(making, name := f"{new_id('replies')}.jsonl", self._folder / "chunk")
+            chunks = [*chunks, name]
+        counts.answered = self._answered
+        for usage in (one.usage for one in unsaved.values() if not isinstance(one, str)):
+            counts.input_tokens += usage.prompt_tokens
+            counts.output_tokens += usage.completion_tokens
+        fields = {"chunks": chunks, "counts": counts.model_dump(), "unanswered": sorted(self._unanswered)}
         with transaction.atomic():
             self._require_claim()
-            if self._unsaved:
+            if unsaved:
                 # Only an outage without a reply counts towards giving up.
                 self._claim.row.update(validating_since=timezone.now(), claim_count=1)
             next_at = timezone.now() + timedelta(seconds=self._server.seconds_to_wait)
-            making.row.update(chunks=making.chunks, counts=making.counts, next_request_at=next_at)
-        self._unsaved, self._saved_at = [], time.monotonic()
+            making.row.update(**fields, next_number=making.next_number, next_request_at=next_at)
+        making.chunks, making.counts = chunks, counts.model_dump()
+        self._unsaved, self._saved_at = {}, time.monotonic()
 
     @transaction.atomic
     def _require_claim(self) -> None:

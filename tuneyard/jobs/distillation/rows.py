@@ -53,11 +53,11 @@ class Sieve:
         completed = Completed.read(response.body)
         self._counts.input_tokens += completed.usage.prompt_tokens
         self._counts.output_tokens += completed.usage.completion_tokens
-        whole = [one.message for one in completed.choices if one.finish_reason not in ("length", "content_filter")]
+        whole = [one.message for one in completed.choices if one.is_whole]
         if replies := [said for said in whole if said.content.strip() or said.tool_calls]:
             return _Answered(response.request, replies, completed.usage.completion_tokens // len(completed.choices))
         is_cut_off = any(one.finish_reason == "length" for one in completed.choices)
-        self._leave_out(CUT_OFF if is_cut_off else "the reply was empty or withheld", response.request)
+        self._leave_out(CUT_OFF if is_cut_off else "the reply was empty, withheld or broken off", response.request)
         return None
 
     def _best(self, scorer: Scorer, some: list[_Answered]) -> Iterator[tuple[Request, Said, float | None]]:

@@ -96,6 +96,7 @@ def stop(actor: Membership, dataset: Dataset) -> Dataset:
         with states.locked(work.id) as locked:
             if not locked.has_ended:
                 states.cancel(work.id)
+    lock_datasets([dataset], "id")
     making.row.update(is_stopped=True)
     if Dataset.objects.filter(pk=dataset.pk, status=Dataset.Status.VALIDATING).exclude(claim="").exists():
         # Its task sees this, and first saves the replies that are on their way.
@@ -105,7 +106,10 @@ def stop(actor: Membership, dataset: Dataset) -> Dataset:
 
 @transaction.atomic
 def resume(actor: Membership, dataset: Dataset, changes: Resumption) -> Dataset:
+    if dataset.purpose == Dataset.Purpose.BATCH_OUTPUT and dataset.status == Dataset.Status.INVALID:
+        return _try_again(dataset)
     making = _unwritten(actor, dataset, "resume")
+    lock_datasets([dataset], "id")
     if dataset.status == Dataset.Status.VALIDATING:
         raise ConflictError(f"{dataset.name} is still being made.")
     if (work := dataset.made_by) and work.status != Generation.Status.SUCCEEDED and not making.is_stopped:

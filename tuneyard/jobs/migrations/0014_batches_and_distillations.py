@@ -86,6 +86,8 @@ class Migration(migrations.Migration):
                 ("is_stopped", models.BooleanField(default=False)),
                 ("encrypted_api_key", models.TextField(blank=True)),
                 ("chunks", models.JSONField(default=list)),
+                ("next_number", models.PositiveIntegerField(default=0)),
+                ("unanswered", models.JSONField(default=list)),
                 ("next_request_at", models.DateTimeField(null=True)),
                 (
                     "source",

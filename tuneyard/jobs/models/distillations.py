@@ -22,6 +22,9 @@ class Distillation(models.Model):
     # For a teacher on another server.
     encrypted_api_key = models.TextField(blank=True)
     chunks = models.JSONField(default=list)
+    # Every request before this number has a saved outcome, but for those in `unanswered`.
+    next_number = models.PositiveIntegerField(default=0)
+    unanswered = models.JSONField(default=list)
     next_request_at = models.DateTimeField(null=True)
 
     def __str__(self) -> str:

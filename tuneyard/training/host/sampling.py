@@ -68,7 +68,7 @@ class Sampling:
 
     def serve(self) -> None:
         try:
-            self._serving = Serving(self._base, self._saved, self._enqueue)
+            self._serving = Serving(self._base, self._saved, self._enqueue, self._events.warning)
         except Exception as error:
             self._events.warning(doing_without(reason_for(error)))
         else:

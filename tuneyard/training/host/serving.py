@@ -13,13 +13,13 @@ from tuneyard.data.rendering.render import TokenSequence
 from tuneyard.spec.interactive import Sample
 from tuneyard.spec.vllm import COLDEST, HOTTEST
 from tuneyard.training.generation.sizing import vllm_bytes
-from tuneyard.training.host.lora_weights import LoraWeights
+from tuneyard.training.host.lora_weights import LoraWeights, count_numbers
 from tuneyard.training.host.saved import Saved
 from tuneyard.training.host.shared_model import SharedModel
 from tuneyard.training.logprobs.selfcheck import PROBE_TEXT
 from tuneyard.training.loop.sizing import free_bytes, release_memory
 from tuneyard.training.sampling.drawing import Drawing, SampleReply
-from tuneyard.training.sampling.next_token import possible
+from tuneyard.training.sampling.next_token import DIVERGED, possible
 from tuneyard.training.sampling.vllm_choice import MOST_REPLIES, require_installed, share_of_device
 from tuneyard.training.sampling.vllm_engine import AdapterShape, VllmError
 from tuneyard.training.sampling.vllm_sampler import PROBE_REPLIES, PROBE_TOKENS, require_agreeing
@@ -35,9 +35,12 @@ _SHARE_OF_FREE_MEMORY = 0.75
 
 
 class Serving:
-    def __init__(self, base: SharedModel, saved: Saved, hand_over: Callable[[SampleReply], None]) -> None:
+    def __init__(
+        self, base: SharedModel, saved: Saved, hand_over: Callable[[SampleReply], None], warn: Callable[[str], None]
+    ) -> None:
         """`hand_over` takes a reply that the built-in sampler is to finish."""
         require_installed()
+        self._warn = warn
         self._base, self._saved, self._hand_over, hardware = base, saved, hand_over, base.hardware
         self._longest, self._numbers = min(LONGEST, base.context_tokens), count(1)
         self._replies: dict[str, SampleReply] = {}
@@ -46,7 +49,9 @@ class Serving:
         self._unsuited: set[str | None] = set()
         adaptable = set(base.targets.select("all").values())
         self._names = {layer: name for name, layer in language_layers(base.model).items() if layer in adaptable}
-        self.size = vllm_bytes(base.model, hardware, self._longest, int(_SHARE_OF_FREE_MEMORY * free_bytes(hardware)))
+        slots = 2 * ServingEngine.ADAPTERS_AT_A_TIME * count_numbers(base.targets.select("all"), HIGHEST_RANK)
+        free = int(_SHARE_OF_FREE_MEMORY * free_bytes(hardware))
+        self.size = slots + vllm_bytes(base.model, hardware, self._longest, free - slots)
         self._engine = ServingEngine(
             base.model,
             hardware,
@@ -98,6 +103,10 @@ class Serving:
         self._engine.close()
         release_memory(self._base.hardware)
 
+    @property
+    def _in_use(self) -> set[str | None]:
+        return {reply.drawing.settings.folder for reply in self._replies.values()}
+
     def _suits(self, sample: Sample) -> bool:
         """A training loop's samples are not watched. Their log-probabilities have to be its own passes'."""
         has_room = len(sample.prompt) < self._longest and sample.top_logprobs <= _MOST_TOP_LOGPROBS
@@ -108,6 +117,12 @@ class Serving:
         if folder is None or folder in self._unsuited:
             return folder is None
         if folder not in self._adapters:
+            # Its probe would wait for other replies to end, and all new requests with it.
+            if (
+                len(self._in_use) >= ServingEngine.ADAPTERS_AT_A_TIME
+                or len(self._replies) + PROBE_REPLIES > MOST_REPLIES
+            ):
+                return False
             try:
                 weights = self._saved.for_sampling(folder)
             except Exception:
@@ -115,12 +130,17 @@ class Serving:
             if weights.adapter.rank > HIGHEST_RANK or weights.scaled().keys() - self._names.keys():
                 self._unsuited.add(folder)
                 return False
-            self._load(folder, weights)
+            try:
+                self._load(folder, weights)
+            except VllmError as reason:
+                self._warn(f"The built-in sampler answers for {folder}, and not vLLM, since {reason}.")
+                self._unsuited.add(folder)
+                return False
         self._adapters[folder] = self._adapters.pop(folder)
         return True
 
     def _load(self, folder: str, weights: LoraWeights) -> None:
-        in_use = {reply.drawing.settings.folder for reply in self._replies.values()}
+        in_use = self._in_use
         for idle in [one for one in self._adapters if one not in in_use][
             : max(0, len(self._adapters) + 1 - MOST_ADAPTERS)
         ]:
@@ -152,6 +172,8 @@ class Serving:
         self._begin(probe, self._adapters.get(folder))
         while any(reply.drawing is probe for reply in self._replies.values()):
             self.take_turn()
+        if not all(reply.stop_reason for reply in probe.replies):
+            raise VllmError("it gave a log-probability that is not a number")
         rows = [np.array(prompt + reply.tokens) for reply in probe.replies]
         with weights.applied() if weights else nullcontext():
             ours = base.scoring.each(
@@ -163,7 +185,7 @@ class Serving:
 def _extend(reply: SampleReply, gained: Gained) -> None:
     for token, log_probs in zip(gained.tokens, gained.log_probs, strict=True):
         if not math.isfinite(log_probs[token]):
-            raise VllmError("it gave a log-probability that is not a number")
+            reply.drawing.end(DIVERGED)
         if not reply.is_growing:
             break
         reply.logprobs.append(log_probs[token])

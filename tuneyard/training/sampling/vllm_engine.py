@@ -11,7 +11,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -221,6 +221,9 @@ def _discard_pooled_memory() -> bool:
     """As sleep does, whatever state the engine is in. Returns whether there is such a pool, which only a GPU has."""
     pools = sys.modules.get("vllm.device_allocator.cumem")
     if allocator := pools and pools.CuMemAllocator.instance:
+        # A step returns with the next batch already running.
+        with suppress(RuntimeError):
+            torch.accelerator.synchronize()
         allocator.sleep(offload_tags=())
     return bool(allocator)
 
