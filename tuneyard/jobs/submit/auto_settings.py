@@ -16,7 +16,7 @@ from tuneyard.spec.job import JobSpec
 
 EPOCHS, BATCH_SIZE, EVALUATION_STEPS = "training.epochs", "training.batch_size", "evaluation.steps"
 
-# The epochs fall from these at 100 rows to one at 30,000, evenly on a log scale. docs/training.md has the measurements.
+# The epochs fall from these at 100 rows to one at 30,000, evenly on a log scale.
 _FEW_ROWS, _MANY_ROWS = 100, 30_000
 _EPOCHS_FOR_A_TASK = 16
 _EPOCHS_FOR_GRPO = 4
