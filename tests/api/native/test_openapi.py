@@ -49,7 +49,8 @@ def test_every_json_body_has_an_example_that_runs(ada, machine):
                     refused[operation["operationId"]] = response.status_code
 
     # This storage is on the region's store, which has no keys of the team's.
-    assert refused == {"replace_storage_keys": 409}
+    # No teacher has failed, and the endpoint has had one model.
+    assert refused == dict.fromkeys(["replace_storage_keys", "resume_dataset", "roll_back_endpoint"], 409)
 
 
 def test_no_text_is_left_to_be_made_up_from_its_pattern():

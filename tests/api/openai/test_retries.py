@@ -25,10 +25,10 @@ def as_try(number):
 
 
 def interrupt_once(monkeypatch, module, name, action):
-    def interrupted(*arguments):
+    def interrupted(*arguments, **named):
         monkeypatch.undo()
         action()
-        return getattr(module, name)(*arguments)
+        return getattr(module, name)(*arguments, **named)
 
     monkeypatch.setattr(module, name, interrupted)
 
