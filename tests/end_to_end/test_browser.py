@@ -280,7 +280,7 @@ def test_a_sweep_from_a_file_is_followed_on_its_page_until_the_better_trial_has_
     page.goto(f"/sweeps/{sweep}")
 
     expect(page.locator("#status")).to_have_text("Succeeded", timeout=500_000)
-    expect(page.locator("#finding .summary")).to_have_text("Trial 2 did best of 2.")
+    expect(page.locator("#finding .summary")).to_have_text("Trial 2 did best of 2 trials.")
     expect(page.locator("#chart-rounds .line")).to_have_count(2)
     page.get_by_label("Show the curves of trial 1").uncheck()
     expect(page.locator("#chart-loss .line")).to_have_count(1)

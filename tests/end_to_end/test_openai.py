@@ -85,12 +85,12 @@ def test_the_pages_code_trains_a_supervised_job_and_queues_one_with_our_own_sett
     exec(first, script)
 
     job = checked(FineTuningJob, script["job"])
-    assert (job.hyperparameters.n_epochs, job.hyperparameters.batch_size) == (9, 2)
+    assert (job.hyperparameters.n_epochs, job.hyperparameters.batch_size) == (3, 4)
     rows = history(client, job)
     scores = [float(row["valid_loss"]) for row in rows if row["valid_loss"]]
-    assert (len(rows), len(scores)) == (54, 9)
+    assert (len(rows), len(scores)) == (9, 9)
     assert scores[-1] < scores[0]
-    assert job.trained_tokens == 9 * embedded.rest.call("GET", f"jobs/{job.id}")["preflight"]["tokens"]
+    assert job.trained_tokens == 3 * embedded.rest.call("GET", f"jobs/{job.id}")["preflight"]["tokens"]
 
     exec(second, script)
 

@@ -115,7 +115,7 @@ def test_a_verdicts_rows_are_filtered_and_paged_and_its_advice_leads_to_the_form
     expect(rows).to_have_count(8)
     expect(page.get_by_role("button", name="Broken 18")).to_have_attribute("aria-pressed", "true")
 
-    page.get_by_role("link", name="Set up that job").click()
+    page.get_by_role("link", name="or see its settings first").click()
     expect(page.get_by_label("Epochs", exact=True)).to_have_value("3")
     page.get_by_role("button", name="similarity metric").click()
     page.get_by_role("group", name="similarity reward").get_by_label("Name").fill("alike")

@@ -77,8 +77,6 @@ def _taught(ada):
     """Datasets of a teacher that gets two of three right, and whose key expires during the second."""
 
     def answer(question):
-        if len(teacher.received) > 50:
-            return 401, {}, b'{"error": {"message": "This key has expired."}}'
         return question.partition("+")[0] if len(teacher.received) % 3 else "I do not know."
 
     def ask(**more):
@@ -87,6 +85,7 @@ def _taught(ada):
 
     source = ada.upload([{"prompt": f"{number}+0?", "answer": str(number)} for number in range(40)], name="zeros.jsonl")
     with teaching(conf.settings, answer) as teacher:
+        teacher.fail_after(50, (401, {}, b'{"error": {"message": "This key has expired."}}'))
         return {
             "taught_dataset": ada.read(ask())["id"],
             "failed_taught_dataset": ada.read(ask(name=LONG_NAME, concurrency=1))["id"],
