@@ -149,5 +149,6 @@ def test_a_fault_of_the_tests_is_no_score(score, tests, words):
 
 def test_a_pickle_cannot_change_how_a_plain_class_compares():
     sets_equality = b"ccollections\nCounter\nN}V__eq__\nK\x01s\x86b."
-    PlainUnpickler(BytesIO(sets_equality)).load()
+    with pytest.raises(TypeError):
+        PlainUnpickler(BytesIO(sets_equality)).load()
     assert Counter.__eq__ != 1
