@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.environments import build_calling_model
 from tests.support.order import Order
 from tests.support.processes import find_program, require_sandbox
 from tests.support.tiny_model import build_tiny_model
@@ -54,6 +55,12 @@ def ollama(tmp_path_factory):
 def tiny_model(tmp_path_factory):
     """The folder of a model named `tiny`; its parent serves as a `--models` folder."""
     return build_tiny_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def calling_model(tiny_model, tmp_path_factory, sandbox):
+    """The folder of a model named `caller`, for `support.environments`."""
+    return build_calling_model(tiny_model, tmp_path_factory.mktemp("calling") / "caller")
 
 
 # The fixtures below import Django only when used, so that the trainer's tests run where it is not installed.

@@ -13,9 +13,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tuneyard.common.addresses import AddressPolicy
 from tuneyard.data.reading.validate import validate
 from tuneyard.data.rendering.rows import prompt_hash
 from tuneyard.data.tokens import write_token_file
+from tuneyard.rewards.environments.instances import describe
 from tuneyard.spec.dataset import ReadOptions
 from tuneyard.spec.events import Event, Log, PassLayout, Step
 from tuneyard.spec.job import JobSpec
@@ -28,6 +30,7 @@ from tuneyard.training.runtime.hardware import Hardware, has_accelerator
 from tuneyard.training.runtime.process import StopSwitch
 
 REPOSITORY = Path(__file__).parents[2]
+LOOPBACK = AddressPolicy(allowed=("127.0.0.1",))
 ON_CPU = not has_accelerator()
 
 
@@ -106,6 +109,7 @@ class Job:
             train_files=[_token_file(root, "train", rows, model, spec)],
             evaluation_file=evaluation_rows and _evaluation_file(root, evaluation_rows, model, spec),
             cpu=cpu,
+            policy=LOOPBACK,
         )
         folder = WorkFolder(root)
         folder.task.write_text(task.model_dump_json())
@@ -188,7 +192,8 @@ def _token_file(root, name, rows, model, spec):
     source, canonical, lines = (root / f"{name}.{ending}" for ending in ("jsonl", "rows", "lines"))
     source.write_text("".join(json.dumps(row) + "\n" for row in rows))
     with canonical.open("wb") as row_file, lines.open("wb") as line_file:
-        assert validate(source, ReadOptions(method=spec.method), rows=row_file, lines=line_file).usable
+        options = {"answers": "optional", "keep_original": True} if spec.environment else {}
+        assert validate(source, ReadOptions(method=spec.method, **options), rows=row_file, lines=line_file).usable
     rewards = spec.grpo and spec.grpo.rewards
     write_token_file(
         canonical,
@@ -200,5 +205,6 @@ def _token_file(root, name, rows, model, spec):
         None,
         rewards,
         spec.training.template_options,
+        spec.environment and describe(spec.environment, LOOPBACK)[0],
     )
     return f"{name}.tokens"

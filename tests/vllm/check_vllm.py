@@ -31,8 +31,9 @@ from tuneyard.training.methods.grpo import GrpoTrainer
 from tuneyard.training.runtime.hardware import Hardware
 from tuneyard.training.sampling import vllm_choice, vllm_engine
 from tuneyard.training.sampling.decoding import Decoding
+from tuneyard.training.sampling.requests import Request
 from tuneyard.training.sampling.sampler import Sampler
-from tuneyard.training.sampling.vllm_engine import Request, VllmEngine
+from tuneyard.training.sampling.vllm_engine import VllmEngine
 from tuneyard.training.sampling.vllm_serving import ServingEngine
 from tuneyard.training.sampling.vllm_weights import adapted_layers, weights_below_adapter
 

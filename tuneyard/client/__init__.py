@@ -19,6 +19,7 @@ from tuneyard.spec.api import (
 from tuneyard.spec.dataset import ReadOptions
 from tuneyard.spec.distillation import Cost
 from tuneyard.spec.endpoint import Endpoint
+from tuneyard.spec.environment import EpisodeResult
 from tuneyard.spec.evaluation import EvaluatedRow, EvaluationSpec
 from tuneyard.spec.export import ExportSpec
 from tuneyard.spec.job import JobSpec
@@ -36,6 +37,7 @@ __all__ = [
     "Cost",
     "Dataset",
     "Endpoint",
+    "EpisodeResult",
     "EvaluatedRow",
     "Evaluation",
     "EvaluationSpec",

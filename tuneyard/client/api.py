@@ -19,6 +19,7 @@ from tuneyard.common.errors import NotFoundError, TuneyardError, UnavailableErro
 from tuneyard.common.schema import parse
 from tuneyard.spec import api
 from tuneyard.spec.dataset import ReadOptions
+from tuneyard.spec.environment import EpisodeResult
 from tuneyard.spec.export import ExportSpec
 from tuneyard.spec.job import JobSpec
 from tuneyard.spec.preflight import Preflight
@@ -99,6 +100,13 @@ class Client(DatasetMethods, SweepMethods, EndpointMethods, EvaluationMethods):
         """What `submit` would train on and what would go wrong, from a sample of the rows."""
         body = request_body(spec, settings)
         return read_reply(Preflight, self._server.call("POST", "jobs/preflight", json=body, timeout=600))
+
+    def try_episode(
+        self, environment: Mapping[str, Any], row: Mapping[str, Any], calls: Sequence[Mapping[str, Any]] = ()
+    ) -> EpisodeResult:
+        """Plays one episode with your `calls`, each a `name` and `arguments`. If it breaks off, `error` says why."""
+        body = request_body(None, {"environment": environment, "row": row, "calls": calls})
+        return read_reply(EpisodeResult, self._server.call("POST", "environments/test", json=body, timeout=600))
 
     def submit(
         self, spec: JobSpec | Mapping[str, Any] | None = None, /, *, idempotency_key: str | None = None, **settings: Any

@@ -1,6 +1,7 @@
 """Chat completions from an OpenAI-style server that a user has named, within its rate limits."""
 
 import json
+import math
 import threading
 import time
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ FIRST_WAIT_SECONDS = 1.0
 _LONGEST_WAIT_SECONDS = 86_400
 _REPLY_SECONDS = 600
 _MOST_BYTES = 16 * 2**20
+_HARMLESS = [{"role": "user", "content": "Say OK."}]
 
 
 class ClosedError(Exception):
@@ -27,18 +29,19 @@ class OpenAIServer:
     """For several threads. When one is told to wait, all do."""
 
     def __init__(self, url: str, key: str, policy: AddressPolicy, requests_per_minute: float | None = None) -> None:
+        url = url.strip().rstrip("/").removesuffix("/chat/completions")
         self._url, self._key, self._client = httpx.URL(f"{url}/chat/completions"), key, guarded_client(policy)
         self._spacing = 60 / requests_per_minute if requests_per_minute else 0
         self._lock, self._closed, self._next_at = threading.Lock(), threading.Event(), 0.0
         self._next_in_line = threading.Lock()
 
-    def complete(self, body: Json) -> Json:
-        """Raises `UnavailableError` once the tries are used up."""
-        failures = 0
-        while failures < TRIES:
+    def complete(self, body: Json, deadline: float = math.inf) -> Json:
+        """Raises `UnavailableError` once the tries are used up, or the next would come after the `deadline`."""
+        failures, cause = 0, "has asked for a wait"
+        while failures < TRIES and time.monotonic() + self.seconds_to_wait < deadline:
             self._take_turn()
             try:
-                response, content = self._post(body)
+                response, content = self._post(body, max(1, min(_REPLY_SECONDS, deadline - time.monotonic())))
             except httpx.HTTPError as error:
                 cause, asked = f"cannot be reached ({type(error).__name__})", 0.0
             else:
@@ -52,6 +55,11 @@ class OpenAIServer:
             self.wait(FIRST_WAIT_SECONDS * 2**failures)
             failures += 1
         raise UnavailableError(f"{self._url.host} {cause}.", code="server_unavailable")
+
+    def complete_harmless(self, like: Json, deadline: float = math.inf) -> Json:
+        """No status tells a prompt's fault from that of the key, the credit or the server. This raises for those."""
+        settings = {key: value for key, value in like.items() if key != "tools"}
+        return self.complete(settings | {"messages": _HARMLESS}, deadline)
 
     def wait(self, seconds: float) -> None:
         """Sends nothing for this long."""
@@ -76,16 +84,16 @@ class OpenAIServer:
                         return
         raise ClosedError
 
-    def _post(self, body: Json) -> tuple[httpx.Response, bytes]:
+    def _post(self, body: Json, seconds: float) -> tuple[httpx.Response, bytes]:
         # Not compressed, so that the limit on bytes is one on memory too.
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         headers |= {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        timeout = httpx.Timeout(_REPLY_SECONDS, connect=10)
+        timeout = httpx.Timeout(seconds, connect=10)
         with self._client.stream("POST", self._url, content=json.dumps(body), headers=headers, timeout=timeout) as sent:
-            return sent, self._bounded(sent.iter_raw())
+            return sent, self._bounded(sent.iter_raw(), seconds)
 
-    def _bounded(self, chunks: Iterable[bytes]) -> bytes:
-        content, deadline = bytearray(), time.monotonic() + _REPLY_SECONDS
+    def _bounded(self, chunks: Iterable[bytes], seconds: float) -> bytes:
+        content, deadline = bytearray(), time.monotonic() + seconds
         for chunk in chunks:
             content += chunk
             if len(content) > _MOST_BYTES or time.monotonic() > deadline:

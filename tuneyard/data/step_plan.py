@@ -104,10 +104,16 @@ class Split:
     ) -> Self:
         """`seen` holds the prompts that the job's starting weights were trained on."""
         train, seed, more = Rows(train_files), spec.training.seed, spec.evaluation.validation_rows or 0
+        # For an environment, that column is of the whole row.
+        identity = "prompt_hash" if spec.environment else "whole_prompt_hash"
+
+        def is_seen(rows: Rows, hashes: Hashes) -> NDArray[np.bool_]:
+            return np.any([np.isin(rows.column(name), hashes) for name in {identity, "whole_prompt_hash"}], axis=0)
+
         if evaluation_file is not None:
             evaluation = Rows([evaluation_file])
         else:
-            is_new = ~np.isin(train.column("whole_prompt_hash"), seen)
+            is_new = ~is_seen(train, seen)
             held_out = np.zeros(len(train), np.bool_)
             held_out[is_new] = _choose_prompts(
                 train.column("prompt_hash")[is_new], held_out_rows(len(train), spec, train), seed
@@ -117,8 +123,8 @@ class Split:
             watched = others[_choose_prompts(others, more, seed)]
             held_out |= np.isin(train.column("prompt_hash"), watched)
             train, evaluation = train.where(~held_out), train.where(held_out)
-        seen = np.union1d(seen, train.column("whole_prompt_hash"))
-        evaluation = evaluation.where(~np.isin(evaluation.column("whole_prompt_hash"), seen))
+        seen = np.union1d(seen, train.column(identity))
+        evaluation = evaluation.where(~is_seen(evaluation, seen))
         prompts, groups = np.unique(evaluation.column("prompt_hash"), return_inverse=True)
         validation_prompts = len(prompts) // 2 if spec.evaluation.steps else 0
         validates = _permutation(len(prompts), seed, _VALIDATION_STREAM, 0)[groups] < validation_prompts

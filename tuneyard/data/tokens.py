@@ -26,10 +26,10 @@ from numpy.typing import NDArray
 
 from tuneyard.common.errors import TuneyardError
 from tuneyard.common.model_files import SHAPES_FILE
-from tuneyard.data.rendering.chat_template import Options
+from tuneyard.data.rendering.chat_template import Options, Tools
 from tuneyard.data.rendering.findings import Finding
 from tuneyard.data.rendering.render import Draft, Renderer, TokenSequence, description_files
-from tuneyard.data.rendering.rows import FittedRow, fit, kept_fields, length_limit, prompt_hash, row_hash
+from tuneyard.data.rendering.rows import FittedRow, episode_hash, fit, kept_fields, length_limit, prompt_hash, row_hash
 from tuneyard.rewards.scorer import Scorer, row_needs
 from tuneyard.spec.methods import Method
 from tuneyard.spec.rewards import Reward, default_rewards
@@ -152,6 +152,7 @@ def token_file_key(
     max_tokens: int | None,
     rewards: list[Reward] | None = None,
     options: Options = None,
+    tools: Tools = None,
 ) -> str:
     """Equal keys mean equal token files. It reads the model's small files, and loads no tokenizer."""
     model = {
@@ -171,7 +172,7 @@ def token_file_key(
         options or {},
     ]
     if method == "grpo":
-        facts.append(row_needs(rewards or default_rewards()))
+        facts += [row_needs(rewards or default_rewards()), *[tools] * (tools is not None)]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
@@ -199,8 +200,9 @@ def write_token_file(
     progress: Callable[[float], None] | None = None,
     rewards: list[Reward] | None = None,
     options: Options = None,
+    tools: Tools = None,
 ) -> None:
-    """`target` is whole or absent. GRPO rows that `rewards` cannot score are left out.
+    """`target` is whole or absent. GRPO rows that `rewards` cannot score are left out. `tools` are an environment's.
 
     `progress` gets the share done, on the calling thread, and may raise to cancel.
     """
@@ -220,9 +222,9 @@ def write_token_file(
             def write(batch: list[_Source], unreadable: list[str | None]) -> None:
                 rendered = renderer.tokenize([source.draft for source in batch])
                 fitted = [fit(row, method, max_tokens, limit) for row in rendered]
-                writer.write_batch(_record_batch(batch, fitted, unreadable, method))
+                writer.write_batch(_record_batch(batch, fitted, unreadable, method, tools is not None))
 
-            for batch, share in _drafts(rows, lines, renderer, method, limit, options):
+            for batch, share in _drafts(rows, lines, renderer, method, limit, options, tools):
                 unreadable = scorer.unreadable([source.row for source in batch]) if method == "grpo" else []
                 if pending:
                     pending.result()
@@ -235,7 +237,7 @@ def write_token_file(
 
 
 def _drafts(
-    rows: Path, lines: Path, renderer: Renderer, method: Method, limit: int, options: Options
+    rows: Path, lines: Path, renderer: Renderer, method: Method, limit: int, options: Options, tools: Tools
 ) -> Iterator[tuple[list[_Source], float]]:
     with rows.open("rb") as row_file, lines.open("rb") as line_file:
         size = os.fstat(row_file.fileno()).st_size
@@ -245,7 +247,7 @@ def _drafts(
             if len(packed := line_file.read(8)) < 8:
                 raise TokenFileError("The dataset's rows and line numbers do not match. Upload it again.")
             # orjson would turn an integer beyond 64 bits into a float, and the model would learn that.
-            row = json.loads(text)
+            row = json.loads(text) | ({} if tools is None else {"tools": tools})
             batch.append(_Source(struct.unpack("<Q", packed)[0], row, renderer.draft(row, method, limit, options)))
             done += len(text)
             characters += len(text) + batch[-1].draft.characters
@@ -255,7 +257,11 @@ def _drafts(
 
 
 def _record_batch(
-    sources: list[_Source], pieces: list[list[FittedRow]], unreadable: list[str | None], method: Method
+    sources: list[_Source],
+    pieces: list[list[FittedRow]],
+    unreadable: list[str | None],
+    method: Method,
+    for_episodes: bool,
 ) -> pa.RecordBatch:
     for index, reason in enumerate(unreadable):
         if reason:
@@ -275,8 +281,8 @@ def _record_batch(
         "longest": [max(map(len, row.sequences), default=0) for row in fitted],
         "token_count": [sum(map(len, row.sequences)) for row in fitted],
         "trained_count": [sum(np.count_nonzero(sequence.trained) for sequence in row.sequences) for row in fitted],
-        "row_hash": hashes(lambda row: row_hash(row, method)),
-        "prompt_hash": hashes(prompt_hash),
+        "row_hash": hashes(episode_hash if for_episodes else lambda row: row_hash(row, method)),
+        "prompt_hash": hashes(episode_hash if for_episodes else prompt_hash),
         "whole_prompt_hash": hashes(lambda row: prompt_hash(row, whole=True)),
         "tokens": [[sequence.tokens.astype(np.uint32) for sequence in row.sequences] for row in fitted],
         "trained": [[sequence.trained for sequence in row.sequences] for row in fitted],

@@ -74,7 +74,13 @@ def _find_original(actor: Membership, id: str) -> Job:
 
 def _continuation(start: Source) -> Prefill:
     """The job's hyperparameters are left out, as they would not suit another method."""
-    shared = {"model": True, "method": True, "tuning": {"type"}, "resources": _PLACE, "grpo": {"rewards"}}
+    shared = {
+        "model": True,
+        "method": True,
+        "tuning": {"type"},
+        "resources": _PLACE,
+        "grpo": {"rewards", "environment"},
+    }
     settings = start.job.spec.model_dump(include=shared, exclude_none=True)  # type: ignore[arg-type]
     return _with_data(Prefill(settings, start), start.job)
 

@@ -9,11 +9,12 @@ from tuneyard.common.errors import FieldError
 from tuneyard.common.schema import Settings, parse
 from tuneyard.frontend.settings_form import Control, as_default, as_list, controls, nested, plain
 from tuneyard.jobs.submit.model_templates import find_template, model_defaults
+from tuneyard.spec.environment import Environment
 from tuneyard.spec.job import Evaluation, JobSpec, Resources, Swanlab, Training, Tuning, Wandb
 from tuneyard.spec.methods import METHOD_SECTIONS
 from tuneyard.spec.rewards import REWARD_TYPES, BaseReward, Reward
 
-VERBATIM = ("source", "pattern", "input", "reference")
+VERBATIM = ("source", "pattern", "input", "reference", "rubric")
 """The settings of rewards in which white space counts."""
 _TRACKER_SETTINGS: dict[str, type[Settings]] = {"wandb": Wandb, "swanlab": Swanlab}
 
@@ -53,7 +54,7 @@ def groups(settings: dict[str, Any]) -> list[Group]:
 
     return [
         *(
-            Group(name.upper(), of(section, name, "rewards"), when=f"method={name}")
+            Group(name.upper(), of(section, name, "rewards", "environment"), when=f"method={name}")
             for name, section in METHOD_SECTIONS.items()
         ),
         Group("LoRA", of(Tuning, "tuning", "type", dropout="method=sft"), when="tuning.type!=full"),
@@ -66,6 +67,10 @@ def tracker_controls(name: str, values: dict[str, Any] | None) -> list[Control]:
     return controls(_TRACKER_SETTINGS[name], f"tracking.{name}", values=values)
 
 
+def environment_group(path: str, values: dict[str, Any] | None) -> Group:
+    return Group("Environment", controls(Environment, path, values=values))
+
+
 def sharing_controls(chosen: QueryDict) -> list[Control]:
     """How several GPUs share the work, and how the job shares the fleet."""
     when = {"strategy": "resources.gpus!=1,", "offload": "resources.gpus!=1, resources.strategy=,zero1,zero2"}
@@ -73,9 +78,10 @@ def sharing_controls(chosen: QueryDict) -> list[Control]:
     return controls(Resources, "resources", only=[*when, "priority", "preemptible"], values=values, when=when)
 
 
-def reward_list(path: str, rewards: list[Reward]) -> RewardList:
+def reward_list(path: str, rewards: list[Reward], *, with_episodes: bool = True) -> RewardList:
+    offered = [kind for kind in REWARD_TYPES if with_episodes or kind != "environment"]
     cards = [_reward_card(f"{path}.{place}", reward) for place, reward in enumerate(rewards)]
-    return RewardList(path, cards, [_reward_card(f"{path}.new", kind) for kind in REWARD_TYPES])
+    return RewardList(path, cards, [_reward_card(f"{path}.new", kind) for kind in offered])
 
 
 def _reward_card(path: str, reward: BaseReward | str) -> RewardCard:
@@ -91,11 +97,12 @@ def _given(posted: QueryDict, *sections: str) -> dict[str, Any]:
     return nested(posted, sections, verbatim=VERBATIM)
 
 
-def rewards_from(posted: QueryDict) -> list[Any]:
-    """As they were typed, and not validated."""
-    if not (rewards := _given(posted, "grpo").get("grpo", {}).get("rewards")):
+def scoring_from(posted: QueryDict) -> dict[str, Any]:
+    """GRPO's rewards and environment as they were typed, and not validated."""
+    grpo = _given(posted, "grpo").get("grpo", {})
+    if not (scoring := {name: grpo[name] for name in ("rewards", "environment") if name in grpo}):
         raise FieldError("grpo.rewards", "Add at least one reward.")
-    return rewards
+    return scoring
 
 
 def _model_from(posted: QueryDict) -> str:
@@ -110,7 +117,7 @@ def spec_from(posted: QueryDict) -> JobSpec:
     if not given["model"]:
         raise FieldError("other_model", "Type the model's Hugging Face id.", code="incomplete")
     if given.get("method") == "grpo":
-        rewards_from(posted)
+        scoring_from(posted)
     if posted.get("no_metrics"):
         given.setdefault("evaluation", {})["metrics"] = []
     if (modules := posted.get("tuning.target_modules", "").strip()) not in ("", "all", "auto"):

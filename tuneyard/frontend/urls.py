@@ -68,6 +68,7 @@ urlpatterns = [
     path("jobs/new/defaults", job_form.defaults, name="new-job-defaults"),
     path("jobs/new/trial/row", reward_trial.row, name="new-job-trial-row"),
     path("jobs/new/trial/scores", reward_trial.scores, name="new-job-trial-scores"),
+    path("jobs/new/trial/episode", reward_trial.episode, name="new-job-trial-episode"),
     path("jobs/compare", compare.compare_page, name="compare-jobs"),
     path("jobs/<id>", jobs.job_page, name="job"),
     *(

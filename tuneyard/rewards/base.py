@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tuneyard.rewards.process import RewardProcess
 from tuneyard.rewards.reply import Reply
@@ -20,6 +20,17 @@ class Progress(NamedTuple):
 
     global_step: int = 0
     max_steps: int = 1
+
+
+class Explained(float):
+    """A score with its reason."""
+
+    reason: str
+
+    def __new__(cls, score: float, reason: str) -> Self:
+        explained = super().__new__(cls, score)
+        explained.reason = reason
+        return explained
 
 
 class RewardFunction(ABC):
@@ -40,7 +51,7 @@ class RewardFunction(ABC):
         """Whether it must see a row's replies together, repeats and all."""
         return False
 
-    def begin_batch(self, rows: Sequence[Row], progress: Progress) -> None:  # noqa: B027
+    def begin_batch(self, pairs: Sequence[tuple[Row, Reply]], progress: Progress) -> None:  # noqa: B027
         pass
 
     def needs(self) -> list[str]:
@@ -61,3 +72,8 @@ class RewardFunction(ABC):
     def close(self) -> None:
         if self.process:
             self.process.close()
+
+
+def storable(said: object) -> str:
+    """It may quote a reply or a user's exception, and neither JSON nor PostgreSQL takes every character."""
+    return str(said).replace("\0", "\\0").encode(errors="backslashreplace").decode()

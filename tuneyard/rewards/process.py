@@ -18,7 +18,6 @@ from tuneyard.rewards.serving import MEMORY_BYTES, OUT_OF_MEMORY_STATUS
 Child = subprocess.Popen[bytes]
 
 _EXIT_SECONDS = 5.0
-_RESPONSE_BYTES = 2**16
 
 
 class ScoreError(Exception):
@@ -49,6 +48,9 @@ def spawn(command: Sequence[str], **options: Any) -> Child:
 
 class RewardProcess:
     """`setup` is the first request of each process. Any thread may call."""
+
+    RESPONSE_BYTES = 2**16
+    ANSWER = "score"
 
     def __init__(
         self, launch: Callable[[], Child], setup: Sequence[Any], *, cpu_seconds: float, load_seconds: float
@@ -104,7 +106,7 @@ class RewardProcess:
 
     def _lost(self, status: int | None) -> Exception:
         how = "It closed its output" if status is None else f"Its process ended with status {status}"
-        return ProcessLostError(f"{how} before it gave a score.")
+        return ProcessLostError(f"{how} before it gave a {self.ANSWER}.")
 
     def _call(self, arguments: Sequence[Any], cpu_seconds: float) -> Any:
         self.wait_until_loaded()
@@ -150,18 +152,18 @@ class RewardProcess:
         requests, responses = self._pipes()
         wait_seconds = self._wait_seconds(cpu_seconds)
         deadline, line = time.monotonic() + wait_seconds, b""
-        while b"\n" not in line and len(line) < _RESPONSE_BYTES:
+        while b"\n" not in line and len(line) < self.RESPONSE_BYTES:
             with selectors.DefaultSelector() as selector:
                 selector.register(responses, selectors.EVENT_READ)
                 if self._unsent:
                     selector.register(requests, selectors.EVENT_WRITE)
                 ready = [key.fd for key, _ in selector.select(deadline - time.monotonic())]
             if not ready:
-                raise TimedOutError(f"It gave no score in {wait_seconds:g} s, and was stopped.")
+                raise TimedOutError(f"It gave no {self.ANSWER} in {wait_seconds:g} s, and was stopped.")
             if requests in ready:
                 self._write_some()
             if responses in ready:
-                if not (received := os.read(responses, _RESPONSE_BYTES)):
+                if not (received := os.read(responses, self.RESPONSE_BYTES)):
                     raise self._why_it_ended(cpu_seconds)
                 line += received
         return line

@@ -7,12 +7,28 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuneyard.rewards.math.answers import answer_in, final_part
+from tuneyard.spec.environment import Turn
 from tuneyard.spec.rewards import is_deeper
 
 # Far enough from Python's own limit that a value can be written out again, from any depth of calls.
 _JSON_LEVELS = 200
 _FENCED = re.compile(r"```(?:json)?[ \t]*\r?\n(.*)```", re.DOTALL | re.IGNORECASE)
 _TAG = re.compile(r"(</?(?:think|answer)>)")
+
+
+@dataclass(frozen=True)
+class Episode:
+    """What happened in an environment."""
+
+    turns: tuple[Turn, ...] = ()
+    replies: tuple["Reply", ...] = ()
+    """The model's turns among those."""
+    reward: float | None = None
+    """None where the environment gives none."""
+    attributes: str = "{}"
+    """The instance's plain ones at the end, as JSON."""
+    fault: str | None = None
+    """Why it could not be played to its end. No reward then scores it."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,8 @@ class Reply:
     """The tools that it calls: each one's name, and its arguments as JSON."""
     calls_opening: str = ""
     """What those start with in the text."""
+    episode: Episode | None = None
+    """Of which this is the last turn. The tokens are then those of all of the model's turns."""
 
     @property
     def whole(self) -> str:

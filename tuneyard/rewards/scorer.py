@@ -11,9 +11,12 @@ from operator import itemgetter
 from typing import Self
 
 from tuneyard.common.errors import FieldError, UserError
-from tuneyard.rewards.base import CPU_SECONDS, Progress, RewardFunction, Row
+from tuneyard.rewards.base import CPU_SECONDS, Explained, Progress, RewardFunction, Row, storable
 from tuneyard.rewards.code.reward import Code
+from tuneyard.rewards.environments.reward import EnvironmentScore
 from tuneyard.rewards.formula import calculate, why_unknown
+from tuneyard.rewards.judge.judges import Judges
+from tuneyard.rewards.judge.reward import Judge
 from tuneyard.rewards.math.reward import Math
 from tuneyard.rewards.process import ProcessLostError, ScoreError, TimedOutError, WrongReplyError, ZeroScoreError
 from tuneyard.rewards.python.reward import Python, PythonGrader
@@ -53,7 +56,9 @@ class Scores:
 class Scorer:
     """Entering it starts the rewards' processes, and fails if one cannot run. Otherwise they start when needed."""
 
-    def __init__(self, rewards: list[spec.Reward], *, cpu_seconds: float = CPU_SECONDS) -> None:
+    def __init__(
+        self, rewards: list[spec.Reward], judges: Judges | None = None, *, cpu_seconds: float = CPU_SECONDS
+    ) -> None:
         self.names = spec.reward_names(rewards)
         self._weights = {name: reward.weight for name, reward in zip(self.names, rewards, strict=True) if reward.weight}
         self._functions: dict[str, RewardFunction] = {}
@@ -63,7 +68,7 @@ class Scorer:
             if isinstance(reward, spec.FormulaReward):
                 self._formulas[name] = Formula(reward.formula)
             else:
-                self._functions[name] = _function(reward, cpu_seconds)
+                self._functions[name] = _function(reward, cpu_seconds, judges)
 
     def __enter__(self) -> Self:
         try:
@@ -71,7 +76,7 @@ class Scorer:
                 try:
                     function.start()
                 except ScoreError as error:
-                    message = f"The reward '{name}' does not load. {_storable(error)}"
+                    message = f"The reward '{name}' does not load. {storable(error)}"
                     raise UserError(message, code="invalid_reward") from None
         except BaseException:
             self.close()
@@ -86,9 +91,13 @@ class Scorer:
             function.close()
 
     def score(self, rows: Sequence[Row], replies: Sequence[Reply]) -> list[Scores]:
-        pairs = list(zip(rows, replies, strict=True))
-        columns = {name: _score_all(function, pairs, self.progress) for name, function in self._functions.items()}
-        return [self._combine({name: column[place] for name, column in columns.items()}) for place in range(len(pairs))]
+        faults = [reply.episode and reply.episode.fault for reply in replies]
+        pairs = [(row, reply) for row, reply, fault in zip(rows, replies, faults, strict=True) if not fault]
+        columns = {name: iter(_score_all(function, pairs, self.progress)) for name, function in self._functions.items()}
+        return [
+            self._combine({name: ScoreError(fault) if fault else next(column) for name, column in columns.items()})
+            for fault in faults
+        ]
 
     def unreadable(self, rows: Sequence[Row]) -> list[str | None]:
         """Why the rewards cannot check replies against each row, or None where they can. No user's code runs."""
@@ -105,11 +114,12 @@ class Scorer:
         scores = {name: score for name, outcome in named.items() if (score := score_of(outcome)) is not None}
         weights = {name: weight for name, weight in self._weights.items() if named[name] is not None}
         is_whole = scores.keys() >= weights.keys() and bool(weights or not self._weights)
-        said = {name: _storable(error) for name, error in named.items() if isinstance(error, ScoreError)}
+        said = {name: storable(error) for name, error in named.items() if isinstance(error, ScoreError)}
         reasons = {name: said.pop(name) for name, error in named.items() if isinstance(error, WrongReplyError)}
+        reasons |= {name: storable(score.reason) for name, score in scores.items() if isinstance(score, Explained)}
         return Scores(
             total=math.fsum(weight * scores[name] for name, weight in weights.items()) if is_whole else None,
-            scores={name: scores.get(name) for name in self.names},
+            scores={name: float(scores[name]) if name in scores else None for name in self.names},
             errors=said,
             reasons=reasons,
             timed_out=frozenset(name for name, error in named.items() if isinstance(error, TimedOutError)),
@@ -158,10 +168,10 @@ def check_reward(reward: spec.Reward, path: str) -> None:
         except ProcessLostError as error:
             raise FieldError(f"{path}.{setting}", f"The {setting} cannot be read. {error} Simplify it.") from None
         except ScoreError as error:
-            raise FieldError(f"{path}.{setting}", _storable(error)) from None
+            raise FieldError(f"{path}.{setting}", storable(error)) from None
 
 
-def _function(reward: spec.ReplyReward, cpu_seconds: float) -> RewardFunction:
+def _function(reward: spec.ReplyReward, cpu_seconds: float, judges: Judges | None = None) -> RewardFunction:
     match reward:
         case spec.MathReward():
             return Math(cpu_seconds)
@@ -183,6 +193,10 @@ def _function(reward: spec.ReplyReward, cpu_seconds: float) -> RewardFunction:
             return text_rewards.Length(reward)
         case spec.CodeReward():
             return Code(reward)
+        case spec.JudgeReward():
+            return Judge(reward, judges or Judges())
+        case spec.EnvironmentReward():
+            return EnvironmentScore()
         case spec.PythonReward():
             return PythonGrader(reward) if reward.function == "grade" else Python(reward)
 
@@ -194,7 +208,7 @@ def score_of(outcome: Outcome) -> float | None:
 
 
 def _score_all(function: RewardFunction, pairs: list[tuple[Row, Reply]], progress: Progress) -> list[Outcome]:
-    function.begin_batch([row for row, _ in pairs], progress)
+    function.begin_batch(pairs, progress)
     if len(pairs) > 1 and function.takes_groups():
         groups = [(row, [reply for _, reply in group]) for row, group in groupby(pairs, key=itemgetter(0))]
         return _score_groups(function, groups)
@@ -231,8 +245,3 @@ def _score_groups(function: RewardFunction, groups: list[tuple[Row, list[Reply]]
     if errors and (len(errors) == len(outcomes) or not all(isinstance(error, ZeroScoreError) for error in errors)):
         function.recover()
     return outcomes
-
-
-def _storable(error: ScoreError) -> str:
-    """An error may quote a reply or a user's exception, and neither JSON nor PostgreSQL takes every character."""
-    return str(error).replace("\0", "\\0").encode(errors="backslashreplace").decode()

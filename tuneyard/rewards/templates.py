@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -48,13 +49,25 @@ def row_text(path: str, row: dict[str, Any]) -> str | None:
     return text if text and not text.isspace() else None
 
 
-def fill(template: str, row: dict[str, Any], reply: Reply) -> str | None:
-    """Returns None if the template names something that is not there."""
+def why_missing(paths: list[str], row: dict[str, Any]) -> str | None:
+    if (path := next((path for path in paths if row_text(path, row) is None), None)) is None:
+        return None
+    namespace, _, name = path.partition(".")
+    column = name.partition(".")[0].partition("[")[0].lower()
+    reason = f"the row has no '{name}' for a reward to check replies against."
+    if namespace == "item" or column == "answer" or column in row:
+        return f"{reason} Add it, or change the reward."
+    renamed = "If the file has it there, it was read as `prompt` or `answer`"
+    return f"{reason} {renamed}: use {{{{ item.{name} }}}}. If not, add it, or change the reward."
+
+
+def fill(template: str, row: dict[str, Any], reply: Reply, quoted: Callable[[str], str] = str) -> str | None:
+    """Returns None if the template names something that is not there. `quoted` gets each part of the reply."""
     pieces = PLACEHOLDER.split(template)
     for place in range(1, len(pieces), 2):
-        if (text := _look_up(pieces[place].strip(), row, reply)) is None:
+        if (text := _look_up(path := pieces[place].strip(), row, reply)) is None:
             return None
-        pieces[place] = text
+        pieces[place] = text if path.startswith(("row.", "item.")) else quoted(text)
     return "".join(pieces)
 
 

@@ -2,14 +2,14 @@
 
 from typing import Self
 
-from pydantic import Field, FiniteFloat, SecretStr, field_validator, model_validator
+from pydantic import Field, FiniteFloat, model_validator
 
 from tuneyard.common.errors import FieldError
 from tuneyard.common.schema import Message, Settings
 from tuneyard.spec.evaluation import LONGEST_PROMPT
-from tuneyard.spec.fields import Name
+from tuneyard.spec.fields import ApiKey, Name
 from tuneyard.spec.json_schema import SchemaText
-from tuneyard.spec.rewards import Reward
+from tuneyard.spec.rewards import Reward, refuse_episodes
 from tuneyard.spec.template_options import TemplateOptions
 
 MOST_REPLIES = 200_000
@@ -17,16 +17,8 @@ OF_A_SERVER = ("api_key", "concurrency", "requests_per_minute", "input_price", "
 
 
 class Access(Settings):
-    api_key: SecretStr | None = Field(None, title="API key", exclude=True)
+    api_key: ApiKey = Field(None, title="API key", exclude=True)
     """For the teacher's server. It is stored encrypted, never shown, and deleted once the dataset is written."""
-
-    @field_validator("api_key")
-    @classmethod
-    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
-        text = key.get_secret_value().strip() if key else ""
-        if len(text) > 4096 or not (text.isascii() and text.isprintable()):
-            raise ValueError("A key is at most 4,096 printable ASCII characters. Copy it again")
-        return SecretStr(text) if text else None
 
 
 class DistillationSpec(Access):
@@ -71,6 +63,7 @@ class DistillationSpec(Access):
 
     @model_validator(mode="after")
     def _suits_its_teacher(self) -> Self:
+        refuse_episodes(self.rewards, "rewards", "A teacher plays no episodes.")
         if self.url and self.gpu_type:
             raise FieldError("gpu_type", "A teacher at a url takes no GPU here. Leave gpu_type out.")
         for name in () if self.url else OF_A_SERVER:

@@ -1,15 +1,16 @@
 """An evaluation: what a user asks for, and what it finds."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, FiniteFloat, field_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, field_validator, model_validator
 
 from tuneyard.common.schema import Message, Settings
+from tuneyard.spec.environment import Environment
 from tuneyard.spec.fields import Name, lower_case
 from tuneyard.spec.job import DatasetRef, Priority
 from tuneyard.spec.json_schema import SchemaText
 from tuneyard.spec.replies import Growing
-from tuneyard.spec.rewards import Reward
+from tuneyard.spec.rewards import Reward, refuse_episodes, with_episodes_scored
 from tuneyard.spec.template_options import TemplateOptions
 from tuneyard.spec.verdict import PredictedReply, TaskKind, Verdict
 
@@ -49,6 +50,8 @@ class EvaluationSpec(Settings):
     """A dataset's id, a built-in name or a Hugging Face dataset."""
     metrics: list[Reward] | None = Field(None, max_length=16)
     """Rewards whose weighted sum ranks the models; `[]` gives the loss. Default: chosen from the data."""
+    environment: Environment | None = None
+    """As a job's `grpo.environment`. Each model then plays an episode for each row."""
     system_prompt: str | None = Field(
         None, min_length=1, max_length=LONGEST_PROMPT, json_schema_extra={"multiline": True}
     )
@@ -66,6 +69,19 @@ class EvaluationSpec(Settings):
     engine: Literal["vllm", "builtin"] | None = Field(None, title="Sampling engine")
     """Default: vLLM on a GPU worker that has it, where the model and the memory allow."""
     resources: EvaluationResources = EvaluationResources()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _score_episodes(cls, given: Any) -> Any:
+        return with_episodes_scored(given, "metrics")
+
+    @model_validator(mode="after")
+    def _suits_its_environment(self) -> Self:
+        if self.environment is None:
+            refuse_episodes(self.metrics, "metrics", "The evaluation has no environment.")
+        elif self.json_schema:
+            raise ValueError("With json_schema, a model could call no tool. Remove it, or remove the environment")
+        return self
 
     @field_validator("metrics")
     @classmethod

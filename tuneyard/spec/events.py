@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, FiniteFloat
 
 from tuneyard.common.schema import Message
+from tuneyard.spec.environment import Turn
 from tuneyard.spec.evaluation import EvaluatedRow, Findings
 from tuneyard.spec.gguf import QuantizedScore
 from tuneyard.spec.methods import Metric
@@ -70,6 +71,8 @@ class RolloutReply(Message):
     """Why a scorer failed, by reward name."""
     reasons: dict[str, str] = {}
     """Why a reward gave its score, such as the test that failed."""
+    turns: list[Turn] = []
+    """Of an episode. `text` is then the model's last."""
 
 
 class RolloutGroup(Message):

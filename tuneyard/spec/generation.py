@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Literal
 
+from tuneyard.common.addresses import AddressPolicy
 from tuneyard.common.schema import Message
+from tuneyard.spec.environment import Environment
 from tuneyard.spec.job import Tuning
+from tuneyard.spec.judges import LocalJudge
 from tuneyard.spec.template_options import TemplateOptions
 
 REPLIES = "replies.jsonl"
@@ -42,6 +45,12 @@ class GenerationTask(Message):
     engine: Literal["vllm", "builtin"] | None = None
     json_schema: str | None = None
     """For the replies to rows."""
+    environment: Environment | None = None
+    """With one, a reply to a row is an episode."""
+    judges: dict[str, LocalJudge] = {}
+    """By the names that the rewards give them."""
+    policy: AddressPolicy = AddressPolicy()
+    """Where a judge's or an environment's URL may lead."""
     cpu: bool = False
     stall_seconds: float | None = None
 

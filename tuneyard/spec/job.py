@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, SecretStr, model_validator
 
 from tuneyard.common.schema import Settings
+from tuneyard.spec.environment import Environment
 from tuneyard.spec.fields import Name, lower_case, one_message
 from tuneyard.spec.methods import METHOD_SECTIONS, METHODS, Dpo, Grpo, Kto, Method, MethodInfo
-from tuneyard.spec.rewards import Reward
+from tuneyard.spec.rewards import Reward, refuse_episodes
 from tuneyard.spec.template_options import TemplateOptions
 
 Strategy = Literal["ddp", "zero0", "zero1", "zero2", "fsdp2"]
@@ -210,7 +211,13 @@ class JobSpec(Settings):
         if (section := self.implied_method) and self.method not in (None, section):
             fix = f"Remove them, or set method to {section}"
             raise ValueError(f"The {section} settings have no effect on {self.method}. {fix}")
+        if self.environment is None:
+            refuse_episodes(self.evaluation.metrics, "evaluation.metrics", "The job has no grpo.environment.")
         return self
+
+    @property
+    def environment(self) -> Environment | None:
+        return self.grpo.environment if self.grpo else None
 
     @property
     def implied_method(self) -> Method | None:

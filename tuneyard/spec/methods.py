@@ -5,16 +5,18 @@ For the models that it lists, `jobs.submit.model_templates` overrides the adapte
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tuneyard.common.schema import Settings
+from tuneyard.spec.environment import Environment
 from tuneyard.spec.json_schema import SchemaText
-from tuneyard.spec.rewards import Reward, default_rewards
+from tuneyard.spec.rewards import Reward, default_rewards, refuse_episodes, with_episodes_scored
 
 Method = Literal["sft", "grpo", "dpo", "kto"]
 Metric = Literal["loss", "reward", "accuracy"]
+GrpoLoss = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo", "sapo", "luspo", "vespo"]
 
 
 class MethodSettings(Settings):
@@ -28,13 +30,19 @@ class Grpo(MethodSettings):
     group_size: int = Field(8, ge=2, le=1024)
     """Replies sampled for each prompt. The model learns from how their rewards differ."""
     max_completion_tokens: int = Field(1024, ge=1, le=131_072, title="Longest reply, in tokens")
-    """A reply that reaches this length is cut off, usually before its answer."""
+    """A reply that reaches this length is cut off. In an episode, it counts all turns and the tools' results."""
     temperature: float = Field(1, gt=0, le=10)
     """Higher values make a group's replies more varied."""
     kl_weight: float = Field(0, ge=0, le=1000, title="KL weight")
     """A penalty for moving away from the model that the job started with. Above 0, each step takes one more pass."""
-    loss: Literal["dapo", "grpo", "dr_grpo"] = Field("dapo", title="Loss variant")
+    loss: GrpoLoss = Field("dapo", title="Loss variant")
     """Token losses are averaged over the step (`dapo`), over each reply (`grpo`), or by a constant (`dr_grpo`)."""
+    train_cut_off: bool = Field(True, title="Train on replies that are cut off")
+    """Without this they only set their group's mean, so that a long line of thought is not punished as such."""
+    redraws: int = Field(1, ge=0, le=16)
+    """How often in a step the groups whose rewards are all equal are replaced by groups for other prompts."""
+    skip_solved: bool = Field(True, title="Skip solved prompts")
+    """Stop drawing a prompt once its last 16 replies all had the highest reward so far."""
     silent_steps: int = Field(20, ge=0, le=100_000_000, title="Steps without signal")
     """Stop the job after this many steps in a row in which no group's rewards differed; 0 never stops it."""
     json_schema: SchemaText | None = Field(None, title="JSON schema", json_schema_extra={"multiline": True})
@@ -42,7 +50,22 @@ class Grpo(MethodSettings):
     engine: Literal["vllm", "builtin"] | None = Field(None, title="Sampling engine")
     """Default: vLLM on a GPU worker that has it, where the model and the memory allow."""
     rewards: list[Reward] = Field(default_factory=default_rewards, min_length=1, max_length=16)
-    """A reply's reward is the weighted sum of these. Default: `math` alone."""
+    """A reply's reward is the weighted sum of these. Default: `math`, or the environment's own reward."""
+    environment: Environment | None = None
+    """Each reply is then an episode, in which the model may call the environment's tools over several turns."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _score_episodes(cls, given: Any) -> Any:
+        return with_episodes_scored(given, "rewards")
+
+    @model_validator(mode="after")
+    def _suits_its_environment(self) -> Self:
+        if self.environment is None:
+            refuse_episodes(self.rewards, "grpo.rewards", "The job has no grpo.environment.")
+        elif self.json_schema:
+            raise ValueError("With json_schema, a model could call no tool. Remove it, or remove the environment")
+        return self
 
     @property
     def needs_reference(self) -> bool:

@@ -3,11 +3,13 @@
 import json
 import re
 import warnings
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
+from tuneyard.common.errors import FieldError
 from tuneyard.common.schema import Settings, parse, suggest
+from tuneyard.spec.fields import ApiKey, Name
 from tuneyard.spec.formulas import Formula
 
 UNSANDBOXED_VARIABLE = "TUNEYARD_UNSANDBOXED_REWARDS"
@@ -235,6 +237,62 @@ class CodeReward(BaseReward):
     """Of CPU time: for all of a row's asserts, or for each run of a whole program."""
 
 
+class JudgeReward(BaseReward):
+    """The score that a model gives the reply by your rubric. The model runs here, or on an OpenAI-style server."""
+
+    type: Literal["judge"]
+    rubric: Template = Field(
+        examples=["Give 1 to a reply that is correct, polite and brief, and 0 to one that is none of those."],
+        json_schema_extra={"multiline": True},
+    )
+    """The judge also sees the conversation and the reply. `{{ row.answer }}` shows it a column."""
+    model: Name
+    """A base model, a job, a checkpoint or an endpoint. With `url`, the model's name on that server."""
+    url: str | None = Field(None, min_length=1, max_length=2000, title="Server's URL")
+    """Such as https://api.example.com/v1. Prompts and replies are sent there."""
+    api_key: ApiKey = Field(None, title="API key", exclude=True)
+    """Stored encrypted and never shown. Default: the one that you last gave for this URL."""
+    min_score: float = Field(0, ge=-1e6, le=1e6, title="Lowest score")
+    """Of the rubric's scale."""
+    max_score: float = Field(1, ge=-1e6, le=1e6, title="Highest score")
+    """A score outside the scale is a scorer error."""
+    labels: dict[Name, Annotated[float, Field(ge=-1e6, le=1e6)]] | None = Field(None, min_length=2, max_length=50)
+    """The judge chooses one of these in place of a number, such as `{"good": 1, "bad": 0}`."""
+    temperature: float = Field(0, ge=0, le=2)
+    """OpenAI's reasoning models take only 1."""
+    max_tokens: int = Field(2048, ge=16, le=131_072, title="Longest answer, in tokens")
+    """Of the judge's own answer, with any reasoning."""
+    max_calls: int = Field(100_000, ge=1, le=100_000_000, title="Most calls")
+    """For the whole job, which ends early with its result and its verdict rather than make more."""
+    concurrency: int = Field(8, ge=1, le=64, title="Requests at a time")
+    """To the server at `url`, from each GPU."""
+    requests_per_minute: float | None = Field(None, ge=1, le=1_000_000)
+    """From each GPU. Default: as many as that server takes. Its `Retry-After` is always obeyed."""
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _read_labels(cls, value: Any) -> Any:
+        return None if value is None else read_object(value, '{"good": 1, "bad": 0}', TEMPLATE_CHARACTERS)
+
+    @model_validator(mode="after")
+    def _can_be_asked(self) -> Self:
+        if self.max_score <= self.min_score:
+            raise ValueError(f"max_score is {self.max_score:g}, and must be above min_score, {self.min_score:g}")
+        if self.api_key and not self.url:
+            raise ValueError("api_key is for a judge on another server. Give its url, or leave api_key out")
+        return self
+
+    @property
+    def places_the_reply(self) -> bool:
+        return any(path.startswith(("reply.", "sample.")) for path in placeholder_paths(self.rubric))
+
+
+class EnvironmentReward(BaseReward):
+    """What the environment's `get_reward` gives the episode. Work with an environment always has this reward."""
+
+    type: Literal["environment"]
+
+
 class FormulaReward(BaseReward):
     """A formula over the scores of the rewards before it. Give those weight 0, unless they are to count twice."""
 
@@ -256,6 +314,8 @@ ReplyReward = (
     | LengthReward
     | PythonReward
     | CodeReward
+    | JudgeReward
+    | EnvironmentReward
 )
 SandboxedReward = PythonReward | CodeReward
 """These run code that a user has sent."""
@@ -290,6 +350,30 @@ def read_rewards(settings: list[dict[str, Any]]) -> list[Reward]:
 
 def default_rewards() -> list[Reward]:
     return [MathReward(type="math")]
+
+
+def judges_in(rewards: list[Reward]) -> list[JudgeReward]:
+    return [reward for reward in rewards if isinstance(reward, JudgeReward)]
+
+
+def plays_episodes(rewards: list[Reward] | None) -> bool:
+    return any(isinstance(reward, EnvironmentReward) for reward in rewards or [])
+
+
+def refuse_episodes(rewards: list[Reward] | None, path: str, cause: str) -> None:
+    for place, reward in enumerate(rewards or []):
+        if isinstance(reward, EnvironmentReward):
+            raise FieldError(f"{path}.{place}", f"{cause} Remove the environment reward from {path}.")
+
+
+def with_episodes_scored(settings: Any, name: str) -> Any:
+    """As in TRL, an environment's own reward counts beside those that the settings list under `name`."""
+    if not (isinstance(settings, dict) and settings.get("environment")):
+        return settings
+    if not isinstance(listed := settings.get(name) or [], list):
+        return settings
+    kinds = [one.get("type") if isinstance(one, dict) else getattr(one, "type", None) for one in listed]
+    return settings if "environment" in kinds else settings | {name: [*listed, {"type": "environment"}]}
 
 
 def reward_names(rewards: list[Reward]) -> list[str]:

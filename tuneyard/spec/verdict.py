@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, FiniteFloat
 
 from tuneyard.common.schema import Message
+from tuneyard.spec.environment import Turn
 from tuneyard.spec.replies import Growing
 
 TaskKind = Literal["labels", "json", "tools", "math", "rewards"]
@@ -13,6 +14,8 @@ SIDE_NAMES: dict[Side, str] = {"base": "Base", "prompted_base": "Base with a pro
 Verdict = Literal["better", "worse", "no_clear_change", "too_few_rows"]
 Change = Literal["fixed", "broken", "same"]
 Shown = Literal["all", "fixed", "broken", "wrong"]
+WIN_RATE = "win_rate"
+"""The share of comparisons that a judge gave to a model: the base model's against the tuned one, and the reverse."""
 
 
 class SideScores(Message):
@@ -67,6 +70,10 @@ class PredictedReply(Message):
     """Unweighted, by metric."""
     errors: dict[str, str] = {}
     """Why a scorer failed, by metric."""
+    reasons: dict[str, str] = {}
+    """Why a metric gave its score, such as a judge's reason."""
+    turns: list[Turn] = []
+    """Of an episode. `text` is then the model's last."""
 
 
 class Prediction(Message):

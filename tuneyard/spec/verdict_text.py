@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tuneyard.spec.events import Evaluated
 from tuneyard.spec.gguf import QuantizedScore
-from tuneyard.spec.verdict import TaskScore
+from tuneyard.spec.verdict import WIN_RATE, TaskScore
 
 _HEADLINES = {
     "better": "Better than {}",
@@ -58,6 +58,10 @@ def certainty(evaluated: Evaluated) -> str:
     found = lead(evaluated)
     if evaluated.verdict == "too_few_rows" or found.interval is None:
         return "That is too few to tell a change from chance. Hold out more, or add evaluation data."
+    if found.metric == WIN_RATE:
+        # The interval is of its lead over the other model, whose share is the rest.
+        low, high = (score_text(min(1, max(0, (1 + ahead) / 2)), WIN_RATE) for ahead in found.interval)
+        return f"With 95% confidence, its win rate is between {low} and {high}. Equal models would have 50%."
     subject = f"the {spoken(found.metric)}" if evaluated.task else "it"
     return f"With 95% confidence, {_change(subject, *found.interval, found.metric)}."
 
@@ -76,6 +80,10 @@ def _task_summary(task: TaskScore) -> str:
     def shown(value: float) -> str:
         return f"{round(value * task.rows):,}" if counts else score_text(value, task.metric)
 
+    if task.metric == WIN_RATE:
+        other = "the base model" + " with a prompt" * (task.stronger == "prompted_base")
+        won = score_text(task.tuned, WIN_RATE)
+        return f"On {_rows(task.rows)}, the judge gave the tuned model {won} of its comparisons with {other}."
     if counts:
         tuned = f"The tuned model got {shown(task.tuned)} of {_rows(task.rows)} right"
     elif task.kind == "json":
@@ -122,7 +130,7 @@ def spoken(metric: str) -> str:
 
 
 def is_share(metric: str) -> bool:
-    return metric.endswith("accuracy") or metric in ("macro_f1", "valid_json")
+    return metric.endswith("accuracy") or metric in ("macro_f1", "valid_json", WIN_RATE)
 
 
 def _rows(count: int) -> str:

@@ -21,7 +21,7 @@ AttemptKind = Literal["fetch", "train", "export", "host", "generate"]
 Order = Literal["cancel", "pause", "yield"]
 Launcher = Literal["local", "slurm"]
 StopReason = Literal["worker_stopped", "time_limit", "preempted", "idle"]
-SecretVariable = Literal["WANDB_API_KEY", "SWANLAB_API_KEY", "HF_TOKEN"]
+SecretVariable = Literal["WANDB_API_KEY", "SWANLAB_API_KEY", "HF_TOKEN", "JUDGE_KEYS"]
 
 
 class Device(Message):
@@ -113,6 +113,14 @@ class ResumePoint(Message):
     """The weights of that step, where it is an earlier one and is in storage."""
 
 
+class OtherModel(Message):
+    """One beside the work's own, with the same rules of access."""
+
+    model: ModelRef
+    is_restricted: bool
+    hub_token: str | None = None
+
+
 class Assignment(Message):
     """Everything that a supervisor needs. It holds secrets, so it travels by pipe and is never written to disk."""
 
@@ -128,6 +136,8 @@ class Assignment(Message):
     """Gated or private, so that being in the cache gives no right to use it."""
     hub_token: str | None = None
     """The token for downloading that model."""
+    judges: dict[str, OtherModel] = {}
+    """The base models of the task's judges."""
     task: (
         Annotated[TrainerTask | ExportTask | HostTask | EvaluationTask | BatchTask, Field(discriminator="kind")] | None
     ) = None

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from tuneyard.common.addresses import AddressPolicy
 from tuneyard.common.schema import Message
 from tuneyard.spec.events import PassLayout
 from tuneyard.spec.job import JobSpec
+from tuneyard.spec.judges import LocalJudge
 
 # When this variable is set, the trainer treats the end of its standard input as its supervisor's death.
 SUPERVISED_VARIABLE = "TUNEYARD_SUPERVISED"
@@ -48,6 +50,10 @@ class TrainerTask(Message):
     best_step: int | None = None
     """That checkpoint's `CheckpointSaved.best_step`, if its weights are at `WorkFolder.checkpoint(best_step)`."""
     round: Round | None = None
+    judges: dict[str, LocalJudge] = {}
+    """By the names that the rewards give them."""
+    policy: AddressPolicy = AddressPolicy()
+    """Where a judge's or an environment's URL may lead."""
     layout: PassLayout | None = None
     """Overrides the checkpoint's layout, or the one that the trainer would choose."""
     cpu: bool = False

@@ -245,7 +245,7 @@ class Worker:
             server_url=self._server.url,
             assignment=assignment,
             home=self._workspace,
-            model_folder=next((model.path for model in self._folders.scan() if model.ref == assignment.model), None),
+            model_folders={model.ref.key: model.path for model in self._folders.scan()},
             stop_seconds=self._config.stop_seconds,
         )
         supervisor.send(launch)

@@ -8,6 +8,7 @@ from django.test import Client
 from openai.types.fine_tuning.alpha import GraderRunResponse, GraderValidateResponse
 
 from tests.support.rest import jsonl
+from tests.support.teachers import KEY, teaching
 from tuneyard.api.openai.graders import grader_rewards
 from tuneyard.data.reading.validate import validate
 from tuneyard.jobs.models import Job
@@ -133,10 +134,10 @@ def test_a_sound_grader_is_returned(graders):
 
 @pytest.mark.usefixtures("sandbox")
 def test_an_unsound_one_is_refused_at_its_field_with_what_is_offered(graders):
-    offered = "Choose from: string_check, text_similarity, python, multi"
+    offered = "Choose from: string_check, text_similarity, python, score_model, label_model, multi"
     for grader, field, said in [
-        ({"type": "score_model", "model": "judge"}, "", f"no grader of type 'score_model'. {offered}"),
-        (multi("a", a={"type": "label_model"}), ".graders.a", "no grader of type 'label_model'"),
+        ({"type": "human"}, "", f"no grader of type 'human'. {offered}"),
+        (multi("a", a={"type": "human"}), ".graders.a", "no grader of type 'human'"),
         (similarity("cosine"), ".evaluation_metric", "no metric 'cosine'. Choose from: fuzzy_match, bleu"),
         (check(input="{{ sample.output_audio.data }}"), ".input", "stands for nothing"),
         (check(reference="{{ row.answer }}"), ".reference", "item.FIELD"),
@@ -196,3 +197,16 @@ def test_a_python_grader_is_not_loaded_again_because_one_reply_made_it_raise():
         steps = [scorer.score([{ORIGINAL: {}}] * 2, [Reply("1"), Reply("one")]) for _ in range(2)]
 
     assert [[result.total for result in step] for step in steps] == [[1, 0], [2, 0]]
+
+
+def test_model_graders_become_judges_and_their_key_is_not_given_back(graders, run, settings):
+    asked = [{"role": "user", "content": [{"type": "input_text", "text": f"Is {TEXT} in {{{{ item.city }}}}?"}]}]
+    with teaching(settings, lambda question: '{"score": 4, "label": "near"}') as server:
+        scored = {"type": "score_model", "name": "s", "input": asked, "range": [1, 5]} | server.spec
+        labelled = {"type": "label_model", "name": "l", "input": asked, "labels": ["near", "far"]} | server.spec
+
+        assert run(scored, 'the "fjord"').reward == 4
+        assert server.questions == ['Is "the \\"fjord\\"" in Oslo?']
+        assert [run(labelled | {"passing_labels": [label]}, "x").reward for label in ("near", "far")] == [1, 0]
+        assert run(scored | {"range": [0, 1]}, "x").metadata.errors.api_model_grader_parse_error
+        assert KEY not in graders.with_raw_response.validate(grader=scored).text

@@ -128,7 +128,7 @@ def test_what_cannot_be_honoured_is_refused_under_the_name_that_the_request_gave
         ({"method": method("supervised", beta=1)}, "method.supervised.hyperparameters.beta", "Unknown"),
         ({"method": {"type": "supervised", "dpo": {}}}, "method.dpo", "no effect"),
         ({"method": {"type": "reinforcement"}}, f"{rft}.grader", "needs a grader"),
-        ({"method": method("reinforcement", {"type": "score_model"})}, f"{rft}.grader", "score_model"),
+        ({"method": method("reinforcement", {"type": "human"})}, f"{rft}.grader", "human"),
         ({"integrations": [{"type": "mlflow", "wandb": WANDB}]}, "integrations.0.type", "wandb"),
         ({"integrations": [{"type": "wandb", "wandb": {"project": "a/b"}}]}, "integrations.0.wandb.project", "allowed"),
         ({"integrations": [{"type": "wandb", "wandb": WANDB}]}, "tracking.wandb.api_key", "account page"),

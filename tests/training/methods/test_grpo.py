@@ -11,7 +11,7 @@ from tuneyard.spec.events import CheckpointSaved, Ended, Evaluated, Log, Rollout
 from tuneyard.spec.rewards import UNSANDBOXED_VARIABLE
 from tuneyard.training.methods.grpo import GrpoTrainer
 from tuneyard.training.runtime.hardware import Hardware
-from tuneyard.training.sampling.vllm_engine import Drawn
+from tuneyard.training.sampling.requests import Drawn
 
 # One in 25 of a random model's tokens is a digit, so most groups of 64 have signal whatever the seed.
 DIGIT = {"type": "regex", "name": "digit", "pattern": "^[0-9]"}

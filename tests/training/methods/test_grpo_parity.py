@@ -19,7 +19,7 @@ from tests.training.methods.test_parity import (
 )
 from tuneyard.spec.events import Rollouts
 from tuneyard.training.methods.grpo import GrpoTrainer
-from tuneyard.training.sampling.vllm_engine import Drawn
+from tuneyard.training.sampling.requests import Drawn
 
 TEMPERATURE, LONGEST = 0.8, 20
 # Every reply to the second prompt scores 0, so only the KL term has a gradient there.
@@ -37,8 +37,9 @@ class OtherCopy(ScriptedSampler):
         return list(map(Drawn, *self.sample([request.prompt for request in requests])))
 
 
-def stock_step(folder, model, loss="dapo", kl_weight=0, other_copy=False):
+def stock_step(folder, model, loss="dapo", kl_weight=0, other_copy=False, **more):
     settings = {"loss_type": loss, "beta": kl_weight, "temperature": TEMPERATURE, "max_completion_length": LONGEST}
+    settings |= more
     settings["vllm_importance_sampling_mode"] = "token_truncate"
     stock = GRPOTrainer(
         stock_model(model),
@@ -76,6 +77,42 @@ def test_loss_gradients_and_kl_equal_stock_trl(tmp_path, tiny_model, loss, kl_we
 
     if kl_weight:
         assert job.metric("kl") == pytest.approx([logged["kl"]] * len(BUDGETS), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("loss", "theirs"),
+    [
+        ("gspo", {"loss": "grpo", "importance_sampling_level": "sequence"}),
+        ("luspo", {"importance_sampling_level": "sequence"}),
+        ("cispo", {"epsilon_high": 5}),
+        ("sapo", {}),
+        ("vespo", {}),
+    ],
+)
+def test_the_off_policy_losses_equal_stock_trl_on_another_copys_replies(
+    tmp_path, tiny_model, loss, theirs, monkeypatch
+):
+    generate = GRPOTrainer._generate_and_score_completions
+
+    def off_policy(trainer, rows):
+        batch = generate(trainer, rows)
+        return batch | {"old_per_token_logps": batch["sampling_per_token_logps"]}
+
+    with monkeypatch.context() as stock_only:
+        stock_only.setattr(GRPOTrainer, "_generate_and_score_completions", off_policy)
+        expected, _ = stock_step(tmp_path, tiny_model, **{"loss": loss} | theirs)
+
+    job = our_job(tmp_path, tiny_model, loss=loss)
+    assert_same_at_every_budget(job, expected, vllm=OtherCopy(AutoTokenizer.from_pretrained(tiny_model)))
+
+
+def test_leaving_out_replies_that_are_cut_off_equals_stock_trl(tmp_path, tiny_model, monkeypatch):
+    whole = ScriptedSampler.sample
+    monkeypatch.setattr(ScriptedSampler, "sample", lambda *given: [reply[:9] for reply in whole(*given)])
+    expected, _ = stock_step(tmp_path, tiny_model, mask_truncated_completions=True)
+
+    job = our_job(tmp_path, tiny_model, train_cut_off=False)
+    assert_same_at_every_budget(job, expected, sampler=ScriptedSampler(AutoTokenizer.from_pretrained(tiny_model)))
 
 
 def test_replies_from_another_copy_of_the_model_are_weighted_as_in_stock_trl(tmp_path, tiny_model):

@@ -12,6 +12,11 @@ from tuneyard.training.rollouts.scoring import score_replies
 TOOLS = [{"type": "function", "function": {"name": "go", "description": "Goes", "parameters": {"type": "object"}}}]
 
 
+def score_tokens(session, row, replies):
+    prompt, tools = row.sequences[0].tokens.tolist(), row.row.get("tools")
+    return score_replies(session, [row] * len(replies), [session.read_reply(prompt, one, tools) for one in replies])
+
+
 def scored(tmp_path, tiny_model, replies, prompt_end=""):
     """With a tokenizer that counts the reasoning tags among its special tokens."""
     # A copy, since a process loads each folder's tokenizer once and this test adds tokens to it.
@@ -24,7 +29,7 @@ def scored(tmp_path, tiny_model, replies, prompt_end=""):
     tokens = np.concatenate([prompt.tokens, ending]).astype(int)
     row = replace(row, sequences=[TokenSequence(tokens, np.zeros(len(tokens), bool))])
     with session.scorer:
-        return score_replies(session, [row] * len(replies), [tokenizer.encode(reply) for reply in replies])
+        return score_tokens(session, row, [tokenizer.encode(reply) for reply in replies])
 
 
 def test_rewards_see_the_reasoning_tags_but_no_other_special_token(tmp_path, tiny_model):
@@ -51,7 +56,7 @@ def test_rewards_see_the_calls_that_a_reply_makes_in_the_models_own_way(tmp_path
 
     tokens = [session.renderer.tokenizer.encode(reply) for reply in [*replies, "go<|im_end|>"]]
 
-    assert [reply.reward for reply in score_replies(session, [session.split.train[0]] * 3, tokens)] == [1, 0, 0]
+    assert [reply.reward for reply in score_tokens(session, session.split.train[0], tokens)] == [1, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +74,7 @@ def test_a_reply_is_scored_on_its_answer_however_its_family_marks_reasoning(tmp_
     tokens = session.renderer.tokenizer.encode(reply, add_special_tokens=False)
 
     with session.scorer:
-        [found] = score_replies(session, [session.split.train[0]], [tokens])
+        [found] = score_tokens(session, session.split.train[0], [tokens])
 
     assert found.reward == 1
     assert "".join(found.text.split()) == ("<think>9?</think>7" if "9" in reply else "7")

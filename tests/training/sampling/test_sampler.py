@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import repeat
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 from tests.training.architectures import random_model
 from tests.training.jobs import full_precision
 from tuneyard.training.engines.base import Engine
+from tuneyard.training.sampling.requests import Past, Request
 from tuneyard.training.sampling.sampler import Sampler
 
 PROMPTS = [[5, 9, 200, 31, 7, 88, 41, 3, 19], [17], [5, 9, 200], [17], [120, 64, 64, 2, 250]]
@@ -109,3 +111,36 @@ def test_what_all_greedy_prompts_start_with_is_read_once_and_changes_no_reply(ki
 
     assert sampler.greedy(prompts, max_tokens=12) == alone
     assert (shapes[:2] == [(1, 20), (4, 9)]) == shares
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "bloom", "lfm2"])
+def test_later_turns_go_on_from_the_cache_as_if_all_were_read_again(kind):
+    sampler = sampler_of(kind, stop_token_ids=range(0, 256, 3))
+    prompts, pasts, reused = [list(prompt) for prompt in PROMPTS], [Past() for _ in PROMPTS], 0
+
+    with sampler.kept_ready(sampler.model):
+        for _ in range(3):
+            reused += all(pasts)
+            kept, anew = (
+                sampler.answer(
+                    [Request(*one, 1, (place,), past=past) for place, (*one, past) in enumerate(each)],
+                    int,
+                    sampler.model,
+                )
+                for each in (zip(prompts, repeat(60), pasts), zip(prompts, repeat(60), repeat(None)))
+            )
+            assert kept == anew
+            for place, (prompt, drawn) in enumerate(zip(prompts, kept, strict=True)):
+                prompt += drawn.tokens + [7] * place
+
+    assert reused == 2 or kind != "llama"
+
+
+def test_the_heads_weights_are_not_copied_for_each_prompt():
+    sampler, given = sampler_of("llama"), []
+    sampler.model.get_output_embeddings().register_forward_hook(lambda _, inputs, output: given.append(inputs[0]))
+
+    sampler.greedy(PROMPTS, 1)
+
+    assert given
+    assert all(inputs.is_contiguous() for inputs in given)

@@ -128,7 +128,11 @@ def supervise(tmp_path, monkeypatch):
         with serving(server) as port:
             url = f"http://127.0.0.1:{port}"
             launch = Launch(
-                server_url=url, assignment=assignment, home=tmp_path, model_folder=Path("/models/tiny"), stop_seconds=60
+                server_url=url,
+                assignment=assignment,
+                home=tmp_path,
+                model_folders={assignment.model.key: Path("/models/tiny")},
+                stop_seconds=60,
             )
             supervisor = Supervisor(launch, TrainerProcess(folder, 0, {}))
             before(supervisor)

@@ -6,6 +6,22 @@ A word in capitals stands for something of the caller's own. All the rest runs a
 from typing import Any
 
 _MODEL = "SmolLM2-135M-Instruct"
+_ENVIRONMENT = '''class Counter:
+    def reset(self, goal, **row):
+        self.left = goal
+
+    def add(self, amount: int) -> str:
+        """Adds to the count.
+
+        Args:
+            amount: How much.
+        """
+        self.left -= amount
+        return "Added."
+
+    def get_reward(self):
+        return self.left == 0
+'''
 _JOB = {"model": _MODEL, "method": "sft", "datasets": ["gsm8k"], "training": {"max_steps": 10}}
 
 # By operation id.
@@ -24,6 +40,11 @@ JSON_BODIES: dict[str, dict[str, Any]] = {
     "create_endpoint": {"name": "support", "model": "JOB_ID"},
     "update_endpoint": {"model": "JOB_ID"},
     "roll_back_endpoint": {"from_version": 2},
+    "test_environment": {
+        "environment": {"source": _ENVIRONMENT},
+        "row": {"prompt": "Count to 3.", "goal": 3},
+        "calls": [{"name": "add", "arguments": {"amount": 3}}],
+    },
     "test_reward": {"reward": {"type": "math"}, "row": {"prompt": "6 × 7?", "answer": "42"}, "completion": "It is 42."},
     "create_storage": {"name": "experiments", "region": "local"},
     "replace_storage_keys": {"access_key_id": "ACCESS_KEY_ID", "secret_access_key": "SECRET_ACCESS_KEY"},

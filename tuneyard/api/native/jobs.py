@@ -122,7 +122,7 @@ class QuickPreflight(TeamView):
     def post(self, request: Request) -> HttpResponse:
         """What the job would train on, and what would go wrong, from a sample of its data. Nothing is submitted."""
         spec = self.body(JobSpec)
-        if any(reward.type == "python" for reward in spec.scoring_rewards):
+        if spec.environment or any(reward.type == "python" for reward in spec.scoring_rewards):
             self.caller.require_change()  # Checking it runs its code.
         return reply(previews.quick_preflight(self.actor, spec))
 

@@ -69,6 +69,7 @@ urlpatterns = [
     path("sweeps/<str:id>", sweeps.SweepDetail.as_view()),
     path("sweeps/<str:id>/cancel", sweeps.Cancel.as_view()),
     path("rewards/test", rewards.RewardTest.as_view()),
+    path("environments/test", rewards.EnvironmentTest.as_view()),
     path("evaluations", evaluations.Evaluations.as_view()),
     path("evaluations/<str:id>", evaluations.EvaluationDetail.as_view()),
     path("evaluations/<str:id>/cancel", evaluations.Cancel.as_view()),

@@ -3,13 +3,14 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from tuneyard.common.errors import UserError
 from tuneyard.common.schema import Settings, parse
 from tuneyard.jobs.submit.reward_trials import require_runnable
 from tuneyard.spec import formulas
 from tuneyard.spec import rewards as spec
+from tuneyard.spec.fields import ApiKey
 
 _MAX_PARTS = 15
 _PYTHON_SECONDS = 120
@@ -94,6 +95,74 @@ class Python(Grader):
         return {"type": "python", "source": self.source, "function": "grade", "seconds": _PYTHON_SECONDS}
 
 
+class _Input(Settings):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Template
+    type: Literal["message"] | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_text(cls, content: Any) -> Any:
+        parts = content if isinstance(content, list) else [content]
+        texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError("A judge reads only text. Remove the other parts")
+        return "\n".join(texts)  # type: ignore[arg-type]
+
+
+class ModelGrader(Grader):
+    input: list[_Input] = Field(min_length=1, max_length=100)
+    model: str
+    url: str | None = None
+    """This and the key are Tuneyard's own, for a model on another server."""
+    api_key: ApiKey = None
+
+    def settings(self) -> dict[str, Any]:
+        texts = (f"Assistant: {one.content}" if one.role == "assistant" else one.content for one in self.input)
+        return {
+            "type": "judge",
+            "rubric": "\n\n".join(texts),
+            "model": self.model,
+            "url": self.url,
+            "api_key": self.api_key,
+        }
+
+
+class _Sampling(Settings):
+    temperature: float | None = None
+    max_completions_tokens: int | None = None
+    reasoning_effort: str | None = None
+    seed: int | None = None
+    top_p: float | None = None
+
+
+class ScoreModel(ModelGrader):
+    range: tuple[float, float] | None = None
+    sampling_params: _Sampling | None = None
+    pass_threshold: float | None = None
+
+    def settings(self) -> dict[str, Any]:
+        (low, high), sampling = self.range or (0, 1), self.sampling_params or _Sampling()
+        own = {"min_score": low, "max_score": high}
+        given = {"temperature": sampling.temperature, "max_tokens": sampling.max_completions_tokens}
+        return super().settings() | own | {name: value for name, value in given.items() if value is not None}
+
+
+class LabelModel(ModelGrader):
+    labels: list[str] = Field(min_length=2, max_length=50)
+    passing_labels: list[str] = Field(min_length=1)
+
+    @field_validator("passing_labels")
+    @classmethod
+    def _are_labels(cls, passing: list[str], info: ValidationInfo) -> list[str]:
+        if unknown := [label for label in passing if label not in info.data.get("labels", passing)]:
+            raise ValueError(f"{unknown[0][:80]!a} is not among the labels. Add it there")
+        return passing
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"labels": {label: int(label in self.passing_labels) for label in self.labels}}
+
+
 def _as_its_type(value: Any) -> Grader:
     kind = value.get("type") if isinstance(value, dict) else None
     if not isinstance(kind, str):
@@ -136,6 +205,8 @@ _TYPES: dict[str, type[Grader]] = {
     "string_check": StringCheck,
     "text_similarity": TextSimilarity,
     "python": Python,
+    "score_model": ScoreModel,
+    "label_model": LabelModel,
     "multi": Multi,
 }
 
@@ -167,3 +238,10 @@ def _within_grader(field: str, places: dict[str, str]) -> str:
 
 def grader_rewards(grader: Any, path: str) -> list[spec.Reward]:
     return read_grader(grader, path).rewards()
+
+
+def without_keys(grader: Any) -> Any:
+    """As it may be stored and given back."""
+    if not isinstance(grader, dict):
+        return grader
+    return {name: without_keys(value) for name, value in grader.items() if name != "api_key"}

@@ -8,8 +8,18 @@ from pydantic import Field, field_validator
 from rest_framework.request import Request
 
 from tuneyard.api.openai.base import OpenAIView
-from tuneyard.api.openai.graders import Grader, Python, StringCheck, TextSimilarity, read_grader
+from tuneyard.api.openai.graders import (
+    Grader,
+    ModelGrader,
+    Python,
+    StringCheck,
+    TextSimilarity,
+    read_grader,
+    without_keys,
+)
 from tuneyard.common.schema import Json, Settings
+from tuneyard.jobs.models import Judge
+from tuneyard.jobs.submit import judges
 from tuneyard.jobs.submit.reward_trials import MAX_CHARACTERS, score_once, typed_reply
 from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.samples import sample_of
@@ -38,20 +48,25 @@ class GraderView(OpenAIView):
 
     def read(self, given: Json) -> Grader:
         parts = given.get("graders")
-        if any(_is_python(one) for one in (given, parts, *(parts.values() if isinstance(parts, dict) else ()))):
+        if any(_has_a_cost(one) for one in (given, parts, *(parts.values() if isinstance(parts, dict) else ()))):
             self.caller.require_change()
         return read_grader(given, "grader")
 
+    def judges_of(self, grader: Grader) -> list[Judge]:
+        paths = [*(f"grader.graders.{name}" for name in grader.parts()), "grader"]
+        return judges.draft(self.actor, dict(zip(paths, grader.rewards(), strict=True)))
 
-def _is_python(given: Any) -> bool:
-    return isinstance(given, dict) and given.get("type") == "python"
+
+def _has_a_cost(given: Any) -> bool:
+    return isinstance(given, dict) and given.get("type") in ("python", "score_model", "label_model")
 
 
 class ValidateGrader(GraderView):
     def post(self, request: Request) -> HttpResponse:
         given = self.body(Validation).grader
         grader = self.read(given)
-        return JsonResponse({"grader": given | {"name": grader.name or grader.type}})
+        self.judges_of(grader)
+        return JsonResponse({"grader": without_keys(given) | {"name": grader.name or grader.type}})
 
 
 class RunGrader(GraderView):
@@ -59,7 +74,7 @@ class RunGrader(GraderView):
         run = self.body(Run)
         grader, row = self.read(run.grader), {ORIGINAL: run.item}
         reply, started = typed_reply(run.model_sample, run.item), time.monotonic()
-        result = score_once(grader.rewards(), row, reply)
+        result = score_once(self.actor, grader.rewards(), row, reply, self.judges_of(grader))
         *parts, grade = result.scores
         metadata = {
             "name": grader.name or grader.type,
@@ -86,7 +101,10 @@ def _errors(graders: dict[str, Grader], result: Scores, row: Json, reply: Reply)
     variables = [path for paths in missing.values() for path in paths]
     in_python = [error for name, error in result.errors.items() if isinstance(graders[name], Python)]
     wants_json = any(path.startswith("sample.output_json") for path in variables)
-    is_explained = bool(variables or in_python or result.timed_out)
+    by_judges = [error for name, error in result.errors.items() if isinstance(graders[name], ModelGrader)]
+    unread = [error for error in by_judges if error.startswith("The judge gave")]
+    unreached = [error for error in by_judges if error not in unread and not variables]
+    is_explained = bool(variables or in_python or by_judges or result.timed_out)
     return {
         "invalid_variable_error": bool(variables),
         "sample_parse_error": wants_json and "output_json" not in sample_of(reply),
@@ -98,15 +116,15 @@ def _errors(graders: dict[str, Grader], result: Scores, row: Json, reply: Reply)
         "truncated_observation_error": False,
         "python_grader_server_error": False,
         "python_grader_server_error_type": None,
-        "model_grader_parse_error": False,
+        "model_grader_parse_error": bool(unread),
         "model_grader_refusal_error": False,
-        "model_grader_server_error": False,
-        "model_grader_server_error_details": None,
+        "model_grader_server_error": bool(unreached),
+        "model_grader_server_error_details": " ".join(by_judges) or None,
     }
 
 
 def _missing_variables(grader: Grader, row: Json, reply: Reply) -> list[str]:
-    if not isinstance(grader, StringCheck | TextSimilarity):
-        return []
-    paths = [*placeholder_paths(grader.input), *placeholder_paths(grader.reference)]
+    templates = [one.content for one in grader.input] if isinstance(grader, ModelGrader) else []
+    templates += [grader.input, grader.reference] if isinstance(grader, StringCheck | TextSimilarity) else []
+    paths = [path for template in templates for path in placeholder_paths(template)]
     return [path for path in paths if fill("{{" + path + "}}", row, reply) is None]

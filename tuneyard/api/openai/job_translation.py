@@ -6,7 +6,7 @@ import secrets
 from copy import deepcopy
 from typing import Any
 
-from tuneyard.api.openai.graders import grader_rewards
+from tuneyard.api.openai.graders import grader_rewards, without_keys
 from tuneyard.api.openai.job_request import OWN_SECTIONS, Hyperparameters, JobRequest, MethodName
 from tuneyard.common.errors import FieldError, UserError
 from tuneyard.common.schema import Json, parse
@@ -78,7 +78,7 @@ class _Translation:
                 self._set(f"tracking.wandb.{name}", value, f"integrations.0.wandb.{name}")
         auto = self._add_defaults(idempotency_key)
         sent = events.storable({"model": request.model, "suffix": request.suffix or None})
-        sent["grader"] = events.storable(request.method.reinforcement.grader)
+        sent["grader"] = events.storable(without_keys(request.method.reinforcement.grader))
         warnings = request.method.reinforcement.warnings
         extras = Extras(metadata=request.metadata, auto_settings=auto, openai_request=sent, warnings=warnings)
         return parse(JobSpec, self._spec), extras
@@ -107,8 +107,8 @@ class _Translation:
 
     def _add_grader(self, grader: Json | None) -> None:
         if grader is not None:
-            self._set("grpo.rewards", [reward.model_dump() for reward in grader_rewards(grader, _GRADER)], _GRADER)
-        elif not self._get("grpo.rewards"):
+            self._set("grpo.rewards", grader_rewards(grader, _GRADER), _GRADER)
+        elif not (self._get("grpo.rewards") or self._get("grpo.environment")):
             raise FieldError(_GRADER, "Reinforcement needs a grader. Give one, or give grpo.rewards in extra_body.")
 
     def _add_defaults(self, idempotency_key: str) -> list[str]:

@@ -11,9 +11,9 @@ from tuneyard.data.evaluation.tasks import MATH, Task, if_telling, is_numeric, t
 from tuneyard.data.generation import Prompt, with_system
 from tuneyard.data.rendering.chat_template import Messages
 from tuneyard.data.rendering.replies import is_trained
-from tuneyard.data.rendering.rows import prompt_hash
+from tuneyard.data.rendering.rows import episode_hash, prompt_hash
 from tuneyard.rewards.reply import Reply
-from tuneyard.spec.rewards import Reward
+from tuneyard.spec.rewards import Reward, plays_episodes
 
 _SHOWN_OF_A_TEXT = 1000
 _CHARACTERS_A_TOKEN = 4
@@ -87,7 +87,8 @@ class Example:
         """Under which a model may have been trained on its prompt: as it is, and with each of these in front."""
         asked = self.exchange(prefer_calls=False)[0]
         variants = [{"prompt": with_system(asked, text)} for text in {None, *system_prompts}] if asked else []
-        return {prompt_hash(row, whole=True) for row in (self.row, *variants)}
+        as_episode = {episode_hash(self.row)} if self.has_a_bare_answer else set()
+        return {prompt_hash(row, whole=True) for row in (self.row, *variants)} | as_episode
 
     def as_question(self, task: Task | None) -> tuple[Prompt, Question]:
         asked, reply = self.exchange(prefer_calls=bool(task and task.asks_for_calls))
@@ -103,7 +104,10 @@ class Example:
         prompt = Prompt(
             asked=_settings(self.row) | {"prompt": asked} if asked else None, given=None if task else self.row
         )
-        question = Question(line=self.line, prompt=text, reference=reference, row=row, group=prompt_hash(self.row))
+        group = prompt_hash(self.row)
+        if task and plays_episodes(task.rewards):
+            prompt.asked, group = self.row, episode_hash(self.row)
+        question = Question(line=self.line, prompt=text, reference=reference, row=row, group=group)
         question.characters = 0 if task else max(1, sum(map(len, self._trained_texts())))
         return prompt, question
 

@@ -16,7 +16,7 @@ from tuneyard.data.evaluation.questions import Example, Question, task_for
 from tuneyard.data.evaluation.tasks import INSPECTED_ROWS, Task, reply_tokens
 from tuneyard.data.generation import OWN_SYSTEM, Prompt, RenderedPrompt, render_prompts
 from tuneyard.data.reading.problems import quote_all
-from tuneyard.data.rendering.chat_template import Options
+from tuneyard.data.rendering.chat_template import Options, Tools
 from tuneyard.data.rendering.render import Renderer
 from tuneyard.data.seen_prompts import Hashes
 from tuneyard.rewards.scorer import Scorer, needs_answer
@@ -82,10 +82,17 @@ class _LeftOut:
 
 
 def select(
-    stored: StoredRows, spec: EvaluationSpec, candidates: list[Candidate], progress: Callable[[float], None]
+    stored: StoredRows,
+    spec: EvaluationSpec,
+    candidates: list[Candidate],
+    progress: Callable[[float], None],
+    tools: Tools = None,
 ) -> Selection:
+    """`tools` are those of the evaluation's environment."""
     left_out, kept, trained = _LeftOut(), list[_Kept](), Counter[str]()
     examples = in_random_order(stored, left_out.add)
+    if tools is not None:
+        examples = (Example(example.line, example.row | {"tools": tools}) for example in examples)
     inspected = list(islice(examples, INSPECTED_ROWS))
     task = task_for(inspected, spec.metrics, is_preferred=bool(METHODS[stored.method].replies))
     _require_scorable(task, spec, inspected)

@@ -14,8 +14,8 @@ from tuneyard.rewards.math.answers import marked_answer, stated_answer
 from tuneyard.rewards.math.numbers import plain_number
 from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.structured import Path, fields_of, structure_in
-from tuneyard.spec.rewards import Reward, read_rewards, reward_names
-from tuneyard.spec.verdict import TaskKind
+from tuneyard.spec.rewards import JudgeReward, Reward, read_rewards, reward_names
+from tuneyard.spec.verdict import WIN_RATE, TaskKind
 
 INSPECTED_ROWS = 5000
 """Enough to find nearly every label."""
@@ -48,11 +48,23 @@ class Task:
     """Each as it is first spelled, by its `label_key`."""
     prose: frozenset[str] = frozenset()
     """The JSON fields that are not scored."""
+    pairwise_judge: JudgeReward | None = None
+    """Compares the models' replies with each other, and `rewards` are then only shown."""
 
     @property
     def metric(self) -> str:
+        if self.pairwise_judge:
+            return WIN_RATE
         weighted = [name for name, one in zip(reward_names(self.rewards), self.rewards, strict=True) if one.weight]
         return weighted[0] if len(weighted) == 1 else "reward"
+
+    def compared(self) -> "Task":
+        """Where a judge alone decides, and its rubric leaves it to us to show the reply."""
+        judge, *others = [reward for reward in self.rewards if reward.weight]
+        if others or not isinstance(judge, JudgeReward) or judge.weight < 0 or judge.labels or judge.places_the_reply:
+            return self
+        shown: list[Reward] = [reward for reward in self.rewards if not reward.weight and reward.type != "formula"]
+        return replace(self, rewards=shown, pairwise_judge=judge)
 
     @property
     def asks_for_calls(self) -> bool:

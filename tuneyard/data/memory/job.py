@@ -49,8 +49,8 @@ class JobMemory:
         grpo = self.spec.grpo
         prompt = max(1, longest - grpo.max_completion_tokens) if grpo else longest
         longest += 0 if grpo else self.spec.evaluation.sample_tokens
-        repacks = self.cpu and self.precision == "fp32" and FP32 * self.model.parameters <= MOST_REPACKED_BYTES
-        copy = FP32 * self.model.parameters * repacks
+        weights = self.passes.number * self.model.parameters
+        copy = weights if self.cpu and weights <= MOST_REPACKED_BYTES else 0
         sampling = sampling_bytes(self.passes, replies, prompt, longest)
         return self.loaded_bytes + self.idle_state_bytes + self._gathered_bytes + copy + sampling
 

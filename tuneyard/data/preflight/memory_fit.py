@@ -33,6 +33,8 @@ class Hardware:
     """The most RAM that a machine with this type has, or 0 where that is not known."""
     other_types: dict[str, float]
     """The memory of the fleet's other GPU types, in GiB."""
+    judges_gib: float = 0
+    """What the job's judges take on each device."""
 
 
 class _Way(NamedTuple):
@@ -86,7 +88,8 @@ class _Setup:
 
     def gib(self, way: _Way) -> float:
         ram = self.hardware.ram_gib * GIB or math.inf
-        return (max(memory.least_bytes(self.row_tokens, ram) for memory in self.memories(way)) + RUNTIME_BYTES) / GIB
+        own = max(memory.least_bytes(self.row_tokens, ram) for memory in self.memories(way)) + RUNTIME_BYTES
+        return own / GIB + self.hardware.judges_gib
 
     def best_that_fits(self) -> _Way | None:
         room = self.hardware.memory_gib
@@ -116,6 +119,7 @@ def check_memory(spec: JobSpec, model: ModelSize, hardware: Hardware, row_tokens
     setup = _Setup(spec, model, hardware, row_tokens, least)
     device = "CPU slot" if hardware.cpu else hardware.gpu_type
     has = f"one {device} has {hardware.memory_gib:.3g} GiB"
+    has += f", of which the judge takes {hardware.judges_gib:.3g}" if hardware.judges_gib else ""
     if way := setup.best_that_fits():
         problems = [*_offloading(setup, way), *_loading(setup, way), *_change_of_optimizer(setup, way, has)]
         return MemoryCheck(*way, round(setup.gib(way), 1), problems)

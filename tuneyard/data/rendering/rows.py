@@ -12,6 +12,7 @@ import numpy as np
 from tuneyard.data.rendering.findings import Finding
 from tuneyard.data.rendering.render import Rendered, TokenSequence
 from tuneyard.data.rendering.replies import is_trained
+from tuneyard.spec.dataset import ORIGINAL
 from tuneyard.spec.job import LONGEST_ROW
 from tuneyard.spec.methods import METHODS, Method
 
@@ -77,6 +78,19 @@ def kept_fields(row: dict[str, Any], method: Method) -> dict[str, Any]:
 def row_hash(row: dict[str, Any], method: Method) -> int:
     """Equal for duplicates. A GRPO row's other fields, such as a running number, do not make it a new row."""
     return _hash([row["prompt"], row.get("tools"), row.get("answer")] if method == "grpo" else row)
+
+
+def episode_hash(row: dict[str, Any]) -> int:
+    """An environment sets its task by any of a row's columns, so rows with the same prompt may all be different."""
+    return _hash(
+        {name: value for name, value in row.items() if name not in (ORIGINAL, "tools", "prompt")}
+        | {"prompt": prompt_hash(row)}
+    )
+
+
+def episode_seed(row: dict[str, Any]) -> int:
+    """So that every model that is scored on a row meets the same task."""
+    return episode_hash(row) % 2**31
 
 
 def prompt_hash(row: dict[str, Any], *, whole: bool = False) -> int:

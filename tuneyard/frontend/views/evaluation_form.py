@@ -9,7 +9,7 @@ from django_htmx.http import HttpResponseClientRedirect
 
 from tuneyard.common.errors import TuneyardError
 from tuneyard.common.schema import parse
-from tuneyard.frontend.job_settings import VERBATIM, reward_list
+from tuneyard.frontend.job_settings import VERBATIM, environment_group, reward_list
 from tuneyard.frontend.model_choices import model_choices, take_typed_model
 from tuneyard.frontend.settings_form import controls, nested
 from tuneyard.frontend.views.base import member_page, show
@@ -46,9 +46,12 @@ def new_evaluation(request: HttpRequest, actor: Membership) -> HttpResponse:
         datasets=_datasets(actor, settings.get("dataset")),
         chosen_dataset=settings.get("dataset"),
         metrics=reward_list("metrics", read_rewards(settings.get("metrics") or [])),
+        environment=environment_group("environment", settings.get("environment")),
         has_no_metrics=settings.get("metrics") == [],
         controls=[
-            *controls(EvaluationSpec, without=["models", "dataset", "metrics", "resources"], values=settings),
+            *controls(
+                EvaluationSpec, without=["models", "dataset", "metrics", "environment", "resources"], values=settings
+            ),
             *controls(EvaluationResources, "resources", values=settings.get("resources")),
         ],
         idempotency_key=new_token("form"),
@@ -86,6 +89,7 @@ def _like_the_verdict(job: Job) -> dict[str, Any]:
         "models": [base, {"model": job.id}],
         "dataset": spec.evaluation.dataset,
         "metrics": [reward.model_dump(mode="json") for reward in metrics] or None,
+        "environment": spec.environment and spec.environment.model_dump(exclude_defaults=True),
         "template_options": spec.training.template_options or None,
         "max_tokens": spec.grpo and spec.grpo.max_completion_tokens,
     }

@@ -126,6 +126,7 @@ def _first_choices(actor: Membership, filled: Prefill) -> dict[str, Any]:
         "tuning_type": settings.get("tuning", {}).get("type", "lora"),
         "weights": weights,
         "rewards": reward_list("grpo.rewards", rewards),
+        "environment": job_settings.environment_group("grpo.environment", settings.get("grpo", {}).get("environment")),
         "metrics": reward_list("evaluation.metrics", read_rewards(metrics or [])),
         "has_no_metrics": metrics == [],
         "groups": groups,

@@ -1,4 +1,4 @@
-"""Trying the job form's rewards on a row of its data and a typed reply."""
+"""Trying the job form's rewards and its environment on a row of its data, with a typed reply or typed calls."""
 
 import json
 from pathlib import Path
@@ -11,17 +11,19 @@ from django.views.decorators.http import require_POST
 from tuneyard.common.errors import FieldError, TuneyardError, UserError
 from tuneyard.common.schema import parse
 from tuneyard.data.reading.validate import preview
-from tuneyard.frontend.job_settings import rewards_from
+from tuneyard.frontend.job_settings import scoring_from
 from tuneyard.frontend.views.base import member_page, show
 from tuneyard.jobs.datasets import rows
 from tuneyard.jobs.datasets.create import find_dataset
 from tuneyard.jobs.datasets.readings import find_reading
 from tuneyard.jobs.models import Dataset
+from tuneyard.jobs.submit.environments import MOST_CALLS, Call, EpisodeTrial, try_episode
 from tuneyard.jobs.submit.reward_trials import Trial, try_reward
 from tuneyard.platform.models import Membership
 from tuneyard.rewards.scorer import needs_original
 from tuneyard.spec.dataset import ORIGINAL, ReadOptions
 from tuneyard.spec.job import JobSpec
+from tuneyard.spec.methods import Grpo
 from tuneyard.spec.rewards import reward_names
 
 _ROWS_FROM_FILE_START = 200
@@ -81,17 +83,56 @@ def scores(request: HttpRequest, actor: Membership) -> HttpResponse:
     return show(request, actor, "job_form/trial_scores.html", results=results)
 
 
-def _try_each(actor: Membership, posted: QueryDict) -> list[dict[str, Any]]:
+@require_POST
+@member_page
+def episode(request: HttpRequest, actor: Membership) -> HttpResponse:
+    posted = request.POST
+    try:
+        if (environment := _scoring(posted).environment) is None:
+            raise FieldError("grpo.environment.source", "Paste a class here, or give a server's address.")
+        row = _row(actor, posted, with_original=True)
+        trial = EpisodeTrial(environment=environment, row=row, calls=_calls(posted.get("trial_calls", "")))
+        result = try_episode(trial, "grpo.environment")
+    except TuneyardError as error:
+        return show(request, actor, "parts/errors.html", error=error)
+    names = [tool["function"]["name"] for tool in result.tools]
+    return show(
+        request,
+        actor,
+        "job_form/trial_episode.html",
+        result=result,
+        tools=names,
+        prompt=_readable("prompt", row["prompt"]),
+    )
+
+
+def _calls(text: str) -> list[Call]:
+    """One on each line: a tool's name, and then its arguments as JSON."""
+    lines = [line.strip().partition(" ") for line in text.splitlines() if line.strip()]
+    if len(lines) > MOST_CALLS:
+        raise FieldError("trial_calls", f"Try at most {MOST_CALLS} calls.")
+    try:
+        return [parse(Call, {"name": name, "arguments": arguments or {}}) for name, _, arguments in lines]
+    except UserError as error:
+        raise FieldError("trial_calls", f'{error.message} Write a call as: add {{"amount": 3}}') from None
+
+
+def _scoring(posted: QueryDict) -> Grpo:
     # Inside a JobSpec, so that an error names its field as it would at submission.
-    spec = parse(JobSpec, {"model": "any", "datasets": ["any"], "grpo": {"rewards": rewards_from(posted)}})
+    spec = parse(JobSpec, {"model": "any", "datasets": ["any"], "grpo": scoring_from(posted)})
     assert spec.grpo is not None
-    found = _row(actor, posted, with_original=needs_original(spec.grpo.rewards))
+    return spec.grpo
+
+
+def _try_each(actor: Membership, posted: QueryDict) -> list[dict[str, Any]]:
+    grpo = _scoring(posted)
+    found = _row(actor, posted, with_original=needs_original(grpo.rewards))
     trial = {"row": found, "completion": posted.get("trial_reply", "").replace("\r\n", "\n")}
     results: list[dict[str, Any]] = []
-    for place, (name, reward) in enumerate(zip(reward_names(spec.grpo.rewards), spec.grpo.rewards, strict=True)):
+    for place, (name, reward) in enumerate(zip(reward_names(grpo.rewards), grpo.rewards, strict=True)):
         earlier = {item["name"]: item["result"].score for item in results}
         try:
-            result = try_reward(parse(Trial, trial | {"reward": reward, "scores": earlier}))
+            result = try_reward(actor, parse(Trial, trial | {"reward": reward, "scores": earlier}))
         except UserError as error:
             path = f"grpo.rewards.{place}"
             error.fields = {

@@ -55,7 +55,7 @@ def ask_teacher(request: HttpRequest, actor: Membership, id: str) -> HttpRespons
         url=url,
         key=key,
         prices=controls(DistillationSpec, only=_PRICES),
-        rewards=reward_list("rewards", []),
+        rewards=reward_list("rewards", [], with_episodes=False),
         reward_controls=controls(DistillationSpec, only=_OF_REWARDS),
         controls=sorted(controls(DistillationSpec, without=_UNFOLDED, when=_WHEN), key=lambda one: not one.is_long),
         idempotency_key=new_token("form"),

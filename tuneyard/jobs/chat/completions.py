@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
-from time import monotonic
+from time import monotonic, sleep
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 from django.conf import settings
@@ -27,6 +27,8 @@ from tuneyard.platform.web.streaming import in_thread
 from tuneyard.spec.interactive import Drawn, Refused, Sample, Sampled, Sequence
 
 Gain = TypeVar("Gain")
+
+_POLL_SECONDS = 0.1
 
 
 class InterruptedChatError(UnavailableError):
@@ -119,6 +121,26 @@ async def follow(
     finally:
         if unread:
             await asyncio.shield(in_thread(partial(_abandon, unread)))
+
+
+def drawn_now(actor: Membership, weights: Weights, wanted: list[Sample]) -> list[list[int] | str]:
+    """Blocks until each sample has its tokens, or a reason why it has none."""
+    unread: list[Operation] = []
+    drawn, deadline = list[list[int] | str](), monotonic() + settings.CHAT_WAIT_SECONDS
+    try:
+        unread += (samples.submit(actor, weights, sample) for sample in wanted)
+        while unread:
+            if isinstance(state := results.state_now(unread[0].id), Waiting):
+                if state.state != "working" and monotonic() >= deadline:
+                    raise NotReadyError(state)
+                sleep(_POLL_SECONDS)
+                continue
+            assert isinstance(state, Refused | Sampled)
+            drawn.append(state.message if isinstance(state, Refused) else state.sequences[0].tokens)
+            unread.pop(0)
+    finally:
+        _abandon(unread)
+    return drawn
 
 
 def _abandon(operations: list[Operation]) -> None:

@@ -113,6 +113,7 @@ def delete_dataset(actor: Membership | None, dataset_id: str) -> None:
     dataset.copies.update(copied_from=None)
     dataset.generations.update(dataset=None)
     Distillation.objects.filter(dataset=dataset).delete()
+    dataset.judges.all().delete()
     if not dataset.uses.update(tokenization=None):
         dataset.delete()
         return
@@ -164,6 +165,9 @@ def _release(deleting: QuerySet[Checkpoint], what: str) -> None:
     evaluated = Q(answerers__adapter__in=deleting) | Q(answerers__base_weights__in=deleting)
     if scoring := Generation.objects.filter(evaluated).exclude(status__in=Work.ENDED).distinct():
         raise ConflictError(f"The weights of {what} are answering rows in {_names(scoring)}. Wait, or cancel that.")
+    for kind in (Job, Generation):
+        if judged := kind.objects.filter(judges__weights__in=deleting).exclude(status__in=Work.ENDED).distinct():
+            raise ConflictError(f"The weights of {what} are the judge of {_names(judged)}. Wait, or cancel that.")
     if readers := Job.objects.filter(run__state__in=deleting).exclude(status__in=Work.ENDED):
         raise ConflictError(f"The weights of {what} are loaded in {_names(readers)}. End that run first.")
     sampling = Operation.objects.filter(ended_at=None, weights_id__in=deleting.values("pk"))

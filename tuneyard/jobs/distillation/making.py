@@ -16,8 +16,13 @@ from tuneyard.jobs.distillation.rows import CUT_OFF, Sieve
 from tuneyard.jobs.history.events import storable
 from tuneyard.jobs.models import Dataset, Distillation, Generation
 from tuneyard.jobs.storage.stores import open_store
+from tuneyard.jobs.submit import judges
 from tuneyard.jobs.validation_queue.claims import Claim, ClaimLostError, request_validation
+from tuneyard.platform.models import Membership
+from tuneyard.rewards.judge.judges import Judges
 from tuneyard.spec.manifest import file_sha256
+
+_JUDGE_SECONDS = 120
 
 
 def make(claim: Claim, making: Distillation) -> bool:
@@ -35,7 +40,7 @@ def make(claim: Claim, making: Distillation) -> bool:
             return False
         sieve, path = Sieve(making.spec, making.teacher, making.so_far), folder / "written"
         with open_lines(path) as file:
-            write_lines(file, sieve.rows(_responses(claim, making, folder)))
+            write_lines(file, sieve.rows(_responses(claim, making, folder), _judges(dataset)))
         if not (counts := sieve.counts).rows:
             raise UserError(_why_empty(sieve))
         open_store(dataset.storage.bucket).put_file(dataset.key("original"), path)
@@ -58,6 +63,14 @@ def _responses(claim: Claim, making: Distillation, folder: Path) -> Iterator[Res
     if work:
         return outputs.responses(work, folder, claim.progress)
     return remote.responses(making, folder, claim.progress)
+
+
+def _judges(dataset: Dataset) -> Judges:
+    if not (named := list(dataset.judges.all())):
+        return Judges()
+    if (actor := Membership.objects.filter(user=dataset.created_by, team=dataset.team).first()) is None:
+        raise UserError(f"{dataset.created_by} has left the team, so their judge is not asked. Start again.")
+    return judges.on_the_server(actor, named, _JUDGE_SECONDS)
 
 
 def _why_empty(sieve: Sieve) -> str:

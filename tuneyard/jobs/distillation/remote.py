@@ -31,7 +31,6 @@ from tuneyard.platform.tokens import new_id
 FOLDER = "teacher"
 TURN_SECONDS = 120.0
 SECONDS_BETWEEN_CHUNKS = 10.0
-_HARMLESS = [{"role": "user", "content": "Say OK."}]
 
 Outcome = Completed | str
 """A reply, or why the teacher gives none to this prompt."""
@@ -140,9 +139,7 @@ class _Turn:
         try:
             return Completed.read(self._server.complete(body))
         except TuneyardError as error:
-            # No status tells a prompt's fault from that of the key, the credit or the server. This raises for those.
-            harmless = {key: value for key, value in body.items() if key != "tools"} | {"messages": _HARMLESS}
-            Completed.read(self._server.complete(harmless))
+            Completed.read(self._server.complete_harmless(body))
             return error.message
 
     def _note(self, number: int, outcome: Outcome) -> None:

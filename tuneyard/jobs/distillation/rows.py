@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tuneyard.common.schema import Json
 from tuneyard.jobs.batches.requests import Request, Response
 from tuneyard.jobs.distillation.completions import Completed, Said
+from tuneyard.rewards.judge.judges import Judges
 from tuneyard.rewards.scorer import Scorer
 from tuneyard.spec.distillation import DistillationSpec, Yield
 
@@ -36,9 +37,9 @@ class Sieve:
         )
         return self._counts.model_copy(update={"left_out": dict((self._left_out + unanswered).most_common())})
 
-    def rows(self, responses: Iterator[Response]) -> Iterator[Json]:
+    def rows(self, responses: Iterator[Response], judges: Judges) -> Iterator[Json]:
         usable = filter(None, map(self._usable, responses))
-        with Scorer(self._spec.rewards) as scorer:
+        with Scorer(self._spec.rewards, judges) as scorer:
             while some := list(islice(usable, _SCORED_AT_A_TIME)):
                 for request, said, score in self._best(scorer, some) if self._spec.rewards else _distinct(some):
                     self._counts.rows += 1

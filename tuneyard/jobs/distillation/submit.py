@@ -16,9 +16,9 @@ from tuneyard.jobs.datasets.create import begin_validation, find_dataset, lock_d
 from tuneyard.jobs.generations import create
 from tuneyard.jobs.generations.inputs import as_prompts
 from tuneyard.jobs.lifecycle import states
-from tuneyard.jobs.models import Answerer, Dataset, Distillation, Generation
+from tuneyard.jobs.models import Answerer, Dataset, Distillation, Generation, Judge
 from tuneyard.jobs.quotas import limits
-from tuneyard.jobs.submit import idempotency
+from tuneyard.jobs.submit import idempotency, judges
 from tuneyard.jobs.submit.drafts import why_unusable
 from tuneyard.jobs.submit.reward_trials import require_runnable
 from tuneyard.jobs.validation_queue.claims import request_validation
@@ -26,11 +26,9 @@ from tuneyard.platform import audit
 from tuneyard.platform.auth.permissions import require_may_cancel
 from tuneyard.platform.encryption import encrypt
 from tuneyard.platform.models import Membership
-from tuneyard.platform.outside_urls import read_url
+from tuneyard.platform.outside_urls import read_base_url
 from tuneyard.spec.batch import BatchSpec
 from tuneyard.spec.distillation import MOST_REPLIES, DistillationSpec, Resumption
-
-_URL = "https://api.example.com/v1"
 
 
 class Draft(NamedTuple):
@@ -40,6 +38,7 @@ class Draft(NamedTuple):
     """At most."""
     batch: tuple[Generation, Answerer] | None
     """For a teacher that runs here."""
+    judges: list[Judge]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -61,9 +60,11 @@ def draft(actor: Membership, spec: DistillationSpec) -> Draft:
         cause = f"This asks for {prompts * spec.samples:,} replies, and the most is {MOST_REPLIES:,}."
         raise FieldError("max_rows", f"{cause} Lower max_rows or samples.")
     require_runnable(spec.rewards, "rewards")
+    judging = judges.draft(actor, {"rewards": spec.rewards})
     limits.require_storage_space(source.storage)
     if spec.url:
-        return Draft(spec.model_copy(update={"url": _base_url(spec.url)}), source, prompts, None)
+        url = read_base_url(spec.url, judges.EXAMPLE_URL).removesuffix("/chat/completions")
+        return Draft(spec.model_copy(update={"url": url}), source, prompts, None, judging)
     if spec.json_schema:
         require_enforceable(json.loads(spec.json_schema), "json_schema")
     with _gpu_type_blamed():
@@ -73,7 +74,7 @@ def draft(actor: Membership, spec: DistillationSpec) -> Draft:
         region = source.storage.region_id
         cause = f"The weights of {answerer.name} are stored in {work.region_id}, and {source.name} in {region}."
         raise FieldError("model", f"{cause} Copy the dataset to the weights' region, on its page, and name the copy.")
-    return Draft(spec, source, prompts, (work, answerer))
+    return Draft(spec, source, prompts, (work, answerer), judging)
 
 
 def submit_distillation(actor: Membership, spec: DistillationSpec, idempotency_key: str = "") -> Dataset:
@@ -170,16 +171,9 @@ def _save(actor: Membership, asked: Draft, idempotency_key: str, request_sha256:
         request_sha256=request_sha256,
         encrypted_api_key=encrypt(spec.api_key.get_secret_value()) if spec.api_key else "",
     )
+    judges.save(asked.judges, dataset=dataset)
     audit.record(actor, "dataset.generate", dataset, teacher=teacher, source=source.id)
     return dataset
-
-
-def _base_url(text: str) -> str:
-    url = read_url(text, _URL)
-    if url.userinfo or url.query or url.fragment:
-        fix = "Give a key as api_key, which is never shown."
-        raise FieldError("url", f"Give the URL with no password, query or fragment, as in {_URL}. {fix}")
-    return str(url).rstrip("/").removesuffix("/chat/completions")
 
 
 @contextmanager

@@ -5,15 +5,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from django.db import transaction
 from django.db.models import QuerySet
 
 from tuneyard.common.errors import FieldError, UserError
 from tuneyard.data.chat.grammar import require_enforceable
 from tuneyard.jobs.chat.names import trained_id
 from tuneyard.jobs.generations import create
-from tuneyard.jobs.models import Answerer, Dataset, Generation, ModelVersion
+from tuneyard.jobs.models import Answerer, Dataset, Generation, Judge, ModelVersion
 from tuneyard.jobs.storage.sources import Source, find_source, require_model
-from tuneyard.jobs.submit import drafts, idempotency
+from tuneyard.jobs.submit import drafts, environments, idempotency, judges
 from tuneyard.jobs.submit.base_models import resolve_model
 from tuneyard.jobs.submit.model_templates import find_template
 from tuneyard.jobs.submit.reward_trials import require_runnable
@@ -22,6 +23,7 @@ from tuneyard.platform.models import Membership, Team
 from tuneyard.spec.evaluation import EvaluationSpec
 from tuneyard.spec.job import Resources
 from tuneyard.spec.vllm import NO_SCHEMAS
+from tuneyard.spec.worker import CPU
 
 
 def evaluations_of(team: Team) -> QuerySet[Generation]:
@@ -30,25 +32,29 @@ def evaluations_of(team: Team) -> QuerySet[Generation]:
 
 def submit_evaluation(actor: Membership, spec: EvaluationSpec, idempotency_key: str = "") -> Generation:
     def start(request_sha256: str) -> Generation:
-        work, answerers = _draft(actor, spec)
+        work, answerers, judging = _draft(actor, spec)
         work.idempotency_key, work.request_sha256 = idempotency_key, request_sha256
-        create.save(work, answerers)
+        with transaction.atomic():
+            create.save(work, answerers)
+            judges.save(judging, generation=work)
         audit.record(actor, "evaluation.submit", work)
         return work
 
     return idempotency.once(actor.team.generations.all(), idempotency_key, spec, start)
 
 
-def _draft(actor: Membership, spec: EvaluationSpec) -> tuple[Generation, list[Answerer]]:
+def _draft(actor: Membership, spec: EvaluationSpec) -> tuple[Generation, list[Answerer], list[Judge]]:
     data = drafts.find_data(actor, spec.dataset, "dataset")
     answerers = _answerers(actor, spec)
     homes = [data.storage] if isinstance(data, Dataset) else [item.job.storage for item in answerers if item.job]
     storage = drafts.choose_storage(actor, Resources(), next(iter(homes), None))
     dataset = drafts.data_input(actor, storage, data, "dataset").dataset
     gpu_type, _ = drafts.choose_gpus(Resources(gpu_type=spec.resources.gpu_type), storage.region_id)
+    judging = judges.draft(actor, {"metrics": spec.metrics or []}, storage.region_id)
     for item in answerers:
-        _require_runnable_there(item, dataset, gpu_type)
+        _require_runnable_there(item, dataset, gpu_type, judges.gib_on_a_device(judging, cpu=gpu_type == CPU))
     require_runnable(spec.metrics or [], "metrics")
+    environments.require_playable(spec.environment, spec.metrics or [], "environment")
     if spec.json_schema:
         require_enforceable(json.loads(spec.json_schema), "json_schema")
         if spec.engine == "vllm":
@@ -61,7 +67,7 @@ def _draft(actor: Membership, spec: EvaluationSpec) -> tuple[Generation, list[An
     work = Generation(team=actor.team, created_by=actor.user, name=name, stored_spec=resolved.model_dump(mode="json"))
     work.priority = Generation.Priority[spec.resources.priority.upper()]
     create.place(work, dataset, answerers[0], storage, gpu_type)
-    return work, answerers
+    return work, answerers, judging
 
 
 def _answerers(actor: Membership, spec: EvaluationSpec) -> list[Answerer]:
@@ -123,11 +129,11 @@ def _as_fault_of(field: str) -> Iterator[None]:
         raise FieldError(field, (error.fields or {}).get("model", error.message), code=error.code) from None
 
 
-def _require_runnable_there(item: Answerer, dataset: Dataset, gpu_type: str) -> None:
+def _require_runnable_there(item: Answerer, dataset: Dataset, gpu_type: str, judges_gib: float) -> None:
     region, field = dataset.storage.region_id, f"models.{item.place}"
     if item.job and item.job.region_id != region:
         cause = f"The weights of {item.name} are stored in {item.job.region_id}, and {dataset.name} in {region}."
         raise FieldError(field, f"{cause} Copy the dataset to the weights' region, on its page, and name the copy.")
     create.require_room(
-        item, region, gpu_type, field, "Set resources.gpu_type to a larger one, or leave the model out."
+        item, region, gpu_type, field, "Set resources.gpu_type to a larger one, or leave the model out.", judges_gib
     )

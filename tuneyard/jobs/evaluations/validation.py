@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tuneyard.common.errors import UserError
 from tuneyard.data.evaluation.questions import AnswerKey
 from tuneyard.data.evaluation.selection import Candidate, select
 from tuneyard.data.seen_prompts import parse_seen
@@ -9,6 +10,7 @@ from tuneyard.jobs.datasets import readings
 from tuneyard.jobs.generations import inputs
 from tuneyard.jobs.history import events
 from tuneyard.jobs.models import Answerer, Generation
+from tuneyard.jobs.submit import environments
 from tuneyard.jobs.submit.start_from import stored_prompts
 from tuneyard.jobs.validation_queue.claims import Claim, within
 from tuneyard.rewards.scorer import needs_answer
@@ -30,7 +32,12 @@ def validate(claim: Claim, work: Generation) -> None:
     )
     with readings.scratch_folder() as scratch:
         stored = inputs.stored_rows(reading, Path(scratch))
-        selection = select(stored, work.spec, candidates, within(claim.progress, 0.3, 1))
+        tools = environments.tools_of(environment := work.spec.environment, "environment")
+        selection = select(stored, work.spec, candidates, within(claim.progress, 0.3, 1), tools)
+        first = selection.questions[0]
+        for renderer in {candidate.renderer for candidate in candidates}:
+            if environment and (why := environments.why_unplayable(environment, first.row, renderer)):
+                raise UserError(f"Line {first.line}: {why}")
         if skipped := reading.report.rows - reading.report.valid:
             selection.notes.append(f"Bad rows are skipped: {skipped:,}. See the dataset's page.")
         for item, max_tokens in zip(answerers, selection.max_tokens, strict=True):

@@ -25,10 +25,11 @@ def take_weights(item: Answerer, source: Source) -> None:
         item.base_weights = source.checkpoint
 
 
-def require_room(item: Answerer, region: str, gpu_type: str, field: str, fix: str) -> None:
+def require_room(item: Answerer, region: str, gpu_type: str, field: str, fix: str, judges_gib: float = 0) -> None:
     offered = next(offer.memory_gib for offer in registry.availability(region) if offer.gpu_type == gpu_type)
-    if 0 < offered < (needed := least_host_bytes(item.model.parameters, cpu=gpu_type == CPU) / GIB):
-        cause = f"{item.name} takes at least {needed:,.0f} GiB, and one {gpu_type} device has {offered:,.0f}."
+    if 0 < offered < (needed := least_host_bytes(item.model.parameters, cpu=gpu_type == CPU) / GIB + judges_gib):
+        name = item.name + ", with the judge," * bool(judges_gib)
+        cause = f"{name} takes at least {needed:,.0f} GiB, and one {gpu_type} device has {offered:,.0f}."
         raise FieldError(field, f"{cause} {fix}")
 
 

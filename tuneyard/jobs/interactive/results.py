@@ -47,6 +47,12 @@ async def wait(operation: Operation, seconds: float) -> Outcome | Waiting:
             return state
 
 
+def state_now(operation_id: str) -> Outcome | Waiting:
+    """For a caller that has a thread to itself, and no event loop."""
+    operation, _, waiting = _read(operation_id, None)
+    return _EXPIRED if operation is None else waiting or _parsed(operation)
+
+
 async def follow(operation: Operation) -> AsyncGenerator[Outcome | Waiting]:
     """A sample's pieces as they come, and then its outcome. If this is closed before that, the sample is abandoned."""
     seen = 0
@@ -91,11 +97,13 @@ def _read(operation_id: str, pieces_after: int | None) -> tuple[Operation | None
 
 
 async def _outcome(ended: Operation) -> Outcome:
-    def parse() -> Outcome:
-        text = payloads.read(ended, ended.outcome)
-        return _EXPIRED if text is None else _OUTCOME.validate_json(text)
-
+    parse = partial(_parsed, ended)
     return await in_thread(parse, store_threads) if payloads.is_stored(ended.outcome) else parse()
+
+
+def _parsed(ended: Operation) -> Outcome:
+    text = payloads.read(ended, ended.outcome)
+    return _EXPIRED if text is None else _OUTCOME.validate_json(text)
 
 
 def _waiting(operation: Operation) -> Waiting:

@@ -13,6 +13,7 @@ from tuneyard.jobs.history import events
 from tuneyard.jobs.kinds.base import Kind
 from tuneyard.jobs.lifecycle import retries, states
 from tuneyard.jobs.models import Answerer, Generation, Storage
+from tuneyard.jobs.submit import judges
 from tuneyard.spec import events as reported
 from tuneyard.spec import generation
 from tuneyard.spec.manifest import Manifest
@@ -44,6 +45,7 @@ class GenerationKind(Kind[Generation]):
         ]
         settings = dict(
             **credentials.base_model(assignment, work),
+            **judges.for_task(assignment, work),
             prompts=f"{inputs}/{PROMPTS}",
             answerers=[_in_task(assignment, item) for item in answerers if item.stage == work.stage],
             model_count=len(answerers),
@@ -56,7 +58,7 @@ class GenerationKind(Kind[Generation]):
     def task(
         self, work: Generation, inputs: str, settings: dict[str, Any]
     ) -> generation.EvaluationTask | generation.BatchTask:
-        own = work.spec.model_dump(include={"engine", "json_schema"})
+        own = work.spec.model_dump(include={"engine", "json_schema", "environment"})
         return generation.EvaluationTask(**settings, **own, answer_key=f"{inputs}/{ANSWER_KEY}")
 
     def apply_events(self, received: dict[Generation, list[reported.Event]]) -> None:

@@ -14,7 +14,7 @@ from tuneyard.jobs.kinds.base import Kind
 from tuneyard.jobs.lifecycle import retries, states
 from tuneyard.jobs.models import Attempt, Checkpoint, Dataset, Job, JobInput, Storage
 from tuneyard.jobs.storage import checkpoints
-from tuneyard.jobs.submit import trackers
+from tuneyard.jobs.submit import judges, trackers
 from tuneyard.jobs.sweeps import trials
 from tuneyard.platform.auth import members
 from tuneyard.platform.models import Membership
@@ -82,6 +82,7 @@ class JobKind(Kind[Job]):
             **credentials.base_model(assignment, job),
             start_adapter=job.start_adapter and credentials.add_weights(assignment, job.start_adapter, "start"),
             **add_data(assignment, job),
+            **judges.for_task(assignment, job),
             round=job.as_trial and job.as_trial.current_round,
             layout=next(filter(None, (Failure.model_validate(item).next_layout for item in failures)), None),
             cpu=job.gpu_type_id == CPU,
@@ -93,7 +94,7 @@ class JobKind(Kind[Job]):
         if (keys := trackers.environment(job)) and not members.belongs(job.created_by, job.team_id):
             events.log(job.id, f"{job.created_by} has left the team, so their trackers' keys are not used.", "warning")
         else:
-            assignment.secrets = keys
+            assignment.secrets |= keys
 
     def apply_events(self, received: dict[Job, list[reported.Event]]) -> None:
         training_events.apply(received)

@@ -25,6 +25,7 @@ from tuneyard.jobs.models.fleet import GpuType, ModelDescription, ModelVersion, 
 from tuneyard.jobs.models.generations import Answerer, Generation
 from tuneyard.jobs.models.hosts import Host
 from tuneyard.jobs.models.jobs import Job, JobInput, MachineSample, MetadataPair, Prediction, Rollout
+from tuneyard.jobs.models.judges import Judge
 from tuneyard.jobs.models.leases import LeaseClock
 from tuneyard.jobs.models.retried_calls import RetriedCall
 from tuneyard.jobs.models.runs import Operation, Piece, Run

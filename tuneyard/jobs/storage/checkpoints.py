@@ -20,6 +20,8 @@ IN_USE = (
     | Q(export_sources__export__status__in=_UNFINISHED)
     | Q(answerers_adapted__generation__status__in=_UNFINISHED)
     | Q(answerers_based_on__generation__status__in=_UNFINISHED)
+    | Q(judges__job__status__in=_UNFINISHED)
+    | Q(judges__generation__status__in=_UNFINISHED)
     | Q(endpoints__isnull=False)
     | Q(kind="checkpoint", endpoint_versions__isnull=False)
     | Q(hosts_based_on__isnull=False)

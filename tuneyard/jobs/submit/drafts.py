@@ -12,10 +12,10 @@ from tuneyard.jobs.datasets import catalog
 from tuneyard.jobs.datasets.create import find_dataset, hub_dataset
 from tuneyard.jobs.datasets.readings import find_reading, is_usable
 from tuneyard.jobs.fleet import registry
-from tuneyard.jobs.models import Dataset, Job, JobInput, Storage
+from tuneyard.jobs.models import Dataset, Job, JobInput, Judge, Storage
 from tuneyard.jobs.quotas import limits
 from tuneyard.jobs.storage.storages import default_storage, find_region, find_storage
-from tuneyard.jobs.submit import auto_settings
+from tuneyard.jobs.submit import auto_settings, environments, judges
 from tuneyard.jobs.submit.base_models import description_folder, resolve_model
 from tuneyard.jobs.submit.model_templates import model_defaults
 from tuneyard.jobs.submit.reward_trials import require_runnable
@@ -32,6 +32,7 @@ from tuneyard.spec.methods import METHODS, Method
 class Draft:
     job: Job
     inputs: list[JobInput]
+    judges: list[Judge]
 
     @property
     def data_is_read(self) -> bool:
@@ -58,9 +59,15 @@ def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False, li
         adapted_layers(spec.tuning, ModelConfig.read(folder).model_type, read_layers(folder))
     if spec.grpo:
         require_runnable(spec.grpo.rewards)
+        environments.require_playable(spec.environment, spec.grpo.rewards)
         if spec.grpo.json_schema:
             require_enforceable(json.loads(spec.grpo.json_schema), "grpo.json_schema")
     require_runnable(spec.evaluation.metrics or [], "evaluation.metrics")
+    rewards = {
+        "grpo.rewards": spec.grpo.rewards if spec.grpo else [],
+        "evaluation.metrics": spec.evaluation.metrics or [],
+    }
+    judging = judges.draft(actor, rewards, storage.region_id)
 
     given = spec.model_dump(exclude_unset=True, exclude_none=True)
     given["name"] = spec.name or f"{model.name.rpartition('/')[2]} on {inputs[0].dataset.name}"[:200]
@@ -80,7 +87,7 @@ def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False, li
     limits.require_storage_space(storage)
     if start:
         pin_start(job, start)
-    draft = Draft(job, inputs)
+    draft = Draft(job, inputs, judging)
     if draft.data_is_read:
         freeze(draft)
     elif method := spec.method or spec.implied_method:

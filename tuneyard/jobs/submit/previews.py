@@ -18,7 +18,7 @@ from tuneyard.data.tokens import TokenFile, write_token_file
 from tuneyard.jobs.datasets import rows
 from tuneyard.jobs.datasets.readings import find_reading
 from tuneyard.jobs.models import Dataset, JobInput, Reading
-from tuneyard.jobs.submit import auto_settings
+from tuneyard.jobs.submit import auto_settings, environments
 from tuneyard.jobs.submit.base_models import description_folder, resolve_model
 from tuneyard.jobs.submit.drafts import draft_job, require_usable
 from tuneyard.jobs.submit.validation import check, token_files
@@ -64,6 +64,7 @@ class _Sample:
     method: Method
     max_tokens: int | None
     template_options: str
+    tools: str
     row_needs: tuple[str, ...]
     rewards: list[Reward] = field(compare=False)
     item: JobInput = field(compare=False)
@@ -80,6 +81,7 @@ class _Sample:
             method=spec.method,
             max_tokens=max_tokens,
             template_options=json.dumps(spec.training.template_options, sort_keys=True),
+            tools=json.dumps(environments.tools_of(spec.environment)),
             row_needs=tuple(row_needs(rewards)),
             rewards=rewards,
             item=item,
@@ -92,9 +94,9 @@ def _tokenized(sample: _Sample) -> TokenFile:
     with TemporaryDirectory() as scratch:
         target = Path(scratch, "sample.arrow")
         row_file, line_file = _sample_rows(sample.item, sample.reading, Path(scratch))
-        model, options = sample.model_folder, json.loads(sample.template_options)
+        model, options, tools = sample.model_folder, json.loads(sample.template_options), json.loads(sample.tools)
         write_token_file(
-            row_file, line_file, target, model, sample.method, sample.max_tokens, None, sample.rewards, options
+            row_file, line_file, target, model, sample.method, sample.max_tokens, None, sample.rewards, options, tools
         )
         return TokenFile(target)
 

@@ -18,6 +18,9 @@ from tuneyard.common.errors import UnavailableError
 from tuneyard.common.schema import Message, Settings
 from tuneyard.data.chat.tool_calls import COMMON_FORMAT
 from tuneyard.data.reading.validate import validate
+from tuneyard.jobs.models import Judge
+from tuneyard.jobs.submit import judges
+from tuneyard.platform.models import Membership
 from tuneyard.platform.web.streaming import release_connection
 from tuneyard.rewards.formula import calculate
 from tuneyard.rewards.reply import Reply
@@ -36,6 +39,7 @@ from tuneyard.spec.rewards import FormulaReward, LengthReward, PythonReward, Rew
 
 MAX_CHARACTERS = 500_000
 MAX_SECONDS = 10
+_JUDGE_SECONDS = 45
 _CHARACTERS_PER_TOKEN = 4
 
 
@@ -95,26 +99,26 @@ def _acquired(semaphore: threading.Semaphore, wait_seconds: float) -> Iterator[N
 
 
 # Two separate limits, so that slow trials cannot keep jobs from being submitted.
-_trials, _checks = Slots(settings.REWARD_TRIALS), Slots(settings.REWARD_TRIALS)
+trials, checks = Slots(settings.REWARD_TRIALS), Slots(settings.REWARD_TRIALS)
 
 
 def require_runnable(rewards: list[Reward], path: str = "grpo.rewards") -> None:
     check_formulas(rewards, path)
     for place, reward in enumerate(rewards):
         if reward.type in CHECKED_SETTINGS:
-            with _checks.taken():
+            with checks.taken():
                 check_reward(reward, f"{path}.{place}")
 
 
-def try_reward(trial: Trial) -> TrialResult:
+def try_reward(actor: Membership, trial: Trial) -> TrialResult:
     reward, tokens = trial.reward, trial.tokens
     if isinstance(reward, FormulaReward):
         outcome = calculate(Formula(reward.formula), trial.scores)
         error = str(outcome) if isinstance(outcome, Exception) else None
         return TrialResult(score=score_of(outcome), error=error, timed_out=False, row=trial.row, notes=[])
-    with _trials.taken():
+    with trials.taken():
         check_reward(reward, "reward")
-        row, notes = _as_trained_on(trial.row, needs_original([reward]))
+        row, notes = as_trained_on(trial.row, needs_original([reward]))
     reads_ids = isinstance(reward, PythonReward) and "completion_ids" in reward.source
     if (reads_ids or isinstance(reward, LengthReward)) and tokens is None:
         tokens = math.ceil(len(trial.completion) / _CHARACTERS_PER_TOKEN)
@@ -125,7 +129,7 @@ def try_reward(trial: Trial) -> TrialResult:
     if reads_ids:
         reply = replace(reply, token_ids=tuple(range(min(tokens or 0, MAX_CHARACTERS))))
         notes.append("With no model, `completion_ids` is 0, 1, 2 and so on. A job gives the reply's own tokens.")
-    result = score_once([reward], row, reply)
+    result = score_once(actor, [reward], row, reply, judges.draft(actor, {"reward": reward}))
     ((name, score),) = result.scores.items()
     notes += result.reasons.values()
     if score is None and not result.errors:
@@ -141,18 +145,20 @@ def typed_reply(text: str, row: dict[str, Any], tokens: int | None = None, cut_o
     return COMMON_FORMAT.with_calls(reply, None) if row.get("tools") else reply
 
 
-def score_once(rewards: list[Reward], row: dict[str, Any], reply: Reply) -> Scores:
+def score_once(
+    actor: Membership, rewards: list[Reward], row: dict[str, Any], reply: Reply, named: list[Judge]
+) -> Scores:
     limited = [
         reward.model_copy(update={"seconds": min(reward.seconds, MAX_SECONDS)})
         if isinstance(reward, SandboxedReward)
         else reward
         for reward in rewards
     ]
-    with _trials.taken(), closing(Scorer(limited)) as scorer:
+    with trials.taken(), closing(Scorer(limited, judges.on_the_server(actor, named, _JUDGE_SECONDS))) as scorer:
         return scorer.score([row], [reply])[0]
 
 
-def _as_trained_on(row: dict[str, Any], keep_original: bool) -> tuple[dict[str, Any], list[str]]:
+def as_trained_on(row: dict[str, Any], keep_original: bool) -> tuple[dict[str, Any], list[str]]:
     """Through the reader of uploaded files, so that a trial scores what the job would."""
     if ORIGINAL in row:
         return row, []

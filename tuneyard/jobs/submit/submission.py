@@ -9,7 +9,7 @@ from tuneyard.jobs.datasets.create import begin_validation, lock_datasets
 from tuneyard.jobs.history import events
 from tuneyard.jobs.models import Job, JobInput, MetadataPair
 from tuneyard.jobs.storage import sources
-from tuneyard.jobs.submit import idempotency, trackers
+from tuneyard.jobs.submit import idempotency, judges, trackers
 from tuneyard.jobs.submit.drafts import Draft, draft_job
 from tuneyard.jobs.validation_queue.claims import request_validation
 from tuneyard.platform import audit
@@ -65,7 +65,8 @@ def submit_variant(job: Job, spec: JobSpec, encrypted_tracker_keys: dict[str, st
     """A validated job with other hyperparameters. It has the very same model, starting weights and rows."""
     variant = Job(name=spec.name or job.name, stored_spec=spec.model_dump(mode="json"), **_copied(job, _OF_A_VARIANT))
     variant.encrypted_tracker_keys = encrypted_tracker_keys
-    save(Draft(variant, [JobInput(**_copied(item, _OF_ITS_INPUTS)) for item in job.inputs.all()]), Extras())
+    inputs = [JobInput(**_copied(item, _OF_ITS_INPUTS)) for item in job.inputs.all()]
+    save(Draft(variant, inputs, list(job.judges.all())), Extras())
     return variant
 
 
@@ -80,6 +81,7 @@ def save(draft: Draft, extras: Extras) -> None:
         sources.lock_checkpoints([job.start], "start_from")
     lock_datasets([item.dataset for item in draft.inputs if not item.dataset._state.adding], "datasets")
     job.save()
+    judges.save(draft.judges, job=job)
     pairs = extras.metadata.items()
     MetadataPair.objects.bulk_create(MetadataPair(job=job, key=key, value=value) for key, value in pairs)
     for item in draft.inputs:

@@ -10,6 +10,7 @@ from django.template.defaultfilters import pluralize
 from tuneyard.common.model_files import read_described_shapes
 from tuneyard.data.preflight.memory_fit import Hardware
 from tuneyard.data.preflight.report import memory_limit, preflight
+from tuneyard.data.rendering.render import Renderer
 from tuneyard.data.tokens import TokenFile, token_file_key, write_token_file
 from tuneyard.jobs.cleanup import trash
 from tuneyard.jobs.datasets import readings, rows
@@ -19,7 +20,7 @@ from tuneyard.jobs.history import events
 from tuneyard.jobs.lifecycle import states
 from tuneyard.jobs.models import Dataset, Job, JobInput, Reading, Tokenization
 from tuneyard.jobs.storage.stores import open_store
-from tuneyard.jobs.submit import auto_settings
+from tuneyard.jobs.submit import auto_settings, environments, judges
 from tuneyard.jobs.submit.base_models import description_folder
 from tuneyard.jobs.submit.drafts import Draft, freeze, require_usable
 from tuneyard.jobs.submit.estimates import estimate_seconds
@@ -56,7 +57,7 @@ def fail_validation(claim: Claim, code: str, message: str) -> None:
 def _validate(claim: Claim) -> None:
     if (job := claim.row.first()) is None:
         return
-    draft = Draft(job, list(job.inputs.all()))
+    draft = Draft(job, list(job.inputs.all()), list(job.judges.all()))
     if not job.method:
         freeze(draft)
         with transaction.atomic():
@@ -111,7 +112,7 @@ def token_files(draft: Draft, model_folder: Path, tokenize: Callable[[int, int |
     files = [tokenize(index, spec.training.own_max_tokens) for index in range(len(inputs))]
     train = [file for item, file in zip(inputs, files, strict=True) if not item.for_evaluation]
     # The memory's limit is not applied from the start, or no two jobs would share their token files.
-    if limit := memory_limit(spec, model_folder, train, files[len(train) :], _hardware(draft.job, model_folder)):
+    if limit := memory_limit(spec, model_folder, train, files[len(train) :], _hardware(draft, model_folder)):
         return [tokenize(index, limit) for index in range(len(inputs))]
     return files
 
@@ -139,7 +140,8 @@ def _tokenize(
     spec, store = job.spec, open_store(reading.dataset.storage.bucket)
     assert spec.method is not None
     options, rewards = spec.training.template_options, spec.grpo.rewards if spec.grpo else None
-    cache_key = token_file_key(reading.sha256, model_folder, spec.method, max_tokens, rewards, options)
+    tools = environments.tools_of(spec.environment)
+    cache_key = token_file_key(reading.sha256, model_folder, spec.method, max_tokens, rewards, options, tools)
     if cached := reading.tokenizations.filter(cache_key=cache_key).order_by("created_at").last():
         if store.size(cached.key) == cached.size:
             store.get_file(cached.key, target)
@@ -147,7 +149,9 @@ def _tokenize(
             return cached
     row_file, line_file = (rows.download(reading, name, target.parent) for name in (rows.ROWS, rows.LINES))
     rows.verify(reading, row_file)
-    write_token_file(row_file, line_file, target, model_folder, spec.method, max_tokens, progress, rewards, options)
+    write_token_file(
+        row_file, line_file, target, model_folder, spec.method, max_tokens, progress, rewards, options, tools
+    )
     row_file.unlink()
     made = Tokenization(reading=reading, cache_key=cache_key, size=target.stat().st_size, sha256=file_sha256(target))
     with trash.deleted_unless_kept(reading.dataset.storage, made.prefix) as keep:
@@ -170,12 +174,16 @@ def check(draft: Draft, files: list[TokenFile], model_folder: Path, total_rows: 
         model_folder,
         train,
         evaluation,
-        _hardware(job, model_folder),
+        _hardware(draft, model_folder),
         total_rows=total_rows,
         seen=seen_prompts(job),
     )
     for item in {item.dataset.id: item for item in draft.inputs}.values():
         report.problems += _from_reading(item)
+    if (environment := job.spec.environment) and (first := next((pair for pair in train if len(pair[1])), None)):
+        row = first[1][0]
+        if why := environments.why_unplayable(environment, row.row or {}, Renderer.load(model_folder)):
+            report.problems.append(PreflightProblem(level="error", dataset=first[0], line=row.line, message=why))
     report.problems = sorted([*check_held_out(job, draft.inputs, report), *report.problems], key=by_level)
     report.seconds = estimate_seconds(job, report)
     return report
@@ -191,7 +199,8 @@ def _from_reading(item: JobInput) -> Iterator[PreflightProblem]:
         yield PreflightProblem(level="warning", dataset=name, message=message)
 
 
-def _hardware(job: Job, model_folder: Path) -> Hardware:
+def _hardware(draft: Draft, model_folder: Path) -> Hardware:
+    job = draft.job
     offers = {offer.gpu_type: offer for offer in registry.availability(job.region_id)}
     chosen = offers.pop(job.gpu_type_id)
     workers = registry.known_workers().filter(region=job.region_id)
@@ -205,4 +214,5 @@ def _hardware(job: Job, model_folder: Path) -> Hardware:
         most_gpus=chosen.largest_machine,
         ram_gib=max((machine.ram_gib for machine in machines), default=0),
         other_types={name: offer.memory_gib for name, offer in offers.items() if name != CPU},
+        judges_gib=judges.gib_on_a_device(draft.judges, cpu=job.gpu_type.is_cpu),
     )

@@ -23,7 +23,7 @@ _SECTIONS: dict[str, tuple[type[Settings], str]] = {
         "learning_rate batch_size epochs max_steps scheduler warmup_steps weight_decay max_grad_norm optimizer shuffle",
     ),
     "tuning": (Tuning, "rank alpha dropout target_modules"),
-    "grpo": (Grpo, "group_size temperature kl_weight loss"),
+    "grpo": (Grpo, "group_size temperature kl_weight loss redraws"),
     "dpo": (Dpo, "beta"),
     "kto": (Kto, "beta desirable_weight undesirable_weight"),
 }
@@ -39,7 +39,7 @@ _REFUSED = {
     **dict.fromkeys(["model", "method", "start_from", "datasets"], _OTHER_ROWS),
     **dict.fromkeys([f"training.{name}" for name in ("seed", "max_tokens", "pad_tokens")], _OTHER_ROWS),
     "training.template_options": _OTHER_ROWS,
-    **dict.fromkeys(["evaluation", "grpo.rewards", "grpo.max_completion_tokens"], _OTHER_SCORING),
+    **dict.fromkeys(["evaluation", "grpo.rewards", "grpo.environment", "grpo.max_completion_tokens"], _OTHER_SCORING),
     "tuning.type": "needs a learning rate and an amount of memory of its own. Start a sweep for each value.",
 }
 _ADAPTER_SHAPE = ("tuning.rank", "tuning.alpha", "tuning.target_modules")

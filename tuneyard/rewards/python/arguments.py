@@ -1,5 +1,6 @@
 """What TRL and verl give a reward function. They do not rename a file's columns, so these are the file's own."""
 
+import json
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -26,16 +27,29 @@ def trl_arguments(row: Row, replies: Sequence[Reply], columns: Collection[str], 
     """`columns` are those of the other rows too, which are None in a row that lacks them."""
     original, prompt = row.get(ORIGINAL, row), row.get("prompt", [])
     # For a prompt that is text, TRL gives text. But scripts often make it a conversation before TRL sees it.
-    if _READS_MESSAGES.search(source) or any(isinstance(original.get(name), list) for name in ("prompt", "messages")):
-        completions: list[Any] = [[_message(reply, "reasoning_content" in source)] for reply in replies]
+    is_conversation = any(isinstance(original.get(name), list) for name in ("prompt", "messages"))
+    if is_conversation or replies[0].episode or _READS_MESSAGES.search(source):
+        completions: list[Any] = [_messages(reply, "reasoning_content" in source) for reply in replies]
     else:
         completions = [reply.whole for reply in replies]
         prompt = prompt[-1]["content"] if isinstance(prompt, list) and prompt else prompt or ""
     each = dict.fromkeys(columns) | columns_of(row) | {"prompts": prompt}
-    return {name: [value] * len(replies) for name, value in each.items()} | {
-        "completions": completions,
-        "completion_ids": [reply.token_ids for reply in replies],
-    }
+    lists = {"completions": completions, "completion_ids": [reply.token_ids for reply in replies]}
+    if episodes := [reply.episode for reply in replies if reply.episode]:
+        lists["environments"] = [json.loads(episode.attributes) for episode in episodes]
+    return {name: [value] * len(replies) for name, value in each.items()} | lists
+
+
+def _messages(reply: Reply, parts_reasoning: bool) -> list[dict[str, Any]]:
+    if reply.episode is None:
+        return [_message(reply, parts_reasoning)]
+    replies, messages = iter(reply.episode.replies), []
+    for turn in reply.episode.turns:
+        if turn.role == "tool":
+            messages.append({"role": "tool", "name": turn.tool, "content": turn.text})
+        elif turn.role == "assistant":
+            messages.append(_message(next(replies), parts_reasoning))
+    return messages
 
 
 def _message(reply: Reply, parts_reasoning: bool) -> dict[str, Any]:

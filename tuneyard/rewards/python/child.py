@@ -1,46 +1,28 @@
 """The process in which a user's Python reward runs. It may be taken over, so its parent trusts nothing it says."""
 
-import ctypes
-import inspect
 import math
-import resource
-import signal
-import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache
-from types import ModuleType, SimpleNamespace
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 from tuneyard.rewards.python import signatures
-from tuneyard.rewards.serving import ExplainedError, lower_limit, serve
-
-_FILE = "<reward>"
-_OPEN_FILES = 64
-_PR_SET_PDEATHSIG = 1
+from tuneyard.rewards.python.user_code import as_module, awaited, compiled, explained, serve_user_code
+from tuneyard.rewards.serving import ExplainedError
 
 
 def load(source: str, name: str, only_check: bool) -> Callable[..., Any]:
-    try:
-        code = compile(source, _FILE, "exec")
-    except SyntaxError as error:
-        raise ExplainedError(f"Line {error.lineno} is not valid Python: {error.msg}.") from None
+    code = compiled(source)
     name = signatures.find_function(source, name)
     if only_check:
         return lambda: None
-    # Dataclasses and pickle look a class's module up by its name.
-    module = sys.modules["reward"] = ModuleType("reward")
-    with _explained():
-        exec(code, vars(module))
-    if not callable(function := getattr(module, name, None)):
+    if not callable(function := getattr(as_module(code), name, None)):
         raise signatures.no_function(name)
     if (style := signatures.style_of(function, name)) is None:
         raise signatures.misfit("The function's first line", name)
 
     def score(*arguments: Any) -> Any:
         """Called with no arguments, it returns the names of those that the function wants."""
-        with _explained():
+        with explained():
             return _CALLS[style](function, *arguments) if arguments else style
 
     return score
@@ -51,6 +33,8 @@ def _as_own(function: Callable[..., Any], reply: Any, row: dict[str, Any]) -> fl
 
 
 def _as_trl(function: Callable[..., Any], lists: dict[str, Any], state: dict[str, int]) -> list[float | None]:
+    if "environments" in lists and all(isinstance(one, dict) for one in lists["environments"]):
+        lists["environments"] = [SimpleNamespace(**attributes) for attributes in lists["environments"]]
     logs = dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None)
     values, wanted = (
         _by_name(function, lists | logs | {"trainer_state": SimpleNamespace(**state)}),
@@ -81,14 +65,7 @@ def _by_name(function: Callable[..., Any], offered: dict[str, Any]) -> Any:
         )
     taken = signatures.taken_names(function)
     value = function(**{name: value for name, value in offered.items() if taken is None or name in taken})
-    return _event_loop().run_until_complete(value) if inspect.isawaitable(value) else value
-
-
-@cache
-def _event_loop() -> Any:
-    import asyncio  # Slow to import, and a form waits for this process.
-
-    return asyncio.new_event_loop()
+    return awaited(value)
 
 
 def _number(value: Any) -> float:
@@ -97,21 +74,5 @@ def _number(value: Any) -> float:
     return float(value)
 
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, ExplainedError):
-        raise
-    except BaseException as error:  # Also sys.exit(), which code that a model wrote often calls.
-        lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == _FILE]
-        where = f"Line {lines[-1]}" if lines else "The call"
-        raise ExplainedError(f"{where} raised {type(error).__name__}: {error}".removesuffix(": ")) from None
-
-
 if __name__ == "__main__":
-    if sys.platform == "linux":
-        # Outside a sandbox, nothing else would end a function that sleeps.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    lower_limit(resource.RLIMIT_NOFILE, _OPEN_FILES)
-    serve(load)
+    serve_user_code(load)

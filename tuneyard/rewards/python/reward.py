@@ -40,8 +40,8 @@ class Python(RewardFunction):
             return self._style == "trl"
         return False
 
-    def begin_batch(self, rows: Sequence[Row], progress: Progress) -> None:
-        self._columns = self._columns | {name: None for row in rows for name in columns_of(row)}
+    def begin_batch(self, pairs: Sequence[tuple[Row, Reply]], progress: Progress) -> None:
+        self._columns = self._columns | {name: None for row, _ in pairs for name in columns_of(row)}
         self._progress = progress
 
     def score(self, row: Row, reply: Reply) -> float | None:
@@ -58,10 +58,10 @@ class Python(RewardFunction):
         values = self.process.call(lists, self._progress._asdict(), replies=len(replies))
         if not isinstance(values, list) or len(values) != len(replies):
             raise ScoreError("The function returned no score for each completion.")
-        return [None if value is None else _usable(value) for value in values]
+        return [None if value is None else usable_score(value) for value in values]
 
     def _call(self, *arguments: object) -> float:
-        return _usable(self.process.call(*arguments))
+        return usable_score(self.process.call(*arguments))
 
     def recover(self) -> None:
         """A reply may have left it in a state in which every later one fails too."""
@@ -88,7 +88,7 @@ class PythonGrader(Python):
         return None if ORIGINAL in row else "the row was read without `keep_original`, so a grader has no item."
 
 
-def _usable(value: object) -> float:
+def usable_score(value: object) -> float:
     if not isinstance(value, float) or not abs(value) <= LARGEST_SCORE:
         raise ScoreError(f"The function returned {value!r:.80}. Return a number within ±{LARGEST_SCORE:,.0f}.")
     return value

@@ -3,22 +3,12 @@
 from tuneyard.rewards.base import RewardFunction, Row
 from tuneyard.rewards.process import BuiltInProcess, ScoreError
 from tuneyard.rewards.reply import Reply
-from tuneyard.rewards.templates import fill, gives_number, reads_reply_json, row_paths, row_text, written_alike
+from tuneyard.rewards.templates import fill, gives_number, reads_reply_json, row_paths, why_missing, written_alike
 from tuneyard.spec import rewards as spec
 
 
 def _text_process(*setup: object, cpu_seconds: float) -> BuiltInProcess:
     return BuiltInProcess("text.child", *setup, cpu_seconds=cpu_seconds, load_seconds=max(cpu_seconds, 5))
-
-
-def _why_missing(path: str, row: Row) -> str:
-    namespace, _, name = path.partition(".")
-    column = name.partition(".")[0].partition("[")[0].lower()
-    reason = f"the row has no '{name}' for a reward to check replies against."
-    if namespace == "item" or column == "answer" or column in row:
-        return f"{reason} Add it, or change the reward."
-    renamed = "If the file has it there, it was read as `prompt` or `answer`"
-    return f"{reason} {renamed}: use {{{{ item.{name} }}}}. If not, add it, or change the reward."
 
 
 class _Templated(RewardFunction):
@@ -31,7 +21,7 @@ class _Templated(RewardFunction):
         return self._row_paths
 
     def why_unreadable(self, row: Row) -> str | None:
-        return next((_why_missing(path, row) for path in self._row_paths if row_text(path, row) is None), None)
+        return why_missing(self._row_paths, row)
 
     def _texts(self, row: Row, reply: Reply, *, ignore_case: bool = False) -> list[str]:
         """Returns no texts if the reply lacks a part that is asked for, which makes the reply wrong."""

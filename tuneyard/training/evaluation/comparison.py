@@ -49,7 +49,9 @@ def give_verdict(session: Session, step: int, training_seconds: float | None = N
 
 def _exam(session: Session) -> Exam | None:
     try:
-        return Exam.of(session)
+        exam = Exam.of(session)
+        is_compared = session.spec.evaluation.metrics and not session.spec.grpo
+        return replace(exam, task=exam.task.compared()) if exam and is_compared else exam
     except Exception as error:
         traceback.print_exc()
         raise MeasuringError(explain(error).message) from error
@@ -64,7 +66,7 @@ def _evaluate(session: Session, exam: Exam | None, step: int) -> Evaluated:
     if exam:
         return _with_task(session, exam, evaluated, {"base": base, "tuned": tuned} if base.answers else {})
     evaluated.samples = [
-        EvalPrompt.of(rows[index], session).answered(base.answers[index].text, tuned.answers[index].text)
+        EvalPrompt.of(rows[index], session).answered(base.answers[index].reply.whole, tuned.answers[index].reply.whole)
         for index in range(min(samples, len(tuned.answers)))
     ]
     return evaluated
@@ -72,7 +74,7 @@ def _evaluate(session: Session, exam: Exam | None, step: int) -> Evaluated:
 
 def _with_task(session: Session, exam: Exam, evaluated: Evaluated, known: dict[Side, Measured]) -> Evaluated:
     has_own = session.spec.grpo and not session.spec.evaluation.metrics
-    with nullcontext(session.scorer) if has_own else closing(Scorer(exam.task.rewards)) as scorer:
+    with nullcontext(session.scorer) if has_own else closing(Scorer(exam.task.rewards, session.judges)) as scorer:
         replies = exam.replies(session, scorer, known)
     task = score_task(exam, replies, session.split.test.column("prompt_hash"))
     rows = predictions(exam, replies, task)

@@ -1,19 +1,25 @@
 """A job's task, put to the base model, the prompted base model and the tuned one."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from tuneyard.data.evaluation.references import read_with_calls, telling_reply
 from tuneyard.data.evaluation.tasks import INSPECTED_ROWS, Task, label_key, reply_tokens, task_of
+from tuneyard.data.rendering.rows import episode_seed
 from tuneyard.data.step_plan import MOST_HELD_OUT
+from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.scorer import Scorer
 from tuneyard.spec.verdict import PredictedReply, Side
-from tuneyard.training.evaluation.measures import Measured, opened, shared_out
+from tuneyard.training.evaluation.measures import Measured, Result, opened, shared_out
 from tuneyard.training.evaluation.prompting import MOST_EXAMPLES, MOST_SHORT_EXAMPLES, BaselinePrompt
 from tuneyard.training.evaluation.samples import EvalPrompt, reference_of
 from tuneyard.training.evaluation.scoring import scored_replies
+from tuneyard.training.evaluation.win_rate import Outcomes, compared, with_win_rates
 from tuneyard.training.loop.session import JobData, Session
 from tuneyard.training.loop.sizing import sampling_batch
+from tuneyard.training.rollouts.sampling import played
 
 
 @dataclass(frozen=True)
@@ -70,9 +76,23 @@ class Exam:
         asked: dict[Side, list[list[int]]] = {"base": own, "tuned": own}
         if self.baseline:
             asked["prompted_base"] = self.baseline.prompts
-        return {
+        replies = {
             side: self.replies_of(session, scorer, side, prompts, known.get(side)) for side, prompts in asked.items()
         }
+        if (judge := self.task.pairwise_judge) is None:
+            return replies
+
+        def against(baseline: list[PredictedReply], places: range) -> Outcomes:
+            rows = [self.questions[place].row for place in places]
+            tuned, other = ([side[place] for place in places] for side in (replies["tuned"], baseline))
+            return compared(judge, session.judges, rows, tuned, other)
+
+        outcomes: dict[Side, Outcomes] = {
+            side: _on_all_ranks(session, len(own), partial(against, some))
+            for side, some in replies.items()
+            if side != "tuned"
+        }
+        return with_win_rates(replies, outcomes)
 
     def replies_of(
         self, session: Session, scorer: Scorer, side: Side, prompts: list[list[int]], known: Measured | None
@@ -83,23 +103,44 @@ class Exam:
         fitting = sampling_batch(session.spec, session.model, session.engine, max(map(len, prompts)) + self.max_tokens)
         sampler = replace(session.sampler, batch_size=min(fitting, session.sampler.batch_size))
 
-        def work(places: range) -> dict[int, PredictedReply]:
+        def written(places: range, rows: list[dict[str, Any]]) -> list[Reply]:
+            mine, pause = [prompts[place] for place in places], session.stop.raise_if_requested
+            if answers and session.player:
+                return [answers[place].reply for place in places]
             if answers:
-                written = [answers[place].tokens for place in places]
+                drawn = [list(answers[place].reply.token_ids) for place in places]
             else:
                 with opened(session, base=side != "tuned") as model:
-                    mine = [prompts[place] for place in places]
-                    written = sampler.greedy(mine, self.max_tokens, session.stop.raise_if_requested, model)
-            rows = [self.questions[place].row for place in places]
-            read = [
-                read_with_calls(session.renderer, prompts[place], tokens, row.get("tools"), self.task.asks_for_calls)
-                for place, tokens, row in zip(places, written, rows, strict=True)
+                    if session.player:
+                        instruction = self.baseline.instruction if self.baseline and side == "prompted_base" else ""
+                        told, seeds = [_told(row, instruction) for row in rows], list(map(episode_seed, rows))
+                        return played(replace(session, sampler=sampler), model, told, mine, seeds, pause)
+                    drawn = sampler.greedy(mine, self.max_tokens, pause, model)
+            return [
+                read_with_calls(session.renderer, prompt, tokens, row.get("tools"), self.task.asks_for_calls)
+                for prompt, tokens, row in zip(mine, drawn, rows, strict=True)
             ]
-            with session.heartbeat.untimed():
-                return dict(zip(places, scored_replies(self.task, scorer, rows, read), strict=True))
 
-        found = {place: reply for share in shared_out(session, len(prompts), work) for place, reply in share.items()}
-        return [found[place] for place in range(len(prompts))]
+        def work(places: range) -> list[PredictedReply]:
+            read = written(places, rows := [self.questions[place].row for place in places])
+            with session.heartbeat.untimed():
+                return scored_replies(self.task, scorer, rows, read)
+
+        return _on_all_ranks(session, len(prompts), work)
+
+
+def _on_all_ranks(session: Session, count: int, work: Callable[[range], Sequence[Result]]) -> list[Result]:
+    shares = shared_out(session, count, lambda places: dict(zip(places, work(places), strict=True)))
+    found = {place: result for share in shares for place, result in share.items()}
+    return [found[place] for place in range(count)]
+
+
+def _told(row: dict[str, Any], instruction: str) -> dict[str, Any]:
+    """With the instruction where a `BaselinePrompt` has it."""
+    messages = list(row["prompt"])
+    first = next(place for place, message in enumerate(messages) if message["role"] == "user")
+    messages[first] = messages[first] | {"content": f"{instruction}\n\n{messages[first]['content']}"}
+    return row | {"prompt": messages} if instruction else row
 
 
 def _from_training(session: JobData) -> tuple[Task | None, list[EvalPrompt]]:

@@ -11,12 +11,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from tuneyard.data.tokens import TokenRow
+from tuneyard.rewards.reply import Reply
 from tuneyard.spec.verdict import PredictedReply
 from tuneyard.training.checkpoints.weights import evaluating
 from tuneyard.training.evaluation.metrics import MeasuringError, Score
 from tuneyard.training.evaluation.samples import EvalPrompt
 from tuneyard.training.loop.session import Session
 from tuneyard.training.loop.sizing import in_fitting_passes
+from tuneyard.training.rollouts.sampling import likeliest
 from tuneyard.training.rollouts.scoring import score_replies
 from tuneyard.training.runtime.failures import explain
 from tuneyard.training.runtime.process import StopRequestedError
@@ -30,11 +32,13 @@ Result = TypeVar("Result")
 
 
 class Answer(NamedTuple):
-    text: str
-    stopped: bool
-    tokens: list[int]
+    reply: Reply
     scored: PredictedReply | None = None
     """By GRPO's rewards."""
+
+    @property
+    def stopped(self) -> bool:
+        return not self.reply.cut_off
 
 
 @dataclass
@@ -128,7 +132,7 @@ class _Measurer:
         asked = {index: row for index, row in rows.items() if index < answers}
         for index, reply in zip(asked, self._replies(asked, self.session.spec.evaluation.sample_tokens), strict=True):
             read = self.session.read_reply(EvalPrompt.of(asked[index], self.session).tokens, reply)
-            self.measured.answers[index] = Answer(read.whole, not read.cut_off, reply)
+            self.measured.answers[index] = Answer(read)
         return None
 
     def _add_likelihoods(self, rows: dict[int, TokenRow]) -> None:
@@ -145,11 +149,12 @@ class _Measurer:
             self.measured.scores[index] = self.session.held_out_metric.score(sums, sizes)
 
     def _add_rewards(self, rows: dict[int, TokenRow]) -> None:
-        replies = self._replies(rows, self.session.grpo.max_completion_tokens)
+        prompts = [EvalPrompt.of(row, self.session).tokens for row in rows.values()]
+        replies = likeliest(self.session, self.model, [row.row or {} for row in rows.values()], prompts, self.pause)
         scored = score_replies(self.session, list(rows.values()), replies)
-        for index, tokens, reply in zip(rows, replies, scored, strict=True):
+        for index, read, reply in zip(rows, replies, scored, strict=True):
             predicted = PredictedReply(score=reply.reward, **dict(reply))
-            self.measured.answers[index] = Answer(reply.text, not reply.cut_off, tokens, predicted)
+            self.measured.answers[index] = Answer(read, predicted)
             if reply.reward is not None:
                 self.measured.scores[index] = Score(reply.reward)
 

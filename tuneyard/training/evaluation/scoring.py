@@ -13,6 +13,7 @@ from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.scorer import Scorer
 from tuneyard.spec.verdict import PredictedReply
 from tuneyard.training.evaluation.metrics import MeasuringError
+from tuneyard.training.rollouts.reporting import abridged_turns
 
 Model = TypeVar("Model")
 
@@ -31,6 +32,8 @@ def scored_replies(
             score=scores.total,
             scores=scores.scores,
             errors=scores.errors,
+            reasons=scores.reasons,
+            turns=list(reply.episode.turns) if reply.episode else [],
         )
         for reply, as_scored, scores in zip(replies, read, scorer.score(rows, read), strict=True)
     ]
@@ -84,10 +87,12 @@ def macro_f1(references: list[str], given: list[str | None]) -> float:
     return fmean(2 * hits[label] / count for label, count in uses.items())
 
 
-def shortened(text: str) -> str:
-    half = _MOST_CHARACTERS // 2
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]}\n[…]\n{text[-half:]}"
+def shortened(text: str, most: int = _MOST_CHARACTERS) -> str:
+    half = most // 2
+    return text if len(text) <= most else f"{text[:half]}\n[…]\n{text[-half:]}"
 
 
 def as_stored(reply: PredictedReply) -> PredictedReply:
-    return reply.model_copy(update={"text": shortened(reply.text)})
+    # An episode's last turn is stored twice, and a report has room for only so much.
+    most = _MOST_CHARACTERS // 2 if reply.turns else _MOST_CHARACTERS
+    return reply.model_copy(update={"text": shortened(reply.text, most), "turns": abridged_turns(reply.turns, most)})

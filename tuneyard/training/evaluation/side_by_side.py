@@ -20,6 +20,7 @@ from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.training.evaluation.scoring import Tally, as_stored, first_error, scored_replies, shortened
 from tuneyard.training.evaluation.verdict import TAIL, Comparison, against_the_stronger
 from tuneyard.training.generation.task import generate, pausing
+from tuneyard.training.rollouts.judges import load_judges
 from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.heartbeat import HeartbeatRecorder
 from tuneyard.training.runtime.process import StopSwitch
@@ -39,7 +40,7 @@ def evaluate(
     key = AnswerKey.model_validate_json((folder.root / task.answer_key).read_bytes())
     questions = key.questions
     # Entered first, so that a metric that cannot run here fails the work before any reply is paid for.
-    with Scorer(key.task.rewards if key.task else []) as scorer:
+    with Scorer(key.task.rewards if key.task else [], load_judges(task, folder, events)) as scorer:
         replies = generate(task, folder, events, pause).by_key
         if len(replies) < task.model_count * len(questions):
             return

@@ -24,7 +24,7 @@ def score_task(exam: Exam, replies: Replies, prompt_hashes: np.ndarray) -> TaskS
             "kind": exam.task.kind,
             "metric": exam.task.metric,
             "rows": len(tally.counted),
-            "is_right_or_wrong": tally.is_right_or_wrong,
+            "is_right_or_wrong": tally.is_right_or_wrong and not exam.task.pairwise_judge,
             "interval": against_the_stronger(baselines, tally.scores["tuned"], prompts).interval,
             "others": tally.others,
             "baseline_prompt": exam.baseline and exam.baseline.instruction,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -28,9 +28,10 @@ from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.hardware import Hardware
 from tuneyard.training.sampling.constraints import JsonReplies
 from tuneyard.training.sampling.model_tokens import ModelTokens
+from tuneyard.training.sampling.requests import Write
 from tuneyard.training.sampling.sampler import Sampler
 from tuneyard.training.sampling.vllm_choice import is_wanted, start_vllm_for_generation
-from tuneyard.training.sampling.vllm_sampler import greedy_replies, requests_for, suits_vllm
+from tuneyard.training.sampling.vllm_sampler import greedy_replies, requests_for, suits_vllm, writing_turns
 
 
 class BaseModel:
@@ -70,15 +71,22 @@ class BaseModel:
 
     @contextmanager
     def answering_as(self, answerer: Answerer) -> Iterator[Any]:
-        if not (answerer.adapter and answerer.tuning):
-            yield self._base
-            return
-        model = with_adapter(self._base, answerer.tuning, self._adapted_paths(answerer))
+        model = self.with_adapter_of(answerer)
         try:
-            load_weights(model, self._root / answerer.adapter)
-            yield model.eval()
+            yield model
         finally:
-            model.unload()
+            if model is not self._base:
+                model.unload()
+
+    def with_adapter_of(self, answerer: Answerer) -> Any:
+        if not (answerer.adapter and answerer.tuning):
+            return self._base
+        model = with_adapter(self._base, answerer.tuning, self._adapted_paths(answerer))
+        load_weights(model, self._root / answerer.adapter)
+        return model.eval()
+
+    def writing_turns(self, model: Any, pause: Callable[[], None]) -> AbstractContextManager[Write]:
+        return writing_turns(self._sampler, self.vllm, model, pause)
 
     def replies(
         self, model: Any, prompts: Sequence[list[int]], max_tokens: int, pause: Callable[[], None]

@@ -1,19 +1,24 @@
 """A generation task from start to end: each model answers the prompts that it has not answered yet."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing, nullcontext
 from typing import Any
 
 from tuneyard.common.errors import UserError
 from tuneyard.data.chat.reader import ReplyReader
 from tuneyard.data.chat.reply_format import reply_format
-from tuneyard.data.generation import Generated, Prompt, RenderedPrompt, render_prompts
+from tuneyard.data.generation import Generated, Prompt, RenderedPrompt, render_prompts, with_system
 from tuneyard.data.memory import SAMPLING_BATCH
 from tuneyard.data.rendering.render import Renderer
+from tuneyard.data.rendering.rows import episode_seed
+from tuneyard.rewards.base import Row
+from tuneyard.rewards.reply import Reply
 from tuneyard.spec.events import Plan, Progress
 from tuneyard.spec.generation import Answerer, GenerationTask
 from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.training.generation.base_model import BaseModel
 from tuneyard.training.generation.replies import Replies
+from tuneyard.training.rollouts.episodes import Opening, Player
 from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.failures import is_out_of_memory
 from tuneyard.training.runtime.hardware import Hardware
@@ -65,6 +70,7 @@ class _Generation:
         self._renderer = Renderer.load(task.model_path)
         with (folder.root / task.prompts).open("rb") as file:
             self._prompts = [Prompt.model_validate_json(line) for line in file]
+        self._player = Player(task.environment, task.policy, self._renderer) if task.environment else None
         self._total = task.model_count * len(self._prompts)
 
     def run(self) -> None:
@@ -75,7 +81,7 @@ class _Generation:
         if not rows:
             return
         hardware = Hardware.detect(self._task.cpu)
-        with hardware.opened():
+        with hardware.opened(), closing(self._player) if self._player else nullcontext():
             longest_given = max((len(sequence) for row in rows for sequence in row.given), default=0)
             longest_prompt = max(len(row.tokens) for row in rows)
             base = BaseModel(self._task, self._folder, self._events, hardware, longest_prompt, longest_given)
@@ -109,17 +115,36 @@ class _Generation:
     def _generated(
         self, base: BaseModel, model: Any, answerer: Answerer, rows: dict[int, RenderedPrompt]
     ) -> Iterator[Generated]:
-        asked = [row.tokens for index, row in rows.items() if self._prompts[index].asked]
+        asked = [(self._prompts[index].asked, row.tokens) for index, row in rows.items()]
         sampled = iter(base.sampled(model, [self._prompts[index] for index in rows], self._pause))
-        written = iter(base.replies(model, asked, answerer.max_tokens, self._pause))
+        written = iter(self._answers(base, model, answerer, [(row, tokens) for row, tokens in asked if row]))
         losses = iter(base.losses(model, [row.given for row in rows.values() if row.given], self._pause))
         for index, row in rows.items():
             generated = Generated(model=answerer.place, prompt=index)
-            if asked_row := self._prompts[index].asked:
-                reader = ReplyReader(reply_format(self._renderer), row.tokens, tools=asked_row.get("tools"))
-                generated.reply = reader.for_rewards(next(written))
+            if self._prompts[index].asked:
+                generated.reply = next(written)
             if self._prompts[index].sample:
                 generated.sequences, generated.refusal = next(sampled)
             if row.given:
                 generated.loss, generated.loss_tokens = next(losses)
             yield generated
+
+    def _answers(
+        self, base: BaseModel, model: Any, answerer: Answerer, asked: list[tuple[Row, list[int]]]
+    ) -> list[Reply]:
+        if self._player:
+            system = answerer.system_prompt
+            openings = [
+                Opening(
+                    row | {"prompt": with_system(row["prompt"], system)} if system else row, tokens, episode_seed(row)
+                )
+                for row, tokens in asked
+            ]
+            with base.writing_turns(model, self._pause) as write:
+                played = self._player.play(openings, answerer.max_tokens, answerer.template_options, write, self._pause)
+            return [rollout.reply for rollout in played]
+        written = base.replies(model, [tokens for _, tokens in asked], answerer.max_tokens, self._pause)
+        return [
+            ReplyReader(reply_format(self._renderer), prompt, tools=row.get("tools")).for_rewards(tokens)
+            for (row, prompt), tokens in zip(asked, written, strict=True)
+        ]

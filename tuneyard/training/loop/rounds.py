@@ -56,7 +56,7 @@ def _tested_on_validation_rows(session: Session) -> Session:
 
 def _task_scores(session: Session, exam: Exam) -> list[float]:
     prompts = [question.prompt.tokens for question in exam.questions]
-    with closing(Scorer(exam.task.rewards)) as scorer:
+    with closing(Scorer(exam.task.rewards, session.judges)) as scorer:
         replies = exam.replies_of(session, scorer, "tuned", prompts, None)
     if not (scores := [reply.score for reply in replies if reply.score is not None]):
         raise MeasuringError("The scorer failed on every evaluation row.")

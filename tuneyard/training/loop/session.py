@@ -13,6 +13,7 @@ from tuneyard.data.rendering.render import Renderer
 from tuneyard.data.seen_prompts import read_seen
 from tuneyard.data.step_plan import Split, StepPlan
 from tuneyard.data.tokens import TokenFile
+from tuneyard.rewards.judge.judges import Judges
 from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.scorer import Scorer
 from tuneyard.spec.events import PassLayout
@@ -31,6 +32,8 @@ from tuneyard.training.loop.sizing import apply_layout, fitting_layout, sampling
 from tuneyard.training.model.compiling import is_worth_compiling
 from tuneyard.training.model.loading import load_model
 from tuneyard.training.model.reference import Reference
+from tuneyard.training.rollouts.episodes import Player
+from tuneyard.training.rollouts.judges import JUDGE_CALLS, load_judges
 from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.failures import loading_checkpoint
 from tuneyard.training.runtime.hardware import Hardware
@@ -90,6 +93,9 @@ class Session(JobData):
     vllm: VllmSampler | None
     """Samples GRPO's replies in place of `sampler`, where it can be used."""
     scorer: Scorer
+    judges: Judges = field(default_factory=Judges)
+    player: Player | None = None
+    """For a job with an environment."""
     heartbeat: HeartbeatRecorder = field(default_factory=HeartbeatRecorder)
 
     @classmethod
@@ -135,6 +141,9 @@ class Session(JobData):
         if task.resume_step:
             with loading_checkpoint(task.resume_step):
                 state = read_checkpoint(folder.checkpoint(task.resume_step), model, engine)
+        # Before the memory that is left is shared out.
+        judges = load_judges(task, folder, events)
+        judges.calls.update(state.method.get(JUDGE_CALLS, {}) if state else {})
         vllm = None
         has_steps = (task.resume_step or 0) < plan.total_steps and not (state and state.early_stop_reason)
         if has_steps or split.test:
@@ -169,7 +178,9 @@ class Session(JobData):
                 model, engine, renderer.stop_token_ids, context_tokens, events.warning, replies, held_to=held_to
             ),
             vllm=vllm,
-            scorer=Scorer(spec.grpo.rewards if spec.grpo else []),
+            scorer=Scorer(spec.grpo.rewards if spec.grpo else [], judges),
+            judges=judges,
+            player=Player(spec.environment, task.policy, renderer) if spec.environment else None,
             held_out_metric=held_out_metric,
         )
         return session.with_layout(layout)

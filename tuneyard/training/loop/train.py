@@ -2,6 +2,7 @@
 
 import gc
 import time
+from contextlib import closing, nullcontext
 from dataclasses import replace
 
 from tuneyard.rewards.scorer import Scorer
@@ -40,9 +41,9 @@ def train(task: TrainerTask, folder: WorkFolder, events: EventLog, stop: StopSwi
         _describe(session)
         _stop_if_requested(stop, hardware)
         # A metric that cannot run here must fail the job now, and not after its training.
-        with Scorer(task.spec.evaluation.metrics or []):
+        with Scorer(task.spec.evaluation.metrics or [], session.judges):
             pass
-        with session.scorer, tracking(task, events):
+        with session.scorer, closing(session.player) if session.player else nullcontext(), tracking(task, events):
             recover_best(session)
             began = time.monotonic()
             step = _take_steps(session)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,27 @@ from trl import GRPOConfig, GRPOTrainer
 from tuneyard.common.errors import UserError
 from tuneyard.data.rendering.render import TokenSequence
 from tuneyard.data.tokens import TokenRow
-from tuneyard.rewards.base import Progress
-from tuneyard.spec.events import RolloutGroup, RolloutReply
-from tuneyard.training.evaluation.samples import EvalPrompt
+from tuneyard.spec.events import RolloutGroup
 from tuneyard.training.loop.session import Session
 from tuneyard.training.methods.base import BaseTrainer, StepWork, make_config
-from tuneyard.training.rollouts.reporting import RolloutLog, has_signal, rollout_metrics
-from tuneyard.training.rollouts.scoring import score_replies
+from tuneyard.training.rollouts.groups import draw_groups
+from tuneyard.training.rollouts.judge_calls import count_calls
+from tuneyard.training.rollouts.reporting import RolloutLog, has_signal
 from tuneyard.training.rollouts.signal_check import SignalCheck
-from tuneyard.training.sampling.vllm_engine import Request
 
-# Keeps these draws apart from other uses of the job's seed.
-SAMPLING_STREAM = 3
 # A token's weight, where the trainer finds it likelier than vLLM did. As in TRL's `token_truncate`.
 LARGEST_CORRECTION = 3.0
+_BY_THE_STEPS_TOKENS = ("dapo", "cispo", "vespo")
+# These were made for replies from another policy, so they get vLLM's log-probabilities, and correct for them.
+_OFF_POLICY: dict[str, dict[str, Any]] = {
+    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence"},
+    "luspo": {"loss_type": "luspo", "importance_sampling_level": "sequence"},
+    # For this loss, it is the largest weight itself.
+    "cispo": {"loss_type": "cispo", "epsilon_high": 5.0},
+    "sapo": {"loss_type": "sapo"},
+    "vespo": {"loss_type": "vespo"},
+}
+_FILLER = TokenSequence(np.array([0, 0]), np.array([False, True]))
 
 
 class GrpoTrainer(BaseTrainer, GRPOTrainer):
@@ -52,7 +58,7 @@ class GrpoTrainer(BaseTrainer, GRPOTrainer):
             num_generations=grpo.group_size,
             max_completion_length=grpo.max_completion_tokens,
             temperature=grpo.temperature,
-            loss_type=grpo.loss,
+            **_OFF_POLICY.get(grpo.loss, {"loss_type": grpo.loss}),
             # See `_kl_weight_shown`.
             beta=0.0,
             use_vllm=False,
@@ -62,51 +68,47 @@ class GrpoTrainer(BaseTrainer, GRPOTrainer):
 
     def plan_step(self, step: int, rows: Sequence[TokenRow]) -> StepWork:
         session, grpo = self.session, self.session.grpo
-        # Each rank takes a run of the step's replies, which is the order in which TRL gathers their rewards.
-        first = session.hardware.rank * self._replies_per_rank
-        places = [divmod(reply, grpo.group_size) for reply in range(first, first + self._replies_per_rank)]
-        own_rows = [rows[group] for group, _ in places]
-        prompts = [row.sequences[0].tokens.tolist() for row in own_rows]
-        seeds = [(session.spec.training.seed, SAMPLING_STREAM, step, *place) for place in places]
-        self._replies, sampler_log_probs = self._sample(prompts, seeds)
-        session.scorer.progress = Progress(step - 1, session.plan.total_steps)
-        scored = score_replies(session, own_rows, self._replies)
-        groups = self._gather_groups(rows, scored)
-        self._report(step, groups)
-
-        batch = self._generate_and_score_completions(
-            [{"prompt": prompt, "total": reply.reward} for prompt, reply in zip(prompts, scored, strict=True)]
-        )
+        drawn = draw_groups(session, step, rows)
+        self._report(step, drawn.groups)
+        rollouts, scored = drawn.rollouts, [drawn.groups[group].replies[place] for group, place in drawn.places]
+        # To TRL, an episode is the tokens that were sampled. One that ended before its first has a stand-in.
+        self._replies = [list(one.reply.token_ids) or session.renderer.stop_token_ids[:1] for one in rollouts]
+        sequences = [one.sequence if one.reply.token_ids else _FILLER for one in rollouts]
+        batch = self._generate_and_score_completions([{"prompt": [0], "total": reply.reward} for reply in scored])
         # The mean of equal rewards can be off by a rounding error, which TRL would scale up into an advantage.
-        signals = [has_signal(group) for group in groups]
-        batch["advantages"] *= batch["advantages"].new_tensor([signals[group] for group, _ in places])
-        sequences = [_sequence(prompt, reply) for prompt, reply in zip(prompts, self._replies, strict=True)]
-        if sampler_log_probs:
-            padded = pad_sequence([torch.tensor(reply) for reply in sampler_log_probs], batch_first=True)
+        signals = [has_signal(group) for group in drawn.groups]
+        batch["advantages"] *= batch["advantages"].new_tensor([signals[group] for group, _ in drawn.places])
+        trained = [bool(one.reply.token_ids) and (grpo.train_cut_off or not one.reply.cut_off) for one in rollouts]
+        if untrained := sum(
+            session.hardware.gather(sum(len(one) for one, kept in zip(self._replies, trained, strict=True) if not kept))
+        ):
+            batch["num_items_in_batch"] = batch["num_items_in_batch"] - untrained
+        if any(one.log_probs for one in rollouts) and all(
+            len(one.log_probs) == len(one.reply.token_ids) for one in rollouts
+        ):
+            padded = pad_sequence([torch.tensor(one.log_probs or [0.0]) for one in rollouts], batch_first=True)
             batch["sampling_per_token_logps"] = session.hardware.upload(padded.numpy())
         if grpo.kl_weight:
             reference = session.reference.log_probs(sequences, grpo.temperature)
             batch["ref_per_token_logps"] = pad_sequence(reference, batch_first=True)
-            useful = list(range(len(places)))
-        else:
-            # Without a KL term, a reply without advantage adds nothing to the loss or its gradient.
-            useful = batch["advantages"].nonzero()[:, 0].tolist()
+        # Without a KL term, a reply without advantage adds nothing to the loss or its gradient.
+        counts = (batch["advantages"].ne(0) | bool(grpo.kl_weight)).tolist()
+        useful = [index for index in range(len(rollouts)) if trained[index] and counts[index]]
         self._batch = batch
 
         def one_pass(members: list[int]) -> dict[str, Any]:
             replies = [useful[index] for index in members]
-            # `dapo` divides by the step's tokens. The others divide by the pass's replies, where we want the step's.
-            weight = 1 if grpo.loss == "dapo" else len(members) / len(places)
+            # The others divide by the pass's replies, where we want the step's.
+            weight = 1 if grpo.loss in _BY_THE_STEPS_TOKENS else len(members) / len(rollouts)
             return {"replies": replies, "sequences": [sequences[reply] for reply in replies], "weight": weight}
 
-        filler = {"replies": [0], "sequences": [_sequence(prompts[0][-1:], self._replies[0][:1])], "weight": 0}
         self._reply_sums: dict[str, torch.Tensor] = {}
         self._trained_tokens = sum(len(self._replies[reply]) for reply in useful)
-        self._step_metrics = rollout_metrics(groups)
+        self._step_metrics = drawn.metrics
         return StepWork(
             sequences=[sequences[index] for index in useful],
             inputs_of=one_pass,
-            filler=filler,
+            filler={"replies": [0], "sequences": [_FILLER], "weight": 0},
             tokens=sum(session.hardware.gather(sum(map(len, sequences)))),
             samples=len(rows) * grpo.group_size,
             metrics=self._step_metrics,
@@ -137,8 +139,11 @@ class GrpoTrainer(BaseTrainer, GRPOTrainer):
         if "sampling_per_token_logps" in batch:
             gap = found - batch["sampling_per_token_logps"]
             by_token["sampler_gap"] = gap.abs()
-            # Here, since TRL's own correction comes with metrics that wait for the device.
-            batch["advantages"] = batch["advantages"][:, None] * gap.exp().clamp(max=LARGEST_CORRECTION)
+            if self.session.grpo.loss in _OFF_POLICY:
+                batch["old_per_token_logps"] = batch["sampling_per_token_logps"]
+            else:
+                # Here, since TRL's own correction comes with metrics that wait for the device.
+                batch["advantages"] = batch["advantages"][:, None] * gap.exp().clamp(max=LARGEST_CORRECTION)
         for name, values in by_token.items() if inputs["weight"] else ():
             # By reply, so that a step that is run again after running out of memory counts each once.
             sums = self._reply_sums.setdefault(name, found.new_zeros(self._replies_per_rank))
@@ -165,38 +170,20 @@ class GrpoTrainer(BaseTrainer, GRPOTrainer):
         finally:
             self.beta = 0.0
 
-    def _sample(
-        self, prompts: list[list[int]], seeds: Sequence[Sequence[int]]
-    ) -> tuple[list[list[int]], list[list[float]] | None]:
-        """The replies and, where another copy of the model drew them, their log-probabilities there."""
-        session = self.session
-        settings = session.grpo.max_completion_tokens, session.grpo.temperature
-        requests = [Request(prompt, *settings, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
-        if session.vllm and (drawn := session.vllm.generate(session.model, requests, session.heartbeat.advance)):
-            return [reply.tokens for reply in drawn], [reply.log_probs for reply in drawn]
-        return session.sampler.sample(prompts, seeds, *settings), None
-
-    def _gather_groups(self, rows: Sequence[TokenRow], own: list[RolloutReply]) -> list[RolloutGroup]:
-        """The whole step, the same on every rank. A group can be split between two of them."""
-        replies, size = list(chain.from_iterable(self.session.hardware.gather(own))), self.session.grpo.group_size
-        questions = [EvalPrompt.of(row, self.session) for row in rows]
-        return [
-            RolloutGroup(prompt=question.text, expected=question.expected, replies=replies[start : start + size])
-            for question, start in zip(questions, range(0, len(replies), size), strict=True)
-        ]
-
     def _report(self, step: int, groups: list[RolloutGroup]) -> None:
         try:
             reason = self._signal_check.observe(step, groups, self.progress)
         except UserError:
             self._rollout_log.record(step, groups, last=True)
             raise
+        if (spent := count_calls(self.session)) and step < self.session.plan.total_steps:
+            reason = reason or spent
         self._rollout_log.record(step, groups, last=reason is not None)
         if reason:
             self.end_early(reason)
 
     def _tokenize_prompts(self, prompts: list[list[int]]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        """The token file holds them as ids already."""
+        """They only stand in, since TRL's loss reads no prompt."""
         return prompts, None, {}
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[list[list[int]], None, None]:
@@ -210,7 +197,3 @@ class GrpoTrainer(BaseTrainer, GRPOTrainer):
 
 def _given_rewards(total: list[float | None], **kwargs: Any) -> list[float | None]:
     return total
-
-
-def _sequence(prompt: list[int], reply: list[int]) -> TokenSequence:
-    return TokenSequence(np.array(prompt + reply), np.arange(len(prompt) + len(reply)) >= len(prompt))

@@ -37,12 +37,10 @@ def head_adapter_hidden(model: Any) -> Iterator[None]:
         del model.get_output_embeddings
 
 
-def merged_weight(layer: Any) -> torch.Tensor:
-    weight = layer.base_layer.weight.detach()
-    if layer.disable_adapters:
-        return weight
-    [name] = layer.active_adapters
-    return torch.addmm(weight, layer.lora_B[name].weight, layer.lora_A[name].weight, alpha=layer.scaling[name])
+def scaled_matrices(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The down and the up matrix, with the scaling multiplied into the second."""
+    down, up = _matrices(layer)
+    return down.detach(), up.detach() * layer.scaling[layer.active_adapters[0]]
 
 
 @contextmanager
@@ -90,7 +88,9 @@ class AdaptedForward:
     """For a layer that PEFT has not wrapped, so that one loaded model can change adapters between two tokens."""
 
     def __init__(self, layer: Any, down: torch.Tensor, up: torch.Tensor, scaling: float) -> None:
-        self._plain_forward, self._owns_output = layer.forward, type(layer) is torch.nn.Linear
+        """`layer` may also be a function that stands for one."""
+        self._plain_forward = getattr(layer, "forward", layer)
+        self._owns_output = type(layer) is torch.nn.Linear or self._plain_forward is layer
         self._down, self._up, self._scaling = down, up, scaling
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:

@@ -2,10 +2,12 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from statistics import fmean, pstdev
 
 import numpy as np
 
+from tuneyard.spec.environment import Turn
 from tuneyard.spec.events import RolloutGroup, RolloutReply, Rollouts
 from tuneyard.training.runtime.eventlog import EventLog
 
@@ -15,6 +17,7 @@ FIRST_STEPS = 5
 SHOWN_GROUPS = 3
 SHOWN_REPLIES = 8
 SHOWN_CHARACTERS = 3000
+_SHOWN_TURNS = 60
 LOGGED_ERRORS = 3
 """Different ones, for each reward."""
 
@@ -35,6 +38,9 @@ def rollout_metrics(groups: list[RolloutGroup]) -> dict[str, float]:
         "signal_share": fmean(map(has_signal, groups)),
         "scorer_error_share": fmean(reply.reward is None and bool(reply.errors) for reply in replies),
     }
+    if episodes := [[turn.role for turn in reply.turns] for reply in replies if reply.turns]:
+        metrics["turns"] = fmean(roles.count("assistant") for roles in episodes)
+        metrics["tool_calls"] = fmean(roles.count("tool") for roles in episodes)
     for name in replies[0].scores:
         scores = [score for reply in replies if (score := reply.scores[name]) is not None]
         metrics[f"scorer_error_share/{name}"] = fmean(
@@ -92,12 +98,29 @@ def _abridged(group: RolloutGroup) -> RolloutGroup:
 
 def _abridged_reply(reply: RolloutReply) -> RolloutReply:
     errors = {name: _clipped(error) for name, error in reply.errors.items()}
-    return reply.model_copy(update={"text": _clipped(reply.text), "errors": errors})
+    turns = abridged_turns(reply.turns, 4 * SHOWN_CHARACTERS)
+    return reply.model_copy(update={"text": _clipped(reply.text), "errors": errors, "turns": turns})
 
 
-def _clipped(text: str) -> str:
+def abridged_turns(turns: list[Turn], most_characters: int) -> list[Turn]:
+    """The longest turns are cut first, and a very long episode loses its middle."""
+    if (extra := len(turns) - _SHOWN_TURNS) > 0:
+        half = _SHOWN_TURNS // 2
+        turns = [*turns[:half], Turn("environment", f"[{extra:,} turns left out]"), *turns[-half:]]
+    each, room = most_characters, most_characters
+    for done, length in enumerate(sorted(len(turn.text) for turn in turns)):
+        each = room // (len(turns) - done)
+        if length > each:
+            break
+        room -= length
+    else:
+        return turns
+    return [replace(turn, text=_clipped(turn.text, each)) for turn in turns]
+
+
+def _clipped(text: str, most: int = SHOWN_CHARACTERS) -> str:
     """Cuts the middle out of a long reply, since its answer is at its end."""
-    half = SHOWN_CHARACTERS // 2
-    if len(text) <= SHOWN_CHARACTERS:
+    half = most // 2
+    if len(text) <= most:
         return text
     return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"

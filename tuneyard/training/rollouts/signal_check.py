@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from tuneyard.common.errors import UserError
 from tuneyard.spec.events import RolloutGroup, RolloutReply
 from tuneyard.spec.methods import Grpo
-from tuneyard.spec.rewards import reward_names
+from tuneyard.spec.rewards import JudgeReward, Reward, reward_names
 from tuneyard.training.rollouts.reporting import has_signal
 from tuneyard.training.runtime.eventlog import EventLog
 
@@ -104,6 +104,7 @@ class SignalCheck:
             "full_marks": fmean(map(self._has_full_marks, replies)),
             "cut_off": fmean(reply.cut_off for reply in replies),
             "identical": fmean(len({reply.text for reply in group.replies}) == 1 for group in groups),
+            "no_calls": fmean(all(turn.role != "tool" for turn in reply.turns) for reply in replies),
             "no_marks": fmean(reply.reward is not None and reply.reward <= 0 for reply in replies),
         }
 
@@ -111,9 +112,11 @@ class SignalCheck:
         """Never with Python or a formula, whose best score is not known. A length penalty has no marks to earn."""
         named = zip(reward_names(self._grpo.rewards), self._grpo.rewards, strict=True)
         checks = [
-            reward.type not in ("python", "formula") and reply.scores[name] == (reward.weight > 0)
+            reward.type not in ("python", "formula") and reply.scores[name] == _best_score(reward)
             for name, reward in named
-            if reward.weight and reward.type != "length"
+            if reward.weight
+            and reward.type != "length"
+            and (reward.type != "environment" or reply.scores[name] is not None)
         ]
         return bool(checks) and all(checks)
 
@@ -131,6 +134,11 @@ class SignalCheck:
                 f"{share['cut_off']:.0%} of the replies were cut off, probably before their answer. "
                 f"Raise grpo.max_completion_tokens from {self._grpo.max_completion_tokens}."
             )
+        if self._grpo.environment and share["no_calls"] > 0.9:
+            return (
+                "Hardly any episode called a tool. Choose a model that can call tools, or first tune this one with SFT "
+                "on a few conversations that do, and start from that."
+            )
         if share["identical"] > 0.5:
             advice = " If that began during training, lower training.learning_rate or set grpo.kl_weight."
             return (
@@ -147,3 +155,11 @@ class SignalCheck:
             "The replies differ, but the rewards do not tell them apart. Read the rollouts, then add a finer reward, "
             "such as similarity or length, or raise grpo.group_size."
         )
+
+
+def _best_score(reward: Reward) -> float:
+    """An environment's is taken to be 1, as it nearly always is."""
+    scale: tuple[float, ...] = (0, 1)
+    if isinstance(reward, JudgeReward):
+        scale = (*reward.labels.values(),) if reward.labels else (reward.min_score, reward.max_score)
+    return max(scale) if reward.weight > 0 else min(scale)

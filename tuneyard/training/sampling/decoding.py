@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from tuneyard.data.memory import EAGER_PROMPT_TOKENS
 from tuneyard.training.logprobs.query_scaling import query_scale, scales_by_place
+from tuneyard.training.sampling.requests import Past
 
 _SHORTEST_PREFIX = 16
 _SPARE_TOKENS = 16
@@ -30,6 +31,8 @@ class Reply:
         self.prompt = prompt
         self.tokens: list[int] = []
         self.stop_reason: Literal["stop", "length"] | None = None
+        self.past: Past | None = None
+        """Of the start of its prompt. Once it has ended, of all but its last token."""
         # A prompt that fills the context still predicts one token, which is never read back.
         self._limit = max(1, min(max_tokens, context_tokens - len(prompt)))
         self._stop_token_ids = stop_token_ids
@@ -81,15 +84,21 @@ class Decoding(Generic[AnyReply]):
         self._cache: Any = None
         self._scaled_by_place = [layer for layer in model.modules() if scales_by_place(layer)]
         is_eager = model.config._attn_implementation == "eager"
-        shared = self._read_prefix(list(distinct), device) if share_prefix and not is_eager else 0
-        width = max(map(len, distinct))
-        padded = [[*text[:shared], *[0] * (width - len(text)), *text[shared:]] for text in distinct]
-        tokens, places = torch.tensor(padded, device=device), torch.arange(width, device=device)
-        lengths = torch.tensor([len(text) for text in distinct], device=device)
-        mask = ((places < shared) | (places >= shared + width - lengths[:, None])).long()
+        pasts = {text: reply.past for text, reply in zip(texts, replies, strict=True)}
+        if all(pasts.values()):
+            known = self._recall([past for past in pasts.values() if past])
+        else:
+            known = [self._read_prefix(list(distinct), device) if share_prefix and not is_eager else 0] * len(distinct)
+        for past in filter(None, (reply.past for reply in replies)):
+            past.forget()
+        # What is in the cache and what is new are each padded in front.
+        rests = [text[count:] for text, count in zip(distinct, known, strict=True)]
+        shared, width = max(known), max(map(len, rests))
+        tokens = torch.tensor([[*[0] * (width - len(rest)), *rest] for rest in rests], device=device)
+        mask = torch.cat([_last_places(known, device), _last_places(list(map(len, rests)), device)], dim=1)
         at_once = EAGER_PROMPT_TOKENS if is_eager else width
-        for start in range(shared, width, at_once):
-            self._mask = mask[:, : start + at_once]
+        for start in range(0, width, at_once):
+            self._mask = mask[:, : shared + start + at_once]
             self._read(tokens[:, start : start + at_once])
         # A prompt is read once, and each of its replies starts from a copy of the result.
         rows = torch.tensor([distinct[text] for text in texts], device=device)
@@ -104,6 +113,9 @@ class Decoding(Generic[AnyReply]):
         for reply, token in zip(self.replies, tokens.tolist(), strict=True):
             if reply.is_growing:
                 reply.add(token)
+        for row, reply in enumerate(self.replies):
+            if reply.past is not None and reply.stop_reason == "stop":
+                self._remember(row, reply.past)
         rows = [row for row, reply in enumerate(self.replies) if reply.is_growing]
         self.replies = [self.replies[row] for row in rows]
         if not rows:
@@ -159,6 +171,26 @@ class Decoding(Generic[AnyReply]):
         self._keep(torch.zeros(len(texts), dtype=torch.long, device=device))
         return len(prefix)
 
+    def _remember(self, row: int, past: Past) -> None:
+        cache = self._cache
+        is_plain = type(cache) is DynamicCache and all(
+            type(one) in (DynamicLayer, _GrowingInPlace) for one in cache.layers
+        )
+        if is_plain and not self._scaled_by_place and all(one.is_initialized for one in cache.layers):
+            places = self._mask[row].nonzero()[:, 0]
+            past.layers = [(layer.keys[row][:, places], layer.values[row][:, places]) for layer in cache.layers]
+
+    def _recall(self, pasts: list[Past]) -> list[int]:
+        """Fills the cache from them, and returns their lengths."""
+        lengths, self._cache = list(map(len, pasts)), DynamicCache()
+        for number, of_each in enumerate(zip(*(past.layers for past in pasts), strict=True)):
+            keys, values = (
+                torch.stack([pad(part, (0, 0, max(lengths) - part.shape[-2], 0)) for part in parts])
+                for parts in zip(*of_each, strict=True)
+            )
+            self._cache.update(keys, values, number)
+        return lengths
+
     def _grow_in_place(self) -> None:
         self._cache.layers = [_GrowingInPlace(layer) for layer in self._cache.layers]
 
@@ -170,6 +202,12 @@ class Decoding(Generic[AnyReply]):
     def _read(self, tokens: torch.Tensor) -> None:
         positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         with ExitStack() as hooks:
+            if tokens.shape[1] > 1:
+                # Given a slice of the positions, the product would copy the head's weights for each row.
+                head = self._model.get_output_embeddings()
+                hooks.enter_context(
+                    head.register_forward_pre_hook(lambda _, given: (given[0].contiguous(), *given[1:]))
+                )
             for layer in self._scaled_by_place:
                 rescale = partial(_scaled_by_position, layer, positions, self._mask.shape[1])
                 hooks.enter_context(layer.q_proj.register_forward_hook(rescale))
@@ -193,6 +231,11 @@ class _GrowingInPlace(DynamicLayer):
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         self.keys, self.values = _appended(self.keys, key_states), _appended(self.values, value_states)
         return self.keys, self.values
+
+
+def _last_places(counts: list[int], device: torch.device) -> torch.Tensor:
+    """A mask as wide as the largest count."""
+    return (torch.arange(max(counts), 0, -1, device=device) <= torch.tensor(counts, device=device)[:, None]).long()
 
 
 def _appended(held: Any, new: torch.Tensor) -> torch.Tensor:

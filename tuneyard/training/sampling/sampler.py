@@ -1,7 +1,8 @@
 """Generates replies for GRPO, for verdicts and for generation."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,7 +20,8 @@ from tuneyard.training.sampling.constraints import JsonReplies, Matcher
 from tuneyard.training.sampling.decoding import AnyReply, Choose, Decoding, Reply, draw
 from tuneyard.training.sampling.drawing import Drawing, SampleReply
 from tuneyard.training.sampling.model_tokens import ModelTokens
-from tuneyard.training.sampling.repacking import repacked
+from tuneyard.training.sampling.repacking import FEWEST_TOKENS, repacked
+from tuneyard.training.sampling.requests import Drawn, Request
 
 Written = TypeVar("Written")
 
@@ -48,7 +50,7 @@ class Sampler:
 
         def likeliest(logits: torch.Tensor, replies: list[Reply]) -> torch.Tensor:
             between_tokens()
-            return logits.argmax(dim=-1)
+            return logits.float().argmax(dim=-1)
 
         return self._fitting(len(prompts), lambda: self._generate(model or self.model, prompts, max_tokens, likeliest))
 
@@ -61,6 +63,34 @@ class Sampler:
             return draw(logits.double() / temperature, replies)
 
         return self._fitting(len(prompts), lambda: self._generate(self.model, prompts, max_tokens, at_random, seeds))
+
+    def answer(self, requests: Sequence[Request], between_tokens: Callable[[], None], model: Any) -> list[Drawn]:
+        """Turns of episodes, all at one temperature. Call it inside `kept_ready`."""
+
+        def choose(logits: torch.Tensor, replies: list[Reply]) -> torch.Tensor:
+            between_tokens()
+            temperature = requests[0].temperature
+            return draw(logits.double() / temperature, replies) if temperature else logits.float().argmax(dim=-1)
+
+        def generate() -> list[Drawn]:
+            stops = self.stop_token_ids
+            replies = [Reply(one.prompt, one.max_tokens, self.context_tokens, stops, one.seed) for one in requests]
+            for reply, request in zip(replies, requests, strict=True):
+                # The memory is counted for one batch.
+                reply.past = request.past if len(requests) <= self.batch_size else None
+                if request.past is not None and reply.past is None:
+                    request.past.forget()
+            self._in_batches(model, replies, choose, share_prefix=True)
+            return [Drawn(reply.tokens, []) for reply in replies]
+
+        return self._fitting(len(requests), generate)
+
+    @contextmanager
+    def kept_ready(self, model: Any, tokens: int = FEWEST_TOKENS) -> Iterator[None]:
+        """All ranks enter together."""
+        autocast = self.engine.hardware.autocast()
+        with torch.no_grad(), evaluating(model), self.engine.out_of_step(model), autocast, repacked(model, tokens):
+            yield
 
     def outcomes(
         self, samples: Sequence[Sample], tokens: ModelTokens, between_tokens: Callable[[], None], model: Any
@@ -121,19 +151,21 @@ class Sampler:
         self._decode(model, ordered, max_tokens, chosen, share_prefix=not seeds)
         return [reply.tokens for reply in replies]
 
-    @torch.no_grad()
     def _decode(
         self, model: Any, replies: list[AnyReply], max_tokens: int, choose: Choose[AnyReply], *, share_prefix: bool
     ) -> None:
-        hardware = self.engine.hardware
-        with evaluating(model), self.engine.out_of_step(model), hardware.autocast(), repacked(model, max_tokens):
-            for start in range(0, len(replies), self.batch_size):
-                decoding = Decoding(model, replies[start : start + self.batch_size], hardware.device, share_prefix)
-                while decoding.replies:
-                    decoding.step(choose)
-                    self.on_token()
-                # Free this cache before the next batch builds its own.
-                del decoding
+        with self.kept_ready(model, max_tokens):
+            self._in_batches(model, replies, choose, share_prefix=share_prefix)
+
+    def _in_batches(self, model: Any, replies: list[AnyReply], choose: Choose[AnyReply], *, share_prefix: bool) -> None:
+        device = self.engine.hardware.device
+        for start in range(0, len(replies), self.batch_size):
+            decoding = Decoding(model, replies[start : start + self.batch_size], device, share_prefix)
+            while decoding.replies:
+                decoding.step(choose)
+                self.on_token()
+            # Free this cache before the next batch builds its own.
+            del decoding
 
 
 def _held_to(schema: JsonReplies, choose: Choose[Reply]) -> Choose[Reply]:

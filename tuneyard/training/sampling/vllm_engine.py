@@ -27,6 +27,7 @@ from tuneyard.spec.vllm import LORA_RANKS
 from tuneyard.training.checkpoints.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tuneyard.training.loop.sizing import release_memory
 from tuneyard.training.runtime.hardware import Hardware
+from tuneyard.training.sampling.requests import Drawn, Request
 from tuneyard.training.sampling.vllm_weights import (
     adapted_layers,
     adapter_matrices,
@@ -52,24 +53,10 @@ class VllmError(Exception):
     """Its text is a clause that says why vLLM cannot be used."""
 
 
-class Request(NamedTuple):
-    prompt: Sequence[int]
-    max_tokens: int
-    temperature: float = 0.0
-    seed: Sequence[int] = ()
-    top_p: float = 1.0
-
-
 class AdapterShape(NamedTuple):
     rank: int
     layers: Collection[str]
     """Their paths."""
-
-
-class Drawn(NamedTuple):
-    tokens: list[int]
-    log_probs: list[float]
-    """How likely vLLM found each token, at the request's temperature."""
 
 
 class VllmEngine:
@@ -126,10 +113,17 @@ class VllmEngine:
 
     def generate(self, model: Any, requests: Sequence[Request], between_tokens: Callable[[], None]) -> list[Drawn]:
         """Samples from `model`'s present weights. If `between_tokens` raises, the engine can only be closed."""
+        drawn = self.draw(requests, self.take_weights(model), between_tokens)
+        self.sleep()
+        return drawn
+
+    def take_weights(self, model: Any) -> Any:
+        """Wakes it, and returns what `draw` needs to know of the model's adapter."""
         self.wake(model)
         matrices = adapter_matrices(model)
-        adapter = self.load_adapter(1, matrices, model.active_peft_config.r) if matrices else None
+        return self.load_adapter(1, matrices, model.active_peft_config.r) if matrices else None
 
+    def draw(self, requests: Sequence[Request], adapter: Any, between_tokens: Callable[[], None]) -> list[Drawn]:
         engine = self._llm.llm_engine
         replies: dict[int, Any] = {}
         for number, request in enumerate(requests):
@@ -137,9 +131,11 @@ class VllmEngine:
         while engine.has_unfinished_requests():
             between_tokens()
             replies |= {int(done.request_id): done.outputs[0] for done in engine.step() if done.finished}
-        # This also forgets the cached prefixes, which are of these weights.
-        self._llm.sleep(_DISCARD_EVERYTHING)
         return [_drawn(replies[number]) for number in range(len(requests))]
+
+    def sleep(self) -> None:
+        """This also forgets the cached prefixes, which are of these weights."""
+        self._llm.sleep(_DISCARD_EVERYTHING)
 
     def wake(self, model: Any) -> None:
         release_memory(self._hardware)

@@ -2,9 +2,10 @@
 
 import secrets
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,8 +18,11 @@ from tuneyard.training.logprobs.primitive import LogProbs
 from tuneyard.training.loop.sizing import NoRoomError, release_memory
 from tuneyard.training.runtime.failures import summary_of
 from tuneyard.training.runtime.process import StopRequestedError
+from tuneyard.training.sampling.requests import Drawn, Request, Write
 from tuneyard.training.sampling.sampler import Sampler
-from tuneyard.training.sampling.vllm_engine import Drawn, Request, VllmEngine, VllmError
+from tuneyard.training.sampling.vllm_engine import VllmEngine, VllmError
+
+Result = TypeVar("Result")
 
 LARGEST_GAP = 0.5
 """From the trainer's log-probabilities, in nats a token. Two ways of computing in bf16 differ by about 0.03."""
@@ -41,10 +45,14 @@ class VllmSampler:
         self, model: Any, requests: Sequence[Request], between_tokens: Callable[[], None]
     ) -> list[Drawn] | None:
         """Replies from the weights that `model` has now, or None if the built-in sampler has to draw them."""
+        return self.tried(lambda _: self._probed(model, requests, between_tokens)[0])
+
+    def tried(self, action: Callable[[VllmEngine], Result]) -> Result | None:
+        """None if vLLM has been given up, which any fault in the action does."""
         if self.engine is None:
             return None
         try:
-            return self._probed(model, requests, between_tokens)[0]
+            return action(self.engine)
         except StopRequestedError:
             raise
         except Exception as error:
@@ -124,6 +132,24 @@ def greedy_replies(
     if vllm and (drawn := vllm.generate(model, [Request(prompt, max_tokens) for prompt in prompts], between_tokens)):
         return [reply.tokens for reply in drawn]
     return builtin.greedy(prompts, max_tokens, between_tokens, model)
+
+
+@contextmanager
+def writing_turns(
+    builtin: Sampler, vllm: VllmSampler | None, model: Any, between_tokens: Callable[[], None]
+) -> Iterator[Write]:
+    """For many calls on the same weights. vLLM is checked once and stays awake, so it keeps the earlier turns."""
+    with builtin.kept_ready(model), ExitStack() as awake:
+        adapter = None
+        if vllm and vllm.generate(model, [], between_tokens) is not None:
+            adapter = vllm.tried(lambda engine: engine.take_weights(model))
+            awake.callback(vllm.tried, VllmEngine.sleep)
+
+        def write(requests: list[Request]) -> list[Drawn]:
+            drawn = vllm and vllm.tried(lambda engine: engine.draw(requests, adapter, between_tokens))
+            return drawn or builtin.answer(requests, between_tokens, model)
+
+        yield write
 
 
 def suits_vllm(sample: Sample) -> bool:

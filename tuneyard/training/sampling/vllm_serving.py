@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tuneyard.spec.interactive import Sample
-from tuneyard.training.sampling.vllm_engine import Request, VllmEngine
+from tuneyard.training.sampling.requests import Request
+from tuneyard.training.sampling.vllm_engine import VllmEngine
 
 
 class Gained(NamedTuple):

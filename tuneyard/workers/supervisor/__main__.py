@@ -37,9 +37,8 @@ class Supervisor:
     def __init__(self, launch: Launch, trainer: Trainer) -> None:
         self._trainer = trainer
         assignment = launch.assignment
-        secrets = [
-            secret for secret in (assignment.token, assignment.hub_token, *assignment.secrets.values()) if secret
-        ]
+        hub_tokens = [assignment.hub_token, *(judge.hub_token for judge in assignment.judges.values())]
+        secrets = [secret for secret in (assignment.token, *hub_tokens, *assignment.secrets.values()) if secret]
         self._server = AttemptClient(launch.server_url, assignment.token)
         self._reporter = Reporter(self._server, assignment.heartbeat_seconds, secrets, lambda: trainer.waiting_reason)
         self._run = AttemptRun(launch, trainer, self._server, self._reporter)

@@ -13,7 +13,7 @@ from tuneyard.spec.events import DISK_FULL, CheckpointSaved, Ended, Failure, Log
 from tuneyard.spec.export import ExportTask
 from tuneyard.spec.generation import GenerationTask
 from tuneyard.spec.interactive import HostTask
-from tuneyard.spec.worker import Assignment, Finish, ResumePoint, SignedDownload
+from tuneyard.spec.worker import Assignment, Finish, ModelRef, ResumePoint, SignedDownload
 from tuneyard.spec.workfolder import TrainerTask
 from tuneyard.workers.hosting.relay import Relay
 from tuneyard.workers.launchers.base import Trainer
@@ -32,8 +32,8 @@ class Launch(Message):
     server_url: str
     assignment: Assignment
     home: Path
-    model_folder: Path | None
-    """For an operator's model; empty if the folder has gone or changed since the job was placed."""
+    model_folders: dict[str, Path]
+    """The operator's models, by key. One may have gone or changed since the job was placed."""
     stop_seconds: float
 
 
@@ -60,9 +60,13 @@ class AttemptRun:
         return self._transfers.upload_progress_at
 
     def run(self) -> Finish:
-        model_path = self._find_model()
-        if (task := self._assignment.task) is None:
+        assignment = self._assignment
+        model_path = self._find_model(assignment.model, assignment.model_is_restricted, assignment.hub_token)
+        if (task := assignment.task) is None:
             return Finish(outcome="succeeded")
+        if isinstance(task, TrainerTask | GenerationTask):
+            for name, judge in assignment.judges.items():
+                task.judges[name].model_path = self._find_model(judge.model, judge.is_restricted, judge.hub_token)
         self._require_space(model_path)
         if isinstance(task, HostTask):
             return self._host(task, model_path)
@@ -106,16 +110,12 @@ class AttemptRun:
             self._reporter.devices_released = True
         return relay.finish(ended)
 
-    def _find_model(self) -> Path:
-        assignment = self._assignment
-        if assignment.model.source == "folder":
-            if self._launch.model_folder is None:
-                raise UnavailableError(
-                    f"The folder of the model {assignment.model.name} has changed or gone on this worker."
-                )
-            return self._launch.model_folder
-        cache = ModelCache(self._launch.home)
-        access = assignment.model, assignment.model_is_restricted, assignment.hub_token
+    def _find_model(self, model: ModelRef, is_restricted: bool, hub_token: str | None) -> Path:
+        if model.source == "folder":
+            if model.key not in self._launch.model_folders:
+                raise UnavailableError(f"The folder of the model {model.name} has changed or gone on this worker.")
+            return self._launch.model_folders[model.key]
+        cache, access = ModelCache(self._launch.home), (model, is_restricted, hub_token)
         if path := with_retries(lambda: cache.find(*access), DOWNLOAD_RETRY_SECONDS, self._reporter.warn):
             return path
         self._reporter.emit(Phase(phase="downloading_model"))

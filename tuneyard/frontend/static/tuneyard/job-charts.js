@@ -17,6 +17,10 @@ function grpoCharts(rewards) {
     { key: "reward", title: "Reward", fromZero: false, note: `The mean over each step's replies${several ? ", of the weighted sum" : ""}.` },
     ...(several ? rewards : []).map((name) => ({ key: `reward/${name}`, title: `Reward: ${name}`, note: "Before its weight." })),
     { key: "signal_share", title: "Groups with signal", isShare: true, note: "Only a group whose rewards differ teaches anything." },
+    { key: "redrawn_share", title: "Groups drawn again", isShare: true, isRare: true, note: "In place of those with no signal." },
+    { key: "solved_share", title: "Prompts solved", isShare: true, isRare: true, note: "They are drawn no more." },
+    { key: "turns", title: "Turns in an episode" },
+    { key: "tool_calls", title: "Tool calls in an episode" },
     { key: "cut_off_share", title: "Replies cut off", isShare: true, note: "They reached the longest reply allowed." },
     {
       key: "scorer_error_share",

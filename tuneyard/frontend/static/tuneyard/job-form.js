@@ -133,20 +133,31 @@ function followData() {
   if (!$("#waiting").hidden) form.requestSubmit();
 }
 
-const isSetting = (target) => target.name && target.name !== "name" && !target.closest("#trial");
+const isSetting = (target) => target.name && target.name !== "name" && !target.closest("#trial, #trial_calls");
 
 function forgetScores() {
   outdated.add("try");
   $("#trial-scores").replaceChildren();
+  $("#trial-episode").replaceChildren();
+}
+
+// As in a spec, an environment's own reward takes the place of the default one.
+function dropDefaultReward() {
+  const list = document.getElementById("grpo.rewards");
+  const given = $$("input, select, textarea", list).map(({ value }) => value);
+  if (given.join("") !== "math") return;
+  list.replaceChildren();
+  addItem(list, $('template[data-type="environment"]', list.parentElement), { focus: false });
 }
 
 form.addEventListener("input", ({ target }) => {
+  if (/^grpo\.environment\.(source|url)$/.test(target.name)) dropDefaultReward();
   saveDraft();
-  if (target.closest("[data-list], #trial")) forgetScores();
+  if (target.closest("[data-list], #trial, [id='grpo.environment']")) forgetScores();
   // An answer that is on its way would put back what was there.
   if (target.closest(":is(#data, #resources).htmx-request") && target.name) refresh(target.closest("#data, #resources").id);
-  // Half of a model's id would be looked up on the Hub.
-  if (!target.matches("input:not([type]), textarea") || !isSetting(target) || target.name === "other_model") return;
+  // Half of a model's id would be looked up on the Hub, and half of an address be called.
+  if (!target.matches("input:not([type]), textarea") || !isSetting(target) || /(^other_|\.)(model|url)$/.test(target.name)) return;
   followChoices();
   checkSoon(TYPING_MS);
 });
@@ -164,15 +175,16 @@ form.addEventListener("htmx:afterSwap", ({ target, detail }) => {
     refresh("data");
   }
   if (target.id === "data") followData();
-  if (target.id === "check" || target.id === "trial-scores") {
+  if (["check", "trial-scores", "trial-episode"].includes(target.id)) {
     const wrong = markErrors(form, target);
     // Only after a click: a preflight must not take the focus from someone who is typing.
     if (detail.requestConfig.elt !== target) (wrong ?? $("#refused", target))?.focus();
   }
 });
-// A tracker's key is sent only with the job.
+// A key is sent only with the job, and a judge's also to try that judge.
 form.addEventListener("htmx:configRequest", ({ target, detail }) => {
-  if (target !== form) for (const { name } of $$("[type=password]", form)) delete detail.parameters[name];
+  const isNeeded = (name) => target === form || (target.id === "try" && name.startsWith("grpo.rewards."));
+  for (const { name } of $$("[type=password]", form)) if (!isNeeded(name)) delete detail.parameters[name];
 });
 form.addEventListener("htmx:confirm", (event) => {
   if (event.target !== form) return;

@@ -10,6 +10,7 @@ from tuneyard.data.rendering.render import Renderer
 from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.scorer import Scorer
 from tuneyard.spec.gguf import QuantizedScore
+from tuneyard.spec.rewards import judges_in
 from tuneyard.spec.verdict import PredictedReply
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 from tuneyard.training.evaluation.exam import Exam, Question
@@ -32,6 +33,8 @@ def score_files(
     data = JobData.read(task, folder, renderer, trainer_for(task.spec).held_out_metric)
     if (exam := Exam.without_baseline(data)) is None:
         raise MeasuringError("Its job has no held-out rows, or no metric for their replies.")
+    if task.spec.environment or judges_in(exam.task.rewards):
+        raise MeasuringError("Its job is scored by an environment or a judge, and an export has neither.")
     # Files are often sorted by label, and time may run out.
     exam = replace(exam, questions=random.Random(0).sample(exam.questions, len(exam.questions)))
     held_out = len(exam.questions)
