@@ -17,12 +17,12 @@ ENVIRONMENT = {"source": Path(__file__).with_name("shop.py").read_text(), "max_t
 ITEMS = """lamp chair kettle rug clock vase desk mirror sofa pan bowl towel fan drill ladder broom stool bench radio
 blanket basket candle bucket hammer pillow table plate brush curtain heater"""
 QUESTIONS = {
-    "price": ["What do I pay for the {}?", "Is the {} expensive?", "Can I afford the {}?"],
-    "stock": ["Is any {} left?", "Have you sold out of the {}?", "Will the {} run out?"],
-    "shelf": ["Where is the {}?", "I cannot find the {}.", "Show me the way to the {}."],
+    "price": ["What is the price of the {}?", "Is the {} at a good price?"],
+    "stock": ["Is the {} in stock?", "How much stock of the {} is left?"],
+    "shelf": ["Which shelf is the {} on?", "I cannot find the shelf with the {}."],
 }
 WARM_UP = {"training": {"epochs": 1, "batch_size": 2, "learning_rate": 1e-3}, "evaluation": {"fraction": 0}}
-TRAINING = {"max_steps": 12, "batch_size": 4, "learning_rate": 2e-4}
+TRAINING = {"max_steps": 10, "batch_size": 4, "learning_rate": 4e-4, "scheduler": "constant"}
 
 
 def questions() -> list[dict[str, str]]:
@@ -73,7 +73,7 @@ def main() -> None:
             start_from=warm_up,
             datasets=[client.upload(questions())],
             training=TRAINING | {"seed": seed},
-            evaluation={"fraction": 0.15},
+            evaluation={"fraction": 0.2},
             grpo={"environment": ENVIRONMENT, "max_completion_tokens": 160},
         )
         verdict = client.wait(job).evaluation

@@ -34,6 +34,7 @@ from tuneyard.training.sampling.decoding import Decoding
 from tuneyard.training.sampling.requests import Request
 from tuneyard.training.sampling.sampler import Sampler
 from tuneyard.training.sampling.vllm_engine import VllmEngine
+from tuneyard.training.sampling.vllm_sampler import writing_turns
 from tuneyard.training.sampling.vllm_serving import ServingEngine
 from tuneyard.training.sampling.vllm_weights import adapted_layers, weights_below_adapter
 
@@ -419,3 +420,21 @@ def test_an_adapter_that_vllm_computes_otherwise_is_never_served_by_it(host, mon
     assert "its log-probabilities differ" in log_of(host)
     monkeypatch.delattr(Decoding, "step")
     assert drawn_together(host, [chat()])[0][0].stop_reason == "length"
+
+
+def test_vllm_wakes_once_for_all_turns_and_draws_what_the_built_in_sampler_does(tmp_path, model, monkeypatch):
+    plain, wakings, wake = vllm.LLM, [], VllmEngine.wake
+    monkeypatch.setattr(vllm, "LLM", lambda **settings: plain(**settings | {"dtype": "float32"}))
+    session = grpo_job(tmp_path, model, 1, grpo=VLLM | {"max_completion_tokens": 16}).session()
+    monkeypatch.setattr(VllmEngine, "wake", lambda *given: wakings.append(wake(*given)))
+    prompt = session.split.train[0].sequences[0].tokens.tolist()
+
+    with writing_turns(session.sampler, session.vllm, session.model, int) as write:
+        for _ in range(3):
+            [drawn] = write([Request(prompt, 3)])
+            assert [drawn.tokens] == session.sampler.greedy([prompt], 3)
+            assert len(drawn.log_probs) == len(drawn.tokens)
+            prompt = [*prompt, *drawn.tokens, 5]
+
+    # The first is for the check of its weights.
+    assert (len(wakings), session.vllm.engine is not None) == (2, True)
