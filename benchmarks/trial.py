@@ -19,6 +19,11 @@ class Trial(BaseModel):
     cpu: bool
     only_start: bool = False
     """For stock TRL: exit as step 1 begins."""
+    has_own_reward: bool = False
+    """The spec's environment or its exact match, in place of `workloads.text_reward`."""
+    held_out: tuple[Path, Path] | None = None
+    """Rows and their tokens. They are scored every `evaluation.steps`, and training ends once they reach `mark`."""
+    mark: float = 1
 
 
 class TimedStep(BaseModel):
@@ -39,6 +44,7 @@ class Outcome(BaseModel):
     peak_bytes: int
     first_step_at: float
     """Unix seconds."""
+    held_out_reward: float = 0
     warnings: list[str] = []
     """Ours says so where it has given up a fast path."""
 

@@ -33,7 +33,7 @@ class Workload:
 WORKLOADS = {
     "sft-gsm8k": Workload(rows.solved_chats, least_speedup=1.3),
     "sft-system-prompt": Workload(rows.tickets, least_speedup=4.5),
-    "grpo-gsm8k": Workload(rows.questions, least_speedup=2.5, method="grpo", batch_size=2),
+    "grpo-gsm8k": Workload(rows.questions, least_speedup=5, method="grpo", batch_size=2),
     "dpo-alpaca": Workload(rows.pairs, least_speedup=1.4, method="dpo"),
     "spdl-recipe": Workload(
         rows.alpaca_length_chats, least_speedup=4, batch_size=32, rank=8, target_modules=("q_proj", "v_proj")
@@ -82,6 +82,7 @@ STOCK_SETTINGS = {
     "micro-2": StockSetting(micro_batch=2),
     "micro-4": StockSetting(micro_batch=4),
     "micro-1-rounded": StockSetting(micro_batch=1, rounds_up=True),
+    "micro-8": StockSetting(micro_batch=8),
     "padded": StockSetting(),
     "padded-rounded": StockSetting(rounds_up=True),
     "padding-free": StockSetting(padding_free=True),

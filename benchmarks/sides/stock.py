@@ -3,6 +3,7 @@
 import sys
 import time
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -19,14 +20,15 @@ from tuneyard.training.check.device import peak_memory_bytes, synchronized_clock
 class Stopwatch(TrainerCallback):
     """Times what our trainer's `seconds` covers: from before the rollouts to after the optimizer's update."""
 
-    def __init__(self, folder: Path, device: torch.device, only_start: bool) -> None:
-        self._folder, self._device, self._only_start = folder, device, only_start
+    def __init__(self, folder: Path, device: torch.device, trial: Trial) -> None:
+        self._folder, self._device, self._trial = folder, device, trial
+        self._held_out_reward = 0.0
         self._steps: list[TimedStep] = []
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._steps:
             self._first_step_at = time.time()
-        if self._only_start:
+        if self._trial.only_start:
             self.on_train_end(args, state, control)
             sys.exit()
         self._started = synchronized_clock(self._device)
@@ -44,10 +46,38 @@ class Stopwatch(TrainerCallback):
         if "reward" in logs:
             step.reply_tokens, step.signal_share = logs["completions/mean_length"], 1 - logs["frac_reward_zero_std"]
         self._steps.append(step)
+        if self._trial.held_out and state.global_step % self._trial.spec.evaluation.steps == 0:
+            self._held_out_reward = held_out_reward(self._trial, kwargs["model"], kwargs["processing_class"])
+            control.should_training_stop |= self._held_out_reward >= self._trial.mark
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         peak = peak_memory_bytes(self._device)
-        write_outcome(self._folder, Outcome(steps=self._steps, peak_bytes=peak, first_step_at=self._first_step_at))
+        found = {"peak_bytes": peak, "first_step_at": self._first_step_at, "held_out_reward": self._held_out_reward}
+        write_outcome(self._folder, Outcome(steps=self._steps, **found))
+
+
+def held_out_reward(trial: Trial, model: Any, tokenizer: Any) -> float:
+    rows, tokenizer.padding_side = read_jsonl(trial.held_out[0]), "left"
+    prompts = [row["prompt"] for row in rows]
+    batch = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
+    longest = trial.spec.grpo.max_completion_tokens
+    written = model.generate(**batch.to(model.device), do_sample=False, max_new_tokens=longest)
+    replies = tokenizer.batch_decode(written[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
+    return fmean(reply.strip() == row["answer"] for reply, row in zip(replies, rows, strict=True))
+
+
+def own_scoring(trial: Trial, tokenizer: Any) -> dict[str, Any]:
+    def exact_match(completions: list[list[dict[str, str]]], answer: list[str], **kwargs: Any) -> list[float]:
+        return [float(reply[0]["content"].strip() == right) for reply, right in zip(completions, answer, strict=True)]
+
+    if (environment := trial.spec.environment) is None:
+        return {"reward_funcs": exact_match}
+    from trl.chat_template_utils import qwen3_template
+
+    # TRL cannot read this model's calls by itself, and they are written as Qwen's are.
+    tokenizer.response_template = qwen3_template
+    exec(environment.source, names := {})
+    return {"environment_factory": names[environment.class_name]}
 
 
 def shared_arguments(trial: Trial, setting: StockSetting, folder: Path) -> dict[str, Any]:
@@ -58,6 +88,7 @@ def shared_arguments(trial: Trial, setting: StockSetting, folder: Path) -> dict[
         "output_dir": str(folder),
         "max_steps": training.max_steps,
         "learning_rate": training.learning_rate,
+        "lr_scheduler_type": training.scheduler,
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": sequences // micro_batch,
         "use_cpu": trial.cpu,
@@ -100,12 +131,16 @@ def grpo_trainer(trial: Trial, setting: StockSetting, arguments: dict[str, Any],
         num_generations=grpo.group_size,
         max_completion_length=grpo.max_completion_tokens,
         temperature=grpo.temperature,
-        shuffle_dataset=False,
+        shuffle_dataset=trial.spec.training.shuffle,
+        max_tool_calling_iterations=grpo.environment and grpo.environment.max_turns - 1,
         use_vllm=setting.uses("vllm", trial.cpu),
         vllm_mode="colocate",
         # Room for any of the benchmark's prompts with its reply. The whole context would take the cache's memory.
         vllm_max_model_length=2048,
     )
+    if trial.has_own_reward:
+        parts |= own_scoring(trial, parts["processing_class"])
+        return GRPOTrainer(args=on_one_device(config), train_dataset=Dataset.from_list(read_jsonl(trial.rows)), **parts)
     prompts = Dataset.from_list([{"prompt": row["messages"]} for row in read_jsonl(trial.rows)])
     return GRPOTrainer(args=on_one_device(config), train_dataset=prompts, reward_funcs=reward, **parts)
 
@@ -142,7 +177,7 @@ def main(folder: Path) -> None:
         model=load_base(trial, setting.attention(trial.cpu)),
         processing_class=AutoTokenizer.from_pretrained(trial.model),
         peft_config=lora_config(trial),
-        callbacks=[Stopwatch(folder, device, trial.only_start)],
+        callbacks=[Stopwatch(folder, device, trial)],
     ).train()
 
 

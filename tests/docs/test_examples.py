@@ -34,7 +34,11 @@ def test_a_task_page_opens_with_its_job_file_whose_rows_are_all_usable(task, mon
         assert report.valid == report.rows > 0
 
 
-@pytest.mark.parametrize("page", ["grpo.md", "rewards.md", "cli.md"])
+def test_the_environments_page_shows_the_examples_class():
+    assert blocks(DOCS / "environments.md", "python")[0] == (ROOT / "examples/shop/shop.py").read_text()
+
+
+@pytest.mark.parametrize("page", ["grpo.md", "rewards.md", "environments.md", "cli.md"])
 def test_the_other_job_settings_are_accepted(page, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     for name in ("tickets.jsonl", "old.csv"):

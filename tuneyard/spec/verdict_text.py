@@ -14,7 +14,7 @@ _HEADLINES = {
 }
 _LOSS_CAVEAT = (
     "The loss shows how likely the model finds the held-out text, and not whether what it writes is right. "
-    "To score that, set evaluation.metrics."
+    "To score that, add a judge or another reward to evaluation.metrics."
 )
 
 

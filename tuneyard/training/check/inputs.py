@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 from typing import Any
 
+from tuneyard.common.addresses import AddressPolicy
 from tuneyard.spec.dataset import ReadOptions
 from tuneyard.spec.job import JobSpec
 
@@ -62,14 +63,24 @@ def write_tokens(stem: Path, rows: list[dict[str, Any]], model: Path, spec: JobS
     """The rows as JSONL and as a token file, made as the server makes it."""
     from tuneyard.data.reading.validate import validate
     from tuneyard.data.tokens import write_token_file
+    from tuneyard.rewards.environments.instances import describe
 
     source, canonical, lines, tokens = (stem.with_suffix(end) for end in (".jsonl", ".rows", ".lines", ".tokens"))
     source.write_text("".join(json.dumps(row) + "\n" for row in rows))
     with canonical.open("wb") as row_file, lines.open("wb") as line_file:
-        validate(source, ReadOptions(method=spec.method), rows=row_file, lines=line_file)
+        options = ReadOptions(method=spec.method, answers="optional" if spec.environment else None)
+        validate(source, options, rows=row_file, lines=line_file)
     rewards = spec.grpo.rewards if spec.grpo else None
+    tools = describe(spec.environment, AddressPolicy())[0] if spec.environment else None
     write_token_file(
-        canonical, lines, tokens, model, spec.method or "sft", spec.training.own_max_tokens, rewards=rewards
+        canonical,
+        lines,
+        tokens,
+        model,
+        spec.method or "sft",
+        spec.training.own_max_tokens,
+        rewards=rewards,
+        tools=tools,
     )
     return source, tokens
 
