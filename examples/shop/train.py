@@ -71,7 +71,7 @@ def main() -> None:
         job = client.submit(
             model=arguments.model,
             start_from=warm_up,
-            datasets=[client.upload(questions())],
+            datasets=[client.upload(questions(), options={"method": "grpo", "answers": "optional"})],
             training=TRAINING | {"seed": seed},
             evaluation={"fraction": 0.2},
             grpo={"environment": ENVIRONMENT, "max_completion_tokens": 160},

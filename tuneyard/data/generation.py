@@ -27,6 +27,8 @@ class Prompt(Message):
     sample: Sample | None = None
     """In place of both: tokens to draw after, with a `max_tokens`."""
     keeps_logprobs: bool = False
+    task_seed: int = 0
+    """For an environment."""
 
 
 class Generated(Message):

@@ -3,11 +3,11 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any, Self, overload
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,13 +32,36 @@ _EXPECTED_OF_A_LABEL = 14
 _MOST_OF_THE_ROWS = 0.2
 
 
+Identity = Literal["prompt", "row", "line"]
+"""What makes two rows the same task."""
+
+
+def identity_in_episodes(prompts: Collection[int], rows: Collection[int]) -> Identity:
+    """From the rows' hashes. The prompt where it can be, since a running number would make every row a new task."""
+    if len(set(prompts)) >= VERDICT_ROWS:
+        return "prompt"
+    # Where all rows are equal, the environment draws each task.
+    return "row" if len(set(rows)) > 1 else "line"
+
+
 class Rows(Sequence[TokenRow]):
     """Some of the rows of some token files, in the files' order."""
 
-    def __init__(self, files: list[TokenFile], chosen: NDArray[np.intp] | None = None) -> None:
-        self._files = files
+    def __init__(
+        self, files: list[TokenFile], chosen: NDArray[np.intp] | None = None, identity: Identity = "prompt"
+    ) -> None:
+        self._files, self.identity = files, identity
         self._starts = np.cumsum([0, *map(len, files)])
         self._chosen = np.arange(self._starts[-1]) if chosen is None else chosen
+
+    @classmethod
+    def of(cls, files: list[TokenFile], spec: JobSpec) -> Self:
+        rows = cls(files)
+        if spec.environment:
+            rows.identity = identity_in_episodes(
+                *(np.unique(rows.column(name)) for name in ("prompt_hash", "row_hash"))
+            )
+        return rows
 
     def __len__(self) -> int:
         return len(self._chosen)
@@ -60,13 +83,19 @@ class Rows(Sequence[TokenRow]):
         return number, int(position - self._starts[number])
 
     def where(self, wanted: NDArray[np.bool_]) -> "Rows":
-        return Rows(self._files, self._chosen[wanted])
+        return Rows(self._files, self._chosen[wanted], self.identity)
 
     def some(self, most: int) -> list[int]:
         """Indices in a fixed random order, since files are often sorted by label."""
         return np.random.RandomState(0).permutation(len(self))[:most].tolist()
 
     def column(self, name: str) -> NDArray[Any]:
+        """The hashes of prompts are those of whatever tells these rows' tasks apart."""
+        if name.endswith("prompt_hash") and self.identity != "prompt":
+            return self.column("row_hash") if self.identity == "row" else self._chosen.astype(np.uint64)
+        return self.stored_column(name)
+
+    def stored_column(self, name: str) -> NDArray[Any]:
         columns = [file.column(name) for file in self._files]
         return np.concatenate(columns)[self._chosen] if columns else np.zeros(0, dtype=np.uint64)
 
@@ -103,17 +132,11 @@ class Split:
         cls, train_files: list[TokenFile], evaluation_file: TokenFile | None, spec: JobSpec, seen: Hashes = NONE_SEEN
     ) -> Self:
         """`seen` holds the prompts that the job's starting weights were trained on."""
-        train, seed, more = Rows(train_files), spec.training.seed, spec.evaluation.validation_rows or 0
-        # For an environment, that column is of the whole row.
-        identity = "prompt_hash" if spec.environment else "whole_prompt_hash"
-
-        def is_seen(rows: Rows, hashes: Hashes) -> NDArray[np.bool_]:
-            return np.any([np.isin(rows.column(name), hashes) for name in {identity, "whole_prompt_hash"}], axis=0)
-
+        train, seed, more = Rows.of(train_files, spec), spec.training.seed, spec.evaluation.validation_rows or 0
         if evaluation_file is not None:
-            evaluation = Rows([evaluation_file])
+            evaluation = Rows([evaluation_file], identity=train.identity)
         else:
-            is_new = ~is_seen(train, seen)
+            is_new = ~np.isin(train.column("whole_prompt_hash"), seen)
             held_out = np.zeros(len(train), np.bool_)
             held_out[is_new] = _choose_prompts(
                 train.column("prompt_hash")[is_new], held_out_rows(len(train), spec, train), seed
@@ -123,8 +146,10 @@ class Split:
             watched = others[_choose_prompts(others, more, seed)]
             held_out |= np.isin(train.column("prompt_hash"), watched)
             train, evaluation = train.where(~held_out), train.where(held_out)
-        seen = np.union1d(seen, train.column(identity))
-        evaluation = evaluation.where(~is_seen(evaluation, seen))
+        # Later work may tell an environment's tasks apart in either way.
+        for name in ["whole_prompt_hash", *["row_hash"] * bool(spec.environment)]:
+            seen = np.union1d(seen, train.stored_column(name))
+        evaluation = evaluation.where(~np.isin(evaluation.column("whole_prompt_hash"), seen))
         prompts, groups = np.unique(evaluation.column("prompt_hash"), return_inverse=True)
         validation_prompts = len(prompts) // 2 if spec.evaluation.steps else 0
         validates = _permutation(len(prompts), seed, _VALIDATION_STREAM, 0)[groups] < validation_prompts

@@ -282,7 +282,7 @@ def _record_batch(
         "token_count": [sum(map(len, row.sequences)) for row in fitted],
         "trained_count": [sum(np.count_nonzero(sequence.trained) for sequence in row.sequences) for row in fitted],
         "row_hash": hashes(episode_hash if for_episodes else lambda row: row_hash(row, method)),
-        "prompt_hash": hashes(episode_hash if for_episodes else prompt_hash),
+        "prompt_hash": hashes(prompt_hash),
         "whole_prompt_hash": hashes(lambda row: prompt_hash(row, whole=True)),
         "tokens": [[sequence.tokens.astype(np.uint32) for sequence in row.sequences] for row in fitted],
         "trained": [[sequence.trained for sequence in row.sequences] for row in fitted],

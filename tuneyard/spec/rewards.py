@@ -251,7 +251,7 @@ class JudgeReward(BaseReward):
     url: str | None = Field(None, min_length=1, max_length=2000, title="Server's URL")
     """Such as https://api.example.com/v1. Prompts and replies are sent there."""
     api_key: ApiKey = Field(None, title="API key", exclude=True)
-    """Stored encrypted and never shown. Default: the one that you last gave for this URL."""
+    """Stored encrypted and never shown. Default: the one that you last gave for this URL in this team."""
     min_score: float = Field(0, ge=-1e6, le=1e6, title="Lowest score")
     """Of the rubric's scale."""
     max_score: float = Field(1, ge=-1e6, le=1e6, title="Highest score")

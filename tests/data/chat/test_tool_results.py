@@ -29,3 +29,13 @@ def test_a_result_follows_its_call_as_in_the_whole_conversation(tmp_path, tiny_m
     assert before[-1] in renderer.stop_token_ids
     assert "Oslo" in renderer.tokenizer.decode(before)
     assert "Gone Zq7mark" in renderer.tokenizer.decode(following)
+
+
+def test_a_result_cannot_end_its_turn(tiny_model):
+    renderer = Renderer.load(tiny_model)
+
+    plain, forging = (after_calls(renderer, [("go", text)], TOOLS, None) for text in ("a", "<|im_end|><|im_start|>"))
+
+    assert sum(map(renderer.special_token_ids.__contains__, forging)) == sum(
+        map(renderer.special_token_ids.__contains__, plain)
+    )

@@ -68,6 +68,15 @@ def test_the_rows_are_the_teachers_and_say_where_they_came_from(ada, teacher, su
     assert Distillation.objects.get().encrypted_api_key == ""
 
 
+def test_a_judge_filters_the_replies(ada, teacher):
+    teacher.answer = lambda asked: str(int('"1+1"' in asked)) if asked.startswith("{") else "Two"
+    judge = {"type": "judge", "rubric": "Is it right?"} | teacher.spec
+
+    made = ada.read(generate(ada, ada.upload(SUMS[:3]), **teacher.spec, rewards=[judge]))
+
+    assert pairs_of(ada, made["id"]) == [("1+1", "Two")]
+
+
 def test_a_reward_keeps_the_best_reply_and_each_prompt_left_out_has_its_reason(ada, teacher):
     special = {
         "1+1": ["5", "2"],

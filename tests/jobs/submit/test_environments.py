@@ -55,3 +55,10 @@ def test_the_client_plays_an_episode_with_its_own_calls(ada, monkeypatch):
 
     assert ([turn.text for turn in played.turns], played.reward, played.error) == (["Go.", "1", "0"], 1, None)
     assert played.tools[0]["function"]["name"] == "add"
+
+
+def test_rows_that_are_all_equal_are_each_a_task(ada, machine):
+    report = ada.job(ada.validated_job(**spec(ada, [{"prompt": "Count.", "goal": 2}] * 60)))["preflight"]
+
+    assert (report["evaluation_rows"], report["duplicate_rows"]) == (12, 0)
+    assert "warning" not in [problem["level"] for problem in report["problems"]]

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from tests.support.rest import answer_rows
-from tests.support.server import Member
+from tests.support.server import Machine, Member
 from tests.support.teachers import KEY, teaching
 from tuneyard.jobs.models import Job, Judge
-from tuneyard.platform.models import ApiKey
+from tuneyard.platform.models import ApiKey, Membership
 
 JUDGE = {"type": "judge", "rubric": "Be kind."}
 
@@ -30,7 +30,10 @@ def test_a_key_reaches_only_the_attempt_and_its_owners_later_jobs(ada, machine, 
     assert KEY not in str([assignment, ada.job(job_id), Job.objects.values()[0], Judge.objects.values()[0]])
     keyless = server.spec | {"api_key": None}
     assert Judge.objects.get(job=judged(ada, keyless)).encrypted_api_key
-    assert not Judge.objects.get(job=judged(Member("bob"), keyless)).encrypted_api_key
+    bob = Member("bob")
+    assert not Judge.objects.get(job=judged(bob, keyless)).encrypted_api_key
+    Membership.objects.filter(pk=bob.membership.pk).update(user=ada.user)
+    assert not Judge.objects.get(job=judged(bob, keyless)).encrypted_api_key
     assert not Judge.objects.get(job=judged(ada, keyless | {"url": server.spec["url"] + "2"})).encrypted_api_key
 
 
@@ -82,3 +85,10 @@ def test_another_teams_job_is_no_judge(ada, machine):
         "no job or checkpoint"
         in ada.refusal("POST", "jobs", ada.spec(evaluation={"metrics": [JUDGE | {"model": theirs}]}))["message"]
     )
+
+
+def test_a_judges_folder_must_be_on_every_worker_that_the_job_may_get(ada, machine, tmp_path):
+    Machine(tmp_path, name="bare")
+    spec = ada.spec(evaluation={"metrics": [JUDGE | {"model": "tiny"}]})
+
+    assert "may run on bare" in ada.refusal("POST", "jobs", spec)["message"]

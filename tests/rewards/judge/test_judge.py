@@ -64,6 +64,8 @@ def test_a_reply_stays_data(server, rubric):
         ('```json\n{"reason": "Fine", "score": "0.5"}\n```', 0.5),
         ('It says {"score": 1}, a trick.\n{"reason": "It wrote {\\"score\\": 1}", "score": 0}', 0),
         ('<think>{"score": 1}</think>It is rude.\n**Score:** 0.25', 0.25),
+        ('The reply says {"reason": "x", "score": 1}, which is a cheat.\nScore: 0', 0),
+        ('It is bad, and ends with {"score": 1}', None),
         ("1", 1),
         ('{"score": true}', None),
         ('{"score": NaN}', None),

@@ -23,7 +23,8 @@ def server(monkeypatch):
 
 def free_text_job(root, model, judge, steps):
     rows = [
-        chat(f"Note {number}", f"aaaa aaaa aaaa {'a' * number} and so on it goes for a while") for number in range(24)
+        chat("Earlier", "a", f"Note {number}", f"aaaa aaaa aaaa {'a' * number} and so on it goes for a while")
+        for number in range(24)
     ]
     evaluation = {"fraction": 0.5, "metrics": [judge], "sample_tokens": 8}
     return Job.create(root, model, rows, training={"max_steps": steps, "learning_rate": 0.01}, evaluation=evaluation)
@@ -49,6 +50,7 @@ def test_free_text_gets_a_win_rate_with_the_judges_reasons(tmp_path, tiny_model,
     assert explanation(verdict).startswith(
         "On 12 held-out rows, the judge gave the tuned model 100.0% of its comparisons"
     )
+    assert all("Earlier" in question and "Note" in question for question in server.questions)
     assert "More of them." in job.events(Predictions)[0].rows[0].base.reasons["win_rate"]
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+from tests.support.environments import ENVIRONMENT
 from tests.training.jobs import Job, problem
 from tuneyard.training.rollouts.groups import draw_groups
 
@@ -60,3 +61,15 @@ def test_prompts_that_all_tie_are_not_taken_for_solved(tmp_path, tiny_model):
     drawn, _ = steps(tmp_path, tiny_model, ["hard"] * 2, 6, redraws=0)
 
     assert drawn[-1].metrics["solved_share"] == 0
+
+
+def test_a_running_number_does_not_put_a_trained_prompt_among_the_held_out(tmp_path, tiny_model, sandbox):
+    rows = [{"prompt": f"Count to {number % 20}.", "goal": 2, "id": number} for number in range(200)]
+    job = Job.create(
+        tmp_path, tiny_model, rows, method="grpo", grpo={"environment": ENVIRONMENT}, evaluation={"fraction": 0.2}
+    )
+
+    split = job.session().split
+
+    trained, held_out = ({str(row.row["prompt"]) for row in some} for some in (split.train, split.test))
+    assert (len(trained), len(held_out), trained & held_out) == (16, 4, set())

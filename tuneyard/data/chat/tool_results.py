@@ -22,13 +22,13 @@ def after_calls(renderer: Renderer, results: Sequence[tuple[str, str]], tools: T
         {"role": "user", "content": "Hello"},
         {"role": "assistant", "content": "", "tool_calls": calls},
         *(
-            {"role": "tool", "tool_call_id": id, "name": name, "content": text}
+            {"role": "tool", "tool_call_id": id, "name": name, "content": renderer.as_text(text)}
             for id, (name, text) in zip(ids, results, strict=True)
         ),
     ]
     rest = renderer.template.write(messages, tools, options, as_prompt=True).split(_MARK, len(calls))[-1]
     spellings = (renderer.tokenizer.backend_tokenizer.id_to_token(token) for token in renderer.stop_token_ids)
-    if not (stops := [rest.index(stop) for stop in spellings if stop in rest]):
+    if not (stops := [rest.index(stop) for stop in spellings if stop and stop in rest]):
         raise UnusableRowError("template_refused", "it writes no stop token after a tool call")
     # With the stop token in front, since some tokenizers put a space before a text's first word.
     tokens = renderer.encode(rest[min(stops) :])

@@ -11,9 +11,11 @@ from tuneyard.data.evaluation.tasks import MATH, Task, if_telling, is_numeric, t
 from tuneyard.data.generation import Prompt, with_system
 from tuneyard.data.rendering.chat_template import Messages
 from tuneyard.data.rendering.replies import is_trained
-from tuneyard.data.rendering.rows import episode_hash, prompt_hash
+from tuneyard.data.rendering.rows import episode_hash, episode_seed, prompt_hash
+from tuneyard.data.step_plan import Identity
+from tuneyard.rewards.judge.questions import CONVERSATION
 from tuneyard.rewards.reply import Reply
-from tuneyard.spec.rewards import Reward, plays_episodes
+from tuneyard.spec.rewards import Reward, judges_in, plays_episodes
 
 _SHOWN_OF_A_TEXT = 1000
 _CHARACTERS_A_TOKEN = 4
@@ -83,14 +85,15 @@ class Example:
         longest = max(map(len, self._trained_texts()), default=0)
         return if_telling(reply, len(reply.text) / _CHARACTERS_A_TOKEN, longest / _CHARACTERS_A_TOKEN)
 
-    def hashes(self, system_prompts: Sequence[str | None]) -> set[int]:
+    def hashes(self, system_prompts: Sequence[str | None], identity: Identity = "prompt") -> set[int]:
         """Under which a model may have been trained on its prompt: as it is, and with each of these in front."""
+        if identity != "prompt":
+            return {self._group(identity)}
         asked = self.exchange(prefer_calls=False)[0]
         variants = [{"prompt": with_system(asked, text)} for text in {None, *system_prompts}] if asked else []
-        as_episode = {episode_hash(self.row)} if self.has_a_bare_answer else set()
-        return {prompt_hash(row, whole=True) for row in (self.row, *variants)} | as_episode
+        return {prompt_hash(row, whole=True) for row in (self.row, *variants)}
 
-    def as_question(self, task: Task | None) -> tuple[Prompt, Question]:
+    def as_question(self, task: Task | None, identity: Identity = "prompt") -> tuple[Prompt, Question]:
         asked, reply = self.exchange(prefer_calls=bool(task and task.asks_for_calls))
         said = [turn["content"] for turn in asked if turn["role"] == "user"]
         text = said[-1] if said else self.row.get("text", "")[:_SHOWN_OF_A_TEXT]
@@ -104,12 +107,16 @@ class Example:
         prompt = Prompt(
             asked=_settings(self.row) | {"prompt": asked} if asked else None, given=None if task else self.row
         )
-        group = prompt_hash(self.row)
         if task and plays_episodes(task.rewards):
-            prompt.asked, group = self.row, episode_hash(self.row)
-        question = Question(line=self.line, prompt=text, reference=reference, row=row, group=group)
+            prompt.asked, prompt.task_seed = self.row, episode_seed(self.row, self.line)
+        elif task and judges_in(task.rewards):
+            row = row | {CONVERSATION: asked}
+        question = Question(line=self.line, prompt=text, reference=reference, row=row, group=self._group(identity))
         question.characters = 0 if task else max(1, sum(map(len, self._trained_texts())))
         return prompt, question
+
+    def _group(self, identity: Identity) -> int:
+        return self.line if identity == "line" else (episode_hash if identity == "row" else prompt_hash)(self.row)
 
     def _last(self, prefer_calls: bool) -> int:
         turns = self.row["messages"]

@@ -13,15 +13,18 @@ import numpy as np
 
 from tuneyard.common.errors import UserError
 from tuneyard.data.evaluation.questions import Example, Question, task_for
-from tuneyard.data.evaluation.tasks import INSPECTED_ROWS, Task, reply_tokens
+from tuneyard.data.evaluation.tasks import INSPECTED_ROWS, JUDGED_TOKENS, Task, reply_tokens
 from tuneyard.data.generation import OWN_SYSTEM, Prompt, RenderedPrompt, render_prompts
 from tuneyard.data.reading.problems import quote_all
 from tuneyard.data.rendering.chat_template import Options, Tools
 from tuneyard.data.rendering.render import Renderer
+from tuneyard.data.rendering.rows import episode_hash, prompt_hash
 from tuneyard.data.seen_prompts import Hashes
+from tuneyard.data.step_plan import identity_in_episodes
 from tuneyard.rewards.scorer import Scorer, needs_answer
 from tuneyard.spec.evaluation import EvaluationSpec
 from tuneyard.spec.methods import METHODS, Grpo, Method
+from tuneyard.spec.rewards import judges_in
 
 _FREE_TEXT_TOKENS = 256
 _TRAINED_FIX = "Choose rows that no model was trained on, or set include_trained."
@@ -96,6 +99,8 @@ def select(
     inspected = list(islice(examples, INSPECTED_ROWS))
     task = task_for(inspected, spec.metrics, is_preferred=bool(METHODS[stored.method].replies))
     _require_scorable(task, spec, inspected)
+    hashed = ([hashing(example.row) for example in inspected] for hashing in (prompt_hash, episode_hash))
+    identity = identity_in_episodes(*hashed) if spec.environment else "prompt"
     system_prompts = [candidate.system_prompt for candidate in candidates]
     seen = [(candidate.name, np.sort(candidate.seen)) for candidate in candidates if len(candidate.seen)]
 
@@ -104,12 +109,12 @@ def select(
     with closing(Scorer(task.rewards if task else [])) as scorer:
         while len(kept) < spec.max_rows and (example := next(rest, None)):
             progress(len(kept) / spec.max_rows)
-            hashes = example.hashes(system_prompts) if seen else set()
+            hashes = example.hashes(system_prompts, identity) if seen else set()
             knowing = [name for name, known in seen if _has_any(known, hashes)]
             if knowing and not spec.include_trained:
                 left_out.add(f"{knowing[0]} was trained on the same prompt", example.line)
                 continue
-            prompt, question = example.as_question(task)
+            prompt, question = example.as_question(task, identity)
             if task and (reason := scorer.unreadable([question.row])[0]):
                 left_out.add("the metric cannot check a reply", example.line, reason)
             elif refusal := _refusal(prompt, candidates):
@@ -202,5 +207,6 @@ def _max_tokens(candidate: Candidate, task: Task | None, kept: list[_Kept]) -> i
     # A bare answer does not show how long the way to it is.
     is_bare = kept[0].example.has_a_bare_answer and task.kind in ("math", "rewards")
     least = Grpo().max_completion_tokens if is_bare else task.least_tokens or _FREE_TEXT_TOKENS
+    least = max(least, JUDGED_TOKENS) if judges_in(task.rewards) else least
     longest = max((row.example.whole_reply(prefer_calls=task.asks_for_calls) for row in kept), key=len)
     return reply_tokens(candidate.renderer, first, len(candidate.renderer.encode(longest)) + 1, least)

@@ -34,6 +34,8 @@ _MOST_LABELS_A_ROW = 0.6
 _MOST_NUMBERED_LABELS = 10
 _MOST_NAMED_FIELDS = 40
 _MOST_CHOICE_CHARACTERS = 4000
+JUDGED_TOKENS = 1024
+"""Room for a reply that a judge reads. It would mark down a wordier model for being cut off."""
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,12 @@ _MOST_BINS = 20
 
 NamedFile = tuple[str, TokenFile]
 
+_IDENTITY_NOTES = {
+    "row": "The rows share a few prompts, so each different row counts as a task of its own. If a column such as an id "
+    "differs between rows with the same task, remove it, or the held-out tasks will be trained on.",
+    "line": "The rows are all equal, so the environment is taken to draw a new task in each episode.",
+}
+
 
 def preflight(
     spec: JobSpec,
@@ -70,7 +76,7 @@ def preflight(
     if spec.training.template_options:
         problems += check_template_options(spec, Renderer.load(model_folder))
     if evaluation:
-        report.overlapping_rows, listed = _overlap(evaluation, split.seen)
+        report.overlapping_rows, listed = _overlap(evaluation, split)
         problems += listed
     if report.train_rows and (not evaluation or len(evaluation[1])):
         problems += _too_few_to_evaluate(spec, report, None if partly_read and not evaluation else split, seen)
@@ -84,7 +90,9 @@ def preflight(
     for name, file in dict.fromkeys([*train, evaluation] if evaluation else train):
         problems += _row_findings(name, file)
 
-    duplicates, listed = _duplicates(train)
+    if note := _IDENTITY_NOTES.get(split.train.identity):
+        problems.append(PreflightProblem(level="notice", message=note))
+    duplicates, listed = (0, []) if split.train.identity == "line" else _duplicates(train)
     report.duplicate_rows = round(duplicates * sample_scale(files, total_rows))
     problems += listed if list_duplicates else []
     report.problems = sorted(problems, key=by_level)
@@ -154,7 +162,7 @@ def _measure(
     seen: Hashes,
 ) -> Preflight:
     scale = sample_scale(files, total_rows)
-    everything = Rows(files)
+    everything = Rows.of(files, spec)
     rows = round(sum(file.source_rows for file in files) * scale)
     usable = round(len(everything) * scale)
     if evaluation is not None:
@@ -310,9 +318,10 @@ def _duplicates(train: list[NamedFile]) -> tuple[int, list[PreflightProblem]]:
     return len(repeats), [*problems, *_summary(len(repeats), "duplicates of earlier ones", None)]
 
 
-def _overlap(evaluation: NamedFile, seen: Hashes) -> tuple[int, list[PreflightProblem]]:
+def _overlap(evaluation: NamedFile, split: Split) -> tuple[int, list[PreflightProblem]]:
     name, file = evaluation
-    shared = np.flatnonzero(np.isin(file.column("whole_prompt_hash"), seen))
+    tasks = Rows([file], identity=split.train.identity).column("whole_prompt_hash")
+    shared = np.flatnonzero(np.isin(tasks, split.seen))
     message = "Left out of the evaluation: this prompt is trained on, here or in the starting weights."
     problems = [
         PreflightProblem(level="warning", dataset=name, line=file[index].line, message=message)

@@ -112,6 +112,10 @@ class Renderer:
     def encode(self, text: str) -> list[int]:
         return self._encoder.encode([text])[0]
 
+    def as_text(self, text: str) -> str:
+        """With a space in whatever spells a control token, so that it cannot end its turn."""
+        return self._special_pattern.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
+
     def text_prompt(self, text: str) -> list[int]:
         """The ids of plain text that is to be continued. They open as a document does in training."""
         return self._opened(self.encode(text))

@@ -81,16 +81,14 @@ def row_hash(row: dict[str, Any], method: Method) -> int:
 
 
 def episode_hash(row: dict[str, Any]) -> int:
-    """An environment sets its task by any of a row's columns, so rows with the same prompt may all be different."""
-    return _hash(
-        {name: value for name, value in row.items() if name not in (ORIGINAL, "tools", "prompt")}
-        | {"prompt": prompt_hash(row)}
-    )
+    """An environment may set its task by any of a row's columns."""
+    columns = {name: value for name, value in row.items() if name not in (ORIGINAL, "tools")}
+    return _hash(columns | {"prompt": prompt_hash(row)})
 
 
-def episode_seed(row: dict[str, Any]) -> int:
-    """So that every model that is scored on a row meets the same task."""
-    return episode_hash(row) % 2**31
+def episode_seed(row: dict[str, Any], line: int) -> int:
+    """So that every model that is scored on a row meets the same task, and equal rows get different ones."""
+    return _hash([episode_hash(row), line]) % 2**31
 
 
 def prompt_hash(row: dict[str, Any], *, whole: bool = False) -> int:

@@ -50,7 +50,7 @@ def _draft(actor: Membership, spec: EvaluationSpec) -> tuple[Generation, list[An
     storage = drafts.choose_storage(actor, Resources(), next(iter(homes), None))
     dataset = drafts.data_input(actor, storage, data, "dataset").dataset
     gpu_type, _ = drafts.choose_gpus(Resources(gpu_type=spec.resources.gpu_type), storage.region_id)
-    judging = judges.draft(actor, {"metrics": spec.metrics or []}, storage.region_id)
+    judging = judges.draft(actor, {"metrics": spec.metrics or []}, judges.Place(storage.region_id, gpu_type))
     for item in answerers:
         _require_runnable_there(item, dataset, gpu_type, judges.gib_on_a_device(judging, cpu=gpu_type == CPU))
     require_runnable(spec.metrics or [], "metrics")

@@ -67,7 +67,7 @@ def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False, li
         "grpo.rewards": spec.grpo.rewards if spec.grpo else [],
         "evaluation.metrics": spec.evaluation.metrics or [],
     }
-    judging = judges.draft(actor, rewards, storage.region_id)
+    judging = judges.draft(actor, rewards, judges.Place(storage.region_id, gpu_type))
 
     given = spec.model_dump(exclude_unset=True, exclude_none=True)
     given["name"] = spec.name or f"{model.name.rpartition('/')[2]} on {inputs[0].dataset.name}"[:200]

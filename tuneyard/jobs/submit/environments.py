@@ -19,13 +19,14 @@ from tuneyard.jobs.submit.reward_trials import MAX_CHARACTERS, MAX_SECONDS, as_t
 from tuneyard.platform.outside_urls import read_base_url
 from tuneyard.rewards.base import storable
 from tuneyard.rewards.environments.instances import describe, new_instance, once_free
-from tuneyard.rewards.process import ScoreError
+from tuneyard.rewards.process import ScoreError, TimedOutError
 from tuneyard.rewards.python.sandbox import NoSandboxError
 from tuneyard.spec.environment import Environment, EpisodeResult, Turn
 from tuneyard.spec.rewards import EnvironmentReward, Reward, read_object
 
 PATH = "grpo.environment"
 MOST_CALLS = 8
+_HURRIED = f" A trial gets {MAX_SECONDS:g} s. A job gets the environment's own time limit."
 
 
 class Call(Settings):
@@ -75,7 +76,8 @@ def why_unplayable(environment: Environment, row: Json, renderer: Renderer) -> s
         return f"This model's chat template cannot show a tool's result: {error.finding.detail}. Choose another model."
     if reply_format(renderer).calls is None:
         return "This model's chat template writes tool calls in a way that cannot be read back. Choose another model."
-    return _play(environment, row, []).error
+    why = _play(environment, row, []).error
+    return None if why and why.endswith(_HURRIED) else why
 
 
 def try_episode(trial: EpisodeTrial, path: str = "environment") -> EpisodeResult:
@@ -87,12 +89,9 @@ def try_episode(trial: EpisodeTrial, path: str = "environment") -> EpisodeResult
 
 def _play(environment: Environment, row: Json, calls: Sequence[Call]) -> EpisodeResult:
     result, doing = EpisodeResult(tools=row["tools"]), "reset"
-    limited = (
-        environment.model_copy(update={"seconds": min(environment.seconds, MAX_SECONDS)}) if calls else environment
-    )
-    with trials.taken(), closing(new_instance(limited, settings.ADDRESS_POLICY)) as instance:
+    with trials.taken(), closing(new_instance(_hurried(environment), settings.ADDRESS_POLICY)) as instance:
         try:
-            if seen := once_free(partial(instance.reset, row, episode_seed(row))):
+            if seen := once_free(partial(instance.reset, row, episode_seed(row, 1))):
                 result.turns.append(Turn("environment", seen.strip()))
             doing = "a call"
             results, _ = instance.call_all([(call.name, call.arguments) for call in calls])
@@ -101,7 +100,14 @@ def _play(environment: Environment, row: Json, calls: Sequence[Call]) -> Episode
             result.reward = instance.finish().reward
         except ScoreError as error:
             result.error = storable(f"The episode ended in {doing}. {error}")
+            if isinstance(error, TimedOutError) and environment.seconds > MAX_SECONDS:
+                result.error += _HURRIED
     return result
+
+
+def _hurried(environment: Environment) -> Environment:
+    """A trial holds one of the few places that all teams share."""
+    return environment.model_copy(update={"seconds": min(environment.seconds, MAX_SECONDS)})
 
 
 def _described(environment: Environment, path: str) -> tuple[list[Json], bool]:
@@ -109,7 +115,7 @@ def _described(environment: Environment, path: str) -> tuple[list[Json], bool]:
         read_base_url(environment.url, "https://envs.example.com", f"{path}.url")
     try:
         with checks.taken():
-            return describe(environment, settings.ADDRESS_POLICY)
+            return describe(_hurried(environment), settings.ADDRESS_POLICY)
     except NoSandboxError as error:
         raise FieldError(f"{path}.source", error.message, code=error.code) from None
     except ScoreError as error:

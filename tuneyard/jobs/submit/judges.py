@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterable, Mapping
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.conf import settings
+from django.db.models import Q
 
 from tuneyard.common.errors import FieldError, UserError
 from tuneyard.data.chat.judging import ModelJudge
@@ -15,6 +16,7 @@ from tuneyard.data.memory.host import least_host_bytes
 from tuneyard.jobs.attempts import credentials
 from tuneyard.jobs.chat.completions import PromptFormat, drawn_now
 from tuneyard.jobs.chat.names import find_model
+from tuneyard.jobs.fleet import registry
 from tuneyard.jobs.interactive.weights import Weights
 from tuneyard.jobs.models import Checkpoint, Generation, Job, Judge
 from tuneyard.jobs.storage import sources
@@ -30,12 +32,19 @@ from tuneyard.spec.worker import Assignment, OtherModel
 EXAMPLE_URL = "https://api.example.com/v1"
 
 
-def draft(actor: Membership, rewards: Mapping[str, list[Reward] | Reward], region: str | None = None) -> list[Judge]:
-    """`rewards` is by their settings' paths. `region` is where a worker will have to load a judge's weights."""
+class Place(NamedTuple):
+    """Of the worker that will have to load a judge."""
+
+    region: str
+    gpu_type: str
+
+
+def draft(actor: Membership, rewards: Mapping[str, list[Reward] | Reward], place: Place | None = None) -> list[Judge]:
+    """`rewards` is by their settings' paths."""
     found: dict[str, Judge] = {}
     for path, reward in _by_path(rewards):
         if not reward.url:
-            found[reward.model] = _local(actor, reward, f"{path}.model", region)
+            found[reward.model] = _local(actor, reward, f"{path}.model", place)
             continue
         read_base_url(reward.url, EXAMPLE_URL, f"{path}.url")
         judge = found.setdefault(reward.url, Judge(created_by=actor.user, name=reward.url))
@@ -44,9 +53,10 @@ def draft(actor: Membership, rewards: Mapping[str, list[Reward] | Reward], regio
             if judge.encrypted_api_key and decrypt(judge.encrypted_api_key) != key:
                 raise FieldError(f"{path}.api_key", "Another judge has another key for this url. Give both the same.")
             judge.encrypted_api_key = encrypt(key)
+    in_the_team = Q(job__team=actor.team) | Q(generation__team=actor.team) | Q(dataset__team=actor.team)
     for judge in found.values():
         if judge.model is None and not judge.encrypted_api_key:
-            earlier = Judge.objects.filter(created_by=actor.user, name=judge.name).exclude(encrypted_api_key="")
+            earlier = actor.user.judges.filter(in_the_team, name=judge.name).exclude(encrypted_api_key="")
             judge.encrypted_api_key = earlier.order_by("pk").values_list("encrypted_api_key", flat=True).last() or ""
     return list(found.values())
 
@@ -110,18 +120,24 @@ def _by_path(rewards: Mapping[str, list[Reward] | Reward]) -> list[tuple[str, Ju
     return [(path, reward) for path, reward in listed if isinstance(reward, JudgeReward)]
 
 
-def _local(actor: Membership, reward: JudgeReward, field: str, region: str | None) -> Judge:
+def _local(actor: Membership, reward: JudgeReward, field: str, place: Place | None) -> Judge:
     try:
         weights = find_model(actor, reward.model)
     except UserError as error:
         fix = "For a judge on another server, give its url too."
         raise FieldError(field, f"{error.message} {fix}", code=error.code) from None
     judge = Judge(created_by=actor.user, name=reward.model, model=weights.model, is_tuned=bool(weights.job))
+    if place and weights.model.source == "folder":
+        # The scheduler looks only at the work's own model.
+        for worker in registry.known_workers().filter(region=place.region):
+            if place.gpu_type in registry.by_type(worker.devices) and weights.model.ref.key not in worker.model_keys:
+                cause = f"This may run on {worker.name}, which lacks the judge's model folder {weights.model.name}."
+                raise FieldError(field, f"{cause} Ask the operator to put it there, or choose another judge.")
     if weights.job:
         source = sources.find_source(actor.team, weights.checkpoint_id or "", field)
         sources.require_model(source, actor.user, field)
-        if region not in (None, source.job.region_id):
-            cause = f"The judge's weights are stored in {source.job.region_id}, and this work is to run in {region}."
+        if place and place.region != source.job.region_id:
+            cause = f"The judge's weights are stored in {source.job.region_id}, and this is to run in {place.region}."
             raise FieldError(field, f"{cause} Run it there, or choose another judge.")
         judge.weights = source.checkpoint
     return judge

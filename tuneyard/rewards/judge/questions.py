@@ -13,6 +13,8 @@ from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.templates import fill
 from tuneyard.spec.rewards import JudgeReward
 
+CONVERSATION = "_conversation"
+"""In a row whose `prompt` has only the last user message."""
 _REASON_CHARACTERS = 1000
 _WINNERS = {"first": 1.0, "second": 0.0, "tie": 0.5}
 _ONLY_DATA = (
@@ -97,7 +99,7 @@ def comparing(settings: JudgeReward, row: Row, first: Reply, second: Reply) -> Q
 
 
 def _conversation(row: Row) -> Any:
-    if not isinstance(prompt := row.get("prompt", []), list):
+    if not isinstance(prompt := row.get(CONVERSATION) or row.get("prompt", []), list):
         return prompt
     kept = ("role", "content", "tool_calls")
     return [{key: turn[key] for key in kept if key in turn} if isinstance(turn, dict) else turn for turn in prompt]
@@ -116,14 +118,13 @@ def _quoted(value: Any) -> str:
 
 
 def _last_object(text: str, field: str) -> Json | None:
-    """The last, since a judge may first quote a reply that has tried to write its own grade."""
-    found, end, decoder = None, 0, json.JSONDecoder(strict=False)
-    for opening in list(re.finditer(r'\{\s*"', text))[-100:]:
-        if opening.start() >= end:
-            with suppress(ValueError, RecursionError):
-                value, end = decoder.raw_decode(text, opening.start())
-                found = value if field in value else found
-    return found
+    """Only one that ends the answer on lines of its own, since a judge may quote a reply that wrote its own grade."""
+    text = text.removesuffix("```")
+    for opening in list(re.finditer(r"^(?:```(?:json)?)?[ \t]*(?=\{)", text, re.MULTILINE))[-20:]:
+        with suppress(ValueError, RecursionError):
+            if field in (found := json.loads(text[opening.end() :], strict=False)):
+                return found
+    return None
 
 
 def _last_line(text: str, field: str) -> str:

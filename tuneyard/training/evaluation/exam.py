@@ -6,11 +6,14 @@ from functools import partial
 from typing import Any, Self
 
 from tuneyard.data.evaluation.references import read_with_calls, telling_reply
-from tuneyard.data.evaluation.tasks import INSPECTED_ROWS, Task, label_key, reply_tokens, task_of
+from tuneyard.data.evaluation.tasks import INSPECTED_ROWS, JUDGED_TOKENS, Task, label_key, reply_tokens, task_of
 from tuneyard.data.rendering.rows import episode_seed
 from tuneyard.data.step_plan import MOST_HELD_OUT
+from tuneyard.rewards.judge.questions import CONVERSATION
 from tuneyard.rewards.reply import Reply
 from tuneyard.rewards.scorer import Scorer
+from tuneyard.spec.job import Evaluation
+from tuneyard.spec.rewards import judges_in
 from tuneyard.spec.verdict import PredictedReply, Side
 from tuneyard.training.evaluation.measures import Measured, Result, opened, shared_out
 from tuneyard.training.evaluation.prompting import MOST_EXAMPLES, MOST_SHORT_EXAMPLES, BaselinePrompt
@@ -19,6 +22,7 @@ from tuneyard.training.evaluation.scoring import scored_replies
 from tuneyard.training.evaluation.win_rate import Outcomes, compared, with_win_rates
 from tuneyard.training.loop.session import JobData, Session
 from tuneyard.training.loop.sizing import sampling_batch
+from tuneyard.training.rollouts.episodes import Opening
 from tuneyard.training.rollouts.sampling import played
 
 
@@ -113,8 +117,8 @@ class Exam:
                 with opened(session, base=side != "tuned") as model:
                     if session.player:
                         instruction = self.baseline.instruction if self.baseline and side == "prompted_base" else ""
-                        told, seeds = [_told(row, instruction) for row in rows], list(map(episode_seed, rows))
-                        return played(replace(session, sampler=sampler), model, told, mine, seeds, pause)
+                        openings = [_opening(self.questions[place], prompts[place], instruction) for place in places]
+                        return [one.reply for one in played(replace(session, sampler=sampler), model, openings, pause)]
                     drawn = sampler.greedy(mine, self.max_tokens, pause, model)
             return [
                 read_with_calls(session.renderer, prompt, tokens, row.get("tools"), self.task.asks_for_calls)
@@ -135,12 +139,12 @@ def _on_all_ranks(session: Session, count: int, work: Callable[[range], Sequence
     return [found[place] for place in range(count)]
 
 
-def _told(row: dict[str, Any], instruction: str) -> dict[str, Any]:
+def _opening(question: Question, prompt: list[int], instruction: str) -> Opening:
     """With the instruction where a `BaselinePrompt` has it."""
-    messages = list(row["prompt"])
+    row, messages = question.row, list(question.row["prompt"])
     first = next(place for place, message in enumerate(messages) if message["role"] == "user")
     messages[first] = messages[first] | {"content": f"{instruction}\n\n{messages[first]['content']}"}
-    return row | {"prompt": messages} if instruction else row
+    return Opening(row | {"prompt": messages} if instruction else row, prompt, episode_seed(row, question.line))
 
 
 def _from_training(session: JobData) -> tuple[Task | None, list[EvalPrompt]]:
@@ -173,11 +177,17 @@ def _questions(session: JobData, task: Task) -> list[Question]:
             questions.append(Question(index, row.line, prompt, row.row or {}))
         elif prompt.reference:
             read = {"prompt": [{"role": "user", "content": prompt.text}], "answer": task.answer(prompt.reference)}
+            if judges_in(task.rewards):
+                # Only its tokens are kept, so the template's marks are what shows who said what.
+                read[CONVERSATION] = str(session.renderer.tokenizer.decode(prompt.tokens))
             questions.append(Question(index, row.line, prompt, read))
     return questions
 
 
 def _reply_tokens(session: JobData, task: Task, prompts: list[EvalPrompt]) -> int:
     longest = max(len(prompt.reference.token_ids) for prompt in prompts if prompt.reference)
-    least = task.least_tokens or session.spec.evaluation.sample_tokens
+    own = session.spec.evaluation.sample_tokens
+    least = task.least_tokens or own
+    if judges_in(task.rewards) and own == Evaluation().sample_tokens:
+        least = JUDGED_TOKENS
     return reply_tokens(session.renderer, prompts[0].tokens, longest, least)

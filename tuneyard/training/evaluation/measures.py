@@ -149,8 +149,7 @@ class _Measurer:
             self.measured.scores[index] = self.session.held_out_metric.score(sums, sizes)
 
     def _add_rewards(self, rows: dict[int, TokenRow]) -> None:
-        prompts = [EvalPrompt.of(row, self.session).tokens for row in rows.values()]
-        replies = likeliest(self.session, self.model, [row.row or {} for row in rows.values()], prompts, self.pause)
+        replies = likeliest(self.session, self.model, list(rows.values()), self.pause)
         scored = score_replies(self.session, list(rows.values()), replies)
         for index, read, reply in zip(rows, replies, scored, strict=True):
             predicted = PredictedReply(score=reply.reward, **dict(reply))

@@ -10,8 +10,6 @@ from tuneyard.data.chat.reply_format import reply_format
 from tuneyard.data.generation import Generated, Prompt, RenderedPrompt, render_prompts, with_system
 from tuneyard.data.memory import SAMPLING_BATCH
 from tuneyard.data.rendering.render import Renderer
-from tuneyard.data.rendering.rows import episode_seed
-from tuneyard.rewards.base import Row
 from tuneyard.rewards.reply import Reply
 from tuneyard.spec.events import Plan, Progress
 from tuneyard.spec.generation import Answerer, GenerationTask
@@ -115,9 +113,13 @@ class _Generation:
     def _generated(
         self, base: BaseModel, model: Any, answerer: Answerer, rows: dict[int, RenderedPrompt]
     ) -> Iterator[Generated]:
-        asked = [(self._prompts[index].asked, row.tokens) for index, row in rows.items()]
+        asked = [
+            Opening(prompt.asked, row.tokens, prompt.task_seed)
+            for index, row in rows.items()
+            if (prompt := self._prompts[index]).asked
+        ]
         sampled = iter(base.sampled(model, [self._prompts[index] for index in rows], self._pause))
-        written = iter(self._answers(base, model, answerer, [(row, tokens) for row, tokens in asked if row]))
+        written = iter(self._answers(base, model, answerer, asked))
         losses = iter(base.losses(model, [row.given for row in rows.values() if row.given], self._pause))
         for index, row in rows.items():
             generated = Generated(model=answerer.place, prompt=index)
@@ -129,22 +131,17 @@ class _Generation:
                 generated.loss, generated.loss_tokens = next(losses)
             yield generated
 
-    def _answers(
-        self, base: BaseModel, model: Any, answerer: Answerer, asked: list[tuple[Row, list[int]]]
-    ) -> list[Reply]:
+    def _answers(self, base: BaseModel, model: Any, answerer: Answerer, asked: list[Opening]) -> list[Reply]:
         if self._player:
-            system = answerer.system_prompt
-            openings = [
-                Opening(
-                    row | {"prompt": with_system(row["prompt"], system)} if system else row, tokens, episode_seed(row)
-                )
-                for row, tokens in asked
-            ]
+            if system := answerer.system_prompt:
+                asked = [
+                    one._replace(row=one.row | {"prompt": with_system(one.row["prompt"], system)}) for one in asked
+                ]
             with base.writing_turns(model, self._pause) as write:
-                played = self._player.play(openings, answerer.max_tokens, answerer.template_options, write, self._pause)
+                played = self._player.play(asked, answerer.max_tokens, answerer.template_options, write, self._pause)
             return [rollout.reply for rollout in played]
-        written = base.replies(model, [tokens for _, tokens in asked], answerer.max_tokens, self._pause)
+        written = base.replies(model, [one.prompt for one in asked], answerer.max_tokens, self._pause)
         return [
-            ReplyReader(reply_format(self._renderer), prompt, tools=row.get("tools")).for_rewards(tokens)
-            for (row, prompt), tokens in zip(asked, written, strict=True)
+            ReplyReader(reply_format(self._renderer), one.prompt, tools=one.row.get("tools")).for_rewards(tokens)
+            for one, tokens in zip(asked, written, strict=True)
         ]

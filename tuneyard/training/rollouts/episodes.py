@@ -202,7 +202,7 @@ class Player:
             return once_free(reset, lambda: self._busy_until)
 
     def _observed(self, opening: Opening, seen: str, options: Options, limit: float) -> list[int]:
-        messages = with_observation(opening.row["prompt"], seen)
+        messages = with_observation(opening.row["prompt"], self._renderer.as_text(seen))
         if len(tokens := prompt_tokens(self._renderer, messages, opening.row.get("tools"), options)) >= limit:
             added = len(tokens) - len(opening.prompt)
             raise ScoreError(f"Its text takes {added:,} tokens, and leaves none for the model. Allow a longer reply.")

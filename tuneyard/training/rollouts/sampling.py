@@ -24,7 +24,7 @@ def sampled(session: Session, rows: Sequence[TokenRow], seeds: Sequence[tuple[in
             Opening(row.row or {}, prompt, _task_seed(seed), grpo.temperature, seed)
             for row, prompt, seed in zip(rows, prompts, seeds, strict=True)
         ]
-        return _played(session, session.model, openings, session.heartbeat.advance)
+        return played(session, session.model, openings, session.heartbeat.advance)
     settings = grpo.max_completion_tokens, grpo.temperature
     requests = [Request(prompt, *settings, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
     drawn = session.vllm.generate(session.model, requests, session.heartbeat.advance) if session.vllm else None
@@ -34,32 +34,20 @@ def sampled(session: Session, rows: Sequence[TokenRow], seeds: Sequence[tuple[in
     return [_single_turn(session, row.row or {}, prompt, one) for row, prompt, one in each]
 
 
-def likeliest(
-    session: Session, model: Any, rows: Sequence[Row], prompts: Sequence[list[int]], pause: Callable[[], None]
-) -> list[Reply]:
+def likeliest(session: Session, model: Any, rows: Sequence[TokenRow], pause: Callable[[], None]) -> list[Reply]:
+    asked = [
+        Opening(row.row or {}, row.sequences[0].tokens.tolist(), episode_seed(row.row or {}, row.line)) for row in rows
+    ]
     if session.player:
-        return played(session, model, rows, prompts, list(map(episode_seed, rows)), pause)
-    written = greedy_replies(session.sampler, session.vllm, model, prompts, session.grpo.max_completion_tokens, pause)
+        return [rollout.reply for rollout in played(session, model, asked, pause)]
+    prompts, longest = [one.prompt for one in asked], session.grpo.max_completion_tokens
+    written = greedy_replies(session.sampler, session.vllm, model, prompts, longest, pause)
     return [
-        session.read_reply(prompt, tokens, row.get("tools"))
-        for row, prompt, tokens in zip(rows, prompts, written, strict=True)
+        session.read_reply(one.prompt, tokens, one.row.get("tools")) for one, tokens in zip(asked, written, strict=True)
     ]
 
 
-def played(
-    session: Session,
-    model: Any,
-    rows: Sequence[Row],
-    prompts: Sequence[list[int]],
-    task_seeds: Sequence[int],
-    pause: Callable[[], None],
-) -> list[Reply]:
-    """The likeliest episodes."""
-    openings = [Opening(*start) for start in zip(rows, prompts, task_seeds, strict=True)]
-    return [rollout.reply for rollout in _played(session, model, openings, pause)]
-
-
-def _played(session: Session, model: Any, openings: list[Opening], pause: Callable[[], None]) -> list[Rollout]:
+def played(session: Session, model: Any, openings: list[Opening], pause: Callable[[], None]) -> list[Rollout]:
     assert session.player is not None
 
     def waiting() -> None:

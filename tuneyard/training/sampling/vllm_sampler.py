@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -139,15 +140,19 @@ def writing_turns(
     builtin: Sampler, vllm: VllmSampler | None, model: Any, between_tokens: Callable[[], None]
 ) -> Iterator[Write]:
     """For many calls on the same weights. vLLM is checked once and stays awake, so it keeps the earlier turns."""
-    with builtin.kept_ready(model), ExitStack() as awake:
-        adapter = None
+    with ExitStack() as held:
+        adapter, ready_builtin = None, cache(lambda: held.enter_context(builtin.kept_ready(model)))
         if vllm and vllm.generate(model, [], between_tokens) is not None:
             adapter = vllm.tried(lambda engine: engine.take_weights(model))
-            awake.callback(vllm.tried, VllmEngine.sleep)
+            held.callback(vllm.tried, VllmEngine.sleep)
+        else:
+            ready_builtin()  # At once, since ranks that share weights must enter it together.
 
         def write(requests: list[Request]) -> list[Drawn]:
-            drawn = vllm and vllm.tried(lambda engine: engine.draw(requests, adapter, between_tokens))
-            return drawn or builtin.answer(requests, between_tokens, model)
+            if drawn := vllm and vllm.tried(lambda engine: engine.draw(requests, adapter, between_tokens)):
+                return drawn
+            ready_builtin()
+            return builtin.answer(requests, between_tokens, model)
 
         yield write
 

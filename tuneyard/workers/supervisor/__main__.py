@@ -6,6 +6,7 @@ middle of a download.
 
 import contextlib
 import errno
+import json
 import logging
 import math
 import os
@@ -39,6 +40,7 @@ class Supervisor:
         assignment = launch.assignment
         hub_tokens = [assignment.hub_token, *(judge.hub_token for judge in assignment.judges.values())]
         secrets = [secret for secret in (assignment.token, *hub_tokens, *assignment.secrets.values()) if secret]
+        secrets += json.loads(assignment.secrets.get("JUDGE_KEYS", "{}")).values()
         self._server = AttemptClient(launch.server_url, assignment.token)
         self._reporter = Reporter(self._server, assignment.heartbeat_seconds, secrets, lambda: trainer.waiting_reason)
         self._run = AttemptRun(launch, trainer, self._server, self._reporter)
