@@ -20,6 +20,7 @@ from tests.support.estate import MARKUP, TRAINING, Estate, bodies, paths_to, que
 from tests.support.routes import all_routes
 from tests.support.server import Machine, streamed
 from tuneyard.platform.models import ApiKey, User
+from tuneyard.spec.rewards import UNSANDBOXED_VARIABLE
 
 pytestmark = pytest.mark.slow
 
@@ -265,8 +266,9 @@ class Walk:
             self.expect(not leaks, visitor, method, asked, response, leaks)
 
 
-def test_every_route_lets_in_only_those_it_is_for_and_keeps_their_text_as_text(home, tiny_model, settings):
+def test_every_route_lets_in_only_those_it_is_for_and_keeps_their_text_as_text(home, tiny_model, settings, monkeypatch):
     settings.METRICS_TOKEN, settings.CHAT_WAIT_SECONDS = "scraper", 0
+    monkeypatch.setenv(UNSANDBOXED_VARIABLE, "1")  # For the one environment here, on a machine with no sandbox.
     settings.HEARTBEAT_SECONDS = settings.LEASE_SECONDS = 600
     walk = Walk(tiny_model.parent)
 

@@ -47,7 +47,7 @@ def test_the_other_job_settings_are_accepted(page, tmp_path, monkeypatch):
     assert examples
 
     for text in examples:
-        (tmp_path / "job.yaml").write_text(text if "model:" in text else f"model: tiny\ndatasets: [gsm8k]\n{text}")
+        (tmp_path / "job.yaml").write_text(text if "datasets:" in text else f"model: tiny\ndatasets: [gsm8k]\n{text}")
         read_job_file(tmp_path / "job.yaml").check()
 
 

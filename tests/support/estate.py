@@ -264,7 +264,7 @@ def bodies(ours, theirs):
         "/api/v1/uploads": [{"name": "rows", "size": 1, "storage": theirs.storage}],
         "/api/v1/uploads/{id}/parts/{number}": [b"x"],
         "/api/v1/rewards/test": [{"reward": {"type": "format"}, "row": {"prompt": "1+1"}, "completion": "2"}],
-        "/api/v1/environments/test": [{"environment": {"url": "https://environment.invalid"}}],
+        "/api/v1/environments/test": [{"environment": {"source": "class Empty:\n    def reset(self): pass"}}],
         "/v1/chat/completions": [
             chat | {"model": name} for name in (theirs.trained, f"ft:tiny:::{theirs.checkpoint}", theirs.endpoint)
         ],

@@ -32,6 +32,7 @@ def test_no_request_gets_a_server_error_or_a_reply_that_the_schema_does_not_desc
             TUNEYARD_HOME=tmp_path,
             TUNEYARD_SECRET_KEY="a key for tests, and for nothing else at all",
             TUNEYARD_ALLOWED_HOSTS="testserver",
+            TUNEYARD_CHAT_WAIT_SECONDS=0,
             TUNEYARD_LEASE_SECONDS=3600,
             TUNEYARD_HEARTBEAT_SECONDS=3600,
             HF_HOME=tmp_path / "hf",

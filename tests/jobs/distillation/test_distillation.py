@@ -214,7 +214,7 @@ def test_what_cannot_work_is_refused_and_an_address_outside_the_policy_is_not_ca
         ({"model": "tiny", "api_key": KEY}, "api_key", "Give its url"),
         ({"model": "tiny", "samples": 2, "temperature": 0}, "temperature", "all the same"),
         ({"model": "tiny", "gpu_type": "H1000"}, "gpu_type", "Did you mean 'H100'?"),
-        (teacher.spec | {"url": f"{teacher.spec['url']}?key=1"}, "url", "Give a key as api_key"),
+        (teacher.spec | {"url": f"{teacher.spec['url']}?key=1"}, "url", "no password, query or fragment"),
     ]:
         assert (
             words

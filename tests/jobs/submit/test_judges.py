@@ -44,6 +44,8 @@ def test_a_trial_gives_the_score_and_the_reason_and_needs_a_key_that_may_spend(a
 
     assert (found["score"], found["notes"]) == (0.5, ["Kind."])
     assert json.loads(server.questions[0]) == {"conversation": [{"role": "user", "content": "Hi"}], "reply": "Hello"}
+    server.key = "another"
+    assert "Check the api_key" in ada.call("POST", "rewards/test", trial)["error"]
     ApiKey.objects.update(read_only=True)
     ada.refusal("POST", "rewards/test", trial, 403)
 

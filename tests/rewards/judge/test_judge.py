@@ -6,7 +6,7 @@ from tests.rewards.scoring import rewards
 from tests.support.teachers import KEY, teaching
 from tuneyard.common import openai_server
 from tuneyard.common.addresses import AddressPolicy
-from tuneyard.common.errors import UserError
+from tuneyard.common.errors import UnavailableError, UserError
 from tuneyard.rewards.judge.judges import Judges
 from tuneyard.rewards.judge.reward import wins
 from tuneyard.rewards.reply import Reply
@@ -119,7 +119,17 @@ def test_an_outage_is_waited_out_and_a_question_that_always_fails_costs_only_its
 def test_patience_has_an_end(server, trouble):
     server.trouble, server.judges.patience_seconds = trouble, 0.2
 
-    assert [one.total for one in graded(server, *"abcdefghijklmnopqrst")] == [None] * 20
+    with pytest.raises(UnavailableError, match=r"The judge at 127\.0\.0\.1"):
+        graded(server, *"abcdefghijklmnopqrst")
+
+
+def test_a_refused_question_costs_its_reply_and_a_refused_key_stops_the_work(server):
+    server.answer = lambda question: (400, {}, b"") if '"bad"' in question else by_length(question)
+    assert [one.total for one in graded(server, "a", "bad")] == [0.1, None]
+
+    server.key = "another"
+    with pytest.raises(UserError, match="Check the api_key"):
+        graded(server, "bb")
 
 
 def test_a_wrong_key_is_found_at_the_start_and_not_shown(server):
@@ -134,7 +144,9 @@ def test_a_wrong_key_is_found_at_the_start_and_not_shown(server):
 def test_a_private_address_is_refused(server):
     server.judges.policy = AddressPolicy()
 
-    assert "private address" in graded(server, "a")[0].errors["judge"]
+    with pytest.raises(UserError, match="private address"):
+        graded(server, "a")
+
     assert server.received == []
 
 

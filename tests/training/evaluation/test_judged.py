@@ -23,7 +23,7 @@ def server(monkeypatch):
 
 def free_text_job(root, model, judge, steps):
     rows = [
-        chat("Earlier", "a", f"Note {number}", f"aaaa aaaa aaaa {'a' * number} and so on it goes for a while")
+        chat(f"Earlier {number}", "a", "Note", f"aaaa aaaa aaaa {'a' * number} and so on it goes for a while")
         for number in range(24)
     ]
     evaluation = {"fraction": 0.5, "metrics": [judge], "sample_tokens": 8}

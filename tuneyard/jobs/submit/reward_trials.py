@@ -14,7 +14,7 @@ from typing import Any
 from django.conf import settings
 from pydantic import Field, field_validator
 
-from tuneyard.common.errors import UnavailableError
+from tuneyard.common.errors import TuneyardError, UnavailableError
 from tuneyard.common.schema import Message, Settings
 from tuneyard.data.chat.tool_calls import COMMON_FORMAT
 from tuneyard.data.reading.validate import validate
@@ -98,8 +98,8 @@ def _acquired(semaphore: threading.Semaphore, wait_seconds: float) -> Iterator[N
         semaphore.release()
 
 
-# Two separate limits, so that slow trials cannot keep jobs from being submitted.
-trials, checks = Slots(settings.REWARD_TRIALS), Slots(settings.REWARD_TRIALS)
+# Separate limits, so that slow trials cannot keep jobs from being submitted, nor slow judges hold up other trials.
+trials, checks, _judged = (Slots(settings.REWARD_TRIALS) for _ in range(3))
 
 
 def require_runnable(rewards: list[Reward], path: str = "grpo.rewards") -> None:
@@ -154,8 +154,15 @@ def score_once(
         else reward
         for reward in rewards
     ]
-    with trials.taken(), closing(Scorer(limited, judges.on_the_server(actor, named, _JUDGE_SECONDS))) as scorer:
-        return scorer.score([row], [reply])[0]
+    slots = _judged if named else trials
+    with slots.taken(), closing(Scorer(limited, judges.on_the_server(actor, named, _JUDGE_SECONDS))) as scorer:
+        try:
+            return scorer.score([row], [reply])[0]
+        except TuneyardError as error:
+            if not named:
+                raise
+            # A judge that cannot be reached would stop a job. Here that is the answer.
+            return Scores(None, dict.fromkeys(scorer.names), dict.fromkeys(scorer.names, error.message))
 
 
 def as_trained_on(row: dict[str, Any], keep_original: bool) -> tuple[dict[str, Any], list[str]]:

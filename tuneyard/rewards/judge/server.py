@@ -23,7 +23,6 @@ class ServerJudge:
         self._body = {"model": settings.model, "temperature": settings.temperature}
         self._body["max_completion_tokens"] = settings.max_tokens
         self._has_started = False
-        self._outage: TuneyardError | None = None
 
     def start(self) -> None:
         if self._has_started:
@@ -35,40 +34,48 @@ class ServerJudge:
         self._has_started = True
 
     def answer(self, questions: Sequence[Question], *, strictly: bool) -> list[str | ScoreError]:
+        """Raises where the server, the key or the credit is at fault, since the work would go on with no scores."""
+
         def one(question: Question) -> str | ScoreError:
             body = self._body | {"messages": question.messages}
             if strictly:
                 schema = {"name": "grade", "schema": question.schema, "strict": True}
                 body["response_format"] = {"type": "json_schema", "json_schema": schema}
             try:
-                return _text_of(self._complete(body))
+                return self._answer(body)
             except TuneyardError as error:
-                return ScoreError(f"The judge at {error.message}")
+                failures.append(type(error)(f"The judge at {error.message}", code=error.code))
+                return ""
 
-        self._outage = None
+        failures: list[TuneyardError] = []
         with ThreadPoolExecutor(self._concurrency) as pool:
-            return list(pool.map(one, questions))
+            answers = list(pool.map(lambda question: "" if failures else one(question), questions))
+        if failures:
+            raise failures[0]
+        return answers
 
-    def _complete(self, body: Json) -> Json:
-        """Waits out an outage, since a step without scores would be lost. The questions behind it then do not wait."""
-        deadline, has_recovered = time.monotonic() + self._patience_seconds, False
-        while self._outage is None:
+    def _answer(self, body: Json) -> str | ScoreError:
+        deadline = time.monotonic() + self._patience_seconds
+        for _ in range(2):
             try:
-                return self._server.complete(body, deadline)
-            except UnavailableError as error:
-                if has_recovered:
-                    raise  # It fails on this question alone.
-                while not (has_recovered := self._is_up(deadline)) and self._outage is None:
-                    if time.monotonic() + self._server.seconds_to_wait >= deadline:
-                        self._outage = error
-        raise self._outage
+                return _text_of(self._server.complete(body, deadline))
+            except TuneyardError as error:
+                cause = error
+            self._wait_until_up(deadline)
+            if not isinstance(cause, UnavailableError):
+                break
+        # It fails on this question alone.
+        return ScoreError(f"The judge at {cause.message}")
 
-    def _is_up(self, deadline: float) -> bool:
-        try:
-            self._server.complete_harmless(self._body, deadline)
-        except UnavailableError:
-            return False
-        return True
+    def _wait_until_up(self, deadline: float) -> None:
+        while True:
+            try:
+                self._server.complete_harmless(self._body, deadline)
+            except UnavailableError:
+                if time.monotonic() + self._server.seconds_to_wait >= deadline:
+                    raise
+            else:
+                return
 
 
 def _text_of(completion: Json) -> str:
