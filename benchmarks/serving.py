@@ -46,6 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", type=model_folder, metavar="FOLDER", help="default: SmolLM2-135M-Instruct")
     parser.add_argument("--max-tokens", type=positive, default=64)
     parser.add_argument("--repeats", type=positive, default=3)
+    parser.add_argument("--peers", nargs="+", help="by name, with one of transformers' among them; default: all")
     parser.add_argument("--cpu", action="store_true", help="use the CPU even where there is a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     return parser.parse_args()
@@ -162,6 +163,8 @@ def main() -> None:
 
         theirs, dtype = {}, "bfloat16" if "bf16" in machine["device"] else "float32"
         for name, command in peers(merged, gguf, dtype, machine["cpu"]).items():
+            if arguments.peers and name not in arguments.peers:
+                continue
             url = f"http://127.0.0.1:{(port := free_port())}"
             with running_server([*command, "--port", str(port)], f"{url}/health", folder / "peer.log"):
                 theirs[name] = measure(name, f"{url}/v1", str(merged), "none", arguments, report)

@@ -42,6 +42,10 @@ class _Lane:
     started: list[SampleReply] = field(default_factory=list)
     batches: list[Decoding[SampleReply]] = field(default_factory=list)
 
+    def report(self) -> None:
+        for drawing in dict.fromkeys(reply.drawing for reply in self.started):
+            drawing.report()
+
     def tidy(self) -> None:
         self.waiting = [reply for reply in self.waiting if reply.is_growing]
         self.started = [reply for reply in self.started if reply.is_growing]
@@ -148,8 +152,7 @@ class Sampling:
             for reply in (*lane.started, *lane.waiting):
                 reply.drawing.end(outcome)
         finally:
-            for drawing in dict.fromkeys(reply.drawing for reply in lane.started):
-                drawing.report()
+            lane.report()
             lane.tidy()
         return False
 
@@ -184,7 +187,7 @@ class Sampling:
                 if new:
                     self._add_batch(lane, Decoding(base.model, new, base.hardware.device))
                 for batch in lane.batches:
-                    batch.step(choose)
+                    batch.step(choose, lane.report)
 
     def _start_some(self, lane: _Lane) -> list[SampleReply]:
         """Starts as many waiting replies as fit in memory and in one pass."""

@@ -107,12 +107,13 @@ class Decoding(Generic[AnyReply]):
         if shared:
             self._grow_in_place()
 
-    def step(self, choose: Choose[AnyReply]) -> None:
-        """Add a token to each reply, and drop those that have ended."""
+    def step(self, choose: Choose[AnyReply], on_added: Callable[[], None] = lambda: None) -> None:
+        """Add a token to each reply, and drop those that have ended. `on_added` comes before the model's next pass."""
         tokens = choose(self._logits, self.replies)
         for reply, token in zip(self.replies, tokens.tolist(), strict=True):
             if reply.is_growing:
                 reply.add(token)
+        on_added()
         for row, reply in enumerate(self.replies):
             if reply.past is not None and reply.stop_reason == "stop":
                 self._remember(row, reply.past)

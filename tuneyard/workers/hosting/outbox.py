@@ -8,8 +8,8 @@ from tuneyard.client.relay import RelayClient
 from tuneyard.spec.interactive import Drawn, Refused
 from tuneyard.spec.relay import MAX_ANSWERS_BYTES, Answer, Answers
 
-# Streamed tokens are batched for this long, since each request costs the server a database commit.
-_PIECE_SECONDS = 0.04
+# A reply's later tokens are batched, since a request costs the server a commit, and each piece a write and a read.
+_LEAST_SECONDS, _SECONDS_A_PIECE, _MOST_SECONDS = 0.04, 0.02, 0.25
 _BATCH_BYTES = 8 * 2**20
 _TOO_LARGE = Refused(message="The result is too large to return. Ask for fewer or shorter samples at a time.")
 
@@ -57,7 +57,7 @@ class Outbox:
                     self._stopping,
                     True,
                 )
-            pieces_due_at = time.monotonic() + _PIECE_SECONDS
+            pieces_due_at = time.monotonic() + min(_MOST_SECONDS, max(_LEAST_SECONDS, _SECONDS_A_PIECE * len(ready)))
             try:
                 for batch in _batches(ready):
                     self._server.answer(Answers(answers=batch, stopping=self._reported_stopping))
@@ -67,7 +67,9 @@ class Outbox:
                     self._changed.notify_all()
 
     def _is_urgent(self) -> bool:
-        return not self._waiting or any(not isinstance(item.outcome, Drawn) for item in self._waiting)
+        return not self._waiting or any(
+            not isinstance(item.outcome, Drawn) or item.piece == 1 for item in self._waiting
+        )
 
 
 def _extend(earlier: Drawn, later: Drawn) -> None:
