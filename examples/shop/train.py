@@ -22,7 +22,7 @@ QUESTIONS = {
     "shelf": ["Which shelf is the {} on?", "I cannot find the shelf with the {}."],
 }
 WARM_UP = {"training": {"epochs": 1, "batch_size": 2, "learning_rate": 1e-3}, "evaluation": {"fraction": 0}}
-TRAINING = {"max_steps": 10, "batch_size": 4, "learning_rate": 4e-4, "scheduler": "constant"}
+TRAINING = {"max_steps": 12, "batch_size": 4, "learning_rate": 2e-4, "scheduler": "constant"}
 
 
 def questions() -> list[dict[str, str]]:

@@ -8,6 +8,7 @@ from tests.support.server import Member, add_region
 from tuneyard.common.errors import UserError
 from tuneyard.frontend.job_settings import spec_from
 from tuneyard.frontend.settings_form import nested
+from tuneyard.spec.environment import Environment
 from tuneyard.spec.job import Evaluation, JobSpec, Resources, Swanlab, Tracking, Training, Tuning, Wandb
 from tuneyard.spec.methods import METHOD_SECTIONS
 from tuneyard.spec.rewards import REWARD_TYPES
@@ -31,10 +32,11 @@ def test_every_setting_has_a_control(ada, machine):
         "training": Training,
         "evaluation": Evaluation,
         **METHOD_SECTIONS,
+        "grpo.environment": Environment,
         "tracking.wandb": Wandb,
         "tracking.swanlab": Swanlab,
     }
-    wanted = {f"{path}.{name}" for path, model in sections.items() for name in model.model_fields}
+    wanted = {f"{path}.{name}" for path, model in sections.items() for name in model.model_fields} - {*sections}
     wanted |= {*JobSpec.model_fields, *(f"tracking.{name}" for name in Tracking.model_fields)} - {*sections}
     lists = {"grpo.rewards", "evaluation.metrics"}
     wanted |= {f"{path}.new.{name}" for path in lists for model in REWARD_TYPES.values() for name in model.model_fields}

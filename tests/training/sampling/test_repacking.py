@@ -34,9 +34,8 @@ with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
 def test_layers_repacked_in_bf16_keep_their_adapter(tiny_model):
     # In a process of its own, since the other tests hide those instructions from oneDNN.
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "ALL"}
+    command = [sys.executable, "-c", COMPARE, tiny_model]
 
-    layers, error = subprocess.check_output(
-        [sys.executable, "-c", COMPARE, tiny_model], cwd=REPOSITORY, env=environment
-    ).split()
+    layers, error = subprocess.check_output(command, cwd=REPOSITORY, env=environment).split()
 
     assert (int(layers), float(error) < 0.1) == (15, True)
