@@ -1,4 +1,4 @@
-"""Rewards and data, as a command line gives them."""
+"""Rewards, environments and data, as a command line gives them."""
 
 import json
 from pathlib import Path
@@ -22,6 +22,15 @@ def given_rewards(texts: list[str], flag: str) -> list[Any]:
     except ValueError as error:
         example = '{"type": "regex", "pattern": "^yes"}'
         raise UserError(f"A {flag} is not valid JSON ({error}). Write it as '{example}'.") from None
+
+
+def given_environment(text: str) -> Any:
+    if text.startswith(("http://", "https://")):
+        return {"url": text}
+    try:
+        return json.loads(text) if text.lstrip().startswith("{") else {"source": Path(text).read_text("utf-8-sig")}
+    except (OSError, ValueError) as error:
+        raise UserError(f"--environment cannot be read ({error}). Give a UTF-8 Python file, a URL or JSON.") from None
 
 
 def given_data(client: "Client", name: str, split: str | None, models: list[str]) -> Any:

@@ -81,7 +81,7 @@ def _cut_at(item: Compared) -> int | None:
 
 def _scoring(item: Compared) -> object:
     spec = item.job.spec
-    return spec.evaluation.metrics or (spec.grpo and spec.grpo.rewards), spec.sampled_tokens
+    return spec.evaluation.metrics or (spec.grpo and spec.grpo.rewards), spec.environment, spec.sampled_tokens
 
 
 def _start(item: Compared) -> object:

@@ -73,7 +73,7 @@ class PredictedReply(Message):
     reasons: dict[str, str] = {}
     """Why a metric gave its score, such as a judge's reason."""
     turns: list[Turn] = []
-    """Of an episode. `text` is then the model's last."""
+    """Of an episode. `text` then has them all, each after its role or its tool in brackets."""
 
 
 class Prediction(Message):

@@ -1,13 +1,15 @@
 import hashlib
 import re
 
+import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from ruamel.yaml import YAML
 
 from tests.training.exports.folders import REVISION, adapter, export_job, result_of
+from tuneyard.spec.job import JobSpec
 from tuneyard.training.exports.build import build
-from tuneyard.training.exports.card import write_card
+from tuneyard.training.exports.card import _settings, write_card
 from tuneyard.training.exports.request import Request, Source
 
 VERDICT = {
@@ -85,3 +87,19 @@ def test_a_folder_that_came_from_no_job_is_exported_and_described(tmp_path, base
     card = ModelCard.load(tmp_path / "README.md")
     assert card.data.library_name == "peft"
     assert "Nothing is known of how borrowed was trained" in card.text
+
+
+@pytest.mark.parametrize("environment", [{"source": "class private: ..."}, {"url": "https://private.example.com"}])
+def test_an_environment_and_a_judge_stay_private(environment):
+    judge = {
+        "type": "judge",
+        "model": "big",
+        "rubric": "private",
+        "url": "https://private.example.com",
+        "api_key": "private",
+    }
+    spec = JobSpec(model="m", datasets=["d"], grpo={"environment": environment, "rewards": [judge]}).resolved("grpo")
+
+    shown = str(_settings(spec))
+
+    assert ("private" in shown, "rubric_sha256" in shown) == (False, True)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from tuneyard.cli.connecting import connect, some_server
-from tuneyard.cli.given import DATA_HELP, SPLIT_HELP, given_data, given_rewards
+from tuneyard.cli.given import DATA_HELP, SPLIT_HELP, given_data, given_environment, given_rewards
 from tuneyard.cli.output import (
     INTERRUPTED,
     AsJson,
@@ -40,6 +40,9 @@ def evaluate(
     metric: Annotated[
         list[str] | None, typer.Option(help="A reward's type or its JSON, or loss. Default: chosen from the data.")
     ] = None,
+    environment: Annotated[
+        str | None, typer.Option(help="A Python file with a class, an OpenEnv server's URL, or its settings as JSON.")
+    ] = None,
     system_prompt: Annotated[str | None, typer.Option(help="For every model.")] = None,
     base_prompt: Annotated[str | None, typer.Option(help="A system prompt for the base models alone.")] = None,
     max_rows: Annotated[int | None, typer.Option(help="Drawn at random from a larger dataset.")] = None,
@@ -58,7 +61,13 @@ def evaluate(
         {"model": model, "system_prompt": None if tuned else base_prompt}
         for model, tuned in zip(models, is_tuned, strict=True)
     ]
-    settings = {"models": asked, "metrics": _metrics(metric), "name": name, "system_prompt": system_prompt}
+    settings: dict[str, Any] = {
+        "models": asked,
+        "metrics": _metrics(metric),
+        "name": name,
+        "system_prompt": system_prompt,
+    }
+    settings["environment"] = environment and given_environment(environment)
     limits = {"max_rows": max_rows, "max_tokens": max_tokens, "include_trained": include_trained}
     spec = {key: value for key, value in (settings | limits).items() if value is not None}
     with some_server() as server:

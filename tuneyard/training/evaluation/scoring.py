@@ -87,12 +87,15 @@ def macro_f1(references: list[str], given: list[str | None]) -> float:
     return fmean(2 * hits[label] / count for label, count in uses.items())
 
 
-def shortened(text: str, most: int = _MOST_CHARACTERS) -> str:
-    half = most // 2
-    return text if len(text) <= most else f"{text[:half]}\n[…]\n{text[-half:]}"
+def shortened(text: str) -> str:
+    half = _MOST_CHARACTERS // 2
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]}\n[…]\n{text[-half:]}"
 
 
 def as_stored(reply: PredictedReply) -> PredictedReply:
-    # An episode's last turn is stored twice, and a report has room for only so much.
-    most = _MOST_CHARACTERS // 2 if reply.turns else _MOST_CHARACTERS
-    return reply.model_copy(update={"text": shortened(reply.text, most), "turns": abridged_turns(reply.turns, most)})
+    if not reply.turns:
+        return reply.model_copy(update={"text": shortened(reply.text)})
+    # They are stored twice, and a report has room for only so much.
+    turns = abridged_turns(reply.turns, _MOST_CHARACTERS // 2)
+    text = "\n".join(f"[{turn.tool or turn.role}] {turn.text}" for turn in turns)
+    return reply.model_copy(update={"text": text, "turns": turns})

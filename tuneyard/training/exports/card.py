@@ -159,14 +159,16 @@ def _verdict(evaluated: Evaluated | None, alone: bool) -> str:
 
 
 def _settings(spec: JobSpec) -> dict[str, Any]:
-    """The settings that shape the weights. Accounts, regions, storages and a reward's code stay private."""
+    """The settings that shape the weights. Accounts, regions, storages, servers, code and rubrics stay private."""
     sections = {"method", "tuning", "training", *METHOD_SECTIONS}
     settings = spec.model_dump(mode="json", include=sections, exclude_none=True)
     if not spec.tuning.is_adapter:
         settings["tuning"] = {"type": spec.tuning.type}
-    for reward in settings.get("grpo", {}).get("rewards", []):
-        if "source" in reward:
-            reward["source_sha256"] = hashlib.sha256(reward.pop("source").encode()).hexdigest()
+    grpo = settings.get("grpo", {})
+    for scoring in (*grpo.get("rewards", []), grpo.get("environment", {})):
+        scoring.pop("url", None)
+        for name in scoring.keys() & {"source", "rubric"}:
+            scoring[f"{name}_sha256"] = hashlib.sha256(scoring.pop(name).encode()).hexdigest()
     return settings
 
 
