@@ -1,14 +1,16 @@
 """An environment and a judge, from the form to the verdict, against `tuneyard up` with a single device."""
 
+import json
 import shutil
+import subprocess
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support import pages
-from tests.support.environments import COUNTER, ENVIRONMENT, call, goals
-from tests.support.platforms import Embedded
-from tests.support.processes import wait_for
+from tests.support.environments import COUNTER, call, goals
+from tests.support.platforms import TUNEYARD, Embedded
+from tests.support.processes import clean_environment, wait_for
 from tests.support.rest import ENDED, answer_rows, jsonl
 from tests.support.teachers import KEY, teaching
 
@@ -35,7 +37,7 @@ def evaluated(rest, **spec):
     return work
 
 
-def test_a_class_pasted_into_the_form_is_tried_trained_with_and_evaluated_in(page, embedded):
+def test_a_class_pasted_into_the_form_is_tried_trained_with_and_evaluated_in(page, embedded, tmp_path):
     page.goto("/jobs/new")
     page.locator("#file").set_input_files({"name": "goals.jsonl", "mimeType": "text/plain", "buffer": jsonl(goals(24))})
     page.get_by_role("radio", name="GRPO").check()
@@ -62,8 +64,12 @@ def test_a_class_pasted_into_the_form_is_tried_trained_with_and_evaluated_in(pag
     expect(page.locator("#rollouts .turns").first).to_contain_text(call(amount=2))
     assert pages.flaws(page) == []
 
-    job, data = page.url.rpartition("/")[2], embedded.rest.upload(goals(30))["id"]
-    work = evaluated(embedded.rest, models=["caller", job], dataset=data, environment=ENVIRONMENT, max_tokens=160)
+    (tmp_path / "goals.jsonl").write_bytes(jsonl(goals(30)))
+    (tmp_path / "counter.py").write_text(COUNTER)
+    command = [TUNEYARD, "eval", "caller", page.url.rpartition("/")[2], "--dataset", "goals.jsonl", "--json"]
+    command += ["--environment", "counter.py", "--max-tokens", "160"]
+    signed_in = clean_environment(TUNEYARD_URL=embedded.url, TUNEYARD_API_KEY=embedded.credentials["api_key"])
+    work = json.loads(subprocess.check_output(command, cwd=tmp_path, env=signed_in))
     assert ([one["scores"] for one in work["results"]], work["rows"]) == ([{"environment": 0}, {"environment": 1}], 18)
 
 

@@ -61,13 +61,8 @@ def evaluate(
         {"model": model, "system_prompt": None if tuned else base_prompt}
         for model, tuned in zip(models, is_tuned, strict=True)
     ]
-    settings: dict[str, Any] = {
-        "models": asked,
-        "metrics": _metrics(metric),
-        "name": name,
-        "system_prompt": system_prompt,
-    }
-    settings["environment"] = environment and given_environment(environment)
+    settings: dict[str, Any] = {"models": asked, "metrics": _metrics(metric), "name": name}
+    settings |= {"system_prompt": system_prompt, "environment": environment and given_environment(environment)}
     limits = {"max_rows": max_rows, "max_tokens": max_tokens, "include_trained": include_trained}
     spec = {key: value for key, value in (settings | limits).items() if value is not None}
     with some_server() as server:
