@@ -3,7 +3,7 @@ from typing import Literal
 
 
 class Shop:
-    def reset(self, item: str, fact: str) -> None:
+    def reset(self, item: str, fact: str, **row: object) -> None:
         self.item, self.fact, self.given = item, fact, None
         self.facts = {name: random.randint(100, 999) for name in ("price", "stock", "shelf")}
 
