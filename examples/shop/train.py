@@ -74,7 +74,7 @@ def main() -> None:
             datasets=[client.upload(questions(), options={"method": "grpo", "answers": "optional"})],
             training=TRAINING | {"seed": seed},
             evaluation={"fraction": 0.2},
-            grpo={"environment": ENVIRONMENT, "max_completion_tokens": 160},
+            grpo={"environment": ENVIRONMENT, "max_completion_tokens": 160, "redraws": 1},
         )
         verdict = client.wait(job).evaluation
         print(

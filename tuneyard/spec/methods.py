@@ -39,8 +39,8 @@ class Grpo(MethodSettings):
     """Token losses are averaged over the step (`dapo`), over each reply (`grpo`), or by a constant (`dr_grpo`)."""
     train_cut_off: bool = Field(True, title="Train on replies that are cut off")
     """Without this they only set their group's mean, so that a long line of thought is not punished as such."""
-    redraws: int = Field(1, ge=0, le=16)
-    """How often in a step the groups whose rewards are all equal are replaced by groups for other prompts."""
+    redraws: int | None = Field(None, ge=0, le=16)
+    """How often a step replaces its groups whose rewards are all equal. Default: up to twice, while all are so."""
     skip_solved: bool = Field(True, title="Skip solved prompts")
     """Stop drawing a prompt once its last 16 replies all had the highest reward so far."""
     silent_steps: int = Field(20, ge=0, le=100_000_000, title="Steps without signal")
@@ -70,6 +70,10 @@ class Grpo(MethodSettings):
     @property
     def needs_reference(self) -> bool:
         return self.kl_weight > 0
+
+    @property
+    def most_redraws(self) -> int:
+        return 2 if self.redraws is None else self.redraws
 
 
 class Dpo(MethodSettings):

@@ -43,6 +43,13 @@ def test_tied_groups_give_way_and_the_reward_stays_that_of_the_planned_prompts(t
     assert step.metrics["redrawn_share"] in (1, 1.5)
 
 
+def test_by_default_only_a_step_with_no_signal_at_all_draws_again(tmp_path, tiny_model):
+    (some, none), _ = steps(tmp_path, tiny_model, ["open", "hard", "hard", "hard", *["open"] * 4], 2)
+
+    assert (some.metrics["redrawn_share"], some.metrics["signal_share"]) == (0, 0.5)
+    assert (none.metrics["redrawn_share"], none.metrics["signal_share"] > 0) == (1, True)
+
+
 def test_redraws_are_bounded(tmp_path, tiny_model):
     [step], asked = steps(tmp_path, tiny_model, ["hard"] * 20, 1, redraws=2)
 

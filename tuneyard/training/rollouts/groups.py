@@ -53,7 +53,7 @@ def draw_groups(session: Session, step: int, rows: Sequence[TokenRow]) -> StepGr
     groups: dict[int, RolloutGroup] = {}
     own: dict[tuple[int, int], Rollout] = {}
     metrics, redrawn = dict[str, float](), 0
-    for draw in range(grpo.redraws + 1):
+    for draw in range(grpo.most_redraws + 1):
         mine = [place for place in places if place[0] in wanted]
         drawn, found = _draw(session, step, draw, {slot: read[prompt] for slot, prompt in wanted.items()}, mine)
         groups, own = groups | found, own | dict(zip(mine, drawn, strict=True))
@@ -64,10 +64,11 @@ def draw_groups(session: Session, step: int, rows: Sequence[TokenRow]) -> StepGr
             metrics = _first_metrics(found, skipped, best)
         # Where the scorer failed, another prompt would do no better.
         tied = [slot for slot, group in found.items() if not has_signal(group) and _rewards(group)]
-        if draw == grpo.redraws or not (wanted := in_place_of(tied, draw + 1)):
+        is_enough = grpo.redraws is None and any(map(has_signal, groups.values()))
+        if is_enough or draw == grpo.most_redraws or not (wanted := in_place_of(tied, draw + 1)):
             break
     metrics["signal_share"] = fmean(map(has_signal, groups.values()))
-    metrics |= {"redrawn_share": redrawn / len(rows)} if grpo.redraws else {}
+    metrics |= {"redrawn_share": redrawn / len(rows)} if grpo.most_redraws else {}
     metrics |= {"solved_share": choice.solved_share} if grpo.skip_solved else {}
     return StepGroups([groups[slot] for slot in prompts], places, [own[place] for place in places], metrics)
 

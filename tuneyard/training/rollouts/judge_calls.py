@@ -15,7 +15,7 @@ def count_calls(session: Session) -> str | None:
     before = Counter(session.state.method.get(JUDGE_CALLS, {}))
     judges.calls = sum(session.hardware.gather(judges.calls - before), before)
     session.state.method[JUDGE_CALLS] = dict(judges.calls)
-    step = session.spec.training.batch_size * grpo.group_size * (1 + grpo.redraws)
+    step = session.spec.training.batch_size * grpo.group_size * (1 + grpo.most_redraws)
     # This step and the next may be evaluated, and the verdict has up to three models.
     models = 3 if session.spec.evaluation.baseline_prompt else 2
     needed = step + 2 * len(split.validation) + models * len(split.test)
