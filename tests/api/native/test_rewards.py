@@ -88,7 +88,7 @@ def test_a_read_only_key_tries_rewards_but_runs_no_code(ada):
 
 @pytest.mark.parametrize("limits", [{"waiting": 0}, {"wait_seconds": 0}])
 def test_trials_beyond_the_limit_are_turned_away_until_one_ends(ada, monkeypatch, limits):
-    monkeypatch.setattr(reward_trials, "_trials", slots := Slots(1, **limits))
+    monkeypatch.setattr(reward_trials, "trials", slots := Slots(1, **limits))
 
     with slots.taken():
         assert ada.refusal(*trial({"type": "format"}), status=503)["code"] == "busy"
