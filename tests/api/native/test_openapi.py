@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from django.core.management import call_command
 from django.test import Client
 
@@ -26,6 +27,7 @@ def test_a_body_has_its_models_name_though_a_patch_shares_it():
     assert {"ReadSettings", "DatasetCopy", "WebhookChange"} <= names
 
 
+@pytest.mark.usefixtures("sandbox")
 def test_every_json_body_has_an_example_that_runs(ada, machine):
     dataset_id, storage = ada.upload(), ada.call("POST", "storages", {"name": "second", "region": "local"})["id"]
     upload = ada.call("POST", "uploads", {"name": "rows.jsonl", "size": 1})["id"]
