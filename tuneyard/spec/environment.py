@@ -47,6 +47,11 @@ class Environment(_Named):
         return getattr(self, "class")
 
 
+def refuse_schema(json_schema: object) -> None:
+    if json_schema:
+        raise ValueError("With json_schema, a model could call no tool. Remove it, or remove the environment")
+
+
 @dataclass(frozen=True)
 class Turn:
     role: Growing[Literal["environment", "assistant", "tool"]]

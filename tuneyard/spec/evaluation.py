@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, FiniteFloat, field_validator, model_validator
 
 from tuneyard.common.schema import Message, Settings
-from tuneyard.spec.environment import Environment
+from tuneyard.spec.environment import Environment, refuse_schema
 from tuneyard.spec.fields import Name, lower_case
 from tuneyard.spec.job import DatasetRef, Priority
 from tuneyard.spec.json_schema import SchemaText
@@ -79,8 +79,8 @@ class EvaluationSpec(Settings):
     def _suits_its_environment(self) -> Self:
         if self.environment is None:
             refuse_episodes(self.metrics, "metrics", "The evaluation has no environment.")
-        elif self.json_schema:
-            raise ValueError("With json_schema, a model could call no tool. Remove it, or remove the environment")
+        else:
+            refuse_schema(self.json_schema)
         return self
 
     @field_validator("metrics")

@@ -1,12 +1,13 @@
 """What a trainer needs to reach the judges that its rewards name."""
 
 from pathlib import Path
+from typing import Final
 
 from tuneyard.common.schema import Message
 from tuneyard.spec.job import Tuning
 from tuneyard.spec.template_options import TemplateOptions
 
-KEYS_VARIABLE = "JUDGE_KEYS"
+KEYS_VARIABLE: Final = "JUDGE_KEYS"
 """It holds a JSON object with a key for each URL that has one."""
 
 

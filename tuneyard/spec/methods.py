@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from tuneyard.common.schema import Settings
-from tuneyard.spec.environment import Environment
+from tuneyard.spec.environment import Environment, refuse_schema
 from tuneyard.spec.json_schema import SchemaText
 from tuneyard.spec.rewards import Reward, default_rewards, refuse_episodes, with_episodes_scored
 
@@ -63,8 +63,8 @@ class Grpo(MethodSettings):
     def _suits_its_environment(self) -> Self:
         if self.environment is None:
             refuse_episodes(self.rewards, "grpo.rewards", "The job has no grpo.environment.")
-        elif self.json_schema:
-            raise ValueError("With json_schema, a model could call no tool. Remove it, or remove the environment")
+        else:
+            refuse_schema(self.json_schema)
         return self
 
     @property

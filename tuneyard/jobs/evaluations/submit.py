@@ -51,8 +51,9 @@ def _draft(actor: Membership, spec: EvaluationSpec) -> tuple[Generation, list[An
     dataset = drafts.data_input(actor, storage, data, "dataset").dataset
     gpu_type, _ = drafts.choose_gpus(Resources(gpu_type=spec.resources.gpu_type), storage.region_id)
     judging = judges.draft(actor, {"metrics": spec.metrics or []}, judges.Place(storage.region_id, gpu_type))
+    judges_gib = judges.gib_on_a_device(judging, cpu=gpu_type == CPU)
     for item in answerers:
-        _require_runnable_there(item, dataset, gpu_type, judges.gib_on_a_device(judging, cpu=gpu_type == CPU))
+        _require_runnable_there(item, dataset, gpu_type, judges_gib)
     require_runnable(spec.metrics or [], "metrics")
     environments.require_playable(spec.environment, spec.metrics or [], "environment")
     if spec.json_schema:

@@ -25,7 +25,7 @@ from tuneyard.platform.encryption import decrypt, encrypt
 from tuneyard.platform.models import Membership
 from tuneyard.platform.outside_urls import read_base_url
 from tuneyard.rewards.judge.judges import Judges
-from tuneyard.spec.judges import LocalJudge
+from tuneyard.spec.judges import KEYS_VARIABLE, LocalJudge
 from tuneyard.spec.rewards import JudgeReward, Reward
 from tuneyard.spec.worker import Assignment, OtherModel
 
@@ -96,7 +96,7 @@ def for_task(assignment: Assignment, work: Job | Generation) -> dict[str, Any]:
     if keys := _keys(judges):
         if not members.belongs(work.created_by, work.team_id):
             raise UserError(f"{work.created_by} has left the team, so their judge's key is not used. Give your own.")
-        assignment.secrets["JUDGE_KEYS"] = json.dumps(keys)
+        assignment.secrets[KEYS_VARIABLE] = json.dumps(keys)
     return {"judges": local, "policy": settings.ADDRESS_POLICY}
 
 

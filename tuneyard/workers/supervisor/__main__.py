@@ -22,6 +22,7 @@ from tuneyard.client.worker import AttemptClient
 from tuneyard.common.errors import ConflictError, TuneyardError, UnavailableError
 from tuneyard.common.logs import configure_logging
 from tuneyard.spec.events import DISK_FULL, Failure
+from tuneyard.spec.judges import KEYS_VARIABLE
 from tuneyard.spec.worker import Finish
 from tuneyard.workers.launchers.base import Trainer
 from tuneyard.workers.launchers.placement import Placement
@@ -40,7 +41,7 @@ class Supervisor:
         assignment = launch.assignment
         hub_tokens = [assignment.hub_token, *(judge.hub_token for judge in assignment.judges.values())]
         secrets = [secret for secret in (assignment.token, *hub_tokens, *assignment.secrets.values()) if secret]
-        secrets += json.loads(assignment.secrets.get("JUDGE_KEYS", "{}")).values()
+        secrets += json.loads(assignment.secrets.get(KEYS_VARIABLE, "{}")).values()
         self._server = AttemptClient(launch.server_url, assignment.token)
         self._reporter = Reporter(self._server, assignment.heartbeat_seconds, secrets, lambda: trainer.waiting_reason)
         self._run = AttemptRun(launch, trainer, self._server, self._reporter)
