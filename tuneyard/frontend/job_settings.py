@@ -10,9 +10,10 @@ from tuneyard.common.schema import Settings, parse
 from tuneyard.frontend.settings_form import Control, as_default, as_list, controls, nested, plain
 from tuneyard.jobs.submit.model_templates import find_template, model_defaults
 from tuneyard.spec.environment import Environment
-from tuneyard.spec.job import Evaluation, JobSpec, Resources, Swanlab, Training, Tuning, Wandb
+from tuneyard.spec.job import Evaluation, JobSpec, Resources, Training, Tuning
 from tuneyard.spec.methods import METHOD_SECTIONS
 from tuneyard.spec.rewards import REWARD_TYPES, BaseReward, Reward
+from tuneyard.spec.tracking import Swanlab, Wandb
 
 VERBATIM = ("source", "pattern", "input", "reference", "rubric")
 """The settings of rewards in which white space counts."""

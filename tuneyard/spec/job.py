@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SecretStr, model_validator
+from pydantic import Field, model_validator
 
 from tuneyard.common.schema import Settings
 from tuneyard.spec.environment import Environment
@@ -10,6 +10,7 @@ from tuneyard.spec.fields import Name, lower_case, one_message
 from tuneyard.spec.methods import METHOD_SECTIONS, METHODS, Dpo, Grpo, Kto, Method, MethodInfo
 from tuneyard.spec.rewards import Reward, refuse_episodes
 from tuneyard.spec.template_options import TemplateOptions
+from tuneyard.spec.tracking import Tracking
 
 Strategy = Literal["ddp", "zero0", "zero1", "zero2", "fsdp2"]
 Priority = Literal["low", "normal", "high"]
@@ -149,39 +150,6 @@ class Evaluation(Settings):
     """How many evaluation prompts both models answer, to be shown side by side."""
     sample_tokens: int = Field(128, ge=1, le=32_768, title="Longest sample, in tokens")
     """For free text. A task that is scored, and GRPO, allow as many as their replies need."""
-
-
-class Wandb(Settings):
-    project: str = Field("tuneyard", max_length=128, pattern=r"^[^/\\#?%:\x00-\x1f]+$", title="W&B project")
-    """The project that the run goes in. With `tracking.wandb` left out, nothing is sent to W&B."""
-    entity: Name | None = Field(None, title="W&B entity")
-    """Default: the key's default entity."""
-    name: Name | None = Field(None, title="W&B run name")
-    """Default: the job's name."""
-    tags: list[Annotated[Name, Field(max_length=64)]] = Field([], max_length=32, title="W&B tags")
-    """Labels for the run."""
-    api_key: SecretStr | None = Field(None, exclude=True, max_length=500, title="W&B key")
-    """Stored encrypted and never returned. Default: the key saved on your account page."""
-
-
-class Swanlab(Settings):
-    project: str = Field("tuneyard", pattern=r"^[0-9a-zA-Z_+.-]{1,100}$", title="SwanLab project")
-    """The project that the run goes in. With `tracking.swanlab` left out, nothing is sent to SwanLab."""
-    workspace: str | None = Field(None, pattern=r"^[0-9a-zA-Z_-]{1,25}$", title="SwanLab workspace")
-    """Default: the key's own."""
-    name: Name | None = Field(None, title="SwanLab run name")
-    """Default: the job's name."""
-    tags: list[Annotated[Name, Field(max_length=20)]] = Field([], max_length=30, title="SwanLab tags")
-    """Labels for the run."""
-    api_key: SecretStr | None = Field(None, exclude=True, max_length=500, title="SwanLab key")
-    """Stored encrypted and never returned. Default: the key saved on your account page."""
-
-
-class Tracking(Settings):
-    wandb: Wandb | None = None
-    """Log the job's metrics to Weights & Biases."""
-    swanlab: Swanlab | None = None
-    """Log the job's metrics to SwanLab."""
 
 
 class JobSpec(Settings):

@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from tuneyard.spec.job import DatasetRef, Evaluation, JobSpec, Tracking, Training
+from tuneyard.spec.job import DatasetRef, Evaluation, JobSpec, Training
+from tuneyard.spec.tracking import Tracking
 
 
 class RunSpec(JobSpec):

@@ -9,9 +9,10 @@ from tuneyard.common.errors import UserError
 from tuneyard.frontend.job_settings import spec_from
 from tuneyard.frontend.settings_form import nested
 from tuneyard.spec.environment import Environment
-from tuneyard.spec.job import Evaluation, JobSpec, Resources, Swanlab, Tracking, Training, Tuning, Wandb
+from tuneyard.spec.job import Evaluation, JobSpec, Resources, Training, Tuning
 from tuneyard.spec.methods import METHOD_SECTIONS
 from tuneyard.spec.rewards import REWARD_TYPES
+from tuneyard.spec.tracking import Swanlab, Tracking, Wandb
 
 SUMS = [{"prompt": f"What is {number} + 7?", "answer": str(number + 7)} for number in range(9)]
 

@@ -6,7 +6,7 @@ So all that the clients would collect by themselves is turned off.
 
 from typing import Any, Literal, Protocol
 
-from tuneyard.spec.job import Swanlab, Wandb
+from tuneyard.spec.tracking import Swanlab, Wandb
 from tuneyard.spec.workfolder import TrainerTask
 
 START_SECONDS = 60
