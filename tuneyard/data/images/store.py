@@ -1,0 +1,113 @@
+"""The file that holds a reading's images, each once and as it came, under the SHA-256 of its bytes."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+from PIL import Image
+
+from tuneyard.data.images.decoding import decode, measure
+
+__all__ = ["IMAGES_FILE", "ImageStore", "ImageWriter", "decode", "hash_of", "images_of"]
+
+IMAGES_FILE = "images.arrow"
+
+_SCHEMA = pa.schema(
+    [("hash", pa.binary(32)), ("width", pa.int32()), ("height", pa.int32()), ("data", pa.large_binary())],
+    metadata={"version": "1"},
+)
+_BATCH_BYTES = 8 * 2**20
+_MESSAGE_KEYS = ("messages", "prompt", "completion", "chosen", "rejected")
+
+
+def hash_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def images_of(value: Mapping[str, Any] | Sequence[Any]) -> list[str]:
+    """The hashes in a canonical row or in a list of messages, in order and with repeats."""
+    if isinstance(value, Mapping):
+        value = [message for key in _MESSAGE_KEYS if type(value.get(key)) is list for message in value[key]]
+    return [
+        part["image"]
+        for message in value
+        if type(message) is dict and type(message.get("content")) is list
+        for part in message["content"]
+        if part["type"] == "image"
+    ]
+
+
+class ImageWriter:
+    """Leaves no file if it is given no image. With no path, it only checks them."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._seen: set[bytes] = set()
+        self._batch: list[tuple[bytes, int, int, bytes]] = []
+        self._batch_bytes = 0
+        self._writer: pa.RecordBatchFileWriter | None = None
+
+    def __enter__(self) -> Self:
+        if self._path:
+            self._path.unlink(missing_ok=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._flush()
+        if self._writer:
+            self._writer.close()
+
+    def __len__(self) -> int:
+        return len(self._seen)
+
+    def add(self, data: bytes) -> str:
+        """Raises ImageError for a damaged or oversized image."""
+        digest = hashlib.sha256(data).digest()
+        if digest not in self._seen:
+            self._batch.append((digest, *measure(data), data))
+            self._seen.add(digest)
+            self._batch_bytes += len(data)
+            if self._batch_bytes > _BATCH_BYTES:
+                self._flush()
+        return digest.hex()
+
+    def _flush(self) -> None:
+        if self._batch and self._path:
+            self._writer = self._writer or pa.ipc.new_file(str(self._path), _SCHEMA)
+            self._writer.write_batch(pa.record_batch(list(map(list, zip(*self._batch, strict=True))), schema=_SCHEMA))
+        self._batch, self._batch_bytes = [], 0
+
+
+class ImageStore:
+    """Safe to read from several threads. An unknown hash raises KeyError."""
+
+    def __init__(self, *paths: Path) -> None:
+        self._places: dict[str, tuple[pa.RecordBatch, int]] = {}
+        for path in paths:
+            reader = pa.ipc.open_file(pa.memory_map(str(path)))
+            for batch in map(reader.get_batch, range(reader.num_record_batches)):
+                for index, digest in enumerate(batch["hash"].to_pylist()):
+                    self._places[digest.hex()] = batch, index
+
+    def __contains__(self, image: str) -> bool:
+        return image in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def size(self, image: str) -> tuple[int, int]:
+        """The upright width and height."""
+        batch, index = self._places[image]
+        return batch["width"][index].as_py(), batch["height"][index].as_py()
+
+    def read(self, image: str) -> bytes:
+        batch, index = self._places[image]
+        return batch["data"][index].as_py()
+
+    def open(self, image: str) -> Image.Image:
+        return decode(self.read(image))
