@@ -135,6 +135,8 @@ class EvaluatedRow(Message):
     line: int
     """In its dataset's file."""
     prompt: str
+    images: list[str] = []
+    """The hashes of the prompt's images."""
     reference: str | None
     replies: list[PredictedReply]
     """In the order of `models`."""

@@ -77,6 +77,8 @@ class RolloutReply(Message):
 
 class RolloutGroup(Message):
     prompt: str
+    images: list[str] = []
+    """The hashes of the prompt's images."""
     expected: str | None = None
     replies: list[RolloutReply]
 
@@ -131,6 +133,8 @@ class CheckpointSaved(Message):
 
 class Sample(Message):
     prompt: str
+    images: list[str] = []
+    """The hashes of the prompt's images."""
     expected: str | None = None
     base: str
     tuned: str

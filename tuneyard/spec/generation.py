@@ -24,6 +24,7 @@ class Answerer(Message):
     """The adapter's shape."""
     system_prompt: str | None = None
     template_options: TemplateOptions | None = None
+    image_size: int | None = None
     max_tokens: int
 
 
@@ -37,6 +38,8 @@ class GenerationTask(Message):
     """As `TrainerTask.base_weights`."""
     prompts: str
     """Relative to the work folder. Each line is a `data.generation.Prompt`."""
+    image_files: list[str] = []
+    """The images of their rows, relative to the work folder."""
     answerers: list[Answerer]
     model_count: int
     """Of the whole work."""

@@ -133,6 +133,10 @@ class Sample(Message):
     type: Literal["sample"] = "sample"
     folder: str | None = None
     prompt: list[int]
+    images: dict[str, str] = {}
+    """The files of the prompt's images in base64, by their hashes."""
+    image_size: int | None = None
+    """The `training.image_size` that the prompt was rendered with."""
     count: int = Field(1, ge=1, le=1024)
     max_tokens: int | None = Field(None, ge=1)
     """Default: until the context is full."""

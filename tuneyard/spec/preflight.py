@@ -34,6 +34,8 @@ class Preflight(Message):
     tokens: int = 0
     """In one pass over the training rows. For GRPO, the prompts alone."""
     trained_tokens: int = 0
+    image_tokens: int = 0
+    """Of `tokens`, those that stand for images."""
     longest_row: int = 0
     """In tokens, of the rows that are used."""
     max_tokens: int | None = None
@@ -67,6 +69,10 @@ class TokenSpan(Message):
     special: bool
     cut: bool
     """Past the length limit, so that the row is left out."""
+    image: str | None = None
+    """The hash of the image whose tokens this span stands for."""
+    tokens: int = 1
+    """How many, for an image."""
 
 
 class TokenView(Message):

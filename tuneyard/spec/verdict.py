@@ -81,6 +81,8 @@ class Prediction(Message):
     line: int
     """In its dataset's file."""
     prompt: str
+    images: list[str] = []
+    """The hashes of the prompt's images."""
     reference: str | None
     change: Growing[Change] = "same"
     """Whether the tuned model scored above or below the stronger baseline on this row."""

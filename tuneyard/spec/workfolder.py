@@ -45,6 +45,8 @@ class TrainerTask(Message):
     train_files: list[str]
     """Token files, relative to the work folder."""
     evaluation_file: str | None = None
+    image_files: list[str] = []
+    """The images of their rows, relative to the work folder."""
     resume_step: int | None = None
     """Continue from `WorkFolder.checkpoint(resume_step)`."""
     best_step: int | None = None
