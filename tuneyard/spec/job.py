@@ -75,6 +75,8 @@ class Tuning(Settings):
         one_message("Give 'all', 'auto', or a list of layer names such as [q_proj, v_proj]"),
     ] = "all"
     """`all` (attention and MLP layers), `auto` (PEFT's usual ones), or a list: names, `attention`, `mlp`, `head`."""
+    train_vision: bool = Field(False, title="Train the vision tower")
+    """Also train the layers that read images. That is several times slower, since each use encodes an image again."""
 
     @property
     def is_adapter(self) -> bool:
@@ -106,6 +108,8 @@ class Training(Settings):
     """Quicker steps, after a minute or two of compiling. Default: on a GPU, for a job long enough to gain."""
     max_tokens: int = Field(LONGEST_ROW, ge=8, le=LONGEST_ROW, title="Longest row, in tokens")
     """Longer rows are left out, and plain text is split. The default falls to what the context and memory allow."""
+    image_size: int | None = Field(None, ge=64, le=16_384, title="Image size, in pixels")
+    """Larger images are scaled down to a square's worth of this side. Default: what the data needs, up to 2,048."""
     template_options: TemplateOptions | None = None
     """For the chat template, such as `{"enable_thinking": false}`. The result keeps them, in chat and in exports."""
     pad_tokens: int | None = Field(None, ge=8, le=LONGEST_ROW, title="Pad rows to, in tokens")
