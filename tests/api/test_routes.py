@@ -40,7 +40,7 @@ class Rank(IntEnum):
 NEEDS = {
     Rank.ANYONE: [
         *("* /", "* /favicon.ico", "* /healthz", "* /examples/*", "* /api/", "* /api/docs", "* /api/schema"),
-        *("* /sign-in", "* /sign-out", "* /admin/login/", "* /admin/logout/"),
+        *("* /sign-in*", "* /sign-out", "* /admin/login/", "* /admin/logout/"),
         # Their address is the credential.
         *("* /invitations/*", "* /storage/*"),
     ],

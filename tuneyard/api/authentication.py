@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from django.conf import settings
 from django.http import HttpRequest
 from rest_framework import authentication
 from rest_framework.exceptions import AuthenticationFailed
@@ -57,6 +58,10 @@ class KeyAuthentication(BearerAuthentication):
         if key is None or key.revoked_at or key.expired:
             state = "is not known" if key is None else "was revoked" if key.revoked_at else "has expired"
             raise AuthenticationFailed(f"This API key {state}. Make a new one on your account page.", "invalid_key")
+        if key.membership.user.must_sign_in_again and not key.endpoints_only:
+            fix = f"Sign in at {settings.PUBLIC_URL}, and it works again."
+            since = f"its owner has not signed in for {settings.OIDC_KEY_DAYS:g} days"
+            raise AuthenticationFailed(f"This API key is on hold, since {since}. {fix}", "invalid_key")
         key.note_use()
         if origin := audit.origin.get():
             origin.key_id = key.id

@@ -1,5 +1,7 @@
 from typing import Any
 
+from allauth.account.admin import EmailAddress
+from allauth.socialaccount.admin import SocialAccount, SocialApp, SocialToken
 from django import forms
 from django.contrib import admin
 from django.contrib.auth.admin import UserAdmin
@@ -14,7 +16,7 @@ from tuneyard.platform.auth.members import NEEDS_AN_OWNER
 from tuneyard.platform.models import Membership, Role, Team, User
 
 admin.site.site_header = admin.site.site_title = "Tuneyard admin"
-admin.site.unregister(Group)
+admin.site.unregister([Group, EmailAddress, SocialAccount, SocialApp, SocialToken])
 
 NEEDS_A_SITE_ADMIN = "This is the last site admin. Make someone else active, staff and a superuser first."
 _MAKE_A_SITE_ADMIN = ("is_active", "is_staff", "is_superuser")
@@ -47,7 +49,9 @@ class AuditedAdmin(admin.ModelAdmin):
 def _are_the_last_site_admins(ids: list[int]) -> bool:
     """Inside a transaction, or two admins could each step down at once, counting on the other."""
     admins = User.objects.filter(**dict.fromkeys(_MAKE_A_SITE_ADMIN, True)).order_by("pk")
-    able = {user.pk for user in admins.select_for_update(no_key=True) if user.has_usable_password()}
+    able = {
+        user.pk for user in admins.select_for_update(no_key=True) if user.has_usable_password() or user.uses_provider
+    }
     return bool(able) and able <= set(ids)
 
 
@@ -66,9 +70,23 @@ class PasswordForm(AdminPasswordChangeForm):
         return super().clean()
 
 
+class IdentityInline(admin.TabularInline):
+    model = SocialAccount
+    verbose_name, verbose_name_plural = "connection", "Single sign-on"
+    fields = readonly_fields = ["date_joined"]
+    max_num = 0
+
+
 @admin.register(User)
 class AuditedUserAdmin(AuditedAdmin, UserAdmin):
     form, change_password_form = UserForm, PasswordForm
+
+    def get_inlines(self, request: HttpRequest, obj: Any) -> Any:
+        return [IdentityInline] if obj and obj.uses_provider else []
+
+    def save_related(self, request: HttpRequest, form: Any, *args: Any) -> None:
+        super().save_related(request, form, *args)
+        User.objects.filter(pk=form.instance.pk, socialaccount=None).update(uses_provider=False)
 
     # Django's other views that change a user have a transaction already.
     @transaction.atomic

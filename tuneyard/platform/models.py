@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Self
 
+from django.conf import settings
 from django.contrib.auth.models import AbstractUser
 from django.db import models
 from django.db.models import Q
@@ -19,6 +20,17 @@ def id_field(prefix: str) -> "models.CharField[str, str]":
 
 class User(AbstractUser):
     """A superuser is a site admin."""
+
+    # Whether they sign in through the provider, and whether it is their groups there that make them a site admin.
+    uses_provider = models.BooleanField(default=False, editable=False)
+    admin_from_groups = models.BooleanField(default=False, editable=False)
+
+    @property
+    def must_sign_in_again(self) -> bool:
+        """The provider is only asked at a sign-in, so someone whom it has shut out would keep their keys for ever."""
+        if not (self.uses_provider and settings.SINGLE_SIGN_ON and settings.OIDC_KEY_DAYS):
+            return False
+        return (timezone.now() - (self.last_login or self.date_joined)) / timedelta(days=1) > settings.OIDC_KEY_DAYS
 
     def secret(self, kind: "Secret.Kind") -> str | None:
         saved = self.secrets.filter(kind=kind).first()
@@ -69,6 +81,8 @@ class Membership(models.Model):
     user = models.ForeignKey(User, models.CASCADE, related_name="memberships")
     team = models.ForeignKey(Team, models.CASCADE, related_name="memberships")
     role = models.CharField(max_length=16, choices=Role, default=Role.MEMBER)
+    # Then each sign-in sets its role, or ends it.
+    from_groups = models.BooleanField(default=False, editable=False)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["user", "team"], name="one_membership_a_team")]

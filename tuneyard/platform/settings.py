@@ -15,6 +15,7 @@ from tuneyard.common.addresses import AddressPolicy
 from tuneyard.common.errors import UserError
 from tuneyard.common.logs import logging_config
 from tuneyard.common.schema import parse
+from tuneyard.platform.sso.config import read_passwords, read_single_sign_on
 
 
 def _list(name: str) -> list[str]:
@@ -134,6 +135,10 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.messages",
     "django.contrib.staticfiles",
+    "allauth",
+    "allauth.account",
+    "allauth.socialaccount",
+    "allauth.socialaccount.providers.openid_connect",
     "django_htmx",
     "rest_framework",
     "drf_spectacular",
@@ -149,6 +154,7 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "allauth.account.middleware.AccountMiddleware",
 ]
 TEMPLATES = [
     {
@@ -171,6 +177,13 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator", "OPTIONS": {"min_length": 10}},
     {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
 ]
+SINGLE_SIGN_ON: Any = read_single_sign_on(os.environ)
+PASSWORDS = read_passwords(os.environ.get("TUNEYARD_PASSWORDS", ""), SINGLE_SIGN_ON)
+OIDC_KEY_DAYS = _number("TUNEYARD_OIDC_KEY_DAYS", 30)
+SOCIALACCOUNT_ADAPTER = "tuneyard.platform.sso.provider.Adapter"
+SOCIALACCOUNT_PROVIDERS = {"openid_connect": {"provider_class": "tuneyard.platform.sso.provider.Provider"}}
+SOCIALACCOUNT_REQUESTS_TIMEOUT = 10
+SOCIALACCOUNT_SOCIALACCOUNT_STR = lambda account: "Connected"  # noqa: E731
 LOGIN_URL = "sign-in"
 LOGIN_REDIRECT_URL = "jobs"
 LOGOUT_REDIRECT_URL = "sign-in"

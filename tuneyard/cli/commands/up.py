@@ -29,6 +29,8 @@ def up(
 
 def announce(platform: Platform) -> None:
     print(f"Tuneyard is running at {platform.url}")
-    if password := platform.credentials.get("password"):
+    from django.conf import settings
+
+    if settings.PASSWORDS and (password := platform.credentials.get("password")):
         print(f"Sign in as {platform.credentials['username']} with the password {password} (until you change it).")
     print(f"The API key is in {platform.credentials_file}", flush=True)

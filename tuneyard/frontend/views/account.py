@@ -2,9 +2,11 @@
 
 from typing import Any, cast
 
+from django.conf import settings
 from django.contrib import messages
 from django.contrib.auth import update_session_auth_hash
 from django.contrib.auth.forms import PasswordChangeForm
+from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.utils import timezone
@@ -12,8 +14,10 @@ from django.views.decorators.http import require_POST
 
 from tuneyard.frontend.forms import KeyForm, SecretForm
 from tuneyard.frontend.views.base import personal_page, show, viewer_page
+from tuneyard.frontend.views.sign_in import ways_to_sign_in
 from tuneyard.platform import audit
 from tuneyard.platform.models import ApiKey, Membership, Secret, User
+from tuneyard.platform.sso.accounts import is_connected
 
 _SECRET_USES = {
     Secret.Kind.WANDB: "Lets your jobs log to W&B.",
@@ -37,6 +41,8 @@ def _page(request: HttpRequest, actor: Membership | None, **context: Any) -> Htt
         keys=actor and actor.api_keys.order_by("-created_at"),
         secrets=[{"kind": kind, "use": use, "saved_at": saved.get(kind)} for kind, use in _SECRET_USES.items()],
         password_form=password_form,
+        is_connected=settings.SINGLE_SIGN_ON and is_connected(_user(request)),
+        **ways_to_sign_in(),
         **{"key_form": KeyForm(), **context},
     )
 
@@ -92,6 +98,8 @@ def save_secret(request: HttpRequest, actor: Membership | None, kind: str) -> Ht
 @require_POST
 @personal_page
 def change_password(request: HttpRequest, actor: Membership | None) -> HttpResponse:
+    if not settings.PASSWORDS:
+        raise PermissionDenied("Passwords are turned off on this server.")
     form = PasswordChangeForm(_user(request), request.POST)
     if not form.is_valid():
         return _page(request, actor, password_form=form)

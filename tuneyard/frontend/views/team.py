@@ -15,6 +15,7 @@ from django.views.decorators.http import require_POST
 from tuneyard.common.errors import ConflictError
 from tuneyard.frontend.forms import RoleForm, SignUpForm, TeamForm
 from tuneyard.frontend.views.base import member_page, owner_page, show, site_admin_page, viewer_page
+from tuneyard.frontend.views.sign_in import ways_to_sign_in
 from tuneyard.platform import audit
 from tuneyard.platform.auth import members
 from tuneyard.platform.auth.sessions import switch_team
@@ -31,6 +32,7 @@ def _page(request: HttpRequest, actor: Membership, **context: Any) -> HttpRespon
         other_teams=actor.user.memberships.exclude(pk=actor.pk).select_related("team"),
         roles=Role,
         paused_webhooks=actor.team.webhooks.filter(enabled=True).exclude(confirmed_by__in=Membership.managing()),
+        **ways_to_sign_in(),
         **{"invite_form": RoleForm(), "team_form": TeamForm(), **context},
     )
 
@@ -117,20 +119,22 @@ def remove_member(request: HttpRequest, actor: Membership, id: int) -> HttpRespo
 
 def invitation(request: HttpRequest, token: str) -> HttpResponse:
     found = Invitation.find(token)
-    form = None if request.user.is_authenticated else SignUpForm(request.POST or None)
-    present = found.team.memberships.filter(user=request.user.pk).first() if found and form is None else None
-    if found and present and present.has_at_least(found.role):
+    is_known = request.user.is_authenticated
+    form = SignUpForm(request.POST or None) if settings.PASSWORDS and not is_known else None
+    present = found.team.memberships.filter(user=request.user.pk).first() if found and is_known else None
+    if found and present and (present.from_groups or present.has_at_least(found.role)):
         # It is left for the person that it was meant for.
         return render(request, "accounts/invitation.html", {"invitation": found, "present": present})
-    if found and request.method == "POST" and (form is None or form.is_valid()):
+    if found and request.method == "POST" and (form.is_valid() if form else is_known):
         with transaction.atomic():
             user = form.save() if form else request.user
             if membership := found.accept(user):  # type: ignore[arg-type]
                 audit.record(membership, "member.join", membership.user, role=membership.role, invitation=found.pk)
-                login(request, membership.user)
+                if not is_known:
+                    login(request, membership.user)
                 switch_team(request, membership.team_id)
                 return redirect("jobs")
             transaction.set_rollback(True)
         found = None
-    context = {"invitation": found, "form": form}
+    context = {"invitation": found, "form": form, **ways_to_sign_in()}
     return render(request, "accounts/invitation.html", context, status=200 if found else 404)

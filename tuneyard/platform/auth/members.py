@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from django.conf import settings
 from django.db import transaction
 
 from tuneyard.common.errors import ConflictError
@@ -30,6 +31,8 @@ def belongs(user: User, team_id: str) -> bool:
 
 
 def change_role(actor: Membership, member: Membership, role: Role) -> None:
+    if member.from_groups and member.role != role and settings.SINGLE_SIGN_ON:
+        raise ConflictError(f"The role of {member.user} follows their groups. Change those at your sign-in provider.")
     with _keeping_an_owner(member.team):
         if Membership.objects.filter(pk=member.pk).exclude(role=role).update(role=role):
             audit.record(actor, "member.change_role", member.user, before=member.role, role=role.value)
