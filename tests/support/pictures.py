@@ -2,7 +2,6 @@
 
 import base64
 import io
-import zipfile
 
 from PIL import Image
 
@@ -15,11 +14,3 @@ def picture(colour="red", size=(12, 8), kind="PNG", mode="RGB", **options):
 
 def data_url(data, kind="png"):
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-
-
-def zipped(files, compression=zipfile.ZIP_STORED):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w", compression) as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    return file.getvalue()

@@ -39,6 +39,9 @@ Header = Annotated[bool | None, _read_option("--header/--no-header", help="Wheth
 SkipLines = Annotated[int | None, _read_option(help="How many lines stand above the table.")]
 Sheet = Annotated[str | None, _read_option(help="The workbook's sheet to read.")]
 Files = Annotated[str | None, _read_option(help="The zip archive's files to read: a name, or a pattern with *.")]
+FetchImages = Annotated[
+    bool | None, _read_option("--fetch-images", help="Download the images that rows name by address.")
+]
 
 
 def with_read_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -68,6 +71,7 @@ def _options(
     skip_lines: SkipLines = None,
     sheet: Sheet = None,
     files: Files = None,
+    fetch_images: FetchImages = None,
 ) -> "ReadOptions":
     """Each parameter is a flag, and has the name of its field in `ReadOptions`."""
     flags = dict(locals())

@@ -44,6 +44,8 @@ class Columns(Settings):
     """The worse reply, for DPO."""
     label: ColumnPath | None = None
     """Whether the reply is good, for KTO. Other methods leave out the rows where it is false."""
+    images: ColumnPath | None = None
+    """The image that the user shows, or a list of them."""
     messages: ColumnPath | None = None
     """A whole conversation, in place of a prompt and a completion."""
     tools: ColumnPath | None = None
@@ -102,6 +104,8 @@ class ReadOptions(Settings):
     """The name of the workbook's sheet to read. Default: the only one that holds rows."""
     files: str | None = Field(None, min_length=1, max_length=500, title="Files of the zip")
     """A name or a pattern, such as `train/*`. Default: the archive's one data file, or all its documents."""
+    fetch_images: bool | None = Field(None, title="Download images from addresses")
+    """Download the images that rows name by an http or https address. Default: no address is fetched."""
     max_rows: int | None = Field(None, ge=1, le=10**12, title="Rows to read")
     """Take only this many, from the file's start. Default: all."""
 
@@ -164,6 +168,8 @@ class DataReport(Message):
     columns: list[str] = []
     rows: int = 0
     valid: int = 0
+    images: int = 0
+    """How many different ones the rows have."""
     complete: bool = True
     """False when reading stopped before the end of the file, so that the counts cover only its start."""
     problems: list[Problem] = []
@@ -189,5 +195,7 @@ class DataPreview(Message):
     """The first records as the file has them."""
     rows: list[dict[str, Any]] = []
     """The canonical rows of those that are valid."""
+    thumbnails: dict[str, str] = {}
+    """The images of those rows by their hashes, scaled down, as `data:` URLs."""
     encodings: list[EncodedText] = []
     """For a file that is not UTF-8: the first such text, as each usual encoding and the chosen one read it."""

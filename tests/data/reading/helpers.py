@@ -13,6 +13,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tuneyard.data.images.store import ImageStore
 from tuneyard.data.reading.validate import validate
 from tuneyard.spec.dataset import DataReport, Problem, ReadOptions
 
@@ -23,6 +24,7 @@ class Result:
     output: bytes
     lines: list[int]
     full_report: list[Problem]
+    images: ImageStore
 
     @property
     def rows(self):
@@ -40,17 +42,19 @@ class Result:
         return problem
 
 
-def read(data, *, limit=None, **options):
+def read(data, *, limit=None, policy=None, **options):
     """`data` is a file's bytes, its text, or a list of records to write as JSONL."""
     data = jsonl(data) if isinstance(data, list) else data
     rows, lines, problems = io.BytesIO(), io.BytesIO(), io.BytesIO()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "upload")
         path.write_bytes(data.encode() if isinstance(data, str) else data)
-        report = validate(path, ReadOptions(**options), rows=rows, lines=lines, problems=problems, limit=limit)
+        outputs = {"rows": rows, "lines": lines, "problems": problems, "images": Path(folder, "images")}
+        report = validate(path, ReadOptions(**options), **outputs, limit=limit, policy=policy)
+        images = ImageStore(*Path(folder).glob("images"))
     numbers = [number for (number,) in struct.iter_unpack("<Q", lines.getvalue())]
     full_report = [Problem.model_validate_json(line) for line in problems.getvalue().splitlines()]
-    return Result(report, rows.getvalue(), numbers, full_report)
+    return Result(report, rows.getvalue(), numbers, full_report, images)
 
 
 def canonical(data, **options):

@@ -255,8 +255,8 @@ class TestRowsThatAreNotLearnt:
         ],
     )
     @pytest.mark.parametrize("method", ["sft", "grpo"])
-    def test_media_are_an_error(self, media, method):
-        assert "only text" in question([PAIR | media], method=method)
+    def test_media_that_are_not_at_hand_are_an_error(self, media, method):
+        assert "`ignore`" in question([PAIR | media], method=method)
         assert canonical([PAIR | media], method=method, ignore=list(media))
 
     @pytest.mark.parametrize(

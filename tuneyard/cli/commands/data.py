@@ -1,12 +1,14 @@
 """`tuneyard data`: look at a file with no server."""
 
+import os
 import shutil
 import sys
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, BinaryIO
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
 
 import typer
 
@@ -52,11 +54,9 @@ def check(
         raise UserError("--max-tokens needs a tokenizer to count with. Add --model.")
     if template_options is not None and model is None:
         raise UserError("--template-options needs a chat template. Add --model.")
-    from tuneyard.data.reading.validate import validate
-
     with _seekable(file) as source, _created(report_path, source) as problems:
         if model is None:
-            report, preflight = validate(source, options, problems=problems), None
+            report, preflight = _validate(source, options, problems=problems), None
         else:
             report, preflight = _check_with_model(source, options, problems, model, max_tokens, template_options)
     if as_json:
@@ -82,14 +82,16 @@ def _check_with_model(
     max_tokens: int | None,
     template_options: str | None,
 ) -> "tuple[DataReport, Preflight | None]":
+    from tuneyard.data.images.store import IMAGES_FILE
     from tuneyard.data.preflight.report import check_file
-    from tuneyard.data.reading.validate import validate
     from tuneyard.spec.dataset import Problem
 
     with tempfile.TemporaryDirectory() as scratch:
         rows_path, lines_path = Path(scratch, "rows.jsonl"), Path(scratch, "lines")
         with rows_path.open("wb") as rows, lines_path.open("wb") as lines:
-            report = validate(source, options, problems=problems, rows=rows, lines=lines)
+            report = _validate(
+                source, options, problems=problems, rows=rows, lines=lines, images=Path(scratch, IMAGES_FILE)
+            )
         if not (report.valid and report.method):
             return report, None
         needs_answers = options.answers != "optional"
@@ -111,18 +113,62 @@ def _check_with_model(
 
 @app.command()
 @with_read_flags
-def convert(file: File, options: "ReadOptions", report_path: FullReport = None) -> None:
+def convert(
+    file: File,
+    options: "ReadOptions",
+    report_path: FullReport = None,
+    zip_path: Annotated[
+        Path | None, typer.Option("--zip", help="Write the rows and their images to this zip, and print no rows.")
+    ] = None,
+) -> None:
     """Print the rows as canonical JSONL. Problems go to standard error, and a dropped row makes the exit status 1."""
     require("data")
-    from tuneyard.data.reading.validate import validate
-
     with _seekable(file) as source, _created(report_path, source) as problems:
-        report = validate(source, options, problems=problems, rows=sys.stdout.buffer)
-        sys.stdout.flush()
+        if zip_path:
+            report = _convert_to_zip(source, options, problems, zip_path)
+        else:
+            report = _validate(source, options, problems=problems, rows=sys.stdout.buffer)
+            sys.stdout.flush()
     echo_err(*map(describe_problem, report.problems))
+    if report.images and not zip_path:
+        echo_err("The rows name their images by hash. To keep the images with them, add --zip FILE.")
     if not report.usable:
         echo_err(f"{_summary(report)} Dropped: {report.rows - report.valid:,}.")
         raise typer.Exit(1)
+
+
+def _convert_to_zip(source: Path, options: "ReadOptions", problems: BinaryIO | None, target: Path) -> "DataReport":
+    """A row finds its image by the file's name without the extension, so the zip can be read again."""
+    from tuneyard.data.images.embedded import kind_of
+    from tuneyard.data.images.store import IMAGES_FILE, ImageStore
+
+    if target.exists():
+        raise UserError(f"{target} already exists. Remove it, or give --zip another path.")
+    if not os.access(target.parent, os.W_OK) or not target.parent.is_dir():
+        raise UserError(f"Cannot write in {target.parent}. Give --zip another path.")
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        rows_path, images_path, packed = (Path(scratch, name) for name in ("rows.jsonl", IMAGES_FILE, "zip"))
+        with rows_path.open("wb") as rows:
+            report = _validate(source, options, problems=problems, rows=rows, images=images_path)
+        images = ImageStore(*[images_path] * bool(report.images))
+        with zipfile.ZipFile(packed, "w") as archive:
+            archive.write(rows_path, rows_path.name)
+            for image in images:
+                data = images.read(image)
+                archive.writestr(f"images/{image}.{kind_of(data) or 'png'}", data)
+        if report.valid:
+            packed.rename(target)
+    return report
+
+
+def _validate(source: Path, options: "ReadOptions", **outputs: Any) -> "DataReport":
+    from tuneyard.common.addresses import AddressPolicy
+    from tuneyard.common.schema import parse
+    from tuneyard.data.reading.validate import validate
+
+    allowed = os.environ.get("TUNEYARD_ALLOWED_ADDRESSES", "").replace(",", " ").split()
+    policy = parse(AddressPolicy, {"allowed": allowed}) if options.fetch_images else None
+    return validate(source, options, policy=policy, **outputs)
 
 
 @contextmanager
@@ -159,5 +205,6 @@ def _created(path: Path | None, source: Path) -> Iterator[BinaryIO | None]:
 def _summary(report: "DataReport") -> str:
     purpose = f" for {report.method.upper()}" if report.method else ""
     kind = ", ".join(filter(None, [report.format, report.container]))
+    images = f", with {report.images:,} image{'s' * (report.images > 1)}" if report.images else ""
     rest = "" if report.complete else " The file could not be read in full."
-    return f"{report.valid:,} of {report.rows:,} rows are usable{purpose}{f' ({kind})' if kind else ''}.{rest}"
+    return f"{report.valid:,} of {report.rows:,} rows are usable{purpose}{f' ({kind})' if kind else ''}{images}.{rest}"

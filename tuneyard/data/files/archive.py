@@ -5,21 +5,31 @@ import shutil
 import tempfile
 import zipfile
 import zlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from tuneyard.common.sizes import size_text
-from tuneyard.data.files import archive_files, limits
+from tuneyard.data.files import archive_files, archive_images, limits
 from tuneyard.data.files.base import SAMPLE_BYTES, Container, InputFile, Record
 from tuneyard.data.files.foreign import NEEDS_SEEKING
-from tuneyard.data.reading.problems import FileError, ProblemLog, RowError, quote
+from tuneyard.data.reading.problems import FileError, ProblemLog, RowError, quote, quote_all
+from tuneyard.data.shapes.cells import decoded, texts
+from tuneyard.data.shapes.image_marks import sources_of
 
 Opener = Callable[[BinaryIO, InputFile], Container]
 
 _SAMPLED_NAMES = 1000
+_SAMPLED_ROWS = 200
+_SAMPLED_DATA_FILES = 8
+_SAMPLED_IMAGE_BYTES = 16 * 2**20
+# The comment on an image of which a sample has only the name.
+_LEFT_OUT = b"left out of the sample"
 
 
 def open_zip(file: BinaryIO) -> zipfile.ZipFile:
@@ -41,13 +51,20 @@ class Archive(Container):
         self._archive, self._input = archive, input_file
         self._open_rows, self._open_document = open_rows, open_document
         self._files = archive_files.listed(archive.infolist())
+        self._images = list(filter(archive_files.is_image, self._files))
+        self._unread_images = set(self._images)
         self._current: Container | None = None
+        # Each file that has been opened, after how many lines.
+        self._starts: list[tuple[int, str]] = []
         if any(file.filename in ("[Content_Types].xml", "mimetype") for file in self._files):
             raise FileError("The file is an office document or an e-book. Save it as plain text, CSV or xlsx.")
 
     def records(self) -> Iterator[Record]:
         input_file = self._input
         chosen = archive_files.choose(self._files, input_file.options, input_file.log)
+        if all(map(archive_files.is_image, chosen)):
+            yield from self._labelled(chosen)
+            return
         # zipfile never unpacks more than an entry declares, so the declared sizes can be trusted.
         total = max(1, sum(file.file_size for file in chosen))
         if total > input_file.most_bytes:
@@ -59,11 +76,14 @@ class Archive(Container):
         if len(chosen) > 1:
             message = f"{len(chosen):,} files were read in the order of their names, and lines count on through them."
             input_file.log.about_file("notice", message)
+        # A table is parsed well ahead of its images, so they count towards the progress too.
+        weight = total / (total + sum(file.file_size for file in self._images))
         done = lines_before = 0
         for file in chosen:
-            line, share = 0, file.file_size / total
+            line, part = 0, _part_of(input_file, done / total, file.file_size / total, weight)
+            self._starts.append((lines_before, archive_images.path_of(file, input_file.options.encoding)))
             try:
-                with self._opened(file, opener, _part_of(input_file, done / total, share)) as self._current:
+                with self._opened(file, opener, part) as self._current:
                     for line, value, size in self._current.records():
                         if isinstance(value, RowError) and len(chosen) > 1:
                             value = RowError(value.kind, f"In {quote(file.filename)}, line {line}: {value.message}")
@@ -75,6 +95,43 @@ class Archive(Container):
                 raise
             done, lines_before = done + file.file_size, lines_before + line
 
+    def find_image(self, name: str, line: int = 1) -> list[zipfile.ZipInfo]:
+        """Those that the row on this line can mean by the name."""
+        if not (name and self._images):
+            return []
+        data_file = self._starts[max(0, bisect_left(self._starts, (line,)) - 1)][1] if self._starts else ""
+        return self._finder.find(name, data_file)
+
+    def read_image(self, file: zipfile.ZipInfo) -> bytes | None:
+        """None where a sample has only its name."""
+        self._unread_images.discard(file)
+        self._input.progress(1 - len(self._unread_images) / len(self._images))
+        if file.comment == _LEFT_OUT:
+            return None
+        with _Member(self._archive, file) as member:
+            return member.read(file.file_size)
+
+    def finish(self, rows: int) -> None:
+        if self._starts and (unread := [file.filename for file in self._images if file in self._unread_images]):
+            message = f"Images of the zip archive that no row names: {quote_all(unread)}."
+            if len(unread) == len(self._images) >= max(2, rows / 2):
+                fix = "To train on them, name each in a column `image` of a CSV or JSONL file, or map `images`."
+                self._input.log.about_file("warning", f"{message} {fix}")
+            else:
+                self._input.log.about_file("notice", message)
+
+    @cached_property
+    def _finder(self) -> archive_images.ImageFinder:
+        return archive_images.ImageFinder(self._images, self._input.options.encoding)
+
+    def _labelled(self, images: list[zipfile.ZipInfo]) -> Iterator[Record]:
+        options = self._input.options
+        if not options.files:
+            archive_images.require_one_split(images, options.encoding)
+        self.columns = ("image", "label")
+        for line, record in enumerate(archive_images.labelled(images, options.encoding), 1):
+            yield line, record, 100
+
     def reread(self) -> Any:
         assert self._current is not None
         return self._current.reread()
@@ -84,7 +141,8 @@ class Archive(Container):
         chosen: list[zipfile.ZipInfo] = []
         with suppress(FileError):
             chosen = archive_files.choose(self._files, self._input.options, ProblemLog())
-        taken = set(chosen)
+        taken = {*chosen, *self._images}
+        chosen = [file for file in chosen if not archive_files.is_image(file)]
         others = [file for file in self._files if file not in taken]
         with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as sample:
             for files, room in ((chosen, SAMPLE_BYTES), (others, 4 * SAMPLE_BYTES)):
@@ -92,6 +150,40 @@ class Archive(Container):
                     start = self._start_of(file) if room > 0 else b""
                     sample.writestr(name, start)
                     room -= len(start)
+            if self._images:
+                self._sample_images(sample, (chosen + others)[:_SAMPLED_DATA_FILES])
+
+    def _sample_images(self, sample: zipfile.ZipFile, data_files: list[zipfile.ZipInfo]) -> None:
+        """Those of the first rows, however the archive is read. Past the room for them, only their names."""
+        encoding = self._input.options.encoding
+        splits = islice(archive_images.splits_of(self._images, encoding).values(), _SAMPLED_DATA_FILES)
+        lists = [named for file in data_files if (named := self._named_in(file))]
+        lists = lists or [archive_images.in_turns(images, encoding)[:_SAMPLED_ROWS] for images in splits]
+        wanted = dict.fromkeys(file for turn in zip_longest(*lists) for file in turn if file)
+        room, written = _SAMPLED_IMAGE_BYTES, set()
+        for file in [*wanted, *self._images[:_SAMPLED_NAMES]]:
+            if (entry := zipfile.ZipInfo(archive_images.path_of(file, encoding))).filename in written:
+                continue
+            written.add(entry.filename)
+            data = b""
+            if file in wanted and file.file_size <= room:
+                with suppress(FileError), _Member(self._archive, file) as member:
+                    data, room = member.read(file.file_size), room - file.file_size
+            else:
+                entry.comment = _LEFT_OUT
+            sample.writestr(entry, data)
+
+    def _named_in(self, file: zipfile.ZipInfo) -> list[zipfile.ZipInfo]:
+        path, found = archive_images.path_of(file, self._input.options.encoding), []
+        if file.file_size <= self._input.most_bytes:
+            with suppress(FileError), self._opened(file, self._open_rows, self._input) as container:
+                for _, record, _ in islice(container.records(), _SAMPLED_ROWS):
+                    cells = list(map(decoded, record.values())) if type(record) is dict else record
+                    names = (
+                        name for text in islice(texts(cells), 200) if len(text) < 1000 for name in sources_of(text)
+                    )
+                    found += [image for name in names if name for image in self._finder.find(name, path)]
+        return found
 
     def _start_of(self, file: zipfile.ZipInfo) -> bytes:
         if SAMPLE_BYTES < file.file_size <= self._input.most_bytes:
@@ -149,8 +241,8 @@ class _Member(io.BufferedIOBase):
         return self._file.tell()
 
 
-def _part_of(input_file: InputFile, start: float, share: float) -> InputFile:
-    return replace(input_file, progress=lambda done: input_file.progress(start + done * share), share=share)
+def _part_of(input_file: InputFile, start: float, share: float, weight: float) -> InputFile:
+    return replace(input_file, progress=lambda done: input_file.progress(weight * (start + done * share)), share=share)
 
 
 @contextmanager

@@ -12,10 +12,12 @@ def _named(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?:^|/)(?:{pattern})$", re.IGNORECASE)
 
 
+IMAGE_NAME = re.compile(r"\.(?:png|jpe?g|jfif|gif|webp|bmp|tiff?|avif|hei[cf])\Z", re.IGNORECASE)
+_LIST_OF_LABELS = _named(r"(?:labels|classes|class_names|categories)\.txt")
 _MADE_BY_TOOLS = _named(r"(?:__MACOSX/|\.(?!\.?/)).*|~\$[^/]*|Thumbs\.db|desktop\.ini")
 _BESIDE_THE_DATA = _named(
     r"(?:licen[sc]e|copying|notice|citation)(?:-(?:MIT|APACHE))?(?:\.(?:txt|md|rst|cff|bib))?"
-    r"|(?:dataset[_-](?:infos?|dict|metadata)|state)\.json|cache-\w+\.arrow|[^/]*\.(?:png|jpe?g|gif|svg|webp|ico)"
+    r"|(?:dataset[_-](?:infos?|dict|metadata)|state)\.json|cache-\w+\.arrow|[^/]*\.(?:svg|ico)"
 )
 _README = _named(r"read_?me(?:[._-][a-z]{2})?(?:\.(?:txt|md|rst))?")
 _DOCUMENT = _named(r"[^/]*\.(?:txt|text|md|markdown|mdx|rst)")
@@ -33,13 +35,17 @@ def are_documents(files: list[ZipInfo]) -> bool:
     return all(_DOCUMENT.search(file.filename) for file in files)
 
 
+def is_image(file: ZipInfo) -> bool:
+    return bool(IMAGE_NAME.search(file.filename))
+
+
 def choose(files: list[ZipInfo], options: ReadOptions, log: ProblemLog) -> list[ZipInfo]:
     if not files:
         raise FileError("The zip archive is empty. Add the data file to it.")
     candidates = _without_extras(files)
     if options.files:
         chosen = _matching(options.files, files, candidates)
-    elif options.sample_by or are_documents(candidates):
+    elif is_image(candidates[0]) or options.sample_by or are_documents(candidates):
         chosen = candidates
     else:
         chosen = [file for file in candidates if _ROWS.search(file.filename) or _DOCUMENT.search(file.filename)]
@@ -47,14 +53,18 @@ def choose(files: list[ZipInfo], options: ReadOptions, log: ProblemLog) -> list[
         if len({_SHARD_NUMBER.sub("", file.filename) for file in chosen}) > 1:
             raise _which_of(chosen)
     taken = set(chosen)
-    if others := [file.filename for file in files if file not in taken]:
+    if others := [file.filename for file in files if file not in taken and not is_image(file)]:
         log.about_file("notice", f"Files of the zip archive that were not read: {quote_all(others)}.")
     return chosen
 
 
 def _without_extras(files: list[ZipInfo]) -> list[ZipInfo]:
-    kept = [file for file in files if not _BESIDE_THE_DATA.search(file.filename)] or files
+    images = list(filter(is_image, files))
+    kept = [file for file in files if not (is_image(file) or _BESIDE_THE_DATA.search(file.filename))]
     rest = [file for file in kept if not _README.search(file.filename)]
+    if images[1:] and all(_LIST_OF_LABELS.search(file.filename) for file in rest):
+        return images
+    kept = kept or images or files
     # Among documents, a README is one more.
     is_one_more = are_documents(rest) and (len(rest) != 1 or rest[0].filename.endswith(".md"))
     return kept if is_one_more and are_documents(kept) else rest or kept

@@ -54,6 +54,9 @@ class Container(ABC):
     def write_sample(self, target: Path) -> None:
         """Write a file of the same kind that holds the first records."""
 
+    def finish(self, rows: int) -> None:  # noqa: B027
+        """Says what is known only once every row has been read."""
+
     def reread(self) -> Any:
         """The latest record again, with its numbers as they were written."""
         raise AssertionError(f"The numbers of a {self.name} file are always exact")

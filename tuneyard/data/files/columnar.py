@@ -1,10 +1,12 @@
 """Parquet and Arrow. A row's number stands in for its line."""
 
+import json
 import math
 import mmap
 import re
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,6 +20,7 @@ from tuneyard.data.files import limits
 from tuneyard.data.files.base import Container, InputFile, Record, sample_is_full
 from tuneyard.data.files.json_values import Number, too_deep, too_large
 from tuneyard.data.files.parquet_batches import BATCH_ROWS, batches, open_parquet
+from tuneyard.data.images import embedded
 from tuneyard.data.reading.problems import FileError, RowError, quote
 
 _DAMAGE = (pa.ArrowException, OSError, ValueError, OverflowError, KeyError)
@@ -45,6 +48,7 @@ class _Columnar(Container):
     def records(self) -> Iterator[Record]:
         line, columns = 0, self.columns
         converted = [field.name for field in self._schema if not _is_json_already(field.type)]
+        labels = _class_names(self._schema)
         for batch, size in self._batches():
             if size > limits.MAX_ROW_BYTES:
                 line += 1
@@ -61,6 +65,8 @@ class _Columnar(Container):
                 try:
                     for name in converted:
                         record[name] = _as_json(record[name], 2)
+                    for name, classes in labels:
+                        record[name] = classes.get(record[name])
                 except RowError as error:
                     record = error
                 yield line, record, size
@@ -78,7 +84,7 @@ class _Columnar(Container):
         try:
             # With no dictionary, a preview needs no process of its own.
             table = pa.Table.from_batches(rows) if rows else self._schema.empty_table()
-            pq.write_table(table, sample, use_dictionary=False)
+            pq.write_table(table.replace_schema_metadata(self._schema.metadata), sample, use_dictionary=False)
         except _DAMAGE as error:
             raise _damaged(error) from None
         target.write_bytes(sample.getvalue())
@@ -221,6 +227,17 @@ def _declared_bytes(data: mmap.mmap) -> int:
     return total
 
 
+def _class_names(schema: pa.Schema) -> list[tuple[str, dict[int, str]]]:
+    """Where `datasets` saved images with numbers for their labels: those columns, and each number's name."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        if '"_type": "Image"' in json.dumps(features):
+            numbered = [field.name for field in schema if pa.types.is_integer(field.type)]
+            named = [name for name in numbered if features.get(name, {}).get("_type") == "ClassLabel"]
+            return [(name, dict(enumerate(map(str, features[name]["names"])))) for name in named]
+    return []
+
+
 def _is_json_already(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_integer(kind))
 
@@ -252,7 +269,7 @@ def _as_json(value: Any, depth: int) -> Any:
         return Number(repr(value)) if math.isfinite(value) else None if math.isnan(value) else repr(value)
     if isinstance(value, Decimal):
         return Number(f"{value:f}")
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+    return embedded.as_text(value) if isinstance(value, bytes) else str(value)
 
 
 def _damaged(error: Exception, line: int | None = None) -> FileError:

@@ -20,7 +20,7 @@ _FOREIGN = [
     (rb"7z\xbc\xaf|Rar!\x1a|(?s:.{257})ustar[\x00 ]", "a tar, 7z or RAR archive", f"{_UNPACK}, or pack it as a zip"),
     (rb"%PDF-", "a PDF document", _CONVERT),
     (rb"\{\\rtf", "an RTF document", "Save it as plain text"),
-    (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "an image", _CONVERT),
+    (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "an image", "Pack your images into a zip, with a CSV that names them"),
     (rb"ARROW1|\xff\xff\xff\xff", "Arrow inside gzip", _UNPACK),
     (rb"SQLite format 3", "a SQLite database", _CONVERT),
     (rb"\x80[\x02-\x05]", "a Python pickle", _CONVERT),

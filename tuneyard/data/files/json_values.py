@@ -12,6 +12,7 @@ import orjson
 
 from tuneyard.common.sizes import size_text
 from tuneyard.data.files import limits
+from tuneyard.data.images.embedded import is_embedded
 from tuneyard.data.reading.problems import Kind, RowError, quote
 
 
@@ -141,7 +142,7 @@ def for_display(value: Any) -> Any:
     if isinstance(value, list):
         return [for_display(item) for item in value]
     if isinstance(value, str):
-        return value.encode(errors="replace").decode()
+        return f"{value[:40]}…" if is_embedded(value) else value.encode(errors="replace").decode()
     if isinstance(value, Number):
         return float(value.text) if repr(float(value.text)) == value.text else value.text
     return value

@@ -16,6 +16,7 @@ MAX_IMAGE_BYTES = 32 * 2**20
 MAX_IMAGE_PIXELS = 52_000_000
 # These decoders hold four copies of the picture.
 _MAX_PIXELS_OF = {"WEBP": MAX_IMAGE_PIXELS // 4, "AVIF": MAX_IMAGE_PIXELS // 4}
+THUMBNAIL_PIXELS = 320
 
 # Pillow knows many more, and some of those start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
@@ -77,6 +78,12 @@ def decode(data: bytes, within: int | None = None) -> Image.Image:
         picture.thumbnail((within, within))
     picture.info.clear()
     return picture if turn is None else picture.transpose(turn)
+
+
+def thumbnail(data: bytes, within: int = THUMBNAIL_PIXELS) -> bytes:
+    """A JPEG of what the model sees, with none of the file's metadata."""
+    decode(data, within).save(file := BytesIO(), "JPEG", quality=88, subsampling=0)
+    return file.getvalue()
 
 
 @contextmanager

@@ -8,9 +8,10 @@ from typing import Any, Self
 import pyarrow as pa
 from PIL import Image
 
-from tuneyard.data.images.decoding import decode, measure
+from tuneyard.data.images.decoding import decode, measure, thumbnail
+from tuneyard.data.images.embedded import as_text
 
-__all__ = ["IMAGES_FILE", "ImageStore", "ImageWriter", "decode", "hash_of", "images_of"]
+__all__ = ["IMAGES_FILE", "ImageStore", "ImageWriter", "decode", "hash_of", "images_of", "thumbnails"]
 
 IMAGES_FILE = "images.arrow"
 
@@ -33,10 +34,16 @@ def images_of(value: Mapping[str, Any] | Sequence[Any]) -> list[str]:
     return [
         part["image"]
         for message in value
-        if type(message) is dict and type(message.get("content")) is list
+        if type(message) is dict and type(message.get("content")) is list and message.get("role") != "assistant"
         for part in message["content"]
-        if part["type"] == "image"
+        if type(part) is dict and part.get("type") == "image" and "image" in part
     ]
+
+
+def thumbnails(path: Path) -> dict[str, str]:
+    """A `data:` URL for each image of the file."""
+    images = ImageStore(path)
+    return {image: as_text(thumbnail(images.read(image))) for image in images}
 
 
 class ImageWriter:
@@ -84,12 +91,13 @@ class ImageStore:
     """Safe to read from several threads. An unknown hash raises KeyError."""
 
     def __init__(self, *paths: Path) -> None:
-        self._places: dict[str, tuple[pa.RecordBatch, int]] = {}
+        self._places: dict[str, tuple[pa.RecordBatch, int, int]] = {}
         for path in paths:
-            reader = pa.ipc.open_file(pa.memory_map(str(path)))
+            whole = pa.memory_map(str(path)).read_buffer()
+            reader, address = pa.ipc.open_file(whole), whole.address
             for batch in map(reader.get_batch, range(reader.num_record_batches)):
                 for index, digest in enumerate(batch["hash"].to_pylist()):
-                    self._places[digest.hex()] = batch, index
+                    self._places[digest.hex()] = batch, index, address
 
     def __contains__(self, image: str) -> bool:
         return image in self._places
@@ -102,12 +110,18 @@ class ImageStore:
 
     def size(self, image: str) -> tuple[int, int]:
         """The upright width and height."""
-        batch, index = self._places[image]
+        batch, index, _ = self._places[image]
         return batch["width"][index].as_py(), batch["height"][index].as_py()
 
     def read(self, image: str) -> bytes:
-        batch, index = self._places[image]
+        batch, index, _ = self._places[image]
         return batch["data"][index].as_py()
+
+    def extent(self, image: str) -> tuple[int, int]:
+        """Where in its file the image's bytes start, and how many they are."""
+        batch, index, address = self._places[image]
+        data = batch["data"][index].as_buffer()
+        return data.address - address, data.size
 
     def open(self, image: str) -> Image.Image:
         return decode(self.read(image))

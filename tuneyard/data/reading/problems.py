@@ -31,6 +31,7 @@ class Kind(Enum):
     WRONG_TYPE = "error", "hold a value of the wrong kind"
     ROLE = "error", "have a missing or unknown role"
     NOT_TEXT = "error", "hold content other than text"
+    IMAGE = "error", "have an image that is missing or cannot be used"
     TOOLS = "error", "have a broken tool or tool call"
     NO_REPLY = "error", "have no assistant reply, so there is nothing to learn from them"
     NO_ANSWER = "error", "have no answer for a reward to check"

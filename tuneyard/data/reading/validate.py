@@ -5,14 +5,17 @@ import shutil
 import struct
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from io import BytesIO
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import orjson
 
+from tuneyard.common.addresses import AddressPolicy
+from tuneyard.data.files.archive import Archive
 from tuneyard.data.files.base import SAMPLE_BYTES, Container, InputFile, Record
 from tuneyard.data.files.data_frame import UNPACKED, table_rows
 from tuneyard.data.files.detect import open_container
@@ -21,11 +24,15 @@ from tuneyard.data.files.limits import MAX_ROW_BYTES
 from tuneyard.data.files.mojibake import find_garbled
 from tuneyard.data.reading.duplicates import DuplicateFinder
 from tuneyard.data.reading.problems import FileError, Kind, LeftOutError, ProblemLog, QuestionError, RowError
+from tuneyard.data.shapes.image_marks import sources_in
 from tuneyard.data.shapes.messages import is_messages
 from tuneyard.data.shapes.placeholders import find_placeholders
 from tuneyard.data.shapes.reader import RowReader, UnreadRowError
 from tuneyard.data.shapes.records import find_unpacker, unpack_all
 from tuneyard.spec.dataset import DataPreview, DataReport, ReadOptions
+
+if TYPE_CHECKING:
+    from tuneyard.data.reading.images import RowImages
 
 # The shape is settled from the file's head. Its records are parsed exactly, so none of them needs a reread.
 HEAD_RECORDS = 200
@@ -46,6 +53,8 @@ def validate(
     rows: BinaryIO | None = None,
     lines: BinaryIO | None = None,
     problems: BinaryIO | None = None,
+    images: Path | None = None,
+    policy: AddressPolicy | None = None,
     progress: Callable[[float], None] | None = None,
     limit: int | None = None,
 ) -> DataReport:
@@ -53,9 +62,10 @@ def validate(
 
     Each valid row goes to `rows` as a line of JSON, and its line in the source to `lines` as a little-endian uint64.
     `problems` gets the full list as JSONL. `progress` is told the share done, and may raise to cancel.
+    `images` is written if the rows have any. Addresses are fetched only if the options ask, and only under a `policy`.
     """
     input_file = InputFile(source, options, ProblemLog(problems), _now_and_then(progress))
-    report = _Validation(input_file, rows, lines, limit).run()
+    report = _Validation(input_file, rows, lines, limit, images, policy).run()
     if progress:
         progress(1.0)
     return report
@@ -64,10 +74,17 @@ def validate(
 def preview(source: Path, options: ReadOptions, count: int = 5) -> DataPreview:
     """The first `count` rows before and after reading. The records are there even when no shape is found."""
     rows = BytesIO()
-    validation = _Validation(InputFile(source, options, ProblemLog(), _now_and_then(None)), rows, None, count)
-    report = validation.run()
-    records = [for_display(value) for _, value, _ in validation.head[:count] if isinstance(value, dict)]
-    return DataPreview(report=report, records=records, rows=[json.loads(row) for row in rows.getvalue().splitlines()])
+    with TemporaryDirectory() as scratch:
+        input_file, images = InputFile(source, options, ProblemLog(), _now_and_then(None)), Path(scratch, "images")
+        validation = _Validation(input_file, rows, None, count, images, None)
+        found = DataPreview(report=validation.run())
+        if found.report.images:
+            from tuneyard.data.images.store import thumbnails
+
+            found.thumbnails = thumbnails(images)
+    found.records = [for_display(value) for _, value, _ in validation.head[:count] if isinstance(value, dict)]
+    found.rows = [json.loads(row) for row in rows.getvalue().splitlines()]
+    return found
 
 
 def write_sample(source: Path, target: Path, options: ReadOptions) -> None:
@@ -90,7 +107,15 @@ def write_sample(source: Path, target: Path, options: ReadOptions) -> None:
 
 
 class _Validation:
-    def __init__(self, input_file: InputFile, rows: BinaryIO | None, lines: BinaryIO | None, limit: int | None) -> None:
+    def __init__(
+        self,
+        input_file: InputFile,
+        rows: BinaryIO | None,
+        lines: BinaryIO | None,
+        limit: int | None,
+        images: Path | None,
+        policy: AddressPolicy | None,
+    ) -> None:
         self.head: list[Record] = []
         self._input, self._log = input_file, input_file.log
         self._rows_file, self._lines_file, self._limit = rows, lines, limit
@@ -98,14 +123,19 @@ class _Validation:
         self._duplicates = DuplicateFinder(input_file.log.about_duplicates)
         self._report = DataReport()
         self._left_out = 0
+        self._images_path, self._policy = images, policy
+        self._images: RowImages | None = None
+        self._open = ExitStack()
 
     def run(self) -> DataReport:
         report, reader = self._report, self._reader
-        with self._input.path.open("rb") as file, closing(self._duplicates):
+        with self._input.path.open("rb") as file, closing(self._duplicates), self._open:
             container = None
             try:
                 container = open_container(file, self._input)
                 report.container = container.name
+                if isinstance(container, Archive):
+                    reader.is_in_zip = lambda name: bool(container.find_image(name))
                 self._read(container)
             except FileError as error:
                 self._log.about_file("error", error.message, error.line)
@@ -123,6 +153,7 @@ class _Validation:
             what = "The file has a header and no rows" if reader.columns else "The file is empty: it holds no rows"
             self._log.about_file("error", f"{what}. Add one row for each example.")
         report.format, report.method, report.methods = reader.format, reader.method, reader.methods
+        report.images = len(self._images.writer) if self._images else 0
         report.columns, report.problems = list(reader.columns), self._log.short_list()
         return report
 
@@ -154,6 +185,8 @@ class _Validation:
                     except InexactNumberError:
                         notes.clear()
                         row = build(_as_fields(container.reread()))
+                    if notes and (sources := sources_in(notes)):
+                        self._images_of(container).put_into(row, sources, line)
                     try:
                         encoded = dumps(row, option=newline)
                     except orjson.JSONEncodeError:
@@ -174,12 +207,23 @@ class _Validation:
                 if batch_bytes > BATCH_BYTES:
                     self._write(rows, lines)
                     rows, lines, batch_bytes = [], [], 0
+            else:
+                container.finish(count)
         except FileError:
             self._write(rows, lines)
             raise
         finally:
             self._report.rows = count - self._left_out
         self._write(rows, lines)
+
+    def _images_of(self, container: Container) -> "RowImages":
+        if self._images is None:
+            # Pillow and pyarrow take longer to import than most text files take to read.
+            from tuneyard.data.reading.images import RowImages
+
+            self._images = RowImages(self._images_path, self._input, container, self._policy)
+            self._open.enter_context(self._images.writer)
+        return self._images
 
     def _after_settling_the_shape(self, container: Container) -> Iterator[Record]:
         head, rest = self.head, self._read_head(container.records())
@@ -212,7 +256,7 @@ class _Validation:
         for kind, message in self._reader.notes:
             if kind is None:
                 self._log.about_file("notice", message)
-            else:
+            elif kind is not Kind.IMAGE:
                 self._log.about_row(line, kind, message)
         self._reader.notes.clear()
 
@@ -251,12 +295,14 @@ def _raising(error: FileError) -> Iterator[Record]:
 
 
 def _now_and_then(progress: Callable[[float], None] | None) -> Callable[[float], None]:
-    due = 0.0
+    """The share never falls, so a slow step may report 0 to show that it is alive."""
+    due = done = 0.0
 
     def report(share: float) -> None:
-        nonlocal due
+        nonlocal due, done
+        done = max(done, share)
         if progress and time.monotonic() >= due:
-            progress(min(1.0, share))
+            progress(min(1.0, done))
             due = time.monotonic() + PROGRESS_SECONDS
 
     return report

@@ -170,7 +170,7 @@ class RowBuilder:
     def _prompt(self, value: Any, record: Fields) -> list[Turn]:
         if type(value) is not str:
             if is_parts(value) and not is_messages(value):
-                value = read_parts(value, "prompt", quote(self._label["prompt"])).text
+                value = read_parts(value, "prompt", quote(self._label["prompt"]), self._notes).text
             elif isinstance(value, dict | list):
                 for part in self._additions:
                     if not is_blank(self._get[part](record)):
@@ -209,7 +209,7 @@ class RowBuilder:
         if type(value) is dict:
             value = value.get("parts") or (value["content"] if is_messages(value) and "content" in value else value)
         if type(value) is not str and is_parts(value):
-            value = read_parts(value, "system", quote(self._label["system"])).text
+            value = read_parts(value, "system", quote(self._label["system"]), self._notes).text
         return self._text("system", value)
 
     def _reply(self, part: str, value: Any) -> list[Turn]:

@@ -89,5 +89,5 @@ def _refuse_media(key: str, record: Fields) -> None:
         and number(cell) is None
         and not (type(cell) is str and is_prose(cell))
     ):
-        message = f"The row has {quote(key)}, and only text can be trained on. Remove the row, or add {quote(key)}"
+        message = f"The row has {quote(key)}, and only text and images are read. Remove the row, or add {quote(key)}"
         raise RowError(Kind.NOT_TEXT, f"{message} to the read option `ignore` if the text is whole without it.")

@@ -63,6 +63,8 @@ SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "sy
 HISTORY = ("history",)
 TOOLS = ("tools", "functions")
 TEXT = ("text",)
+# Beside an image and no prompt, one of these is the reply.
+CAPTION = ("caption", "text", "description", "transcription", "transcript", "alt_text", "sentence", "latex", "markdown")
 TEMPLATE_OPTIONS = ("chat_template_kwargs", "template_options")
 TEMPLATE_OPTION = ("enable_thinking", "reasoning_effort")
 
@@ -123,6 +125,10 @@ def is_id(name: str) -> bool:
 
 def is_media(name: str) -> bool:
     return bool(_MEDIA.fullmatch("_".join(words(name))))
+
+
+def is_image(name: str) -> bool:
+    return is_media(name) and not any(word.startswith(("audio", "video", "wav")) for word in words(name))
 
 
 def is_metadata(name: str) -> bool:

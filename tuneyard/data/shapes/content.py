@@ -6,6 +6,7 @@ from tuneyard.data.files.json_values import as_json, kind_of
 from tuneyard.data.reading.problems import Kind
 
 # What was changed or looks wrong in the row being read. A note with no kind is said once for the whole file.
+# One of the kind IMAGE is no problem, but the source of an image: see `image_marks`.
 Notes = list[tuple[Kind | None, str]]
 
 

@@ -14,6 +14,7 @@ from tuneyard.data.shapes.cells import flag, is_empty, is_prose, number, texts
 from tuneyard.data.shapes.choices import Choices, choice_keys, find_choices
 from tuneyard.data.shapes.code_problems import parts_of_a_problem
 from tuneyard.data.shapes.content import is_blank
+from tuneyard.data.shapes.image_columns import ImageColumns
 from tuneyard.data.shapes.messages import is_messages, read_messages
 from tuneyard.data.shapes.pairs import split_shared_text, split_transcript
 from tuneyard.data.shapes.sources import Column, Source, Template
@@ -49,6 +50,7 @@ class Layout:
     mapped: frozenset[str] = frozenset()
     """The parts for which the user gave a column or a template."""
     ignored: frozenset[str] = frozenset()
+    has_images: bool = False
     choices: Choices | None = None
     twins: tuple[tuple[str, Source, Source], ...] = ()
     """Each is a part, and two columns that could both hold it and have agreed so far."""
@@ -57,13 +59,13 @@ class Layout:
 class Shape:
     """What a group of records with the same keys looks like."""
 
-    def __init__(self, records: list[dict[str, Any]], options: ReadOptions) -> None:
-        self.records, self.options = records, options
-        self.mapped = mapped_parts(options)
-        self.keys = list(records[0])
+    def __init__(self, records: list[dict[str, Any]], options: ReadOptions, images: ImageColumns) -> None:
+        self.keys, self.images = list(records[0]), images
+        self.records = records = images.all_marked(records) if images else records
+        self.options, self.mapped = options, mapped_parts(options)
         self._ignored = frozenset(map(column_names.plain, options.ignore))
         self.free_keys = [key for key in self.keys if not _is_taken(key, records[0], self.mapped)]
-        self.free_keys = [key for key in self.free_keys if column_names.plain(key) not in self._ignored]
+        self.free_keys = [key for key in self.free_keys if column_names.plain(key) not in self._ignored | images.names]
         self._twins: list[tuple[str, Source, Source]] = []
         self._is_labelled = False
         self._gold = self.named(column_names.GOLD) or self._nested(column_names.GOLD)
@@ -195,6 +197,8 @@ class Shape:
         found |= {part: [source] for part, source in self.mapped.items()}
         if not any(found[part] for part in ("messages", "chosen", "rejected")) and "text" not in self.mapped:
             found |= self._text_and_label(found)
+        if self.images.have_any and not found["messages"] and "text" not in self.mapped:
+            found |= self._about_the_image(found)
         if not found["chosen"]:
             # ms-swift's pairs: the row's own reply is the chosen one.
             rejected = [*found["rejected"], *self.named(column_names.REJECTED_MESSAGES)]
@@ -238,6 +242,23 @@ class Shape:
         if not replies:
             self.answer = labels
         return {"prompt": prompts} | ({} if replies else {"answer": labels})
+
+    def _about_the_image(self, found: dict[str, list[Source]]) -> dict[str, list[Source]]:
+        """With no prompt the image is one, and its label or its caption is the reply."""
+        if (found["prompt"] and "prompt" not in self.mapped) or any(
+            is_messages(value := self._first_value(one)) and type(value) is list and value[1:]
+            for one in found["chosen"]
+        ):
+            return {}
+        parts = {"prompt": found["prompt"] or [self.images.as_prompt()], "text": []}
+        if found["completion"] or found["answer"] or found["chosen"] or self.solution:
+            return parts
+        labels = self.named(column_names.LABEL[:2]) or self.named(column_names.LABEL) or self._categories([])
+        captions = self.named(column_names.CAPTION)
+        if labels and not captions:
+            self._is_labelled, self.answer = True, labels
+            return parts | {"answer": labels}
+        return parts | {"completion": [] if labels else captions}
 
     def _categories(self, prompts: list[Source]) -> list[Source]:
         if any(is_document(self.cells(prompt)) for prompt in prompts) or self.named(("url", "title")):

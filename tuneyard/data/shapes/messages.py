@@ -9,6 +9,7 @@ from tuneyard.data.shapes import column_names
 from tuneyard.data.shapes.cells import is_empty, is_prose, text_of
 from tuneyard.data.shapes.column_names import plain
 from tuneyard.data.shapes.content import Notes, as_text, is_blank
+from tuneyard.data.shapes.image_marks import mark, place, sources_of
 from tuneyard.data.shapes.loss_masks import is_mask, is_trained
 from tuneyard.data.shapes.parts import is_parts, read_parts, role_of_item
 from tuneyard.data.shapes.tags import split_thinking, tagged
@@ -256,7 +257,7 @@ def _holds_parts(content: Any, role: str) -> bool:
 
 
 def _with_parts_read(fields: Turn, role: str, where: str, notes: Notes) -> tuple[Turn, list[Turn]]:
-    parts = read_parts(fields["content"], role, where)
+    parts = read_parts(fields["content"], role, where, notes)
     read = fields | {"content": parts.text, "tool_calls": fields.get("tool_calls")}
     for key, value in (("tool_calls", parts.calls), ("reasoning_content", "\n\n".join(filter(None, parts.reasoning)))):
         if value and fields.get(key) and fields[key] != value:
@@ -284,8 +285,11 @@ def _read_other_keys(fields: Turn, turn: Turn, where: str, notes: Notes) -> None
         if turn["role"] == "assistant" and (trained := is_trained(key, value, where)) is not None:
             if not trained:
                 turn["weight"] = 0
+        elif column_names.is_image(key) and turn["role"] == "user" and (sources := sources_of(value)):
+            # As Ollama has them.
+            place("".join(mark(source, notes) for source in sources), [turn], notes)
         elif (column_names.is_media(key) or plain(key) in ("attachments", "files")) and not is_empty(value):
-            message = f"{where} has {quote(key)}, and only text can be trained on. Remove the row, or add"
+            message = f"{where} has {quote(key)}, and only text and a user's images are read. Remove the row, or add"
             raise RowError(Kind.NOT_TEXT, f"{message} {quote(key)} to the read option `ignore`.")
         elif plain(key) in _MORE_TEXT and is_prose(value) and text_of(value) not in text_of(turn):
             doubt = f"{where} has text under {quote(key)}, which the model would not see."

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tuneyard.data.files.json_values import as_json, check_nesting
+from tuneyard.data.images.embedded import is_embedded
 from tuneyard.data.reading.problems import Kind, RowError, quote
 from tuneyard.data.shapes.column_names import plain
+from tuneyard.data.shapes.content import Notes
+from tuneyard.data.shapes.image_marks import mark, source_of
 from tuneyard.data.shapes.loss_masks import is_mask
 
 Fields = dict[str, Any]
@@ -20,7 +23,8 @@ _KINDS = {
         "reasoning": "reasoning thinking think thought reasoningcontent",
         "call": "tooluse toolcall functioncall",
         "result": "toolresult toolresponse functionresponse functioncalloutput",
-        "other": "image imageurl inputimage audio audiourl inputaudio video videourl file inputfile document "
+        "image": "image imageurl inputimage",
+        "other": "audio audiourl inputaudio video videourl file inputfile document "
         "inlinedata filedata redactedthinking executablecode codeexecutionresult",
     }.items()
     for name in spellings.split()
@@ -61,12 +65,12 @@ def is_parts(value: Any, *, bare_text: bool = True, unknown: bool = False) -> bo
         elif len(keys) == 1 and type(part[key := keys.pop()]) is dict:
             if key in _KINDS or (unknown and any(map(_CAMEL_CASE.fullmatch, item))):
                 return True
-        elif unknown and part and all(_KINDS.get(key) in ("text", "other") for key in part):
+        elif unknown and part and all(_KINDS.get(key) in ("text", "image", "other") for key in part):
             return True
     return False
 
 
-def read_parts(value: Any, role: str, where: str) -> Parts:
+def read_parts(value: Any, role: str, where: str, notes: Notes) -> Parts:
     parts, texts = Parts(), []
     for item in value if type(value) is list else [value]:
         # The usual part, of which a file may hold millions.
@@ -81,8 +85,14 @@ def read_parts(value: Any, role: str, where: str) -> Parts:
         for name, kind, body in _opened(item, where):
             if kind == "text":
                 texts.append(_text(body, where))
+            elif kind == "image" or (_squashed(name) == "inlinedata" and is_embedded(source_of(body))):
+                if role == "assistant":
+                    message = f"{where} has a part of type {quote(name)}, and a model writes only text."
+                    raise RowError(Kind.NOT_TEXT, f"{message} Move the image to a message of the user.")
+                texts.append(mark(source_of(body), notes))
             elif kind not in _ROLES:
-                message = f"{where} has a part of type {quote(name)}, and only text, reasoning and tools are learnt."
+                known = "only text, images, reasoning and tools are read"
+                message = f"{where} has a part of type {quote(name)}, and {known}."
                 raise RowError(Kind.NOT_TEXT, f"{message} Remove that part. Give JSON that is to be learnt as text.")
             elif role not in _ROLES[kind]:
                 owner = f"which belongs in a message of the {_ROLES[kind][-1]}"
@@ -92,7 +102,7 @@ def read_parts(value: Any, role: str, where: str) -> Parts:
             elif kind == "call":
                 parts.calls.append(_call(body))
             else:
-                parts.results.append(_result(body, where))
+                parts.results.append(_result(body, where, notes))
     parts.text = "".join(texts)
     return parts
 
@@ -142,11 +152,11 @@ def _call(body: Any) -> Any:
     return body | {"name": name, "id": _first(part, _ID_KEYS)}
 
 
-def _result(body: Any, where: str) -> Fields:
+def _result(body: Any, where: str, notes: Notes) -> Fields:
     part = _fields(body)
     content = _first(part, _RESULT_KEYS) if part else body
     if type(content) is list and (is_parts(content) or all(_fields(item).keys() == {"json"} for item in content)):
-        content = read_parts(content, "result", where).text
+        content = read_parts(content, "result", where, notes).text
     elif type(content) is not str:
         content = "" if content is None else as_json(content)
     name = _first(part, ("name", "toolname"))

@@ -33,7 +33,9 @@ def _problem_in(row: dict[str, Any]) -> tuple[Kind, str] | None:
         return _problem(Kind.REPLY_PLACEHOLDER, "text", found) if (found := _first_in(row["text"])) else None
     problem = None
     for turn in row.get("messages") or [*row["prompt"], *_given_replies(row)]:
-        if turn["role"] != "tool" and "{{" in turn["content"] and (found := _first_in(turn["content"])):
+        text = turn["content"]
+        text = text if type(text) is str else " ".join(part.get("text", "") for part in text)
+        if turn["role"] != "tool" and "{{" in text and (found := _first_in(text)):
             if turn["role"] == "assistant":
                 return _problem(Kind.REPLY_PLACEHOLDER, "reply", found)
             problem = problem or _problem(Kind.PROMPT_PLACEHOLDER, "prompt", found)

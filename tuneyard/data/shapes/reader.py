@@ -13,6 +13,7 @@ from tuneyard.data.shapes.checks import RowChecks
 from tuneyard.data.shapes.choices import choice_keys
 from tuneyard.data.shapes.content import Notes
 from tuneyard.data.shapes.detect import Layout, Shape, ShapeError, mapped_parts
+from tuneyard.data.shapes.image_columns import ImageColumns
 from tuneyard.data.shapes.methods import ROW_BUILDERS
 from tuneyard.data.shapes.sources import Template
 from tuneyard.data.shapes.tools import ToolLists
@@ -32,6 +33,7 @@ class RowReader:
         self.columns: dict[str, None] = {}
         self.notes: Notes = []
         self.builders: dict[tuple[str, ...], Build] = {}
+        self.is_in_zip: Callable[[str], bool] = lambda name: False
         self._options, self._log = options, log
         self._layout: Layout | None = None
         self._tool_lists = ToolLists()
@@ -88,11 +90,12 @@ class RowReader:
                 self.columns[storable(key[:500])] = None
 
     def _shape_of(self, records: list[Fields]) -> Shape:
-        shape = Shape(records, self._options)
+        images = ImageColumns(records, self._mapped, self._options.ignore, self.is_in_zip)
+        shape = Shape(records, self._options, images)
         # Rows with a further column count too: often only a thumbs down comes with a comment.
         own = records[0].keys()
         wider = [one for group in self._head.values() if group[0].keys() > own for one in group]
-        whole = Shape(records + wider, self._options) if wider else shape
+        whole = Shape(records + wider, self._options, images) if wider else shape
         shape.methods[:0] = [method for method, builder in ROW_BUILDERS.items() if builder.comes_first(whole)]
         return shape
 
@@ -135,7 +138,9 @@ class RowReader:
         """Makes a builder for records with the same keys: those of the file's head, or the first one after it."""
         if self._layout is None:
             raise UnreadRowError
-        layout, shape, note, record = self._layout, self._shape_of(records), None, records[0]
+        layout, shape, note = self._layout, self._shape_of(records), None
+        images, records, record = shape.images, shape.records, shape.records[0]
+        images.ask()
         try:
             if not layout.needs_answer and "answer" in layout.parts:
                 layout = self._with_the_answer_at_hand(layout, shape, record)
@@ -146,11 +151,17 @@ class RowReader:
             layout = shape.with_side_parts(layout)
         except ShapeError as error:
             raise RowError(Kind.MISSING, str(error)) from None
+        if images:
+            layout = replace(layout, ignored=layout.ignored | images.names, has_images=images.have_any)
         builder = ROW_BUILDERS[layout.method](layout, record, self.notes, self._tool_lists)
         checks = RowChecks(layout, records, builder.unseen)
         build = checks.around(builder.build)
+        if images:
+            build = images.around(build, self.notes, may_lack="prompt" not in layout.parts)
         if not quietly:
             self._say_what_is_used(layout, builder, checks.marks)
+            if images.have_any:
+                self._log.about_file("notice", images.described(layout.parts.get("prompt")))
         if note is None:
             return build
 
@@ -186,8 +197,8 @@ class RowReader:
                 joined = f"{quote(layout.parts['prompt'].label)}, a blank line and {quote(layout.parts[part].label)}"
                 self._log.about_file("notice", f"The prompt is {joined}. Give a template to change that.")
         if self.format == "classification" and (label := layout.parts.get("completion")):
-            reply = f"The reply is the label in {quote(label.label)}."
-            self._log.about_file("notice", f"{reply} To learn the texts themselves, map their column as `text`.")
+            other_way = "" if layout.has_images else " To learn the texts themselves, map their column as `text`."
+            self._log.about_file("notice", f"The reply is the label in {quote(label.label)}.{other_way}")
         if layout.choices:
             listed = f"The options in {quote_all(layout.choices.keys)} are listed after the prompt."
             self._log.about_file("notice", f"{listed} Give a template to change that.")

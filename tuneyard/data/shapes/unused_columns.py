@@ -78,7 +78,7 @@ class UnusedColumns:
         if not records:
             return False
         if all(is_media(record[key]) for record in records) and not {"source", "avatar", "thumbnail"} & {*words}:
-            raise QuestionError(f"{quote(key)} holds images, sound or video, and only text can be trained on.", key)
+            raise QuestionError(f"{quote(key)} holds sound, video or other files, which cannot be trained on.", key)
         if self._opening == "text":
             if "text" not in self._mapped and self._goes_with_the_text(key, records):
                 text = self._layout.parts["text"].label
@@ -214,6 +214,8 @@ class UnusedColumns:
 
     @cached_property
     def _prompt_count(self) -> int:
+        if self._layout.has_images:
+            return len(self._records)
         parts = [part for part in self._layout.parts if part not in ("completion", "answer", "chosen", "rejected")]
         return len({text_of([self._cell(part, record) for part in parts]) for record in self._records})
 

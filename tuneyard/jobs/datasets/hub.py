@@ -82,7 +82,8 @@ def _write_rows(path: str, source: HubDataset, token: str | None, target: Path, 
     with target.open("wb") as file:
         for count, line in enumerate(lines_of(builder, split, target.parent, report)):
             file.write(line)
-            if count % 1000 == 0:
+            # A row with an image may have megabytes.
+            if count % 1000 == 0 or len(line) > 20_000:
                 check_size(file.tell(), "hub")
                 report()
     return revision or file_sha256(target)

@@ -1,7 +1,9 @@
 """A hub dataset's rows as JSONL. `datasets` finds the files, but would guess types: 7.0 for 007, a time for a date."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, BinaryIO
@@ -9,6 +11,7 @@ from typing import Any, BinaryIO
 import orjson
 from datasets import ClassLabel, DatasetBuilder, DownloadConfig, StreamingDownloadManager
 from datasets.packaged_modules.csv.csv import Csv
+from datasets.packaged_modules.imagefolder.imagefolder import ImageFolder
 from datasets.packaged_modules.json.json import Json
 from datasets.utils.file_utils import xopen
 
@@ -16,6 +19,7 @@ from tuneyard.data.files import limits
 from tuneyard.data.files.base import InputFile
 from tuneyard.data.files.detect import open_container
 from tuneyard.data.files.json_values import EXACT, Number
+from tuneyard.data.images.embedded import as_text
 from tuneyard.data.reading.problems import ProblemLog, RowError
 from tuneyard.jobs.datasets.create import check_size
 from tuneyard.spec.dataset import ReadOptions
@@ -32,6 +36,9 @@ def lines_of(builder: DatasetBuilder, split: str, scratch: Path, keep_alive: Cal
     else:
         typed = builder.as_streaming_dataset(split)
         rows = typed.decode(False) if typed.features else typed
+        if isinstance(builder, ImageFolder):
+            files = {str(file) for files in builder.config.data_files.values() for file in files}
+            rows = map(partial(_with_images, files=files, access=_access(builder)), rows)
     labelled = {name: kind for name, kind in (builder.info.features or {}).items() if _has_labels(kind)}
     for row in rows:
         if labelled:
@@ -44,7 +51,28 @@ def lines_of(builder: DatasetBuilder, split: str, scratch: Path, keep_alive: Cal
 
 
 def _as_written(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return as_text(value).encode(errors="replace").decode()
     return orjson.Fragment(value.text) if isinstance(value, Number) else str(value)
+
+
+def _with_images(value: Any, files: set[str], access: DownloadConfig) -> Any:
+    """With each image's bytes. Only the dataset's own files are opened, since its metadata may name any path."""
+    if isinstance(value, list):
+        return [_with_images(item, files, access) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() != {"bytes", "path"} or not isinstance(path := value["path"], str):
+        return {name: _with_images(item, files, access) for name, item in value.items()}
+    if re.sub(r"\Azip://[^:]*::", "", path) in files:
+        with suppress(FileNotFoundError), xopen(path, "rb", download_config=access) as file:
+            # A longer one makes its row too large in any case.
+            value = value | {"bytes": file.read(limits.MAX_ROW_BYTES)}
+    return value | {"path": Path(path.partition("::")[0]).name}
+
+
+def _access(builder: DatasetBuilder) -> DownloadConfig:
+    return DownloadConfig(token=builder.token, storage_options=builder.storage_options)
 
 
 def _files(builder: DatasetBuilder, split: str) -> Iterator[BinaryIO]:
@@ -53,7 +81,7 @@ def _files(builder: DatasetBuilder, split: str) -> Iterator[BinaryIO]:
     names = [name.strip() for name in split.split("+")] if split != "all" or split in splits else list(splits)
     if not set(names) <= splits.keys():
         raise ValueError(f"It has no split {split}. Its splits: {', '.join(map(str, splits))}.")
-    access = DownloadConfig(token=builder.token, storage_options=builder.storage_options)
+    access = _access(builder)
     manager = StreamingDownloadManager(download_config=access)
     for name in names:
         for url in manager.iter_files(manager.download_and_extract(list(splits[name]))):

@@ -9,9 +9,10 @@ from django.db import transaction
 
 from tuneyard.common.errors import UserError
 from tuneyard.data.files.encodings import find_excerpt
+from tuneyard.data.images.store import IMAGES_FILE
 from tuneyard.data.reading.validate import validate, write_sample
 from tuneyard.jobs.cleanup import trash
-from tuneyard.jobs.datasets import rows
+from tuneyard.jobs.datasets import images, rows
 from tuneyard.jobs.datasets.create import lock_datasets
 from tuneyard.jobs.datasets.hub import fetch_hub_dataset
 from tuneyard.jobs.history.events import storable
@@ -60,12 +61,16 @@ def read(dataset: Dataset, options: dict[str, Any], progress: Progress) -> Readi
                 rows=row_file,
                 lines=line_file,
                 problems=problem_file,
+                images=folder / IMAGES_FILE,
+                policy=settings.ADDRESS_POLICY,
                 progress=within(progress, 0.1, 0.9),
             )
         write_sample(original, folder / rows.FILE_START, read_options)
         if rows.may_need_an_encoding(options, report):
             (folder / rows.EXCERPT).write_bytes(find_excerpt(original, read_options, within(progress, 0.9, 1)))
         rows.write_index_and_sample(folder)
+        if report.images:
+            images.write_index(folder)
         reading.sha256, reading.stored_report = file_sha256(folder / rows.ROWS), storable(report.model_dump())
         _store(reading, list(folder.iterdir()))
     return reading
