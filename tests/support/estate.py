@@ -279,6 +279,7 @@ def bodies(ours, theirs):
                 {"resources": {"storage": theirs.storage}},
             )
         ],
+        "/api/v1/me/notifications": [{"events": []}],
         "/api/v1/webhooks": [{"url": "https://receiver.invalid"}],
         "/v1/fine_tuning/alpha/graders/validate": [{"grader": GRADER}],
         "/v1/fine_tuning/alpha/graders/run": [{"grader": GRADER, "model_sample": "2"}],

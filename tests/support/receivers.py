@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from tests.support.http_server import serving
+from tests.support.processes import wait_for
 
 
 @dataclass
@@ -25,6 +26,16 @@ class Receiver:
         self.received.append(Received(path, dict(headers), body))
         answer = self.answers.pop(0) if self.answers else 204
         return (*answer, b"") if isinstance(answer, tuple) else (answer, {}, b"")
+
+
+def dispatch(now=None, dispatcher=None):
+    """Until nothing more is due."""
+    from django.utils import timezone
+
+    from tuneyard.jobs.webhooks.dispatcher import Dispatcher
+
+    now, dispatcher = now or timezone.now(), dispatcher or Dispatcher()
+    wait_for(lambda: dispatcher.step(now) or not dispatcher.busy_webhooks, "the deliveries")
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from tuneyard.cli.commands import (
     jobs,
     login,
     models,
+    notifications,
     server,
     sweeps,
     train,
@@ -42,6 +43,7 @@ app.add_typer(sweeps.app, name="sweeps", rich_help_panel="Use")
 app.add_typer(evaluations.app, name="evaluations", rich_help_panel="Use")
 app.add_typer(endpoints.app, name="endpoints", rich_help_panel="Use")
 app.add_typer(datasets.app, name="datasets", rich_help_panel="Use")
+app.add_typer(notifications.app, name="notifications", rich_help_panel="Use")
 app.add_typer(data.app, name="data", rich_help_panel="Use")
 for service in (up.up, demo.demo, server.server, worker.worker, doctor):
     app.command(rich_help_panel="Run")(service)

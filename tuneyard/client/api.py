@@ -11,6 +11,7 @@ from tuneyard.client.base import POLL_SECONDS, WAIT_RETRY_SECONDS, id_of, path_o
 from tuneyard.client.datasets import DatasetMethods
 from tuneyard.client.endpoints import EndpointMethods
 from tuneyard.client.evaluations import EvaluationMethods
+from tuneyard.client.notifications import NotificationMethods
 from tuneyard.client.progress import export_progress, job_progress, progress_bar
 from tuneyard.client.rows import Rows, as_file
 from tuneyard.client.session import logger
@@ -28,7 +29,7 @@ from tuneyard.spec.statuses import JobStatus
 from tuneyard.spec.verdict import Prediction, Shown
 
 
-class Client(DatasetMethods, SweepMethods, EndpointMethods, EvaluationMethods):
+class Client(DatasetMethods, SweepMethods, EndpointMethods, EvaluationMethods, NotificationMethods):
     """Each method that takes an id also takes the object that has it. Its errors are `TuneyardError`s.
 
     With no arguments, the server is that of TUNEYARD_URL and TUNEYARD_API_KEY, of `tuneyard login`, or of a

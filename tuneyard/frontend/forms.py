@@ -29,6 +29,10 @@ class SecretForm(forms.Form):
     value = forms.RegexField(r"^[!-~]+$", max_length=500, strip=True)
 
 
+class EmailForm(forms.Form):
+    email = forms.EmailField(label="Your address", max_length=254)
+
+
 class RoleForm(forms.Form):
     role = forms.ChoiceField(label="Invite someone as", choices=Role, initial=Role.MEMBER)
 

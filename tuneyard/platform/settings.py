@@ -15,6 +15,7 @@ from tuneyard.common.addresses import AddressPolicy
 from tuneyard.common.errors import UserError
 from tuneyard.common.logs import logging_config
 from tuneyard.common.schema import parse
+from tuneyard.platform.mail_config import read_mail_server
 from tuneyard.platform.sso.config import read_passwords, read_single_sign_on
 
 
@@ -70,6 +71,14 @@ SIGN_IN_TRIES = int(_number("TUNEYARD_SIGN_IN_TRIES", 10))
 # redis-py does not know Celery's spelling, CERT_REQUIRED.
 RATE_LIMIT_REDIS_URL = re.sub(r"(?<=ssl_cert_reqs=)CERT_(\w+)", lambda it: it[1].lower(), os.getenv("REDIS_URL", ""))
 METRICS_TOKEN = os.environ.get("TUNEYARD_METRICS_TOKEN", "")
+
+DEFAULT_FROM_EMAIL = os.environ.get("TUNEYARD_EMAIL_FROM", "").strip()
+EMAIL_HOST, EMAIL_PORT, EMAIL_USE_TLS, EMAIL_USE_SSL = read_mail_server(
+    os.environ.get("TUNEYARD_SMTP_URL", ""), DEFAULT_FROM_EMAIL
+)
+EMAIL_HOST_USER = os.environ.get("TUNEYARD_SMTP_USER", "")
+EMAIL_HOST_PASSWORD = os.environ.get("TUNEYARD_SMTP_PASSWORD", "")
+EMAIL_TIMEOUT = 15
 
 BROKER_URL = os.environ.get("REDIS_URL") or f"sqla+sqlite:///{HOME / 'broker.sqlite3'}"
 # Workers can reach this one, so it is never the server's own by default. Without it they learn of work by heartbeat.

@@ -9,9 +9,13 @@ from tuneyard.common.schema import Message, Settings
 from tuneyard.spec.fields import Name
 from tuneyard.spec.replies import Growing
 
-JobEventType = Literal["job.queued", "job.running", "job.paused", "job.succeeded", "job.failed", "job.cancelled"]
+JobEventType = Literal[
+    "job.queued", "job.running", "job.paused", "job.blocked", "job.succeeded", "job.failed", "job.cancelled"
+]
 JOB_EVENT_TYPES: tuple[JobEventType, ...] = get_args(JobEventType)
 TEST_EVENT_TYPE = "webhook.test"
+FOR_PEOPLE: tuple[JobEventType, ...] = ("job.blocked", "job.succeeded", "job.failed", "job.cancelled")
+WebhookFormat = Literal["standard", "slack", "teams"]
 
 _Url = Annotated[str, Field(min_length=1, max_length=2000)]
 _EventTypes = Annotated[list[JobEventType], Field(min_length=1, max_length=100)]
@@ -22,8 +26,10 @@ class NewWebhook(Settings):
     """An http or https URL. It is stored encrypted, and only its origin is shown again."""
     name: Name | None = None
     """Default: the URL's host."""
-    events: _EventTypes = list(JOB_EVENT_TYPES)
-    """Default: all."""
+    events: _EventTypes | None = None
+    """Default: all, or for Slack and Teams when a job ends or is blocked."""
+    format: WebhookFormat | None = None
+    """A message for a program, or one for people in Slack or Teams. Default: told from the URL's host."""
 
 
 class WebhookChange(Settings):
@@ -32,6 +38,7 @@ class WebhookChange(Settings):
     url: _Url | None = None
     name: Name | None = None
     events: _EventTypes | None = None
+    format: WebhookFormat | None = None
     enabled: bool | None = None
     """Turning it off also gives up its pending deliveries."""
 
@@ -57,6 +64,14 @@ class WebhookJob(Message):
     error: WebhookJobError | None
     url: str
     """Of its page."""
+    created_by: str | None = None
+    verdict: str | None = None
+    """In words, once it has succeeded."""
+    early_stop_reason: str | None = None
+    waiting_reason: str | None = None
+    """Why it waits, as when it is blocked."""
+    resumable: bool = False
+    """It has failed, and can go on once the cause is put right."""
 
 
 class WebhookMessage(Message):
@@ -84,6 +99,7 @@ class Webhook(Message):
     origin: str
     """The URL's scheme, host and port."""
     events: list[Growing[JobEventType]]
+    format: Growing[WebhookFormat] = "standard"
     enabled: bool
     paused: bool = False
     """Whoever gave its URL no longer manages the team. Its deliveries wait until an owner confirms it."""
@@ -93,6 +109,21 @@ class Webhook(Message):
 class WebhookWithSecret(Webhook):
     secret: str
     """For checking signatures. It is not shown again."""
+
+
+class NotificationsChange(Settings):
+    events: list[JobEventType] = Field(max_length=100)
+    """Of your own jobs, in every team. An empty list means no email."""
+
+
+class Notifications(Message):
+    available: bool
+    """Whether this server sends email."""
+    email: str | None
+    """It is set on the account page, or by single sign-on."""
+    events: list[Growing[JobEventType]]
+    last_error: str | None
+    """Why the last email was not sent, if it was not."""
 
 
 class WebhookDelivery(Message):

@@ -20,7 +20,7 @@ def test_the_secret_is_shown_once_and_the_url_never(ada):
     said += [serializers.serialize("json", kind.objects.all()) for kind in (Webhook, WebhookDelivery, AuditEntry)]
 
     assert (made["name"], made["origin"]) == ("receiver.invalid", "https://receiver.invalid:8443")
-    assert (len(made["events"]), said[0]["events"]) == (6, ["job.queued", "job.failed"])
+    assert (len(made["events"]), said[0]["events"]) == (7, ["job.queued", "job.failed"])
     assert decrypt(Webhook.objects.get().encrypted_url) == URL
     assert made["secret"] != replaced["secret"]
     assert not [word for word in ("hush1", "hush2", "hush3", made["secret"], replaced["secret"]) if word in str(said)]

@@ -8,7 +8,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from tests.support.processes import wait_for
-from tests.support.receivers import misbehaving, receiving
+from tests.support.receivers import dispatch, misbehaving, receiving
 from tests.support.server import Member
 from tuneyard.common.addresses import AddressPolicy
 from tuneyard.jobs.cleanup.periodic import clean_up
@@ -38,12 +38,6 @@ def hook(ada, receiver):
 @pytest.fixture
 def job(ada, machine):
     return ada.call("POST", "jobs", ada.spec(name="Tutor"))["id"]
-
-
-def dispatch(now=None, dispatcher=None):
-    """Until nothing more is due."""
-    now, dispatcher = now or timezone.now(), dispatcher or Dispatcher()
-    wait_for(lambda: dispatcher.step(now) or not dispatcher.busy_webhooks, "the deliveries")
 
 
 def deliveries(member, hook):

@@ -51,6 +51,7 @@ JSON_BODIES: dict[str, dict[str, Any]] = {
     "start_upload": {"name": "rows.jsonl", "size": 1024},
     "complete_upload": {"skip_bad_rows": False},
     "create_webhook": {"url": "https://receiver.example/hook", "events": ["job.succeeded", "job.failed"]},
+    "update_notifications": {"events": ["job.succeeded", "job.failed"]},
     "update_webhook": {"name": "Alerts"},
 }
 # By name, for a query's parameters that are required.

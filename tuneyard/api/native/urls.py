@@ -19,6 +19,7 @@ from tuneyard.api.native import (
 
 urlpatterns = [
     path("me", resources.Me.as_view()),
+    path("me/notifications", webhooks.OwnNotifications.as_view()),
     path("regions", resources.Regions.as_view()),
     path("models", resources.Models.as_view()),
     path("workers", fleet.Workers.as_view()),

@@ -1,17 +1,25 @@
-"""A team's webhooks and their deliveries, for its owners."""
+"""A team's webhooks and their deliveries, for its owners, and each person's own emails."""
 
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404
 from rest_framework.request import Request
 
 from tuneyard.api.base import reply
-from tuneyard.api.native.base import OwnerView, whole_list
+from tuneyard.api.native.base import OwnerView, TeamView, whole_list
 from tuneyard.api.native.openapi import paged_route, route
 from tuneyard.api.native.schemas import Page
 from tuneyard.jobs import models
-from tuneyard.jobs.webhooks import management
+from tuneyard.jobs.webhooks import emails, management
 from tuneyard.jobs.webhooks.outbox import describe_delivery
-from tuneyard.spec.webhooks import NewWebhook, Webhook, WebhookChange, WebhookDelivery, WebhookWithSecret
+from tuneyard.spec.webhooks import (
+    NewWebhook,
+    Notifications,
+    NotificationsChange,
+    Webhook,
+    WebhookChange,
+    WebhookDelivery,
+    WebhookWithSecret,
+)
 
 
 def _present(webhook: models.Webhook) -> Webhook:
@@ -20,6 +28,19 @@ def _present(webhook: models.Webhook) -> Webhook:
 
 def _with_secret(webhook: models.Webhook, secret: str) -> WebhookWithSecret:
     return WebhookWithSecret.model_validate(dict(_present(webhook)) | {"secret": secret})
+
+
+class OwnNotifications(TeamView):
+    @route("get_notifications", Notifications)
+    def get(self, request: Request) -> HttpResponse:
+        """Which emails you get about your own jobs."""
+        return reply(emails.describe(self.actor.user))
+
+    @route("update_notifications", Notifications, request=NotificationsChange)
+    def patch(self, request: Request) -> HttpResponse:
+        """Choose the events that you get an email for."""
+        emails.change(self.actor.user, self.body(NotificationsChange))
+        return reply(emails.describe(self.actor.user))
 
 
 class WebhookView(OwnerView):

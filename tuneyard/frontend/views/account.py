@@ -1,4 +1,4 @@
-"""The account page: API keys, saved secrets and the password."""
+"""The account page: API keys, email, saved secrets and the password."""
 
 from typing import Any, cast
 
@@ -12,17 +12,30 @@ from django.shortcuts import get_object_or_404, redirect
 from django.utils import timezone
 from django.views.decorators.http import require_POST
 
-from tuneyard.frontend.forms import KeyForm, SecretForm
+from tuneyard.common.errors import TuneyardError, UserError
+from tuneyard.frontend.forms import EmailForm, KeyForm, SecretForm
 from tuneyard.frontend.views.base import personal_page, show, viewer_page
 from tuneyard.frontend.views.sign_in import ways_to_sign_in
+from tuneyard.jobs.webhooks import emails
 from tuneyard.platform import audit
+from tuneyard.platform.auth import email_addresses
 from tuneyard.platform.models import ApiKey, Membership, Secret, User
 from tuneyard.platform.sso.accounts import is_connected
+from tuneyard.spec.webhooks import JOB_EVENT_TYPES, NotificationsChange
 
 _SECRET_USES = {
     Secret.Kind.WANDB: "Lets your jobs log to W&B.",
     Secret.Kind.SWANLAB: "Lets your jobs log to SwanLab.",
     Secret.Kind.HUB: "For gated or private models and datasets, and for pushing exports.",
+}
+_EVENT_WORDS = {
+    "job.succeeded": "succeeds",
+    "job.failed": "fails",
+    "job.blocked": "cannot start",
+    "job.cancelled": "is cancelled",
+    "job.running": "starts",
+    "job.paused": "is paused",
+    "job.queued": "is queued",
 }
 
 
@@ -43,7 +56,9 @@ def _page(request: HttpRequest, actor: Membership | None, **context: Any) -> Htt
         password_form=password_form,
         is_connected=settings.SINGLE_SIGN_ON and is_connected(_user(request)),
         **ways_to_sign_in(),
-        **{"key_form": KeyForm(), **context},
+        notifications=emails.describe(_user(request)),
+        event_words=_EVENT_WORDS,
+        **{"key_form": KeyForm(), "email_form": EmailForm(), **context},
     )
 
 
@@ -92,6 +107,38 @@ def save_secret(request: HttpRequest, actor: Membership | None, kind: str) -> Ht
         messages.success(request, f"Your {label} is saved.")
     else:
         return _page(request, actor, wrong_secret=kind)
+    return redirect("account")
+
+
+@require_POST
+@personal_page
+def change_email(request: HttpRequest, actor: Membership | None) -> HttpResponse:
+    if (form := EmailForm(request.POST)).is_valid():
+        try:
+            email_addresses.ask_to_confirm(_user(request), address := form.cleaned_data["email"])
+            messages.success(request, f"Open the link that has been sent to {address}.")
+            return redirect("account")
+        except TuneyardError as error:
+            form.add_error("email", error.message)
+    return _page(request, actor, email_form=form)
+
+
+@personal_page
+def confirm_email(request: HttpRequest, actor: Membership | None) -> HttpResponse:
+    try:
+        email_addresses.confirm(_user(request), request.GET.get("token", ""))
+        messages.success(request, f"News of your jobs now goes to {_user(request).email}.")
+    except UserError as error:
+        messages.error(request, error.message)
+    return redirect("account")
+
+
+@require_POST
+@personal_page
+def choose_emails(request: HttpRequest, actor: Membership | None) -> HttpResponse:
+    chosen = [kind for kind in JOB_EVENT_TYPES if kind in request.POST.getlist("events")]
+    emails.change(_user(request), NotificationsChange(events=chosen))
+    messages.success(request, "Your choice of emails is saved.")
     return redirect("account")
 
 

@@ -17,7 +17,7 @@ from tuneyard.jobs.webhooks import management
 from tuneyard.jobs.webhooks.dispatcher import CLAIM
 from tuneyard.jobs.webhooks.outbox import describe_delivery
 from tuneyard.platform.models import Membership
-from tuneyard.spec.webhooks import JOB_EVENT_TYPES, NewWebhook, WebhookChange
+from tuneyard.spec.webhooks import FOR_PEOPLE, JOB_EVENT_TYPES, NewWebhook, WebhookChange
 
 _SOON = CLAIM + timedelta(seconds=10)
 
@@ -27,7 +27,7 @@ def _find(actor: Membership, id: str) -> Webhook:
 
 
 def _typed(posted: QueryDict) -> dict[str, Any]:
-    texts = {name: text for name in ("name", "url") if (text := posted.get(name, "").strip())}
+    texts = {name: text for name in ("name", "url", "format") if (text := posted.get(name, "").strip())}
     return texts | {"events": posted.getlist("events")}
 
 
@@ -40,7 +40,7 @@ def _with_events(typed: dict[str, Any]) -> dict[str, Any]:
 def _list_page(request: HttpRequest, actor: Membership, **context: Any) -> HttpResponse:
     webhooks = actor.team.webhooks.order_by("-created_at")
     rows = [(webhook, webhook.deliveries.order_by("-created_at").first()) for webhook in webhooks]
-    context = {"typed": {"events": JOB_EVENT_TYPES}} | context
+    context = {"typed": {"events": FOR_PEOPLE}} | context
     return show(request, actor, "webhooks/list.html", rows=rows, event_types=JOB_EVENT_TYPES, **context)
 
 
@@ -54,6 +54,9 @@ def webhook_list(request: HttpRequest, actor: Membership) -> HttpResponse:
         webhook, secret = management.create(actor, parse(NewWebhook, _with_events(typed)))
     except UserError as error:
         return _list_page(request, actor, typed=typed, error=error)
+    if webhook.format != "standard":
+        management.send_test(actor, webhook)
+        return redirect("webhook", webhook.id)
     # No redirect, since the secret would have to be stored readably to survive one.
     return _list_page(request, actor, secret=secret, secret_of=webhook)
 
@@ -62,7 +65,7 @@ def webhook_list(request: HttpRequest, actor: Membership) -> HttpResponse:
 @owner_page
 def webhook_page(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
     webhook, error = _find(actor, id), None
-    typed = {"name": webhook.name, "events": webhook.events, "enabled": webhook.enabled}
+    typed = {"name": webhook.name, "events": webhook.events, "format": webhook.format, "enabled": webhook.enabled}
     if request.method == "POST":
         typed = _typed(request.POST) | {"enabled": "enabled" in request.POST}
         try:

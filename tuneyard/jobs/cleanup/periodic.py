@@ -22,6 +22,7 @@ _BATCH_SIZE = 100
 
 
 def clean_up(now: datetime) -> None:
+    outbox.announce_blocked(now)
     uploads.delete_abandoned(now)
     unordered_uploads.expire(now)
     expiry.delete_expired(now)

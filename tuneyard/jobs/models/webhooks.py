@@ -4,12 +4,18 @@ from typing import Any
 from django.db import models
 from django.db.models import Q
 
-from tuneyard.platform.models import Membership, Team, id_field
+from tuneyard.platform.models import Membership, Team, User, id_field
 
 
 class Webhook(models.Model):
+    EMAIL = "email"
+
     id = id_field("hook")
-    team = models.ForeignKey(Team, models.CASCADE, related_name="webhooks")
+    team = models.ForeignKey(Team, models.CASCADE, null=True, related_name="webhooks")
+    # In place of a team and a URL: the person who is sent email about their own jobs.
+    recipient = models.OneToOneField(User, models.CASCADE, null=True, related_name="+")
+    # A `spec.webhooks.WebhookFormat`, or EMAIL.
+    format = models.CharField(max_length=16, default="standard")
     name = models.CharField(max_length=200)
     # A URL's path or password is often a secret, so only its origin is ever shown.
     encrypted_url = models.TextField()

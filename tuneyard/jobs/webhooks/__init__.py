@@ -1,1 +1,1 @@
-"""Telling the receivers that a team names about changes in its jobs."""
+"""Telling programs and people about changes in jobs: by webhook, in Slack or Teams, and by email."""

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from queue import SimpleQueue
 
 from django.db import connections
-from django.db.models import Min
+from django.db.models import Min, Q
 from django.utils import timezone
 
 from tuneyard.jobs.models import Webhook, WebhookDelivery
@@ -47,11 +47,11 @@ class Dispatcher:
             self.busy_webhooks.discard(delivery.webhook_id)
             tries.record(delivery, outcome, now)
         due = WebhookDelivery.objects.filter(due_at__lte=now)
-        confirmed = Webhook.objects.filter(confirmed_by__in=Membership.managing())
+        confirmed = Webhook.objects.filter(Q(confirmed_by__in=Membership.managing()) | Q(recipient__is_active=True))
         idle = due.filter(webhook__in=confirmed.exclude(pk__in=self.busy_webhooks))
         longest_waiting = idle.values_list("webhook").annotate(since=Min("due_at")).order_by("since")
         for webhook_id, _ in longest_waiting[: _MAX_AT_ONCE - len(self.busy_webhooks)]:
-            if first := due.filter(webhook=webhook_id).select_related("webhook").order_by("due_at").first():
+            if first := due.filter(webhook=webhook_id).select_related("webhook__recipient").order_by("due_at").first():
                 self._start(first, now)
 
     def _start(self, delivery: WebhookDelivery, now: datetime) -> None:

@@ -16,7 +16,7 @@ from tuneyard.platform import audit
 from tuneyard.platform.encryption import encrypt
 from tuneyard.platform.models import Membership, Team
 from tuneyard.platform.outside_urls import read_url
-from tuneyard.spec.webhooks import JOB_EVENT_TYPES, TEST_EVENT_TYPE, JobEventType, NewWebhook, WebhookChange
+from tuneyard.spec.webhooks import FOR_PEOPLE, JOB_EVENT_TYPES, TEST_EVENT_TYPE, JobEventType, NewWebhook, WebhookChange
 
 MAX_WEBHOOKS = 10
 OLD_SECRET_LIFETIME = timedelta(hours=24)
@@ -32,9 +32,10 @@ def create(actor: Membership, request: NewWebhook) -> tuple[Webhook, str]:
     team = Team.objects.select_for_update(no_key=True).get(pk=actor.team_id)
     if team.webhooks.count() >= MAX_WEBHOOKS:
         raise ConflictError(f"A team can have {MAX_WEBHOOKS} webhooks. Delete one first.")
-    name, events = request.name or url.raw_host.decode()[:200], _in_order(request.events)
+    name, format = request.name or url.raw_host.decode()[:200], request.format or _format_for(url)
+    events = _in_order(request.events or list(JOB_EVENT_TYPES if format == "standard" else FOR_PEOPLE))
     webhook = team.webhooks.create(
-        name=name, events=events, encrypted_secret=encrypt(secret), **_url_columns(actor, url)
+        name=name, events=events, format=format, encrypted_secret=encrypt(secret), **_url_columns(actor, url)
     )
     audit.record(actor, "webhook.create", webhook, origin=webhook.origin, events=" ".join(events))
     return webhook, secret
@@ -42,7 +43,7 @@ def create(actor: Membership, request: NewWebhook) -> tuple[Webhook, str]:
 
 @transaction.atomic
 def change(actor: Membership, webhook: Webhook, request: WebhookChange) -> None:
-    columns: dict[str, Any] = request.model_dump(include={"name", "enabled"}, exclude_none=True)
+    columns: dict[str, Any] = request.model_dump(include={"name", "format", "enabled"}, exclude_none=True)
     if request.events:
         columns["events"] = _in_order(request.events)
     if request.url:
@@ -110,6 +111,13 @@ def resend(actor: Membership, delivery: WebhookDelivery) -> None:
 
 def _new_secret() -> str:
     return "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
+
+
+def _format_for(url: httpx.URL) -> str:
+    if url.host in ("hooks.slack.com", "hooks.slack-gov.com"):
+        return "slack"
+    # Azure's logic.azure.com is left out, since programs listen there too.
+    return "teams" if url.host.endswith((".webhook.office.com", ".api.powerplatform.com")) else "standard"
 
 
 def _in_order(events: list[JobEventType]) -> list[str]:

@@ -15,11 +15,12 @@ from django.utils import timezone
 
 from tuneyard.common.errors import TuneyardError, UserError
 from tuneyard.jobs.models import Webhook, WebhookDelivery
+from tuneyard.jobs.webhooks import wording
 from tuneyard.jobs.webhooks.management import turn_off
-from tuneyard.jobs.webhooks.posting import post
-from tuneyard.platform import audit
+from tuneyard.jobs.webhooks.posting import Answer, post
+from tuneyard.platform import audit, mail
 from tuneyard.platform.encryption import decrypt
-from tuneyard.spec.webhooks import TEST_EVENT_TYPE, WebhookTry
+from tuneyard.spec.webhooks import TEST_EVENT_TYPE, WebhookMessage, WebhookTry
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +43,8 @@ def send(delivery: WebhookDelivery) -> Outcome:
     """Uses no database, and raises nothing."""
     now, started, answer = timezone.now(), time.monotonic(), None
     try:
-        url, headers = decrypt(delivery.webhook.encrypted_url), _headers(delivery, now)
-        answer = post(url, headers, delivery.body.encode(), settings.ADDRESS_POLICY, TRY_SECONDS)
-        error = _complaint(answer.status_code)
+        answer = _hand_over(delivery, now)
+        error = _complaint(answer.status_code) if answer else None
     except TuneyardError as failure:
         error = failure.message
     except Exception as failure:
@@ -56,14 +56,26 @@ def send(delivery: WebhookDelivery) -> Outcome:
     return Outcome(entry, answer.retry_after_seconds if answer else 0)
 
 
-def _headers(delivery: WebhookDelivery, now: datetime) -> dict[str, str]:
+def _hand_over(delivery: WebhookDelivery, now: datetime) -> Answer | None:
+    webhook, body = delivery.webhook, delivery.body
+    if webhook.format != "standard":
+        told = wording.notice(WebhookMessage.model_validate_json(body))
+        if webhook.recipient:
+            mail.send(webhook.recipient.email, told.title, wording.email_body(told), delivery.id)
+            return None
+        body = json.dumps(wording.for_slack(told) if webhook.format == "slack" else wording.for_teams(told))
+    url, headers = decrypt(webhook.encrypted_url), _headers(delivery, body, now)
+    return post(url, headers, body.encode(), settings.ADDRESS_POLICY, TRY_SECONDS)
+
+
+def _headers(delivery: WebhookDelivery, body: str, now: datetime) -> dict[str, str]:
     webhook = delivery.webhook
     secrets = [decrypt(webhook.encrypted_secret)]
     for old in webhook.old_secrets_at(now):
         # It may have been replaced just because the server's key has changed.
         with suppress(UserError):
             secrets.append(decrypt(old["encrypted"]))
-    signatures = [standardwebhooks.Webhook(secret).sign(delivery.id, now, delivery.body) for secret in secrets]
+    signatures = [standardwebhooks.Webhook(secret).sign(delivery.id, now, body) for secret in secrets]
     return {
         "Content-Type": "application/json",
         "User-Agent": "Tuneyard-Webhooks",

@@ -102,6 +102,12 @@ def count_request(actor: Membership) -> None:
         raise _refuse(f"You have made over {limit.amount:,} requests in a minute. Try again in {seconds} s.", seconds)
 
 
+def count_email(user: User) -> None:
+    """For a message to an address that is not confirmed, which may be anybody's."""
+    if seconds := counters().hit(RateLimitItemPerMinute(5, 60), "email", str(user.pk)):
+        raise _refuse(f"You have asked for five links in an hour. Try again in {math.ceil(seconds / 60)} min.", seconds)
+
+
 class SignInTry:
     """One try at signing in. The tight limit is per account and client together, so no client can lock a user out."""
 
