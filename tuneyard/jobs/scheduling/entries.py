@@ -132,6 +132,8 @@ class Wait:
     work_id: str
     reason: str
     """Empty to keep the work's current reason."""
+    is_blocked: bool = False
+    """No free device would start it: its quota is spent, or no worker suits it."""
 
 
 @dataclass(slots=True)

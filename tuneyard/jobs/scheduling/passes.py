@@ -142,6 +142,11 @@ def _owner(decision: Start | Wait) -> dict[str, str]:
     return {f"{model_of(decision.work_id).NOUN}_id": decision.work_id}
 
 
+def _told(decision: Start | Wait) -> dict[str, Any]:
+    is_blocked = isinstance(decision, Wait) and decision.is_blocked
+    return {"reason": decision.reason} | ({"blocked": True} if is_blocked else {})
+
+
 def _explain(decisions: list[Start | Wait], last_events: dict[str, int]) -> None:
     """`states.explain_wait`, for many at once."""
     changes = {
@@ -150,7 +155,7 @@ def _explain(decisions: list[Start | Wait], last_events: dict[str, int]) -> None
     for kind, ids in by_model(changes).items():
         update_rows(kind, {id: changes[id] for id in ids})
     Event.objects.bulk_create(
-        Event(type="waiting", number=last_events[item.work_id] + 1, data={"reason": item.reason}, **_owner(item))
+        Event(type="waiting", number=last_events[item.work_id] + 1, data=_told(item), **_owner(item))
         for item in decisions
     )
 

@@ -89,7 +89,7 @@ class _Pass:
         if reason := self._obstacle(job, account):
             if job.is_warm and reason == _RETRY_PAUSE and account.allows(job.gpus):
                 self._keep_through_pause(job, account, pools)
-            return Wait(job.id, reason)
+            return Wait(job.id, reason, is_blocked=reason != _RETRY_PAUSE)
         if not account.allows(job.gpus, longest_seconds(job)):
             return self._wait_for_quota(job, account, pools)
         if job.downloading_to:
