@@ -13,7 +13,7 @@ from tests.support.pictures import data_url, picture
 from tuneyard.common.addresses import AddressPolicy
 from tuneyard.data.files import archive
 from tuneyard.data.images import decoding
-from tuneyard.data.images.store import hash_of, images_of
+from tuneyard.data.images.store import decode, hash_of, images_of
 from tuneyard.data.reading.validate import preview, write_sample
 from tuneyard.spec.dataset import ReadOptions
 
@@ -22,13 +22,13 @@ FILES = {"images/red.png": RED, "images/blue.jpg": BLUE}
 ASK = "Which colour?"
 
 
+def image_part(data):
+    width, height = decode(data).size
+    return {"type": "image", "image": hash_of(data), "width": width, "height": height}
+
+
 def shown(*pieces):
-    return user(
-        [
-            {"type": "text", "text": one} if type(one) is str else {"type": "image", "image": hash_of(one)}
-            for one in pieces
-        ]
-    )
+    return user([{"type": "text", "text": one} if type(one) is str else image_part(one) for one in pieces])
 
 
 def asked(image, answer="red", **more):

@@ -51,7 +51,7 @@ class ImageWriter:
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        self._seen: set[bytes] = set()
+        self._seen: dict[bytes, tuple[int, int]] = {}
         self._batch: list[tuple[bytes, int, int, bytes]] = []
         self._batch_bytes = 0
         self._writer: pa.RecordBatchFileWriter | None = None
@@ -73,12 +73,17 @@ class ImageWriter:
         """Raises ImageError for a damaged or oversized image."""
         digest = hashlib.sha256(data).digest()
         if digest not in self._seen:
-            self._batch.append((digest, *measure(data), data))
-            self._seen.add(digest)
+            self._seen[digest] = measure(data)
+            self._batch.append((digest, *self._seen[digest], data))
             self._batch_bytes += len(data)
             if self._batch_bytes > _BATCH_BYTES:
                 self._flush()
         return digest.hex()
+
+    def part(self, image: str) -> dict[str, Any]:
+        """What stands for an added image in a message. With its size, counting tokens needs no file of images."""
+        width, height = self._seen[bytes.fromhex(image)]
+        return {"type": "image", "image": image, "width": width, "height": height}
 
     def _flush(self) -> None:
         if self._batch and self._path:

@@ -46,7 +46,7 @@ class RowImages:
                 hashes[source] = self._hash(source, line, len(hashes) + 1)
             return hashes[source]
 
-        split_into_parts(turns_of(row), sources, hash_of)
+        split_into_parts(turns_of(row), sources, lambda source: self.writer.part(hash_of(source)))
         # GRPO's rows carry the file's other columns, and must not carry megabytes of base64 in them.
         short = {source: image for source, image in hashes.items() if embedded.is_embedded(source)}
         for key in row.keys() - {"messages", "prompt", "chosen", "rejected"}:

@@ -87,7 +87,7 @@ def place(marks: str, turns: list[Turn], notes: Notes) -> None:
         raise RowError(Kind.IMAGE, "The row has an image, and no user's message to show it in. Map a prompt.")
 
 
-def split_into_parts(turns: list[Turn], sources: list[str], hash_of: Callable[[str], str]) -> None:
+def split_into_parts(turns: list[Turn], sources: list[str], part_of: Callable[[str], dict[str, Any]]) -> None:
     """Gives each turn that has images its canonical content."""
     for turn in turns:
         if len(pieces := _MARK.split(turn["content"])) == 1:
@@ -95,9 +95,7 @@ def split_into_parts(turns: list[Turn], sources: list[str], hash_of: Callable[[s
         if turn["role"] == "assistant":
             raise RowError(Kind.NOT_TEXT, "A reply has an image, and a model writes only text. Move it to the prompt.")
         turn["content"] = [
-            {"type": "image", "image": hash_of(_source(piece, sources))}
-            if index % 2
-            else {"type": "text", "text": piece}
+            part_of(_source(piece, sources)) if index % 2 else {"type": "text", "text": piece}
             for index, piece in enumerate(pieces)
             if piece.strip()
         ]

@@ -71,6 +71,8 @@ def read(dataset: Dataset, options: dict[str, Any], progress: Progress) -> Readi
         rows.write_index_and_sample(folder)
         if report.images:
             images.write_index(folder)
+            stored = folder / IMAGES_FILE
+            reading.images_size, reading.images_sha256 = stored.stat().st_size, file_sha256(stored)
         reading.sha256, reading.stored_report = file_sha256(folder / rows.ROWS), storable(report.model_dump())
         _store(reading, list(folder.iterdir()))
     return reading

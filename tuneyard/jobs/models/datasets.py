@@ -100,6 +100,9 @@ class Reading(models.Model):
     stored_report = models.JSONField()
     size = models.BigIntegerField(default=0)
     sha256 = models.CharField(max_length=64)
+    # Of its file of images, by which a worker checks its download.
+    images_size = models.BigIntegerField(default=0)
+    images_sha256 = models.CharField(max_length=64, default="")
     created_at = models.DateTimeField(auto_now_add=True)
 
     def key(self, name: str) -> str:
