@@ -257,7 +257,11 @@ def bodies(ours, theirs):
         "/api/v1/exports": [{"sources": [{"id": id}]} for id in (theirs.trained, theirs.checkpoint)],
         "/api/v1/storages": [{"name": "second", "region": "local"}],
         "/api/v1/storages/{id}/keys": [{"access_key_id": "key", "secret_access_key": "secret"}],
-        "/api/v1/datasets": [{"hub": "acme/rows", "storage": theirs.storage}, *taught],
+        "/api/v1/datasets": [
+            {"hub": "acme/rows", "storage": theirs.storage},
+            {"url": "https://files.invalid/a", "storage": theirs.storage},
+            *taught,
+        ],
         "/api/v1/datasets/estimate": taught,
         "/v1/batches": [{"input_file_id": theirs.batch_file, "endpoint": CHAT}],
         "/api/v1/datasets/{id}/copy": [{"storage": theirs.storage}],

@@ -103,6 +103,7 @@ def _describe_dataset(dataset: "Dataset") -> list[str]:
     lines = [
         f"{dataset.id}  {dataset.name}  {dataset.status}",
         f"{state} Stored in {dataset.region}.",
+        *([f"Its source is {dataset.url}"] if dataset.url else []),
         *([f"Fetched at revision {dataset.hub_revision[:12]}."] if dataset.hub_revision else []),
         *(_describe_origin(dataset.origin) if dataset.origin else []),
         *map(describe_problem, dataset.problems),

@@ -93,6 +93,19 @@ class Client(DatasetMethods, SweepMethods, EndpointMethods, EvaluationMethods, N
         source = {"hub": hub, "config": config, "split": split, "storage": self.storage(storage).id}
         return self._made(self._server.call("POST", "datasets", json=source | _read_settings(options, skip_bad_rows)))
 
+    def import_dataset(
+        self,
+        url: str,
+        *,
+        name: str | None = None,
+        storage: str | api.Storage | None = None,
+        options: ReadOptions | Mapping[str, Any] | None = None,
+        skip_bad_rows: bool = False,
+    ) -> api.Dataset:
+        """As `upload`, but the server fetches s3://BUCKET/KEY from the team's own bucket, or an https address."""
+        source = {"url": url, "name": name, "storage": storage and self.storage(storage).id}
+        return self._made(self._create("datasets", source | _read_settings(options, skip_bad_rows), None))
+
     def refresh_dataset(self, dataset: str | api.Dataset) -> api.Dataset:
         """Fetches a hub dataset again, as a new dataset. Jobs that name it by its hub id then get that one."""
         return self._made(self._server.call("POST", f"{path_of('datasets', dataset)}/refresh"))

@@ -1,6 +1,7 @@
 """An HTTP client for URLs whose host a user supplied."""
 
 from functools import lru_cache
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
@@ -55,4 +56,6 @@ class _GuardedTransport(httpx.HTTPTransport):
 @lru_cache
 def guarded_client(policy: AddressPolicy) -> httpx.Client:
     """Shared, so never closed. It follows no redirect, and raises `AddressRefusedError` before it connects."""
-    return httpx.Client(transport=_GuardedTransport(policy), timeout=httpx.Timeout(60, connect=10), trust_env=False)
+    # It keeps no cookie, which would carry one team's session into another's calls.
+    cookies, timeout = CookieJar(DefaultCookiePolicy(allowed_domains=[])), httpx.Timeout(60, connect=10)
+    return httpx.Client(transport=_GuardedTransport(policy), cookies=cookies, timeout=timeout, trust_env=False)

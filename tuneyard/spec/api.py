@@ -95,6 +95,8 @@ class Dataset(DataReport):
     hub: dict[str, Any] | None
     hub_revision: str = ""
     """The commit that was fetched, or the hash of the rows from an operator's folder. Empty until then."""
+    url: str | None = None
+    """Where it was imported from. Of an https address, only the host and the file's name."""
     options: dict[str, Any]
     skip_bad_rows: bool
     created_at: datetime

@@ -22,7 +22,7 @@ from tuneyard.api.native.work import IDEMPOTENCY_KEY
 from tuneyard.common.errors import FieldError
 from tuneyard.common.schema import Message, Settings, parse
 from tuneyard.jobs.cleanup import deletion
-from tuneyard.jobs.datasets import catalog, create, rows
+from tuneyard.jobs.datasets import catalog, create, imports, rows
 from tuneyard.jobs.distillation import cost, submit
 from tuneyard.jobs.models import Dataset, Storage
 from tuneyard.jobs.storage.storages import default_storage, find_storage
@@ -51,11 +51,21 @@ class DatasetFromHub(HubDataset, create.ReadSettings):
     storage: Name | None = None
 
 
+class DatasetFromUrl(create.ReadSettings):
+    url: str = Field(max_length=8000)
+    """An object or a folder in one of the team's own buckets, as s3://BUCKET/KEY, or an https address."""
+    storage: Name | None = None
+    """Default: the storage on that bucket, or else the team's first."""
+    name: Name | None = None
+    """Default: the file's name."""
+
+
 class DatasetFromTeacher(Settings):
     generate: DistillationSpec
 
 
-_DATASET_SOURCES = PolymorphicProxySerializer("DatasetSource", [DatasetFromHub, DatasetFromTeacher], None)  # type: ignore[list-item]
+_SOURCES: list[Any] = [DatasetFromHub, DatasetFromTeacher, DatasetFromUrl]
+_DATASET_SOURCES = PolymorphicProxySerializer("DatasetSource", _SOURCES, None)
 
 
 class DatasetCopy(create.ReadSettings):
@@ -109,7 +119,8 @@ class Datasets(StoringView):
         parameters=[IDEMPOTENCY_KEY],
     )
     def post(self, request: Request) -> HttpResponse:
-        """Upload a file, name a Hugging Face dataset, or have a teacher write one. Poll it while it is `validating`."""
+        """Add one from a file, a URL, Hugging Face or a teacher. Poll it while it is `validating`."""
+        key = request.headers.get(IDEMPOTENCY_KEY.name, "")
         if "file" in request.FILES:
             given = self.body(DatasetFile)
             name, path = given.name or given.file.name, Path(given.file.temporary_file_path())
@@ -120,9 +131,12 @@ class Datasets(StoringView):
             if dataset._state.adding:
                 create.begin_validation(dataset)
         elif isinstance(request.data, dict) and "generate" in request.data:
-            key = request.headers.get(IDEMPOTENCY_KEY.name, "")
             with _under_generate():
                 dataset = submit.submit_distillation(self.actor, self.body(DatasetFromTeacher).generate, key)
+        elif isinstance(request.data, dict) and "url" in request.data:
+            asked = self.body(DatasetFromUrl)
+            storage = self.storage(asked.storage) if asked.storage else None
+            dataset = imports.begin_import(self.actor, asked.url, storage, asked.name, asked, key)
         else:
             raise FieldError("file", "Send the data as the multipart field `file`, as `curl -F file=@PATH` does.")
         return reply(schemas.Dataset.of(dataset), 201)

@@ -73,7 +73,7 @@ class Dataset(api.Dataset, FromRow):
         place = {"storage": row.storage_id, "region": row.storage.region_id}
         share, reason = describe.progress_of(row)
         making = {"validation_progress": share, "waiting_reason": reason or None, "origin": describe.origin_of(row)}
-        return cls.copying(row, **_null_if_empty(row, "sha256"), **making, **place, **dict(row.report))
+        return cls.copying(row, **_null_if_empty(row, "sha256", "url"), **making, **place, **dict(row.report))
 
 
 class Upload(api.Upload, FromRow):

@@ -1,5 +1,6 @@
 """`tuneyard datasets`"""
 
+import sys
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -51,6 +52,23 @@ def upload(
 ) -> None:
     """Upload a file, unless the team has it, and check it. Exits with 1 if it cannot be trained on."""
     found = connect().upload(file, name=name, storage=storage, options=options, skip_bad_rows=skip_bad_rows)
+    echo_dataset(found, as_json)
+    raise typer.Exit(found.status != "ready")
+
+
+@app.command("import")
+@with_read_flags
+def import_dataset(
+    url: Annotated[str, typer.Argument(help="s3://BUCKET/KEY, or an https address. Give - to pipe a signed one in.")],
+    options: "ReadOptions",
+    name: Annotated[str | None, typer.Option(help="Default: the file's name.")] = None,
+    storage: Annotated[str | None, typer.Option(help="Default: that bucket's, or the team's first.")] = None,
+    skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Go on with the good rows.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Have the server fetch a file or a folder, and check it. Exits with 1 if it cannot be trained on."""
+    url = sys.stdin.readline() if url == "-" else url
+    found = connect().import_dataset(url, name=name, storage=storage, options=options, skip_bad_rows=skip_bad_rows)
     echo_dataset(found, as_json)
     raise typer.Exit(found.status != "ready")
 

@@ -46,6 +46,9 @@ class Dataset(Validated):
     sha256 = models.CharField(max_length=64, blank=True)
     hub = models.JSONField(null=True)
     hub_revision = models.CharField(max_length=64, blank=True, default="")
+    # Where it was imported from, as it may be shown. A whole https address is kept only until it has been fetched.
+    url = models.TextField(blank=True, default="")
+    encrypted_url = models.TextField(blank=True, default="")
     copied_from = models.ForeignKey("self", models.SET_NULL, null=True, related_name="copies")
     options = models.JSONField(default=dict)
     skip_bad_rows = models.BooleanField(default=False)

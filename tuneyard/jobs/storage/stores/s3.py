@@ -1,9 +1,10 @@
 """Any S3-compatible store, through boto3."""
 
+import math
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -143,6 +144,20 @@ class S3Store:
     def read(self, key: str, start: int, length: int) -> bytes:
         with self._calling("read from") as s3:
             return s3.get_object(Bucket=self._name, Key=key, Range=f"bytes={start}-{start + length - 1}")["Body"].read()
+
+    def stream(self, key: str, most: float = math.inf) -> Iterator[bytes]:
+        """In one request, so that an object which is replaced meanwhile is not mixed with its successor."""
+        with self._calling("read from") as s3, closing(s3.get_object(Bucket=self._name, Key=key)["Body"]) as body:
+            for chunk in body.iter_chunks(2**16):
+                if (most := most - len(chunk)) < 0:
+                    raise StoreError(f"An object in {self._bucket} has grown since it was listed.")
+                yield chunk
+
+    def list_objects(self, prefix: str) -> Iterator[dict[str, int]]:
+        """Their sizes by key, a page at a time."""
+        with self._calling("list") as s3:
+            for page in s3.get_paginator("list_objects_v2").paginate(Bucket=self._name, Prefix=prefix):
+                yield {item["Key"]: item["Size"] for item in page.get("Contents", [])}
 
     def size(self, key: str) -> int | None:
         with self._calling("read from") as s3:
