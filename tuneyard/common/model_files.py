@@ -20,7 +20,10 @@ SHAPES_FILE = "tuneyard-shapes.json"
 
 DEQUANTISED = ("mxfp4", "fp8")
 """Weights that are stored quantised by these methods are widened as they load, and are then like any others."""
-IMAGE_TEXT_MODELS = ("llama4", "mistral3", "qwen3_5", "qwen3_5_moe")
+IMAGE_TEXT_MODELS = (
+    *("idefics3", "smolvlm", "llama4", "mistral3"),
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+)
 """Model types that `AutoModelForCausalLM` refuses, or loads without their tower and under other names."""
 
 _PATH_SETTINGS = (

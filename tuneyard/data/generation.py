@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import FiniteFloat
 
 from tuneyard.common.schema import Message
-from tuneyard.data.rendering.chat_template import Messages, Options
+from tuneyard.data.rendering.chat_template import Messages, Options, texts_of
 from tuneyard.data.rendering.render import Renderer, TokenSequence
 from tuneyard.data.rendering.rows import fit, length_limit
 from tuneyard.rewards.reply import Reply
@@ -83,6 +83,6 @@ def with_system(messages: Messages, system_prompt: str | None) -> Messages:
     """In place of their own opening system message. None takes that away."""
     rest = messages[1:] if messages[0]["role"] == "system" else messages
     if system_prompt and OWN_SYSTEM.search(system_prompt):
-        own = "" if rest is messages else messages[0]["content"]
+        own = "" if rest is messages else "\n".join(texts_of(messages[0]))
         system_prompt = OWN_SYSTEM.sub(lambda _: own, system_prompt, count=1).strip()
     return [{"role": "system", "content": system_prompt}, *rest] if system_prompt else rest

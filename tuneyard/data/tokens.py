@@ -13,7 +13,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
@@ -26,15 +26,17 @@ from numpy.typing import NDArray
 
 from tuneyard.common.errors import TuneyardError
 from tuneyard.common.model_files import SHAPES_FILE
+from tuneyard.data.images.store import images_of
 from tuneyard.data.rendering.chat_template import Options, Tools
 from tuneyard.data.rendering.findings import Finding
+from tuneyard.data.rendering.image_ids import image_id, is_image
 from tuneyard.data.rendering.render import Draft, Renderer, TokenSequence, description_files
 from tuneyard.data.rendering.rows import FittedRow, episode_hash, fit, kept_fields, length_limit, prompt_hash, row_hash
 from tuneyard.rewards.scorer import Scorer, row_needs
 from tuneyard.spec.methods import Method
 from tuneyard.spec.rewards import Reward, default_rewards
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Raise this when a row would be rendered differently. New jobs then make new files, and running ones keep theirs.
 _RENDERING_VERSION = 2
 
@@ -45,6 +47,8 @@ SCHEMA = pa.schema(
         ("longest", pa.uint32()),  # The same, but 0 for a row that is left out.
         ("token_count", pa.uint32()),
         ("trained_count", pa.uint32()),
+        ("image_token_count", pa.uint32()),  # This and the next are new in version 3.
+        ("images", pa.list_(pa.string())),  # Hashes. In `tokens`, the first one's id is `_FIRST_IMAGE`, and so on.
         ("row_hash", pa.uint64()),
         ("prompt_hash", pa.uint64()),
         ("whole_prompt_hash", pa.uint64()),  # Version 1 has only the other.
@@ -55,6 +59,7 @@ SCHEMA = pa.schema(
     ]
 )
 
+_FIRST_IMAGE = 2**31
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 1_000_000
 
@@ -68,6 +73,8 @@ class TokenRow:
     line: int
     sequences: list[TokenSequence]
     row: dict[str, Any] | None
+    images: dict[int, str] = field(default_factory=dict)
+    """Their hashes, by their ids in `sequences`."""
 
 
 class TokenFile(Sequence[TokenRow]):
@@ -78,19 +85,21 @@ class TokenFile(Sequence[TokenRow]):
         try:
             reader = pa.ipc.open_file(pa.memory_map(str(path)))
             metadata = reader.schema.metadata or {}
-            if (found := int(metadata[b"version"])) not in (1, FORMAT_VERSION):
+            if (found := int(metadata[b"version"])) not in range(1, FORMAT_VERSION + 1):
                 raise TokenFileError(
                     f"{path.name} is a token file of version {found}, and this Tuneyard reads up to version "
                     f"{FORMAT_VERSION}. Run the same Tuneyard version on the server and its workers."
                 )
             self._version = found
             self.limit = int(metadata[b"limit"])
+            self.image_size = int(metadata.get(b"image_size", 0)) or None
             self._batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
         except (pa.ArrowException, OSError, KeyError, ValueError) as error:
             raise TokenFileError(f"{path.name} is not a whole token file ({error}). Submit the job again.") from error
         self._starts = [0, *accumulate(batch.num_rows for batch in self._batches)]
         self.source_rows: int = self._starts[-1]
         self._usable = np.flatnonzero(self.source_column("longest"))
+        self.has_images = bool(self.source_column("image_token_count").any())
 
     def __len__(self) -> int:
         return len(self._usable)
@@ -109,8 +118,12 @@ class TokenFile(Sequence[TokenRow]):
             TokenSequence(tokens.values.to_numpy().astype(np.int64), trained.values.to_numpy(zero_copy_only=False))
             for tokens, trained in zip(batch["tokens"][offset], batch["trained"][offset], strict=True)
         ]
-        row = batch["row"][offset].as_py()
-        return TokenRow(batch["line"][offset].as_py(), sequences, json.loads(row) if row else None)
+        row, hashes = batch["row"][offset].as_py(), batch["images"][offset].as_py() if self.has_images else []
+        images = {image_id(image, self.image_size): image for image in hashes}
+        for stored, id in enumerate(images, _FIRST_IMAGE):
+            for sequence in sequences:
+                sequence.tokens[sequence.tokens == stored] = id
+        return TokenRow(batch["line"][offset].as_py(), sequences, json.loads(row) if row else None, images)
 
     def __reduce__(self) -> tuple[type["TokenFile"], tuple[Path]]:
         """A data loader's process maps the file again, where Arrow would copy all of it."""
@@ -124,6 +137,8 @@ class TokenFile(Sequence[TokenRow]):
         """Like `column`, but with the left-out rows too."""
         if self._version == 1:
             name = name.removeprefix("whole_")
+        if self._version < 3 and name == "image_token_count":
+            return np.zeros(self.source_rows, np.uint32)
         return pa.chunked_array([batch[name] for batch in self._batches], SCHEMA.field(name).type).to_numpy()
 
     def count(self, kind: str) -> int:
@@ -153,6 +168,7 @@ def token_file_key(
     rewards: list[Reward] | None = None,
     options: Options = None,
     tools: Tools = None,
+    image_size: int | None = None,
 ) -> str:
     """Equal keys mean equal token files. It reads the model's small files, and loads no tokenizer."""
     model = {
@@ -170,6 +186,7 @@ def token_file_key(
         method,
         max_tokens,
         options or {},
+        image_size,
     ]
     if method == "grpo":
         facts += [row_needs(rewards or default_rewards()), *[tools] * (tools is not None)]
@@ -201,14 +218,16 @@ def write_token_file(
     rewards: list[Reward] | None = None,
     options: Options = None,
     tools: Tools = None,
+    image_size: int | None = None,
 ) -> None:
     """`target` is whole or absent. GRPO rows that `rewards` cannot score are left out. `tools` are an environment's.
 
     `progress` gets the share done, on the calling thread, and may raise to cancel.
     """
-    renderer = Renderer.load(model_folder)
+    renderer = Renderer.load(model_folder, image_size)
     limit = length_limit(max_tokens, renderer.context_tokens, method)
-    schema = SCHEMA.with_metadata({"version": str(FORMAT_VERSION), "method": method, "limit": str(limit)})
+    metadata = {"version": FORMAT_VERSION, "method": method, "limit": limit, "image_size": image_size or 0}
+    schema = SCHEMA.with_metadata({name: str(value) for name, value in metadata.items()})
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     with ExitStack() as stack:
         stack.callback(partial.unlink, missing_ok=True)
@@ -222,7 +241,7 @@ def write_token_file(
             def write(batch: list[_Source], unreadable: list[str | None]) -> None:
                 rendered = renderer.tokenize([source.draft for source in batch])
                 fitted = [fit(row, method, max_tokens, limit) for row in rendered]
-                writer.write_batch(_record_batch(batch, fitted, unreadable, method, tools is not None))
+                writer.write_batch(_record_batch(batch, fitted, unreadable, method, tools is not None, image_size))
 
             for batch, share in _drafts(rows, lines, renderer, method, limit, options, tools):
                 unreadable = scorer.unreadable([source.row for source in batch]) if method == "grpo" else []
@@ -262,6 +281,7 @@ def _record_batch(
     unreadable: list[str | None],
     method: Method,
     for_episodes: bool,
+    image_size: int | None,
 ) -> pa.RecordBatch:
     for index, reason in enumerate(unreadable):
         if reason:
@@ -274,6 +294,13 @@ def _record_batch(
         whole = (of_row(source.row) for source in sources)
         return [first ^ place for first, some in zip(whole, pieces, strict=True) for place in range(len(some))]
 
+    def as_stored(sequence: TokenSequence, images: list[str]) -> NDArray[np.uint32]:
+        tokens = sequence.tokens.astype(np.uint32)
+        for stored, image in enumerate(images, _FIRST_IMAGE):
+            tokens[sequence.tokens == image_id(image, image_size)] = stored
+        return tokens
+
+    shown = [(row.sequences, list(dict.fromkeys(images_of(one.row)))) for one, row in zip(batch, fitted, strict=True)]
     kept = (kept_fields(source.row, method) for source in batch)
     columns = {
         "line": [source.line for source in batch],
@@ -281,10 +308,12 @@ def _record_batch(
         "longest": [max(map(len, row.sequences), default=0) for row in fitted],
         "token_count": [sum(map(len, row.sequences)) for row in fitted],
         "trained_count": [sum(np.count_nonzero(sequence.trained) for sequence in row.sequences) for row in fitted],
+        "image_token_count": [sum(is_image(one.tokens).sum() for one in some if images) for some, images in shown],
+        "images": [images for _, images in shown],
         "row_hash": hashes(episode_hash if for_episodes else lambda row: row_hash(row, method)),
         "prompt_hash": hashes(prompt_hash),
         "whole_prompt_hash": hashes(lambda row: prompt_hash(row, whole=True)),
-        "tokens": [[sequence.tokens.astype(np.uint32) for sequence in row.sequences] for row in fitted],
+        "tokens": [[as_stored(sequence, images) for sequence in sequences] for sequences, images in shown],
         "trained": [[sequence.trained for sequence in row.sequences] for row in fitted],
         "row": [json.dumps(fields, ensure_ascii=False).encode() if fields else None for fields in kept],
         "findings": [[finding._asdict() for finding in row.findings] for row in fitted],

@@ -16,11 +16,15 @@ Objections = Iterator[tuple[str, str]]
 def require_supported(spec: JobSpec, gpus: int, cpu: bool) -> None:
     """`spec` is resolved, though its strategy may still be open."""
     if not supported_strategies(spec, gpus, cpu):
-        # An open strategy would have been one of these, so the refusal speaks of what stands in its way.
-        likeliest = spec.resources.strategy or ("zero2" if spec.resources.offload else "ddp")
-        fields = dict(_objections(spec, likeliest, gpus, cpu))
-        message = " ".join(f"{field}: {text}" for field, text in fields.items())
-        raise UserError(message, code="unsupported_combination", fields=fields)
+        raise why_unsupported(spec, gpus, cpu)
+
+
+def why_unsupported(spec: JobSpec, gpus: int, cpu: bool) -> UserError:
+    # An open strategy would have been one of these, so the refusal speaks of what stands in its way.
+    likeliest = spec.resources.strategy or ("zero2" if spec.resources.offload else "ddp")
+    fields = dict(_objections(spec, likeliest, gpus, cpu))
+    message = " ".join(f"{field}: {text}" for field, text in fields.items())
+    return UserError(message, code="unsupported_combination", fields=fields)
 
 
 def supported_strategies(spec: JobSpec, gpus: int, cpu: bool) -> list[Strategy]:
@@ -49,6 +53,11 @@ def _to_strategy(spec: JobSpec, strategy: Strategy, gpus: int) -> Objections:
         yield "training.optimizer", f"{feature} does not work with 8-bit moments. Choose adamw, or train under ddp."
     if gpus < 2:
         yield f"resources.{field}", f"{feature} needs 2 or more GPUs. Raise resources.gpus, or leave this setting out."
+    # Each rank runs the tower for its own images, and these need all ranks to go through the same layers.
+    if spec.tuning.train_vision:
+        yield "tuning.train_vision", f"{feature} cannot train the vision tower. Turn this off, or train under ddp."
+    elif spec.training.image_size and strategy == "fsdp2":
+        yield "resources.strategy", "fsdp2 does not train on images. Choose ddp or zero2."
     if spec.tuning.type == "qlora":
         yield "tuning.type", f"{feature} does not work with QLoRA's 4-bit weights. Choose lora, or train under ddp."
 

@@ -124,7 +124,7 @@ def model_commands(config: dict[str, Any], name: str) -> Commands:
 
 def adapter_commands(config: dict[str, Any], name: str, *, on_hub: bool = False) -> Commands:
     base, revision = str(config.get("base_model_name_or_path")), config.get("revision")
-    auto = _auto_class(has_tower="language_model" in str(config.get("target_modules")))
+    auto = _auto_class(has_tower=bool(re.search("(language|text)_model", str(config.get("target_modules")))))
     at = f", revision={revision!r}" if revision else ""
     python = [
         "from peft import PeftModel",

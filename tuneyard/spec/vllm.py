@@ -14,6 +14,8 @@ def obstacle_to_vllm(spec: JobSpec, strategy: Strategy) -> str | None:
         return "it would hold the whole model in 16 bits, which qlora is there to avoid"
     if spec.tuning.is_adapter and (obstacle := obstacle_to_adapter(spec.tuning)):
         return obstacle
+    if spec.training.image_size:
+        return "it is not shown images here"
     if strategy != "ddp":
         return f"it runs only beside ddp, and the strategy is {strategy}"
     if spec.training.precision == "fp32":

@@ -17,7 +17,7 @@ def session_of(folder, name):
 
 def asked(session, messages, reply=None, options=None):
     tokens = session.renderer.prompt(messages, None, options)
-    text = Turns.of(session).last_user_text(session.renderer.tokenizer.decode(tokens))
+    text = Turns.of(session).last_user_text(tokens)
     return EvalPrompt(tokens, text, reply, Reply(reply) if reply else None)
 
 

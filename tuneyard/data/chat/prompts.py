@@ -9,7 +9,7 @@ from tuneyard.common.errors import FieldError
 from tuneyard.data.files.json_values import EXACT
 from tuneyard.data.reading.problems import RowError
 from tuneyard.data.rendering.chat_template import Messages, Options, Tools
-from tuneyard.data.rendering.findings import UnusableRowError
+from tuneyard.data.rendering.findings import NO_VISION, UnusableRowError
 from tuneyard.data.rendering.render import Renderer
 from tuneyard.data.shapes.content import is_blank
 from tuneyard.data.shapes.messages import read_turn
@@ -20,6 +20,9 @@ _REFUSALS = {
     "text_lost": "The model's chat template would drop or change {}. Give it another role or place.",
     "parallel_calls": "The model's chat template writes one tool call in a reply. Give each call a reply of its own.",
     "unknown_token": "The messages spell the token {}, which the model has no embedding for. Remove that text.",
+    "no_vision": f"The messages have an image, and {NO_VISION}",
+    "image_shape": "An image of {} is too narrow for this model. Crop it, or give it a margin.",
+    "image_token": "The messages spell {}, which this model takes for one more image. Remove that text.",
 }
 
 

@@ -66,7 +66,7 @@ class ReplyFormat:
         return self._text([token for token in tokens if token not in self._hidden])
 
     def state_after(self, prompt: Sequence[int]) -> str | None:
-        return self.reasoning.state_after(self._text(prompt[-_PROMPT_END_TOKENS:]))
+        return self.reasoning.state_after(self._text(self._renderer.in_vocabulary(prompt[-_PROMPT_END_TOKENS:])))
 
     def _text(self, tokens: Sequence[int]) -> str:
         return str(self._renderer.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=False))

@@ -9,7 +9,7 @@ from tuneyard.common.schema import Message
 from tuneyard.data.chat.tool_calls import ToolCall
 from tuneyard.data.evaluation.tasks import MATH, Task, if_telling, is_numeric, task_of
 from tuneyard.data.generation import Prompt, with_system
-from tuneyard.data.rendering.chat_template import Messages
+from tuneyard.data.rendering.chat_template import Messages, image_parts, texts_of
 from tuneyard.data.rendering.replies import is_trained
 from tuneyard.data.rendering.rows import episode_hash, episode_seed, prompt_hash
 from tuneyard.data.step_plan import Identity
@@ -25,6 +25,7 @@ class Question(Message):
     line: int
     prompt: str
     """The last user message, for a person to read."""
+    images: list[str] = []
     reference: str | None
     row: dict[str, Any]
     """What the rewards read."""
@@ -95,7 +96,7 @@ class Example:
 
     def as_question(self, task: Task | None, identity: Identity = "prompt") -> tuple[Prompt, Question]:
         asked, reply = self.exchange(prefer_calls=bool(task and task.asks_for_calls))
-        said = [turn["content"] for turn in asked if turn["role"] == "user"]
+        said = ["\n".join(texts_of(turn)) for turn in asked if turn["role"] == "user"]
         text = said[-1] if said else self.row.get("text", "")[:_SHOWN_OF_A_TEXT]
         answer = task.answer(reply) if task and reply else None
         if self.has_a_bare_answer:
@@ -112,6 +113,7 @@ class Example:
         elif task and judges_in(task.rewards):
             row = row | {CONVERSATION: asked}
         question = Question(line=self.line, prompt=text, reference=reference, row=row, group=self._group(identity))
+        question.images = list(dict.fromkeys(part["image"] for part in image_parts(asked)))
         question.characters = 0 if task else max(1, sum(map(len, self._trained_texts())))
         return prompt, question
 

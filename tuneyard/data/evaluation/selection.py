@@ -16,7 +16,7 @@ from tuneyard.data.evaluation.questions import Example, Question, task_for
 from tuneyard.data.evaluation.tasks import INSPECTED_ROWS, JUDGED_TOKENS, Task, reply_tokens
 from tuneyard.data.generation import OWN_SYSTEM, Prompt, RenderedPrompt, render_prompts
 from tuneyard.data.reading.problems import quote_all
-from tuneyard.data.rendering.chat_template import Options, Tools
+from tuneyard.data.rendering.chat_template import Options, Tools, texts_of
 from tuneyard.data.rendering.render import Renderer
 from tuneyard.data.rendering.rows import episode_hash, prompt_hash
 from tuneyard.data.seen_prompts import Hashes
@@ -193,7 +193,7 @@ def _cautions(candidate: Candidate, task: Task | None, kept: list[_Kept]) -> Ite
     if replaces and asked and asked["prompt"][0]["role"] == "system":
         yield f"{name} reads its system prompt in place of the rows' own system message."
     if task and task.kind in ("labels", "json") and asked and not (candidate.is_tuned or candidate.system_prompt):
-        said = " ".join(turn.get("content") or "" for turn in asked["prompt"]).casefold()
+        said = " ".join(text for turn in asked["prompt"] for text in texts_of(turn)).casefold()
         is_told = all(label.casefold() in said for label in task.labels.values()) if task.labels else "json" in said
         if not is_told:
             form = "labels" if task.labels else "fields"

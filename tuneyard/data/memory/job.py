@@ -9,6 +9,7 @@ from tuneyard.data.memory.layouts import Ladder
 from tuneyard.data.memory.passes import BF16, FP32, Passes, offloaded_bytes
 from tuneyard.data.memory.sampling import VLLM_FEWEST_REPLIES, sampling_bytes, vllm_bytes
 from tuneyard.data.memory.size import ModelSize
+from tuneyard.data.memory.tower import TowerMemory
 from tuneyard.spec.events import PassLayout
 from tuneyard.spec.job import JobSpec, Precision
 
@@ -41,7 +42,14 @@ class JobMemory:
 
     def step_bytes(self, layout: PassLayout, longest: int) -> float:
         """The peak of a step whose passes are full. `longest` is the most tokens that no pass can split."""
-        working = max(self.passes.peak_bytes(layout, longest) + self._gathered_bytes, self._update_bytes)
+        passes = self.passes.peak_bytes(layout, longest)
+        if tower := self._tower:
+            number, is_trained = self.passes.number, self.spec.tuning.train_vision
+            # It runs before the language model, and goes back after it.
+            alone = (tower.going_back_bytes if is_trained else tower.reading_bytes)(number, longest)
+            kept = tower.kept_bytes(self.passes.stream, max(layout.token_budget, longest), is_trained=is_trained)
+            passes = max(passes, alone) + kept
+        working = max(passes + self._gathered_bytes, self._update_bytes)
         return self.loaded_bytes + self.state_bytes + working
 
     def sampling_bytes(self, replies: int, longest: int) -> float:
@@ -52,6 +60,9 @@ class JobMemory:
         weights = self.passes.number * self.model.parameters
         copy = weights if self.cpu and weights <= MOST_REPACKED_BYTES else 0
         sampling = sampling_bytes(self.passes, replies, prompt, longest)
+        if tower := self._tower:
+            features = tower.kept_bytes(self.passes.stream, replies * prompt, is_trained=False)
+            sampling = max(sampling, tower.reading_bytes(self.passes.number, prompt)) + features
         return self.loaded_bytes + self.idle_state_bytes + self._gathered_bytes + copy + sampling
 
     def vllm_bytes(self, longest: int, replies: int | None = None) -> float:
@@ -89,7 +100,7 @@ class JobMemory:
             nf4 = 1 if model.config.is_8_bit else _NF4_BYTES
             # An adapter's reference is its own base model, with the adapter that the job started from.
             weights = (model.parameters - quantised) * number + quantised * nf4
-            weights += FP32 * self.passes.adapter * (2 if spec.start_from else 1)
+            weights += FP32 * self._trained * (2 if spec.start_from else 1)
         else:
             weights = model.parameters * self._trained_number
             if spec.needs_reference:
@@ -155,7 +166,16 @@ class JobMemory:
 
     @property
     def _trained(self) -> int:
-        return self.passes.adapter if self.spec.tuning.is_adapter else self.model.parameters - self.model.idle
+        tuning = self.spec.tuning
+        if not tuning.is_adapter:
+            return self.model.parameters - self.model.idle * (not tuning.train_vision)
+        in_tower = self._tower.layers if self._tower and tuning.train_vision else []
+        return self.passes.adapter + tuning.rank * sum(layer.rows + layer.columns for layer in in_tower)
+
+    @cached_property
+    def _tower(self) -> TowerMemory | None:
+        size = self.spec.training.image_size
+        return TowerMemory.of(self.model, size) if size else None
 
     @property
     def _trained_number(self) -> int:

@@ -62,7 +62,7 @@ class ModelSize:
     config: ModelConfig
     parameters: int
     idle: int
-    """How many of the parameters are in image or audio towers, which are loaded and never used."""
+    """How many of the parameters are in image or audio towers, which text does not pass through."""
     hidden: int
     vocabulary: int
     is_tied: bool

@@ -15,6 +15,36 @@ def unusable_model(reason: str) -> FieldError:
 
 
 @dataclass(frozen=True)
+class TowerConfig:
+    """How a vision tower cuts an image up. Sides are in pixels."""
+
+    patch: int
+    tile: int | None
+    """The side of what it reads at once, unless that is an image of any size."""
+    splits: bool
+    """Whether a large image becomes several tiles."""
+    patches_a_token: int
+    levels: int
+    """How many layers of the language model are given features."""
+
+    @classmethod
+    def of(cls, outer: dict[str, Any]) -> Self | None:
+        if not isinstance(tower := outer.get("vision_config"), dict):
+            return None
+
+        def size(name: str, default: int) -> int:
+            return value if type(value := (outer | tower).get(name)) is int and value > 0 else default
+
+        patch, tile = size("patch_size", 14), size("image_size", 224)
+        if outer.get("model_type") == "gemma3":
+            return cls(patch, tile, False, max(1, (tile // patch) ** 2 // size("mm_tokens_per_image", 256)), 1)
+        if outer.get("model_type") in ("idefics3", "smolvlm"):
+            return cls(patch, tile, True, size("scale_factor", 2) ** 2, 1)
+        levels = 1 + len(_as_list(tower.get("deepstack_visual_indexes") or []))
+        return cls(patch, None, False, size("spatial_merge_size", 2) ** 2, levels)
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """A size that the config does not give under any usual name is None."""
 
@@ -39,6 +69,7 @@ class ModelConfig:
     window: int | None = None
     windowed_layers: tuple[int, ...] = ()
     """Those that attend only within the window, where the config lists them."""
+    tower: TowerConfig | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -75,6 +106,7 @@ class ModelConfig:
             caps_logits=bool(config.get("final_logit_softcapping")),
             window=size("sliding_window", "attention_chunk_size"),
             windowed_layers=tuple(number for number, kind in enumerate(kinds) if kind in _WINDOWED),
+            tower=TowerConfig.of(outer),
         )
 
 

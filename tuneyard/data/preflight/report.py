@@ -13,6 +13,7 @@ from tuneyard.common.hub import download_description, explained_hub_errors
 from tuneyard.common.schema import parse
 from tuneyard.data.memory.size import ModelSize
 from tuneyard.data.model.config import ModelConfig
+from tuneyard.data.preflight.images import check_images, image_size_for
 from tuneyard.data.preflight.lengths import check_lengths, least_limit
 from tuneyard.data.preflight.memory_fit import Hardware, check_memory, limit_that_fits
 from tuneyard.data.preflight.settings_checks import (
@@ -67,7 +68,12 @@ def preflight(
 
     # A sample says nothing certain about the rest of the file.
     partly_read = sample_scale(files, total_rows) > 1
-    problems = list(check_lengths(spec, config, files, partly_read=partly_read))
+    problems = list(
+        check_images(spec, model_folder, files, hardware.gpus if hardware else 1, bool(hardware and hardware.cpu))
+    )
+    if any(problem.level == "error" for problem in problems):
+        return report.model_copy(update={"problems": problems})
+    problems += check_lengths(spec, config, files, partly_read=partly_read)
     if not any(problem.level == "error" for problem in problems):
         problems += _missing_rows(train, evaluation, report, partly_read)
     if report.train_rows and (objection := ROW_BUILDERS[spec.method or "sft"].objection(split.train)):
@@ -119,12 +125,14 @@ def check_file(
     *,
     needs_answers: bool = True,
     options: str | None = None,
+    has_images: bool = False,
 ) -> Preflight:
     """The preflight of a job that trains on all of this one file. `model` is a folder or a Hugging Face id.
 
     `options` are the template's, as JSON.
     """
     training = {"max_tokens": LONGEST_ROW if max_tokens is None else max_tokens, "template_options": options}
+    training["image_size"] = size = image_size_for([rows]) if has_images else None
     job = {"model": "checked", "datasets": ["checked"], "training": training, "evaluation": {"fraction": 0}}
     spec = parse(JobSpec, job).resolved(method)
     folder = _model_folder(model)
@@ -132,7 +140,8 @@ def check_file(
     rewards: list[Reward] | None = None if needs_answers else [FormatReward(type="format")]
     with tempfile.TemporaryDirectory(prefix="tuneyard-check-") as scratch:
         target = Path(scratch) / "tokens.arrow"
-        write_token_file(rows, lines, target, folder, method, max_tokens, None, rewards, spec.training.template_options)
+        given = spec.training.template_options
+        write_token_file(rows, lines, target, folder, method, max_tokens, None, rewards, given, image_size=size)
         # Reading the file has already listed its duplicates.
         report = preflight(spec, folder, [("", TokenFile(target))], None, None, list_duplicates=False)
     for problem in report.problems:
@@ -185,6 +194,7 @@ def _measure(
         max_tokens=files[0].limit,
         tokens=total("token_count"),
         trained_tokens=total("trained_count"),
+        image_tokens=total("image_token_count"),
         longest_row=max(split.train.longest_row, split.evaluation.longest_row),
         lengths=_histogram(np.concatenate([file.source_column("length") for file in files]), scale),
         steps=StepPlan(usable - held_out, spec).total_steps if usable else 0,

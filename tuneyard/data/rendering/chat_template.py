@@ -15,6 +15,7 @@ from jinja2 import Environment
 
 from tuneyard.data.model.config import unusable_model
 from tuneyard.data.rendering.findings import Finding, UnusableRowError
+from tuneyard.data.rendering.image_formats import ImageFormat
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -47,6 +48,16 @@ def _tool_probe(description: str, calls: int = 1) -> _Probe:
     made = [{"name": "look", "arguments": {"key": f"probe_argument_{index}"}} for index in range(calls)]
     reply = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": one} for one in made]}
     return _Probe([*_turns("user"), reply, *_turns(*["tool"] * calls)], [tool])
+
+
+def image_parts(messages: Messages) -> list[dict[str, Any]]:
+    lists = (content for message in messages if type(content := message.get("content")) is list)
+    return [part for content in lists for part in content if part["type"] == "image"]
+
+
+def texts_of(message: dict[str, Any]) -> list[str]:
+    content = message.get("content") or ""
+    return [part["text"] for part in content if part["type"] == "text"] if type(content) is list else [content]
 
 
 def _uses_tools(messages: Messages, tools: Tools) -> bool:
@@ -92,6 +103,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", opening_token: str, closing_token: str) -> None:
         """The two tokens start the text and end a reply in the plain template, where the model needs that."""
         self._tokenizer = tokenizer
+        self.images: ImageFormat | None = None
         self.source = _single_source(tokenizer.chat_template)
         self._preludes: list[_Prelude] = []
         if self.source:
@@ -111,7 +123,8 @@ class ChatTemplate:
     def write(
         self, messages: Messages, tools: Tools = None, options: Options = None, *, as_prompt: bool = False
     ) -> str:
-        return self._apply(self.source, messages, tools, options, as_prompt)
+        text = self._apply(self.source, messages, tools, options, as_prompt)
+        return self._with_images(text, parts) if (parts := image_parts(messages)) else text
 
     def with_defaults(self, options: Options) -> str:
         """The source with `options` written into it. Whoever applies it can still give other values."""
@@ -130,6 +143,15 @@ class ChatTemplate:
         """How this conversation differs from what the model's own template would have made of it."""
         findings = [Finding(prelude.name) for prelude in self._preludes if prelude.changes(messages, tools)]
         return [Finding("plain_template"), *findings] if self.is_plain else findings
+
+    def _with_images(self, text: str, parts: list[dict[str, Any]]) -> str:
+        if self.images is None:
+            raise UnusableRowError("no_vision")
+        first, *others = text.split(self.images.placeholder)
+        if len(others) != len(parts):
+            raise UnusableRowError("text_lost", "an image")
+        spelled = (self.images.spelled(part["width"], part["height"]) for part in parts)
+        return first + "".join(image + after for image, after in zip(spelled, others, strict=True))
 
     def _extend(self, prelude: _Prelude) -> None:
         extended = _read(prelude.name) + self.source

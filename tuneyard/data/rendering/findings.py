@@ -16,6 +16,11 @@ class Kind:
     """Completes "N rows are …"."""
 
 
+NO_VISION = (
+    "Tuneyard cannot show images to this model. Choose SmolVLM, Idefics3, Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3.5, "
+    "or a Gemma 3 of 4B or more."
+)
+
 KINDS = {
     "template_refused": Kind(
         "warning",
@@ -37,6 +42,21 @@ KINDS = {
         "warning",
         "The reply's reasoning is not trained, since the template option {detail} is off. Turn it on to train that.",
         "trained without their reasoning, since thinking is off",
+    ),
+    "no_vision": Kind(
+        "warning",
+        f"Left out: the row has an image, and {NO_VISION}",
+        "left out because they have images",
+    ),
+    "image_shape": Kind(
+        "warning",
+        "Left out: an image of {detail} is too narrow for this model. Crop it, or give it a margin.",
+        "left out because an image is too narrow",
+    ),
+    "image_token": Kind(
+        "warning",
+        "Left out: the text spells {detail}, which this model takes for one more image. Remove that text.",
+        "left out because their text spells the token for an image",
     ),
     "nothing_to_learn": Kind(
         "warning",

@@ -1,8 +1,10 @@
 """The one renderer: a canonical row in, token ids and the positions to train out."""
 
+import copy
 import re
+import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -13,8 +15,10 @@ from numpy.typing import NDArray
 
 from tuneyard.common.model_files import is_description_file
 from tuneyard.data.model.config import ModelConfig, unusable_model
-from tuneyard.data.rendering.chat_template import ChatTemplate, Messages, Options, Tools
+from tuneyard.data.rendering.chat_template import ChatTemplate, Messages, Options, Tools, image_parts
 from tuneyard.data.rendering.findings import Finding, UnusableRowError, excerpt
+from tuneyard.data.rendering.image_formats import IMAGE_FORMATS, PROCESSOR_FILES, ImageFormat
+from tuneyard.data.rendering.image_ids import FIRST_IMAGE_ID, image_id
 from tuneyard.data.rendering.reasoning import END_THINK, THINK, Reasoning
 from tuneyard.data.rendering.replies import Reply, ReplyWriter, Setting, strings_in
 from tuneyard.data.rendering.tokenizer import Encoder, load_tokenizer
@@ -46,6 +50,8 @@ class Draft:
     prompt: str | None = None
     document: str | None = None
     findings: list[Finding] = field(default_factory=list)
+    images: list[list[dict[str, Any]]] = field(default_factory=list)
+    """The image parts of the prompt, or of each conversation."""
 
     @property
     def characters(self) -> int:
@@ -68,8 +74,8 @@ class Rendered:
 
 
 class Renderer:
-    def __init__(self, tokenizer: "TokenizersBackend", config: ModelConfig) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: "TokenizersBackend", config: ModelConfig, folder: Path | None = None) -> None:
+        self.tokenizer, self._config, self._folder = tokenizer, config, folder
         self.context_tokens: int | None = config.context_tokens
         self.vocabulary = config.vocabulary or len(tokenizer)
         self._encoder = Encoder(tokenizer)
@@ -98,12 +104,35 @@ class Renderer:
         # Byte-level tokenizers know every character, and often name another special token as their unknown one.
         unknown = tokenizer.unk_token_id
         self._unknown = unknown if unknown in self._encoder.encode(["\U0010fffd"])[0] else None
+        self._take_images(None)
 
     @staticmethod
-    def load(folder: Path) -> "Renderer":
+    def load(folder: Path, image_size: int | None = None) -> "Renderer":
         """Loading the same unchanged folder again returns the same renderer."""
         stats = ((path.name, path.stat()) for path in description_files(folder))
-        return _load(folder.resolve(), tuple((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats))
+        loaded = _load(folder.resolve(), tuple((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats))
+        return loaded.with_image_size(image_size)
+
+    @property
+    def images(self) -> ImageFormat | None:
+        """None for a model that is not shown any."""
+        return self.template.images
+
+    def with_image_size(self, size: int | None) -> "Renderer":
+        return _sized(self, size) if self.images and size != self.images.size else self
+
+    def _copy(self, size: int | None) -> "Renderer":
+        other = copy.copy(self)
+        other.template, other._writer = copy.copy(self.template), copy.copy(self._writer)
+        other._writer.template = other.template
+        other._take_images(size)
+        return other
+
+    def _take_images(self, size: int | None) -> None:
+        kind = IMAGE_FORMATS.get(self._config.model_type)
+        self.image_token: int | None = self.tokenizer.backend_tokenizer.token_to_id(kind.token) if kind else None
+        if kind and self._folder and self.image_token is not None:
+            self.template.images = kind(self._folder, size)
 
     def prompt(self, messages: Messages, tools: Tools = None, options: Options = None) -> list[int]:
         """The ids that a reply is sampled after."""
@@ -111,6 +140,20 @@ class Renderer:
 
     def encode(self, text: str) -> list[int]:
         return self._encoder.encode([text])[0]
+
+    def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        return str(self.tokenizer.decode(self.in_vocabulary(tokens), skip_special_tokens=skip_special_tokens))
+
+    def in_vocabulary(self, tokens: Sequence[int]) -> list[int]:
+        """With the model's own token for an image in the place of each image's id."""
+        return [token if token < FIRST_IMAGE_ID else self.image_token or 0 for token in tokens]
+
+    def with_image_ids(self, tokens: Any, ids: Sequence[int]) -> NDArray[np.int64]:
+        """The reverse. `ids` has an entry for each of those tokens, and may go on past their end."""
+        tokens = np.array(tokens, np.int64)
+        places = np.flatnonzero(tokens == self.image_token)[: len(ids)]
+        tokens[places] = ids[: len(places)]
+        return tokens
 
     def as_text(self, text: str) -> str:
         """With a space in whatever spells a control token, so that it cannot end its turn."""
@@ -121,7 +164,14 @@ class Renderer:
         return self._opened(self.encode(text))
 
     def save_tokenizer(self, folder: Path, options: Options) -> None:
-        """Saves the template that training used, which may not be the model's own, with `options` as its defaults."""
+        """Saves the template that training used, which may not be the model's own, with `options` as its defaults.
+
+        The processor goes with it, since vLLM and `AutoProcessor` load no model with a tower without one.
+        """
+        for path in self._folder.glob(PROCESSOR_FILES) if self._folder else []:
+            shutil.copyfile(path, folder / path.name)
+        if self.images:
+            self.images.write_size(folder)
         self.tokenizer.save_pretrained(folder)
         (folder / "chat_template.jinja").write_text(self.template.with_defaults(options), encoding="utf-8")
 
@@ -152,6 +202,7 @@ class Renderer:
             draft.document = row["text"]
             return draft
         try:
+            draft.images = self._images_of(row, method)
             if method == "grpo":
                 messages = row["prompt"]
                 draft.prompt = self._writer.prompt(messages, setting, draft.findings)
@@ -173,6 +224,23 @@ class Renderer:
             draft.findings.append(Finding("special_token", spelled[0]))
         return draft
 
+    def _images_of(self, row: dict[str, Any], method: Method) -> list[list[dict[str, Any]]]:
+        sides = [row["prompt"] + row[side] for side in METHODS[method].replies]
+        conversations = sides or [row["prompt" if method == "grpo" else "messages"]]
+        images = list(map(image_parts, conversations))
+        if self.images and any(images):
+            text = "\n".join(strings_in([conversations, row.get("tools")]))
+            if spelled := next((mark for mark in (self.images.placeholder, self.images.token) if mark in text), None):
+                raise UnusableRowError("image_token", spelled)
+        return images
+
+    def _shown(self, sequence: TokenSequence, parts: list[dict[str, Any]]) -> TokenSequence:
+        if not parts or (images := self.images) is None:
+            return sequence
+        ids = [image_id(part["image"], images.size) for part in parts]
+        each = np.repeat(ids, [images.count(part["width"], part["height"]) for part in parts])
+        return TokenSequence(self.with_image_ids(sequence.tokens, each.tolist()), sequence.trained)
+
     def tokenize(self, drafts: list[Draft]) -> list[Rendered]:
         encoded = iter(self._encoder.encode([text for draft in drafts for text in draft.texts()]))
         return [self._assemble(draft, encoded) for draft in drafts]
@@ -181,17 +249,19 @@ class Renderer:
         findings = list(draft.findings)
         sequences = []
         if draft.prompt is not None:
-            sequences.append(_sequence(next(encoded), []))
+            sequences.append(self._shown(_sequence(next(encoded), []), draft.images[0]))
         if draft.document is not None:
             sequences.append(self._document(next(encoded)))
             if len(sequences[0]) < 2:
                 return Rendered([], [Finding("nothing_to_learn", "the text is only a stop token")])
-        for conversation in draft.conversations:
-            sequences += self._conversation(conversation, encoded)
+        for conversation, images in zip(draft.conversations, draft.images, strict=False):
+            sequences += [self._shown(sequence, images) for sequence in self._conversation(conversation, encoded)]
         if draft.conversations and len(sequences) > len(draft.conversations):
             findings.append(Finding("split"))
         for sequence in sequences:
-            if (highest := int(sequence.tokens.max(initial=0))) >= self.vocabulary:
+            if (
+                highest := int(sequence.tokens.max(initial=0, where=sequence.tokens < FIRST_IMAGE_ID))
+            ) >= self.vocabulary:
                 return Rendered([], [Finding("unknown_token", excerpt(str(self.tokenizer.decode([highest]))))])
             if self._unknown is not None and self._unknown in sequence.tokens:
                 findings.append(Finding("unknown_characters", str(self.tokenizer.unk_token)))
@@ -244,7 +314,10 @@ def _load(folder: Path, file_versions: _FileVersions) -> Renderer:
 @lru_cache(maxsize=4)
 def _load_once(folder: Path, _file_versions: _FileVersions) -> Renderer:
     config = ModelConfig.read(folder)
-    return Renderer(load_tokenizer(folder, config), config)
+    return Renderer(load_tokenizer(folder, config), config, folder)
+
+
+_sized = lru_cache(maxsize=8)(Renderer._copy)
 
 
 def _sequence(tokens: list[int], spans: list[tuple[int, int]]) -> TokenSequence:

@@ -13,7 +13,7 @@ from itertools import takewhile
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from tuneyard.data.rendering.chat_template import ChatTemplate, Messages, Options, Tools
+from tuneyard.data.rendering.chat_template import ChatTemplate, Messages, Options, Tools, texts_of
 from tuneyard.data.rendering.findings import Finding, UnusableRowError, excerpt
 from tuneyard.data.rendering.reasoning import END_THINK, Reasoning, reasoning_and_answer
 
@@ -55,7 +55,7 @@ class ReplyWriter:
     ) -> None:
         """`stop_tokens` holds what generation stops on, by spelling. At `separators`, text can be encoded in parts."""
         self._separating_stops = {token: text for text, token in stop_tokens.items() if text in separators}
-        self._template, self._reasoning = template, reasoning
+        self.template, self._reasoning = template, reasoning
         self._stop_tokens = stop_tokens
         self._stop_pattern = re.compile("|".join(map(re.escape, sorted(stop_tokens, key=len, reverse=True))))
         self._ending = template.write([_QUESTION, _MARKED_REPLY]).partition(_MARK)[2]
@@ -101,7 +101,7 @@ class ReplyWriter:
         pending, checked, before, stop = deque(places), 0, "", None
         while pending:
             index = pending.popleft()
-            prompt = self._template.write(messages[:index], *setting, as_prompt=True)
+            prompt = self.template.write(messages[:index], *setting, as_prompt=True)
             _require_shown(messages[checked:index], prompt)
             reply = self._reply(prompt, messages[:index], messages[index], setting, findings)
             continues = bool(stop and prompt.startswith(before + stop))
@@ -137,7 +137,7 @@ class ReplyWriter:
             if not all(reply.continues for reply in others):
                 return []
             replies += others if start else [opening, *others]
-        whole = self._template.write(messages[: places[-1]], *setting, as_prompt=True)
+        whole = self.template.write(messages[: places[-1]], *setting, as_prompt=True)
         if "".join(reply.prompt + reply.text for reply in replies) != whole + replies[-1].text:
             return []
         findings += found
@@ -145,13 +145,13 @@ class ReplyWriter:
 
     def prompt(self, messages: Messages, setting: Setting, findings: list[Finding]) -> str:
         messages = self._prepared(messages, setting, findings)
-        prompt = self._template.write(messages, *setting, as_prompt=True)
+        prompt = self.template.write(messages, *setting, as_prompt=True)
         _require_shown(messages, prompt)
         return prompt
 
     def _prepared(self, messages: Messages, setting: Setting, findings: list[Finding]) -> Messages:
-        findings += self._template.changes(messages, setting.tools)
-        if not self._template.shows_parallel_calls and any(len(turn.get("tool_calls") or ()) > 1 for turn in messages):
+        findings += self.template.changes(messages, setting.tools)
+        if not self.template.shows_parallel_calls and any(len(turn.get("tool_calls") or ()) > 1 for turn in messages):
             raise UnusableRowError("parallel_calls")
         return [self._reasoning.in_its_field(message) for message in messages]
 
@@ -166,7 +166,7 @@ class ReplyWriter:
             findings += [Finding("thinking_off", str(self._reasoning.switch))] if reasoning else []
             message = {key: value for key, value in message.items() if key != "reasoning_content"}
             reasoning, message["content"] = "", answer.lstrip("\n")
-        whole = self._template.write([*history, message], *setting)
+        whole = self.template.write([*history, message], *setting)
         turn = whole[len(prompt) :] if whole.startswith(prompt) else self._turn_alone(message, setting)
         calls = message.get("tool_calls") or []
         text, stop = self._without_ending(turn)
@@ -188,10 +188,10 @@ class ReplyWriter:
 
     def _turn_alone(self, message: dict[str, Any], setting: Setting) -> str:
         """For a template whose prompt is not how it writes the same history once the reply is there."""
-        lead = self._reasoning.without_block(self._template.write([_QUESTION], *setting, as_prompt=True))
-        whole = self._template.write([_QUESTION, message], *setting)
+        lead = self._reasoning.without_block(self.template.write([_QUESTION], *setting, as_prompt=True))
+        whole = self.template.write([_QUESTION, message], *setting)
         if not whole.startswith(lead):
-            lead = self._template.write([_QUESTION, _MARKED_REPLY], *setting).rpartition(_MARK)[0]
+            lead = self.template.write([_QUESTION, _MARKED_REPLY], *setting).rpartition(_MARK)[0]
         shared = commonprefix([lead, whole])  # noqa: RUF071 (these are not paths)
         return whole[len(shared if shared == lead else _OPEN_TAG.sub("", shared)) :]
 
@@ -227,8 +227,8 @@ class ReplyWriter:
     def _opening_stop(self, reply: dict[str, Any], following: dict[str, Any]) -> str | None:
         """GLM's template ends a reply with nothing, and the model stops on the token that opens the next turn."""
         try:
-            ending = self._template.write([_QUESTION, reply]).partition(_MARK)[2]
-            continued = self._template.write([_QUESTION, reply, following], as_prompt=True).partition(_MARK)[2]
+            ending = self.template.write([_QUESTION, reply]).partition(_MARK)[2]
+            continued = self.template.write([_QUESTION, reply, following], as_prompt=True).partition(_MARK)[2]
         except UnusableRowError:
             return None
         stop = self._stop_pattern.match(continued.removeprefix(ending).lstrip())
@@ -241,8 +241,9 @@ def is_trained(message: dict[str, Any]) -> bool:
 
 def _require_shown(messages: Messages, prompt: str) -> None:
     for message in messages:
-        if message["role"] != "assistant" and not _appears(message.get("content") or "", prompt):
-            raise UnusableRowError("text_lost", f"the {message['role']} message {excerpt(message['content'])}")
+        for text in texts_of(message) if message["role"] != "assistant" else ():
+            if not _appears(text, prompt):
+                raise UnusableRowError("text_lost", f"the {message['role']} message {excerpt(text)}")
 
 
 def _appears(part: str, text: str) -> bool:

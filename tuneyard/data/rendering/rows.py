@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tuneyard.data.rendering.chat_template import image_parts, texts_of
 from tuneyard.data.rendering.findings import Finding
 from tuneyard.data.rendering.render import Rendered, TokenSequence
 from tuneyard.data.rendering.replies import is_trained
@@ -95,6 +96,7 @@ def prompt_hash(row: dict[str, Any], *, whole: bool = False) -> int:
     """Equal for rows that ask the same before their first trained reply, whatever the letter case and spacing.
 
     With `whole`, before their last one, since different conversations may open with the same greeting.
+    Without it, all questions about the same images are equal, so that none of a held-out image is trained on.
     """
     if "prompt" in row:
         messages = row["prompt"]
@@ -104,7 +106,9 @@ def prompt_hash(row: dict[str, Any], *, whole: bool = False) -> int:
         messages = turns[: replies[-1 if whole else 0]]
     else:
         messages = [{"role": "text", "content": row["text"]}]
-    return _hash([(turn["role"], " ".join((turn.get("content") or "").casefold().split())) for turn in messages])
+    images = [part["image"] for part in image_parts(messages)]
+    said = [(turn["role"], " ".join(" ".join(texts_of(turn)).casefold().split())) for turn in messages]
+    return _hash([*images, *said] if whole else images or said)
 
 
 def _hash(content: Any) -> int:

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from tuneyard.data.images.store import images_of
 from tuneyard.data.rendering.chat_template import Options
+from tuneyard.data.rendering.image_ids import image_id
 from tuneyard.data.rendering.render import Renderer, TokenSequence
 from tuneyard.data.rendering.rows import fit, length_limit
 from tuneyard.spec.dataset import Problem
@@ -18,7 +20,7 @@ _SHOWN_PIECES = 3
 def token_view(
     renderer: Renderer, row: dict[str, Any], method: Method, max_tokens: int | None, options: Options = None
 ) -> TokenView:
-    """A span is one token, or the few that spell one character between them.
+    """A span is one token, or the few that spell one character between them, or a run of an image's.
 
     Whether a GRPO row can be scored depends on a job's rewards, so that is left to the preflight.
     """
@@ -30,16 +32,25 @@ def token_view(
     if others:
         message = f"The text is split into {len(others) + 1:,} pieces, with nothing lost. {len(shown)} are shown."
         problems.append(Problem(level="notice", message=message))
-    spans = [_spans(renderer, sequence, limit, bool(shown)) for sequence in shown or rendered.sequences]
+    images = {image_id(image, renderer.images.size): image for image in images_of(row)} if renderer.images else {}
+    spans = [_spans(renderer, sequence, images, limit, bool(shown)) for sequence in shown or rendered.sequences]
     return TokenView(sequences=spans, problems=problems)
 
 
-def _spans(renderer: Renderer, sequence: TokenSequence, limit: int, used: bool) -> list[TokenSpan]:
-    tokens = sequence.tokens[: limit + _SHOWN_PAST_CUT].tolist()
+def _spans(
+    renderer: Renderer, sequence: TokenSequence, images: dict[int, str], limit: int, used: bool
+) -> list[TokenSpan]:
+    ids = sequence.tokens[: limit + _SHOWN_PAST_CUT].tolist()
+    tokens = renderer.in_vocabulary(ids)
     decode = renderer.tokenizer.backend_tokenizer.decode
-    spans = []
+    spans: list[TokenSpan] = []
     previous = start = 0
     for end in range(1, len(tokens) + 1):
+        image = images.get(ids[end - 1])
+        if image and spans and spans[-1].image == image:
+            spans[-1].tokens, spans[-1].cut = spans[-1].tokens + 1, end > limit
+            previous, start = start, end
+            continue
         # Decoded after the last span, because SentencePiece drops the space that a text starts with.
         before = decode(tokens[previous:start], skip_special_tokens=False)
         text = decode(tokens[previous:end], skip_special_tokens=False)
@@ -52,6 +63,7 @@ def _spans(renderer: Renderer, sequence: TokenSequence, limit: int, used: bool) 
                 trained=used and bool(sequence.trained[end - 1]),
                 special=tokens[end - 1] in renderer.special_token_ids,
                 cut=end > limit,
+                image=image,
             )
         )
         previous, start = start, end

@@ -25,6 +25,7 @@ from tuneyard.jobs.submit.base_models import description_folder
 from tuneyard.platform.models import Membership
 from tuneyard.platform.web.streaming import in_thread
 from tuneyard.spec.interactive import Drawn, Refused, Sample, Sampled, Sequence
+from tuneyard.spec.job import Training
 
 Gain = TypeVar("Gain")
 
@@ -170,8 +171,9 @@ class PromptFormat(NamedTuple):
 
     @classmethod
     def of(cls, actor: Membership, weights: Weights) -> Self:
-        trained_with = weights.job.spec.training.template_options if weights.job else None
-        return cls(Renderer.load(description_folder(weights.model, actor.user)), trained_with)
+        trained = weights.job.spec.training if weights.job else Training()
+        renderer = Renderer.load(description_folder(weights.model, actor.user), trained.image_size)
+        return cls(renderer, trained.template_options)
 
 
 class Chat:
@@ -184,6 +186,7 @@ class Chat:
         # Only the reader knows where the answer starts, so it looks for stop texts, and needs the tokens as they come.
         streamed = request.sample.streamed or bool(request.stop_texts)
         rendered = {"prompt": self.prompt, "stop_tokens": renderer.stop_token_ids, "streamed": streamed}
+        rendered["image_size"] = renderer.images and renderer.images.size
         grammar = request.constraint and grammar_for(
             request.constraint, self._form, self._form.state_after(self.prompt)
         )

@@ -13,6 +13,7 @@ from tuneyard.data.evaluation.questions import Example
 from tuneyard.data.evaluation.selection import in_random_order
 from tuneyard.data.evaluation.tasks import Task
 from tuneyard.data.generation import with_system
+from tuneyard.data.images.store import images_of
 from tuneyard.data.rendering.chat_template import Messages
 from tuneyard.jobs.batches.requests import Request
 from tuneyard.jobs.generations import inputs
@@ -48,7 +49,9 @@ def requests_for(making: Distillation, folder: Path, progress: Progress) -> Iter
             if len(seen) == wanted:
                 break
             progress(0.2 + 0.8 * len(seen) / wanted)
-            if (request := request_for(spec, example)) is None:
+            if images_of(example.row):
+                left_out["the row has an image, which a teacher is not sent"] += 1
+            elif (request := request_for(spec, example)) is None:
                 left_out["the row is plain text"] += 1
             elif (digest := hashlib.sha256(json.dumps(request.kept["asked"]).encode()).digest()) in seen:
                 left_out["another row has the same prompt"] += 1

@@ -5,6 +5,7 @@ from pathlib import Path
 from tuneyard.common.errors import UserError
 from tuneyard.data.evaluation.questions import AnswerKey
 from tuneyard.data.evaluation.selection import Candidate, select
+from tuneyard.data.images.store import images_of
 from tuneyard.data.seen_prompts import parse_seen
 from tuneyard.jobs.datasets import readings
 from tuneyard.jobs.generations import inputs
@@ -34,6 +35,10 @@ def validate(claim: Claim, work: Generation) -> None:
         stored = inputs.stored_rows(reading, Path(scratch))
         tools = environments.tools_of(environment := work.spec.environment, "environment")
         selection = select(stored, work.spec, candidates, within(claim.progress, 0.3, 1), tools)
+        shown = [image for prompt in selection.prompts for image in images_of(prompt.given or prompt.asked or {})]
+        if environment and shown:
+            raise UserError("An environment's episodes cannot show images. Remove it, or the rows' images.")
+        images = inputs.store_images(reading, shown, Path(scratch), lambda: claim.progress(1))
         first = selection.questions[0]
         for renderer in {candidate.renderer for candidate in candidates}:
             if environment and (why := environments.why_unplayable(environment, first.row, renderer)):
@@ -47,7 +52,7 @@ def validate(claim: Claim, work: Generation) -> None:
         with prompts.open("w", encoding="utf-8") as file:
             file.writelines(f"{prompt.model_dump_json()}\n" for prompt in selection.prompts)
         key.write_text(AnswerKey(task=selection.task, questions=selection.questions).model_dump_json(), "utf-8")
-        inputs.queue(claim, answerers, [prompts, key], [], notes=events.storable(selection.notes))
+        inputs.queue(claim, answerers, [prompts, key, *images], [], notes=events.storable(selection.notes))
 
 
 def _candidate(item: Answerer) -> Candidate:

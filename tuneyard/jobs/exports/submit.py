@@ -110,6 +110,9 @@ def _check_settings(spec: ExportSpec, first: Source) -> None:
 def _check_gguf(job: Job, user: User) -> None:
     if why := why_not_gguf(ModelConfig.read(description_folder(job.model, user)).model_type):
         raise FieldError("format", why)
+    if job.spec.training.image_size:
+        cause = "The job was trained on images, and a GGUF file here holds only the language model."
+        raise FieldError("format", f"{cause} Export it merged, and give that to llama.cpp's convert_hf_to_gguf.py.")
 
 
 def _ram_gib(spec: ExportSpec, sources: list[Source], user: User) -> float:

@@ -1,5 +1,6 @@
 """A generation's `validating` state: waiting for its dataset, reading its rows, and storing what workers will read."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ from django.db import transaction
 from tuneyard.common.errors import UserError
 from tuneyard.common.model_files import DEQUANTISED
 from tuneyard.data.evaluation.selection import StoredRows
+from tuneyard.data.images.store import IMAGES_FILE, ImageWriter
 from tuneyard.data.model.config import ModelConfig
 from tuneyard.data.rendering.render import Renderer
 from tuneyard.jobs.cleanup import trash
 from tuneyard.jobs.datasets import readings, rows
+from tuneyard.jobs.datasets.images import read_image
 from tuneyard.jobs.lifecycle import states
 from tuneyard.jobs.models import Answerer, Checkpoint, Dataset, Generation, Reading
 from tuneyard.jobs.storage.stores import open_store
@@ -33,7 +36,22 @@ def renderer_of(item: Answerer) -> Renderer:
     if (stored_by := ModelConfig.read(folder).quantisation) not in (None, "bitsandbytes", *DEQUANTISED):
         cause = f"{item.name} is quantised by {stored_by}, and only bitsandbytes, MXFP4 and FP8 weights can be loaded."
         raise UserError(f"{cause} Choose the unquantised model.", code="model_unusable")
-    return Renderer.load(folder)
+    return Renderer.load(folder, image_size_of(item))
+
+
+def image_size_of(item: Answerer) -> int | None:
+    """As it was trained. A base model is shown images as a model that was tuned from it is."""
+    tuned = [item] if item.job else item.generation.answerers.filter(model=item.model_id).exclude(job=None)
+    return next((size for one in tuned if one.job and (size := one.job.spec.training.image_size)), None)
+
+
+def store_images(reading: Reading, hashes: Iterable[str], folder: Path, alive: Callable[[], None]) -> list[Path]:
+    """A file with only these of the reading's images, unless there are none."""
+    with ImageWriter(folder / IMAGES_FILE) as writer:
+        for image in dict.fromkeys(hashes):
+            alive()
+            writer.add(read_image([reading], image))
+    return [folder / IMAGES_FILE] if len(writer) else []
 
 
 def as_prompts(options: dict[str, Any], rewards: list[Reward]) -> dict[str, Any]:

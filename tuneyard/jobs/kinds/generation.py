@@ -4,11 +4,12 @@ from typing import Any
 
 from django.db.models import QuerySet
 
+from tuneyard.data.images.store import IMAGES_FILE
 from tuneyard.jobs.attempts import credentials
 from tuneyard.jobs.cleanup import trash
 from tuneyard.jobs.evaluations import results
 from tuneyard.jobs.evaluations.validation import ANSWER_KEY
-from tuneyard.jobs.generations.inputs import INPUTS, PROMPTS
+from tuneyard.jobs.generations.inputs import INPUTS, PROMPTS, image_size_of
 from tuneyard.jobs.history import events
 from tuneyard.jobs.kinds.base import Kind
 from tuneyard.jobs.lifecycle import retries, states
@@ -37,7 +38,7 @@ class GenerationKind(Kind[Generation]):
 
     def add_task(self, assignment: Assignment, work: Generation) -> None:
         answerers = list(work.answerers.all())
-        inputs = credentials.add_weights(assignment, work.checkpoints.get(kind=INPUTS), INPUTS)
+        inputs = credentials.add_weights(assignment, stored := work.checkpoints.get(kind=INPUTS), INPUTS)
         # The chunks of this stage, and the results of those before it.
         saved = [
             credentials.add_weights(assignment, item, f"saved/{item.id}")
@@ -47,6 +48,7 @@ class GenerationKind(Kind[Generation]):
             **credentials.base_model(assignment, work),
             **judges.for_task(assignment, work),
             prompts=f"{inputs}/{PROMPTS}",
+            image_files=[f"{inputs}/{file.name}" for file in stored.manifest.files if file.name == IMAGES_FILE],
             answerers=[_in_task(assignment, item) for item in answerers if item.stage == work.stage],
             model_count=len(answerers),
             saved=[f"{folder}/{generation.REPLIES}" for folder in saved],
@@ -130,5 +132,6 @@ def _in_task(assignment: Assignment, item: Answerer) -> generation.Answerer:
         tuning=item.job.spec.tuning if item.job and item.adapter else None,
         system_prompt=item.system_prompt or None,
         template_options=item.template_options,
+        image_size=image_size_of(item),
         max_tokens=item.max_tokens,
     )

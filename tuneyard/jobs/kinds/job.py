@@ -7,6 +7,7 @@ from django.db.models.fields.json import KT
 from django.db.models.functions import Cast, Coalesce, NullIf
 
 from tuneyard.common.errors import ConflictError
+from tuneyard.data.images.store import IMAGES_FILE
 from tuneyard.jobs.attempts import credentials
 from tuneyard.jobs.cleanup import deletion, retention
 from tuneyard.jobs.history import events, training_events
@@ -20,7 +21,7 @@ from tuneyard.platform.auth import members
 from tuneyard.platform.models import Membership
 from tuneyard.spec import events as reported
 from tuneyard.spec.events import Failure
-from tuneyard.spec.manifest import Manifest
+from tuneyard.spec.manifest import Manifest, StoredFile
 from tuneyard.spec.worker import CPU, Assignment, ResumePoint, SignedDownload
 from tuneyard.spec.workfolder import TrainerTask
 
@@ -82,6 +83,7 @@ class JobKind(Kind[Job]):
             **credentials.base_model(assignment, job),
             start_adapter=job.start_adapter and credentials.add_weights(assignment, job.start_adapter, "start"),
             **add_data(assignment, job),
+            image_files=_add_images(assignment, job),
             **judges.for_task(assignment, job),
             round=job.as_trial and job.as_trial.current_round,
             layout=next(filter(None, (Failure.model_validate(item).next_layout for item in failures)), None),
@@ -139,11 +141,24 @@ def add_data(assignment: Assignment, job: Job) -> dict[str, Any]:
 def _add_tokens(assignment: Assignment, item: JobInput) -> str:
     tokens = item.tokenization
     assert tokens is not None, "A job is queued only once its data is tokenised"
-    name = f"data/{tokens.id}.arrow"
-    if all(file.name != name for file in assignment.files):
-        ticket = credentials.ticket_for(assignment.attempt_id, item.dataset.storage, tokens.key)
-        assignment.files.append(SignedDownload(name=name, size=tokens.size, sha256=tokens.sha256, ticket=ticket))
-    return name
+    file = StoredFile(name=f"data/{tokens.id}.arrow", size=tokens.size, sha256=tokens.sha256)
+    return _add_file(assignment, item, tokens.key, file)
+
+
+def _add_images(assignment: Assignment, job: Job) -> list[str]:
+    names = []
+    for item in job.inputs.all() if job.spec.training.image_size else ():
+        if (read := item.reading) and read.report.images:
+            file = StoredFile(name=f"data/{read.id}-{IMAGES_FILE}", size=read.images_size, sha256=read.images_sha256)
+            names.append(_add_file(assignment, item, read.key(IMAGES_FILE), file))
+    return names
+
+
+def _add_file(assignment: Assignment, item: JobInput, key: str, file: StoredFile) -> str:
+    if all(other.name != file.name for other in assignment.files):
+        ticket = credentials.ticket_for(assignment.attempt_id, item.dataset.storage, key)
+        assignment.files.append(SignedDownload(**file.model_dump(), ticket=ticket))
+    return file.name
 
 
 def _resume_point(assignment: Assignment, checkpoint: Checkpoint, stored: list[Checkpoint]) -> ResumePoint:

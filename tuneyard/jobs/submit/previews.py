@@ -11,6 +11,7 @@ from pydantic import Field
 
 from tuneyard.common.errors import ConflictError
 from tuneyard.common.schema import Settings
+from tuneyard.data.preflight.images import image_size_for
 from tuneyard.data.reading.validate import validate
 from tuneyard.data.rendering.render import Renderer
 from tuneyard.data.rendering.token_view import token_view
@@ -18,7 +19,7 @@ from tuneyard.data.tokens import TokenFile, write_token_file
 from tuneyard.jobs.datasets import rows
 from tuneyard.jobs.datasets.readings import find_reading
 from tuneyard.jobs.models import Dataset, JobInput, Reading
-from tuneyard.jobs.submit import auto_settings, environments
+from tuneyard.jobs.submit import auto_settings, environments, image_size
 from tuneyard.jobs.submit.base_models import description_folder, resolve_model
 from tuneyard.jobs.submit.drafts import draft_job, require_usable
 from tuneyard.jobs.submit.validation import check, token_files
@@ -39,6 +40,8 @@ def quick_preflight(actor: Membership, spec: JobSpec) -> Preflight:
     draft = draft_job(actor, spec, for_preview=True)
     if not draft.data_is_read:
         raise ConflictError("The data has not been read yet. A job submitted now is checked once it has been.")
+    with TemporaryDirectory() as scratch:
+        chosen = image_size.settle(draft, lambda item: _sample_with_images(item, Path(scratch)))
     resolved, model_folder = draft.job.spec, description_folder(draft.job.model, actor.user)
 
     def tokenize(index: int, max_tokens: int | None) -> TokenFile:
@@ -47,7 +50,7 @@ def quick_preflight(actor: Membership, spec: JobSpec) -> Preflight:
     files = token_files(draft, model_folder, tokenize)
     training = [item for item in draft.inputs if not item.for_evaluation]
     total_rows = sum((item.reading or item.dataset).report.valid or item.dataset.report.rows for item in training)
-    chosen = auto_settings.choose(draft.job, draft.inputs, files, model_folder, total_rows)
+    chosen |= auto_settings.choose(draft.job, draft.inputs, files, model_folder, total_rows)
     report = check(draft, files, model_folder, total_rows)
     report.sampled, report.chosen = True, chosen
     return report
@@ -65,6 +68,7 @@ class _Sample:
     max_tokens: int | None
     template_options: str
     tools: str
+    image_size: int | None
     row_needs: tuple[str, ...]
     rewards: list[Reward] = field(compare=False)
     item: JobInput = field(compare=False)
@@ -82,6 +86,7 @@ class _Sample:
             max_tokens=max_tokens,
             template_options=json.dumps(spec.training.template_options, sort_keys=True),
             tools=json.dumps(environments.tools_of(spec.environment)),
+            image_size=spec.training.image_size,
             row_needs=tuple(row_needs(rewards)),
             rewards=rewards,
             item=item,
@@ -95,10 +100,14 @@ def _tokenized(sample: _Sample) -> TokenFile:
         target = Path(scratch, "sample.arrow")
         row_file, line_file = _sample_rows(sample.item, sample.reading, Path(scratch))
         model, options, tools = sample.model_folder, json.loads(sample.template_options), json.loads(sample.tools)
-        write_token_file(
-            row_file, line_file, target, model, sample.method, sample.max_tokens, None, sample.rewards, options, tools
-        )
+        rendering = sample.rewards, options, tools, sample.image_size
+        write_token_file(row_file, line_file, target, model, sample.method, sample.max_tokens, None, *rendering)
         return TokenFile(target)
+
+
+def _sample_with_images(item: JobInput, scratch: Path) -> Path | None:
+    reading = item.reading or rows.current_reading(item.dataset)
+    return rows.download(reading, rows.SAMPLE_ROWS, scratch) if reading.report.images else None
 
 
 def _sample_rows(item: JobInput, reading: Reading, scratch: Path) -> tuple[Path, Path]:
@@ -126,6 +135,8 @@ class TokenQuery(Settings):
     """Default: the model's context."""
     template_options: TemplateOptions | None = None
     """As a job's, written as JSON."""
+    image_size: int | None = Field(None, ge=64, le=16_384)
+    """As a job's, and with the same default."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +154,10 @@ def view_tokens(actor: Membership, dataset: Dataset, query: TokenQuery) -> Viewe
         reading = other
     row = rows.row_at(reading, number=query.row, line=query.line)
     version = resolve_model(query.model, actor.user, for_preview=True)
-    renderer = Renderer.load(description_folder(version, actor.user))
+    size = query.image_size
+    if reading.report.images and not size:
+        with TemporaryDirectory() as scratch:
+            size = image_size_for([rows.download(reading, rows.SAMPLE_ROWS, Path(scratch))])
+    renderer = Renderer.load(description_folder(version, actor.user), size)
     method = reading.report.method or "sft"
     return ViewedRow(row, token_view(renderer, row.row, method, query.max_tokens, query.template_options))

@@ -15,7 +15,7 @@ from tuneyard.spec.job import JobSpec
 from tuneyard.spec.manifest import StoredFile
 from tuneyard.spec.preflight import Preflight, PreflightProblem
 
-_ADAPTER_SHAPE = ("rank", "alpha", "target_modules")
+_ADAPTER_SHAPE = ("rank", "alpha", "target_modules", "train_vision")
 
 
 def find_start(actor: Membership, spec: JobSpec) -> Source | None:

@@ -20,7 +20,7 @@ from tuneyard.jobs.history import events
 from tuneyard.jobs.lifecycle import states
 from tuneyard.jobs.models import Dataset, Job, JobInput, Reading, Tokenization
 from tuneyard.jobs.storage.stores import open_store
-from tuneyard.jobs.submit import auto_settings, environments, judges
+from tuneyard.jobs.submit import auto_settings, environments, image_size, judges
 from tuneyard.jobs.submit.base_models import description_folder
 from tuneyard.jobs.submit.drafts import Draft, freeze, require_usable
 from tuneyard.jobs.submit.estimates import estimate_seconds
@@ -65,14 +65,24 @@ def _validate(claim: Claim) -> None:
             JobInput.objects.bulk_update(draft.inputs, ["options", "reading"])
 
     model_folder = description_folder(job.model, job.created_by)
+    unread, count = [item for item in draft.inputs if item.reading is None], len(draft.inputs)
+    for index, item in enumerate(unread):
+        progress = within(claim.progress, 0.2 * index / len(unread), 0.2 * (index + 1) / len(unread))
+        known = readings.find_reading(item.dataset, item.options)
+        item.reading = known or readings.read(item.dataset, item.options, progress)
     with readings.scratch_folder() as scratch:
 
+        def sample_with_images(item: JobInput) -> Path | None:
+            read = item.reading
+            return rows.download(read, rows.SAMPLE_ROWS, Path(scratch)) if read and read.report.images else None
+
         def tokenize(index: int, max_tokens: int | None) -> TokenFile:
-            progress = within(claim.progress, index / len(draft.inputs), (index + 1) / len(draft.inputs))
+            progress = within(within(claim.progress, 0.2 * bool(unread), 1), index / count, (index + 1) / count)
             return _prepare(job, draft.inputs[index], model_folder, Path(scratch), max_tokens, progress)
 
+        chosen = image_size.settle(draft, sample_with_images)
         files = token_files(draft, model_folder, tokenize)
-        chosen = auto_settings.choose(job, draft.inputs, files, model_folder)
+        chosen |= auto_settings.choose(job, draft.inputs, files, model_folder)
         trials.settle_rows(job, draft.inputs, files)
         report = check(draft, files, model_folder)
 
@@ -120,10 +130,7 @@ def token_files(draft: Draft, model_folder: Path, tokenize: Callable[[int, int |
 def _prepare(
     job: Job, item: JobInput, model_folder: Path, scratch: Path, max_tokens: int | None, progress: Progress
 ) -> TokenFile:
-    if item.reading is None:
-        known = readings.find_reading(item.dataset, item.options)
-        item.reading = known or readings.read(item.dataset, item.options, within(progress, 0, 0.2))
-        progress = within(progress, 0.2, 1)
+    assert item.reading is not None
     require_usable(item, item.reading.report)
     target = scratch / f"{item.pk}-{max_tokens}.arrow"
     item.tokenization = _tokenize(job, item.reading, model_folder, target, max_tokens, progress)
@@ -140,8 +147,8 @@ def _tokenize(
     spec, store = job.spec, open_store(reading.dataset.storage.bucket)
     assert spec.method is not None
     options, rewards = spec.training.template_options, spec.grpo.rewards if spec.grpo else None
-    tools = environments.tools_of(spec.environment)
-    cache_key = token_file_key(reading.sha256, model_folder, spec.method, max_tokens, rewards, options, tools)
+    tools, size = environments.tools_of(spec.environment), spec.training.image_size
+    cache_key = token_file_key(reading.sha256, model_folder, spec.method, max_tokens, rewards, options, tools, size)
     if cached := reading.tokenizations.filter(cache_key=cache_key).order_by("created_at").last():
         if store.size(cached.key) == cached.size:
             store.get_file(cached.key, target)
@@ -150,7 +157,7 @@ def _tokenize(
     row_file, line_file = (rows.download(reading, name, target.parent) for name in (rows.ROWS, rows.LINES))
     rows.verify(reading, row_file)
     write_token_file(
-        row_file, line_file, target, model_folder, spec.method, max_tokens, progress, rewards, options, tools
+        row_file, line_file, target, model_folder, spec.method, max_tokens, progress, rewards, options, tools, size
     )
     row_file.unlink()
     made = Tokenization(reading=reading, cache_key=cache_key, size=target.stat().st_size, sha256=file_sha256(target))

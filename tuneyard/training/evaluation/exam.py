@@ -179,7 +179,7 @@ def _questions(session: JobData, task: Task) -> list[Question]:
             read = {"prompt": [{"role": "user", "content": prompt.text}], "answer": task.answer(prompt.reference)}
             if judges_in(task.rewards):
                 # Only its tokens are kept, so the template's marks are what shows who said what.
-                read[CONVERSATION] = str(session.renderer.tokenizer.decode(prompt.tokens))
+                read[CONVERSATION] = session.readable(prompt.tokens)
             questions.append(Question(index, row.line, prompt, read))
     return questions
 

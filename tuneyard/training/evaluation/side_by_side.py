@@ -135,6 +135,7 @@ def _rows(questions: list[Question], scored: Scored) -> Iterator[EvaluatedRow]:
             number=place + 1,
             line=question.line,
             prompt=shortened(question.prompt),
+            images=question.images,
             reference=question.reference and shortened(question.reference),
             replies=[as_stored(replies[place]) for replies in scored.values()],
         )

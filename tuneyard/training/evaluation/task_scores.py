@@ -41,6 +41,7 @@ def predictions(exam: Exam, replies: Replies, task: TaskScore) -> Iterator[Predi
             number=place + 1,
             line=question.line,
             prompt=shortened(question.prompt.text),
+            images=question.prompt.images,
             reference=expected and shortened(expected),
             change=_change(own[task.stronger].score, own["tuned"].score),
             **{side: as_stored(reply) for side, reply in own.items()},

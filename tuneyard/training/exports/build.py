@@ -23,7 +23,6 @@ from tuneyard.training.exports.gguf.build import build_gguf
 from tuneyard.training.exports.loading import load_whole, stored_dtype
 from tuneyard.training.exports.merging import WholeModel
 from tuneyard.training.exports.request import OnProgress, Request, within
-from tuneyard.training.model.towers import copy_processor_files
 
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -95,7 +94,6 @@ def _write_weights(
     require_numbers(expected)
     if request.format == "merged":
         whole.write(folder, layers, dtype, int(request.shard_gib * GIB), within(progress, 0.3, 1))
-        copy_processor_files(model.config, request.model_path, folder)
     else:
         progress(0.9, "Writing the adapter")
         write_adapter(folder, request, model, layers)

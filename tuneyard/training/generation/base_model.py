@@ -32,6 +32,7 @@ from tuneyard.training.sampling.requests import Write
 from tuneyard.training.sampling.sampler import Sampler
 from tuneyard.training.sampling.vllm_choice import is_wanted, start_vllm_for_generation
 from tuneyard.training.sampling.vllm_sampler import greedy_replies, requests_for, suits_vllm, writing_turns
+from tuneyard.training.vision.attaching import show_files, show_requests
 
 
 class BaseModel:
@@ -49,6 +50,12 @@ class BaseModel:
         weights = folder.root / task.base_weights if task.base_weights else task.model_path
         self._base = read_model(weights, dtype=hardware.dtype, device_map={"": hardware.device})
         add_scoring(self._base.eval().requires_grad_(False))
+        if task.image_files:
+            formats = {renderer.with_image_size(one.image_size).images for one in task.answerers}
+            is_frozen = not any(one.tuning and one.tuning.train_vision for one in task.answerers)
+            show_files(self._base, hardware, folder, task.image_files, formats, is_frozen=is_frozen)
+        elif renderer.images:
+            show_requests(self._base, hardware)
         self._tokens = ModelTokens(renderer, self._base)
         context = self._tokens.context_tokens
         longest = min(context, longest_prompt + max(one.max_tokens for one in task.answerers))
@@ -57,7 +64,7 @@ class BaseModel:
         if task.json_schema:
             self._sampler.held_to = JsonReplies(task.json_schema, renderer, self._base)
         self.vllm = None
-        if longest_prompt and not task.json_schema and is_wanted(task.engine, hardware):
+        if longest_prompt and not (task.json_schema or task.image_files) and is_wanted(task.engine, hardware):
             self.vllm = start_vllm_for_generation(
                 self._base,
                 renderer,

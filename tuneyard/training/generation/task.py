@@ -94,7 +94,8 @@ class _Generation:
         """By index, from the shortest, so that a batch has little padding."""
         indices = [index for index in range(len(self._prompts)) if (answerer.place, index) not in self._replies.by_key]
         prompts = [self._prompts[index] for index in indices]
-        rendered = render_prompts(self._renderer, prompts, answerer.system_prompt, answerer.template_options)
+        renderer = self._renderer.with_image_size(answerer.image_size)
+        rendered = render_prompts(renderer, prompts, answerer.system_prompt, answerer.template_options)
         if problem := next((row.problem for row in rendered if row.problem), None):
             fix = "Run the same Tuneyard version on the server and its workers."
             raise UserError(f"This worker cannot use a row that the server passed: {problem} {fix}")

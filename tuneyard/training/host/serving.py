@@ -111,7 +111,8 @@ class Serving:
         """A training loop's samples are not watched. Their log-probabilities have to be its own passes'."""
         has_room = len(sample.prompt) < self._longest and sample.top_logprobs <= _MOST_TOP_LOGPROBS
         takes_temperature = sample.temperature == 0 or COLDEST <= sample.temperature <= HOTTEST
-        return sample.watched and has_room and takes_temperature and not (sample.grammar or sample.prompt_logprobs)
+        is_plain = not (sample.grammar or sample.prompt_logprobs or sample.images)
+        return sample.watched and has_room and takes_temperature and is_plain
 
     def _has_weights(self, folder: str | None) -> bool:
         if folder is None or folder in self._unsuited:

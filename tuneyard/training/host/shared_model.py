@@ -21,6 +21,7 @@ from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.hardware import Hardware
 from tuneyard.training.sampling.model_tokens import ModelTokens
 from tuneyard.training.sampling.repacking import repacked_forwards
+from tuneyard.training.vision.attaching import show_requests
 
 
 class SharedModel(ModelTokens):
@@ -37,6 +38,8 @@ class SharedModel(ModelTokens):
         disable_dropout_in_model(self.model)
         add_scoring(self.model.eval().requires_grad_(False))
         super().__init__(Renderer.load(task.model_path), self.model)
+        if self.renderer.images:
+            show_requests(self.model, hardware)
         self.targets = Targets(self.model)
 
         with self._trial_adapter():

@@ -13,6 +13,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tuneyard.data.memory import SHORTEST_RUN, SMALLEST_FLEX_ROW
+from tuneyard.data.rendering.image_ids import is_image
 from tuneyard.training.logprobs.packing import Pack
 from tuneyard.training.model.patching import many_recompiles
 from tuneyard.training.runtime.hardware import Hardware
@@ -46,39 +47,44 @@ Kernel = Callable[[Pack, Hardware], Attend]
 class _Runs:
     """A pack's branches, cut wherever a position is a multiple of `step`, each with the keys that it can see."""
 
-    def __init__(self, pack: Pack, hardware: Hardware, reach: Reach, step: int | None) -> None:
-        self.counts, keys = [], []
+    def __init__(self, pack: Pack, hardware: Hardware, reach: Reach, step: int | None, whole: bool = False) -> None:
+        """With `whole`, no cut goes through an image."""
+        self.counts, self.keys = [], []
         for count, path in pack.branches:
             start = len(path) - count
-            cuts = range(start - start % step + step, len(path), step) if step else []
+            steps = range(start - start % step + step, len(path), step) if step else []
+            cuts = [cut for cut in steps if not (whole and is_image(pack.tokens[path[cut]]))]
             for begin, end in pairwise([start, *cuts, len(path)]):
                 self.counts.append(end - begin)
-                keys.append(path[reach.earliest(begin) : end])
-        self.lengths = [len(part) for part in keys]
-        self._nodes = None if self.lengths == self.counts else hardware.upload(np.concatenate(keys))
+                self.keys.append(path[reach.earliest(begin) : end])
+        self.lengths = [len(part) for part in self.keys]
+        self._nodes = None if self.lengths == self.counts else hardware.upload(np.concatenate(self.keys))
 
     def gathered(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
         return tensor if self._nodes is None else tensor.index_select(dim, self._nodes)
 
 
-def by_branch(pack: Pack, hardware: Hardware) -> Attend:
-    """One SDPA call for each branch. It runs on any device."""
+def by_branch(pack: Pack, hardware: Hardware, *, whole_images: bool = False) -> Attend:
+    """One SDPA call for each branch. It runs on any device. With `whole_images`, a token sees all of its image."""
 
     @cache
     def plan(reach: Reach, has_sinks: bool) -> tuple[_Runs, list[torch.Tensor | None]]:
         # Cut by the window, a long branch costs its length and not the square of it.
         step = reach.tokens if reach.is_chunked else reach.tokens and max(reach.tokens, SHORTEST_RUN)
-        runs = _Runs(pack, hardware, reach, step)
+        runs = _Runs(pack, hardware, reach, step, whole_images)
 
-        def mask(count: int, length: int) -> torch.Tensor | None:
+        def mask(count: int, keys: np.ndarray) -> torch.Tensor | None:
+            length = len(keys)
             window = min(reach.tokens or length, length)
+            if whole_images and is_image(pack.tokens[keys[-count:]]).any():
+                return _with_whole_images(pack.tokens[keys], count, window, hardware)
             if length == window and not has_sinks and (count == length or (hardware.cpu and length > _LONGEST_MASK)):
                 return None
             seen = torch.ones(count, length, dtype=torch.bool, device=hardware.device)
             seen = seen.tril(length - count).triu(length - count - window + 1)
             return pad(seen, (0, 1), value=True) if has_sinks else seen
 
-        return runs, list(map(mask, runs.counts, runs.lengths))
+        return runs, list(map(mask, runs.counts, runs.keys))
 
     def attend(query: Any, key: Any, value: Any, scale: float, reach: Reach, sinks: torch.Tensor | None) -> Any:
         runs, masks = plan(reach, sinks is not None)
@@ -103,6 +109,12 @@ def by_branch(pack: Pack, hardware: Hardware) -> Attend:
         return torch.cat([output.transpose(1, 2)[..., :features] for output in outputs], dim=1)
 
     return attend
+
+
+def _with_whole_images(keys: np.ndarray, count: int, window: int, hardware: Hardware) -> torch.Tensor:
+    """The mask for the last `count` of these tokens. A window limits only how far back they see."""
+    runs = hardware.upload(np.cumsum(np.r_[True, keys[1:] != keys[:-1]] | ~is_image(keys)))
+    return (runs <= runs[-count:, None]).triu(len(keys) - count - window + 1)
 
 
 def _attend_run(query: Any, key: Any, value: Any, mask: torch.Tensor | None, scale: float) -> torch.Tensor:

@@ -29,6 +29,7 @@ from tuneyard.training.logprobs.recurrent import Paths, RecurrentLayers
 from tuneyard.training.model.compiling import CompiledLayers
 from tuneyard.training.model.router_loss import balance_recorded
 from tuneyard.training.runtime.hardware import Hardware
+from tuneyard.training.vision.inputs import vision_of
 
 
 class Packing(Enum):
@@ -222,12 +223,12 @@ class _Scoring:
         if parts.balance is not None:
             recording = balance_recorded(parts.backbone, way.hardware.upload(self._uses), parts.balance)
         # In here, since DeepSpeed turns off an autocast that it finds around it.
-        with way.hardware.autocast(), recording:
+        with way.hardware.autocast(), vision_of(causal_lm).in_pass(self._row, self._pack) as row, recording:
             if way.chunked_head:
-                hidden = self._scored(parts.backbone(**self._row).last_hidden_state)
+                hidden = self._scored(parts.backbone(**row).last_hidden_state)
                 scores = target_log_probs(causal_lm, hidden, self._targets, self._temperature, way.likeliest)
             else:
-                logits = self._scored(plain_forward(**self._row).logits).float() / self._temperature
+                logits = self._scored(plain_forward(**row).logits).float() / self._temperature
                 scores = chosen_log_probs(logits, self._targets, way.likeliest)
         if scores.requires_grad:
             # The model may be called again before this pass goes backward.

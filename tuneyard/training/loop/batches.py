@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from tuneyard.data.tokens import TokenRow
 from tuneyard.training.loop.session import Session
+from tuneyard.training.vision.inputs import vision_of
 
 
 def batches(session: Session, first_step: int) -> DataLoader[Any]:
@@ -17,7 +18,10 @@ def batches(session: Session, first_step: int) -> DataLoader[Any]:
     ahead: dict[int, Future[list[TokenRow]]] = {}
 
     def read(step: int) -> list[TokenRow]:
-        return [session.split.train[index] for index in session.plan.rows(step)]
+        rows = [session.split.train[index] for index in session.plan.rows(step)]
+        if tower := vision_of(session.model).tower:
+            tower.prepare(id for row in rows for id in row.images)
+        return rows
 
     def take(step: Any) -> dict[str, Any]:
         asked_at = time.perf_counter()

@@ -32,6 +32,7 @@ from tuneyard.training.loop.sizing import apply_layout, fitting_layout, sampling
 from tuneyard.training.model.compiling import is_worth_compiling
 from tuneyard.training.model.loading import load_model
 from tuneyard.training.model.reference import Reference
+from tuneyard.training.model.towers import trains_tower
 from tuneyard.training.rollouts.episodes import Player
 from tuneyard.training.rollouts.judges import JUDGE_CALLS, load_judges
 from tuneyard.training.runtime.eventlog import EventLog
@@ -43,6 +44,7 @@ from tuneyard.training.sampling.constraints import JsonReplies
 from tuneyard.training.sampling.sampler import Sampler
 from tuneyard.training.sampling.vllm_choice import start_vllm
 from tuneyard.training.sampling.vllm_sampler import VllmSampler
+from tuneyard.training.vision.attaching import show_files
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,12 @@ class JobData:
         return ReplyReader(reply_format(self.renderer), prompt, tools=tools).for_rewards(tokens)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self.renderer.tokenizer.decode(list(tokens), skip_special_tokens=True))
+        return self.renderer.decode(tokens, skip_special_tokens=True)
+
+    def readable(self, tokens: Sequence[int]) -> str:
+        """With the template's marks, and without the images."""
+        text, images = self.renderer.decode(tokens), self.renderer.images
+        return images.removed_from(text) if images else text
 
 
 @dataclass(frozen=True)
@@ -112,10 +119,12 @@ class Session(JobData):
         split = _read_split(task, folder)
         if not split.train:
             raise UserError("No row is left to train on. Check the data and training.max_tokens.", code="no_rows")
-        renderer = Renderer.load(task.model_path)
+        renderer = Renderer.load(task.model_path, spec.training.image_size)
         require_sound_optimizer(spec, hardware)
         engine = engine_for(spec, hardware)
         model = load_model(task, folder, engine)
+        if task.image_files:
+            show_files(model, hardware, folder, task.image_files, [renderer.images], is_frozen=not trains_tower(model))
 
         reply_tokens = spec.sampled_tokens
         # Models without position embeddings name no limit.

@@ -34,7 +34,7 @@ def _load_whole(task: TrainerTask, folder: WorkFolder, engine: Engine) -> Any:
     model = load_start(task, folder, engine, dtype).requires_grad_()
     with loading_checkpoint(task.resume_step or 0):
         keeps_towers = task.resume_step and optimizer_has_towers(folder.checkpoint(task.resume_step))
-    if not keeps_towers:
+    if not (keeps_towers or task.spec.tuning.train_vision):
         freeze_towers(model)
     remember_start(model)
     return engine.place(model)
@@ -121,7 +121,7 @@ def _four_bit(dtype: torch.dtype) -> BitsAndBytesConfig:
 
 
 def _lora_config(base: Any, tuning: Tuning, stored_paths: Collection[str] = ()) -> LoraConfig:
-    layers = Targets(base).continuing(tuning.target_modules, stored_paths)
+    layers = Targets(base).continuing(tuning.target_modules, stored_paths, with_tower=tuning.train_vision)
     names = {path.rpartition(".")[2] for path in layers}
     named = {path for path, _ in base.named_modules() if path.rpartition(".")[2] in names}
     # By a short name PEFT would adapt routed experts too. And on a model that was loaded without its tower, it would

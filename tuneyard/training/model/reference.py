@@ -15,6 +15,7 @@ from tuneyard.training.engines.base import Engine
 from tuneyard.training.logprobs.primitive import LogProbs
 from tuneyard.training.loop.sizing import in_fitting_passes
 from tuneyard.training.model.loading import load_start
+from tuneyard.training.vision.attaching import share_vision
 
 
 class Reference:
@@ -62,6 +63,7 @@ class Reference:
             if isinstance(layer, torch.nn.Linear) and layer.weight is not embeddings:
                 layer.weight.data = layer.weight.data.to(engine.hardware.dtype)
         model.parts.compiler.is_proven = self.scoring.compiled
+        share_vision(self._model, model, engine.hardware)
         return engine.place(model).eval()
 
     def _toggle_adapter(self) -> None:

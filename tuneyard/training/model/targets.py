@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tuneyard.common.errors import UserError
 from tuneyard.common.schema import suggest
-from tuneyard.data.model.layer_names import ATTENTION, GROUPS, HEAD, MLP, ends_in, group_of, takes_adapter
+from tuneyard.data.model.layer_names import ATTENTION, GROUPS, HEAD, MLP, ends_in, group_of, is_idle, takes_adapter
 from tuneyard.data.model.layers import USUAL_TARGETS
 from tuneyard.training.model.towers import text_only_names
 
@@ -52,7 +52,7 @@ class Targets:
             )
         return self._in_order(chosen)
 
-    def continuing(self, names: Collection[str] | str, stored: Collection[str]) -> Layers:
+    def continuing(self, names: Collection[str] | str, stored: Collection[str], *, with_tower: bool = False) -> Layers:
         """For an adapter that is on the `stored` layers. In release 0.1.0, names took in towers and routers too."""
         ends = self._usual_names if names == "auto" else names
         more = {
@@ -62,7 +62,9 @@ class Targets:
             and self.layers[path] is not self._head
             and (names == "all" or any(ends_in(path, end) for end in ends))
         }
-        return self._in_order(self.select(names).keys() | more)
+        return self._in_order(
+            self.select(names).keys() | more | set(filter(is_idle, self.layers if with_tower else ()))
+        )
 
     def names_for(self, paths: Collection[str]) -> list[str]:
         """Few names that select exactly these layers: whole groups first, then the shortest ends of paths."""

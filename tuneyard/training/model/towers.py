@@ -1,4 +1,4 @@
-"""Language models that are published with an image or audio tower, which is carried along and never trained."""
+"""Language models that are published with an image or audio tower, which is trained only if a job asks for that."""
 
 import json
 import re
@@ -36,9 +36,13 @@ def optimizer_has_towers(checkpoint: Path) -> bool:
 
 
 def copy_processor_files(config: Any, base: Path, folder: Path) -> None:
-    """vLLM and `AutoProcessor` load no model with a tower without them."""
     for path in base.glob("*processor_config.json") if has_towers(config) else []:
-        shutil.copyfile(path, folder / path.name)
+        if not (folder / path.name).exists():
+            shutil.copyfile(path, folder / path.name)
+
+
+def trains_tower(model: Any) -> bool:
+    return any(weight.requires_grad and is_idle(name) for name, weight in model.named_parameters())
 
 
 def text_only_names(model: Any) -> dict[str, str]:

@@ -86,7 +86,9 @@ def _draw(
     groups = {}
     for (slot, row), start in zip(rows.items(), range(0, len(replies), size), strict=True):
         question = EvalPrompt.of(row, session)
-        groups[slot] = RolloutGroup(prompt=question.text, expected=question.expected, replies=replies[start:][:size])
+        groups[slot] = RolloutGroup(
+            prompt=question.text, images=question.images, expected=question.expected, replies=replies[start:][:size]
+        )
     return rollouts, groups
 
 

@@ -91,6 +91,7 @@ def _abridged(group: RolloutGroup) -> RolloutGroup:
     places = np.linspace(0, len(ranked) - 1, min(len(ranked), SHOWN_REPLIES)).round().astype(int)
     return RolloutGroup(
         prompt=_clipped(group.prompt),
+        images=group.images,
         expected=group.expected and _clipped(group.expected),
         replies=[_abridged_reply(ranked[place]) for place in places],
     )

@@ -14,6 +14,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from tuneyard.data.memory import EAGER_PROMPT_TOKENS
 from tuneyard.training.logprobs.query_scaling import query_scale, scales_by_place
 from tuneyard.training.sampling.requests import Past
+from tuneyard.training.vision.inputs import vision_of
 
 _SHORTEST_PREFIX = 16
 _SPARE_TOKENS = 16
@@ -80,7 +81,9 @@ class Decoding(Generic[AnyReply]):
         """Those that are still growing."""
         texts = [(*reply.prompt, *reply.tokens) for reply in replies]
         distinct = {text: row for row, text in enumerate(dict.fromkeys(texts))}
-        self._model = model
+        self._model, self._vision = model, vision_of(model)
+        self._shifts = torch.zeros(len(distinct), 1, dtype=torch.long, device=device)
+        """Of each row's positions, where an image takes fewer of them than it has tokens."""
         self._cache: Any = None
         self._scaled_by_place = [layer for layer in model.modules() if scales_by_place(layer)]
         is_eager = model.config._attn_implementation == "eager"
@@ -99,11 +102,13 @@ class Decoding(Generic[AnyReply]):
         at_once = EAGER_PROMPT_TOKENS if is_eager else width
         for start in range(0, width, at_once):
             self._mask = mask[:, : shared + start + at_once]
-            self._read(tokens[:, start : start + at_once])
+            unread = max(0, width - start - at_once)
+            self._read(tokens[:, start : start + at_once], [text[: max(1, len(text) - unread)] for text in distinct])
         # A prompt is read once, and each of its replies starts from a copy of the result.
         rows = torch.tensor([distinct[text] for text in texts], device=device)
         self._keep(rows)
         self._logits: torch.Tensor = self._logits[rows]
+        self._shifts = torch.tensor([[self._vision.shift(text)] for text in distinct], device=device)[rows]
         if shared:
             self._grow_in_place()
 
@@ -156,7 +161,7 @@ class Decoding(Generic[AnyReply]):
             if ours.is_sliding:
                 ours.cumulative_length = width
         self._mask = stacked(self._mask[..., None], other._mask[..., None], width)[..., 0]
-        self._logits = torch.cat([self._logits, other._logits])
+        self._logits, self._shifts = torch.cat([self._logits, other._logits]), torch.cat([self._shifts, other._shifts])
 
     def _read_prefix(self, texts: list[tuple[int, ...]], device: torch.device) -> int:
         """Leaves a copy of its cache for each text, and returns its length."""
@@ -164,7 +169,7 @@ class Decoding(Generic[AnyReply]):
         if len(texts) == 1 or len(prefix) < _SHORTEST_PREFIX or self._scaled_by_place:
             return 0
         self._mask = torch.ones(1, len(prefix), dtype=torch.long, device=device)
-        self._read(torch.tensor([prefix], device=device))
+        self._read(torch.tensor([prefix], device=device), [prefix])
         # A window or a recurrent layer would count the padding that follows.
         if not self.can_join or any(layer.is_sliding for layer in self._cache.layers):
             self._cache = None
@@ -198,10 +203,11 @@ class Decoding(Generic[AnyReply]):
     def _keep(self, rows: torch.Tensor) -> None:
         # Unlike batch_select_indices, this also covers the state of recurrent layers.
         self._cache.reorder_cache(rows)
-        self._mask = self._mask[rows]
+        self._mask, self._shifts = self._mask[rows], self._shifts[rows]
 
-    def _read(self, tokens: torch.Tensor) -> None:
-        positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+    def _read(self, tokens: torch.Tensor, texts: Sequence[Sequence[int]] = ()) -> None:
+        """`texts` are the rows from their start, when the tokens are of prompts."""
+        positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :] + self._shifts[: len(tokens)]
         with ExitStack() as hooks:
             if tokens.shape[1] > 1:
                 # Given a slice of the positions, the product would copy the head's weights for each row.
@@ -212,14 +218,9 @@ class Decoding(Generic[AnyReply]):
             for layer in self._scaled_by_place:
                 rescale = partial(_scaled_by_position, layer, positions, self._mask.shape[1])
                 hooks.enter_context(layer.q_proj.register_forward_hook(rescale))
-            output = self._model(
-                input_ids=tokens,
-                attention_mask=self._mask,
-                position_ids=positions,
-                cache=self._cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
+            inputs = {"input_ids": tokens, "attention_mask": self._mask, "position_ids": positions}
+            inputs = hooks.enter_context(self._vision.in_rows(inputs, texts))
+            output = self._model(**inputs, cache=self._cache, use_cache=True, logits_to_keep=1)
         self._cache, self._logits = output.cache, output.logits[:, -1]
 
 

@@ -18,7 +18,8 @@ _TOKENS_WITHOUT_A_CONTEXT = 4096
 
 class Drawing:
     def __init__(self, id: str, settings: Sample, base: ModelTokens, send: Callable[[interactive.Reply], None]) -> None:
-        base.input_ids(settings.prompt, "The prompt")
+        self._pictures = base.pictures_of(settings)
+        base.input_ids([0 if token in self._pictures else token for token in settings.prompt], "The prompt")
         base.token_ids(settings.stop_tokens or [], "The list of stop tokens")
         base.token_ids(list(settings.logit_bias), "logit_bias")
         self.id, self.settings, self._send = id, settings, send

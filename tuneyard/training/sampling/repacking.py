@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tuneyard.data.memory import MOST_REPACKED_BYTES
+from tuneyard.data.model.layer_names import is_idle
 from tuneyard.training.model.lora import AdaptedForward, is_fused, scaled_matrices
 from tuneyard.training.model.patching import Forwards, replaced
 from tuneyard.training.runtime.hardware import cpu_is_fast_at_bf16
@@ -44,8 +45,9 @@ def _linear_layers(module: Any, dtype: torch.dtype) -> Iterator[Any]:
     if is_fused(module) or type(module) is torch.nn.Linear:
         yield from [module] if module.weight.dtype == dtype else []
     else:
-        for child in module.children():
-            yield from _linear_layers(child, dtype)
+        for name, child in module.named_children():
+            # A tower's features are kept, and must be the same whether sampling or training asked for them first.
+            yield from () if is_idle(name) else _linear_layers(child, dtype)
 
 
 def _repacked_forward(layer: Any) -> Callable[[torch.Tensor], torch.Tensor]:
