@@ -5,7 +5,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("jobs", "0016_notifications"),
+        ("jobs", "0017_reading_images"),
     ]
 
     operations = [
