@@ -221,7 +221,7 @@ class EarlyStop(Message):
 
 class TrackerStarted(Message):
     type: Literal["tracker"] = "tracker"
-    tracker: Literal["wandb", "swanlab"]
+    tracker: Literal["wandb", "swanlab", "mlflow"]
     url: str | None = None
 
 
