@@ -12,7 +12,6 @@ from tuneyard.data.seen_prompts import write_seen
 from tuneyard.training.checkpoints.rounding import narrow_result
 from tuneyard.training.checkpoints.weights import adapter_base, gather_weights, save_adapter, save_model
 from tuneyard.training.loop.session import Session
-from tuneyard.training.model.towers import copy_processor_files
 
 
 @contextmanager
@@ -62,8 +61,6 @@ def write_result(session: Session) -> None:
 def save_companions(session: Session, folder: Path) -> None:
     """Writes the files that go with the weights and never change: the tokenizer, and the prompts trained on."""
     session.renderer.save_tokenizer(folder, session.spec.training.template_options)
-    if not session.spec.tuning.is_adapter:
-        copy_processor_files(session.model.config, session.task.model_path, folder)
     write_seen(folder, session.split.seen)
 
 

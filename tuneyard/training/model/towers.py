@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +32,6 @@ def optimizer_has_towers(checkpoint: Path) -> bool:
     """Checkpoints of release 0.1.0 have the towers in their optimizer, so a job that resumes from one must too."""
     config = json.loads((checkpoint / "config.json").read_bytes())
     return "text_config" in config and _FROZEN not in config
-
-
-def copy_processor_files(config: Any, base: Path, folder: Path) -> None:
-    for path in base.glob("*processor_config.json") if has_towers(config) else []:
-        if not (folder / path.name).exists():
-            shutil.copyfile(path, folder / path.name)
 
 
 def trains_tower(model: Any) -> bool:
