@@ -35,7 +35,7 @@ class PredictionsView:
         }
         urls = reverse("job-predictions", args=[id]), f"/api/v1/jobs/{id}/predictions/csv"
         rows = self.job.predictions.all()
-        return RowTable(rows, _read, filters, task.metric, task.is_right_or_wrong, *urls, self.asked)
+        return RowTable(rows, _read, filters, task.metric, task.is_right_or_wrong, *urls, f"jobs/{id}", self.asked)
 
     @cached_property
     def _confusion(self) -> Counter[tuple[str, str | None]]:

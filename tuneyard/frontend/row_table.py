@@ -32,6 +32,8 @@ class RowTable:
     is_right_or_wrong: bool
     url: str
     csv_url: str
+    owner: str
+    """Where the API has the rows' images, such as `jobs/ID`."""
     asked: QueryDict
 
     @property

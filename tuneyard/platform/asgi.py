@@ -87,6 +87,8 @@ _LARGE_BODIES = [
     (re.compile(r"/api/v1/datasets|/v1/files"), MAX_FILE_BYTES + 2**20),
     (re.compile(r"/api/v1/uploads/[^/]+/parts/\d+|/v1/uploads/[^/]+/parts|/api/worker/v1/models|/storage/.+"), 2**30),
     (re.compile(r"/finetunesdk/api/v1/forward(_backward)?"), 32 * 2**20),
+    # Room for the largest image, in base64.
+    (re.compile(r"/v1/chat/completions|/jobs/[^/]+/playground"), 48 * 2**20),
     (re.compile(r"/api/worker/v1/attempt/answers"), MAX_ANSWERS_BYTES),
 ]
 

@@ -124,7 +124,7 @@ def test_what_would_change_the_reply_or_cannot_be_meant_is_refused_by_name_and_q
         ({"tools": [{"type": "custom"}]}, "tools.0.type", "invalid"),
         ({"messages": []}, "messages", "invalid"),
         (said("Hi", role="function"), "messages.0.role", "invalid"),
-        (said([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages.0.content", "invalid"),
+        (said([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages.0.content.0", "invalid"),
         (said([{"type": "text"}]), "messages.0.content", "invalid"),
         (said("\ud800"), "messages", "invalid"),
         (said("x" * 2048), "messages", "context_length_exceeded"),

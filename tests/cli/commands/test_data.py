@@ -6,6 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.data.reading.helpers import assistant, chat, jsonl, user
+from tests.support.pictures import data_url, picture
 from tuneyard.cli.main import app
 from tuneyard.common.errors import UserError
 
@@ -144,3 +145,16 @@ def test_a_mapped_input_is_added_to_the_prompt_where_a_row_has_one(tmp_path):
     rows = CliRunner().invoke(app, ["data", "convert", str(file), *columns]).stdout.splitlines()
 
     assert [json.loads(row)["messages"][0]["content"] for row in rows] == ["Sum\n\n1 2", "Hi", "Bye"]
+
+
+def test_convert_writes_a_zip_that_reads_as_its_source(run, tmp_path):
+    text = jsonl({"image": data_url(picture(colour)), "label": colour} for colour in ("red", "blue", "red"))
+    printed, target = run("convert", text), str(tmp_path / "rows.zip")
+
+    assert run("convert", text, "--zip", target).stdout == ""
+
+    assert "--zip" in printed.stderr
+    assert CliRunner().invoke(app, ["data", "convert", target]).stdout == printed.stdout
+    assert "3 of 3 rows are usable for SFT (classification, jsonl), with 2 images." in run("check", text).stdout
+    with pytest.raises(UserError, match="already exists"):
+        run("convert", text, "--zip", target)

@@ -225,7 +225,8 @@ def test_dataset_names_are_looked_up_in_dataset_info(folder):
     index = {
         "mine": {"file_name": "mine.json", "columns": {"prompt": "q", "query": "context", "response": "a"}},
         "theirs": {"hf_hub_url": "a/b", "subset": "en", "formatting": "sharegpt"},
-        "pictures": {"file_name": "mine.json", "columns": {"images": "images"}},
+        "pictures": {"file_name": "mine.json", "columns": {"images": "photos"}},
+        "films": {"file_name": "mine.json", "columns": {"videos": "videos"}},
     }
     written(json.dumps(index), "data/dataset_info.json")
     written("[]", "data/mine.json")
@@ -238,5 +239,6 @@ def test_dataset_names_are_looked_up_in_dataset_info(folder):
         "max_rows": 100,
     }
     assert flat("dataset=owner/Hermes-2.5").datasets[0].hub == "owner/Hermes-2.5"
-    with pytest.raises(UserError, match="has images"):
-        flat("dataset=pictures")
+    assert flat("dataset=pictures").datasets[0].options.columns.images == "photos"
+    with pytest.raises(UserError, match="has videos"):
+        flat("dataset=films")

@@ -22,6 +22,7 @@ _PAGING = [
 EVENT_STREAM = {(200, "text/event-stream"): OpenApiTypes.STR}
 CSV = {(200, "text/csv"): OpenApiTypes.STR}
 BYTES = {(200, "application/octet-stream"): OpenApiTypes.BINARY}
+IMAGE = {(200, "image/*"): OpenApiTypes.BINARY}
 ZIP = {(200, "application/zip"): OpenApiTypes.BINARY}
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 

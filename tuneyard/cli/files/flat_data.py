@@ -15,7 +15,7 @@ _INDEX = "dataset_info.json"
 # The reader finds these by itself, and joins a prompt with its input and its history.
 _USUAL_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "history": "history"}
 _PARTS = {"prompt": "prompt", "query": "input", "response": "completion", "kto_tag": "label"} | {
-    name: name for name in ("system", "messages", "tools", "chosen", "rejected")
+    name: name for name in ("system", "messages", "tools", "chosen", "rejected", "images")
 }
 _USUAL_TAGS = {
     "role_tag": ("from", "role"),

@@ -1,5 +1,6 @@
 """An image file's bytes as the picture that a person sees: upright, and on white where it is transparent."""
 
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,6 +39,9 @@ _OTHER_KINDS = {
     b"git-lfs": "a Git LFS pointer",
 }
 
+# A page asks for many thumbnails at once, and each may take hundreds of megabytes for a moment.
+_AT_ONCE = threading.BoundedSemaphore(4)
+
 # Pillow warns of odd metadata, and of sizes that are refused here anyway.
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
@@ -57,7 +61,7 @@ def check_bytes(size: int) -> None:
 
 def measure(data: bytes) -> tuple[int, int]:
     """The upright width and height. All of the file is decoded, so an image that passes here can be trained on."""
-    with _opened(data) as image:
+    with _AT_ONCE, _opened(data) as image:
         size = image.size
         # A JPEG shows its damage at an eighth of its size too, and sooner.
         reduced = image.draft(None, (1, 1))
@@ -82,7 +86,8 @@ def decode(data: bytes, within: int | None = None) -> Image.Image:
 
 def thumbnail(data: bytes, within: int = THUMBNAIL_PIXELS) -> bytes:
     """A JPEG of what the model sees, with none of the file's metadata."""
-    decode(data, within).save(file := BytesIO(), "JPEG", quality=88, subsampling=0)
+    with _AT_ONCE:
+        decode(data, within).save(file := BytesIO(), "JPEG", quality=88, subsampling=0)
     return file.getvalue()
 
 

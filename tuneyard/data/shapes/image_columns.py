@@ -40,10 +40,7 @@ class ImageColumns:
             records[0],
             {*map(column_names.plain, ignore), *map(column_names.plain, choice_keys(records[0]))},
         )
-        uses = {
-            part: [found[0] for one in source.columns if (found := one.locate(first))]
-            for part, source in mapped.items()
-        }
+        uses = {part: [at[0] for one in source.columns if (at := one.locate(first))] for part, source in mapped.items()}
         taken = {key for keys in uses.values() for key in keys}
         in_prompt = [key for key in uses.get("prompt", []) if self._rank(key) > 1]
         ranks = {key: self._rank(key) for key in first if key not in taken and column_names.plain(key) not in ignored}

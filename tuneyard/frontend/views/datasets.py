@@ -12,6 +12,7 @@ from django_htmx.http import HttpResponseClientRefresh
 from tuneyard.common.errors import TuneyardError
 from tuneyard.common.schema import parse
 from tuneyard.data.examples import EXAMPLES
+from tuneyard.data.images.store import images_of
 from tuneyard.frontend.settings_form import Control, as_list, controls, nested
 from tuneyard.frontend.views.base import member_page, page_of, show, viewer_page
 from tuneyard.jobs.datasets import catalog, create, rows
@@ -29,7 +30,7 @@ from tuneyard.spec.distillation import Resumption
 from tuneyard.spec.methods import METHODS
 
 _LISTED_USES = 5
-_FILE_QUESTIONS = ("encoding", "header", "sheet", "files", "sample_by")
+_FILE_QUESTIONS = ("encoding", "header", "sheet", "files", "sample_by", "fetch_images")
 
 
 def _datasets(actor: Membership) -> QuerySet[Dataset]:
@@ -131,7 +132,10 @@ def preview(request: HttpRequest, actor: Membership, id: str) -> HttpResponse:
         found = rows.preview_with(_dataset(actor, id), options)
     except TuneyardError as error:
         return show(request, actor, "parts/error.html", error=error)
-    return show(request, actor, "datasets/preview.html", preview=found, encoding=options.encoding)
+    illustrated = [(row, list(map(found.thumbnails.get, images_of(row)))) for row in found.rows if found.thumbnails]
+    return show(
+        request, actor, "datasets/preview.html", preview=found, illustrated=illustrated, encoding=options.encoding
+    )
 
 
 @require_POST

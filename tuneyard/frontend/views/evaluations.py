@@ -71,5 +71,9 @@ def _table(request: HttpRequest, work: Generation, found: Findings) -> RowTable:
         row = EvaluatedRow.model_validate(data)
         return row, list(zip(names, row.replies, strict=True))
 
-    urls = reverse("evaluation-rows", args=[work.id]), f"/api/v1/evaluations/{work.id}/rows/csv"
+    urls = (
+        reverse("evaluation-rows", args=[work.id]),
+        f"/api/v1/evaluations/{work.id}/rows/csv",
+        f"evaluations/{work.id}",
+    )
     return RowTable(work.predictions.all(), read, filters, found.metric, found.is_right_or_wrong, *urls, request.GET)

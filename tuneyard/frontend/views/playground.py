@@ -5,16 +5,20 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Literal
 
+from django.core.files.uploadedfile import UploadedFile
 from django.http import HttpRequest, HttpResponseBase, JsonResponse
 from django.shortcuts import get_object_or_404
 from django.views.decorators.http import require_POST
 from pydantic import Field
 
-from tuneyard.common.errors import TuneyardError, UserError
+from tuneyard.common.errors import FieldError, TuneyardError, UserError
 from tuneyard.common.schema import Settings, parse
 from tuneyard.data.chat.reader import Piece
+from tuneyard.data.reading.problems import quote
+from tuneyard.data.rendering.chat_template import Messages
 from tuneyard.frontend.views.base import member_page
 from tuneyard.jobs.chat.completions import Chat, ChatRequest, Delta, NotReadyError, PromptFormat, follow
+from tuneyard.jobs.chat.images import RequestImages
 from tuneyard.jobs.interactive.results import Waiting
 from tuneyard.jobs.interactive.weights import Weights, trained
 from tuneyard.jobs.models import Job
@@ -28,15 +32,25 @@ class Question(Settings):
     side: Literal["base", "tuned"]
     weights: str = Field(max_length=100)
     system: str = ""
-    prompt: str
+    prompt: str = ""
     temperature: float = Field(0, ge=0, le=2)
     max_tokens: int = Field(512, ge=1, lt=2**31)
 
-    def as_request(self) -> ChatRequest:
+    def as_request(self, files: list[UploadedFile]) -> ChatRequest:
+        if not (self.prompt or files):
+            raise FieldError("prompt", "Type a prompt, or attach an image.")
         said = {"system": self.system, "user": self.prompt}
         # A form writes each line break as CRLF, which is not what was typed, and makes other tokens.
-        messages = [{"role": role, "content": text.replace("\r\n", "\n")} for role, text in said.items() if text]
-        sample = Sample(prompt=[], max_tokens=self.max_tokens, temperature=self.temperature, streamed=True)
+        messages: Messages = [
+            {"role": role, "content": text.replace("\r\n", "\n")} for role, text in said.items() if text
+        ]
+        images = RequestImages()
+        if parts := [images.add(file.read(), "images", f"The image {quote(file.name)}") for file in files]:
+            typed = [{"type": "text", "text": messages.pop()["content"]}] if self.prompt else []
+            messages.append({"role": "user", "content": parts + typed})
+        sample = Sample(
+            prompt=[], images=images.files, max_tokens=self.max_tokens, temperature=self.temperature, streamed=True
+        )
         return ChatRequest(messages, sample)
 
 
@@ -54,7 +68,7 @@ def ask(request: HttpRequest, actor: Membership, id: str) -> HttpResponseBase:
     try:
         question = parse(Question, {name: value for name, value in request.POST.items() if value})
         weights = _base_of(actor, job) if question.side == "base" else trained(actor, question.weights)
-        chat = Chat(PromptFormat.of(actor, weights), question.as_request())
+        chat = Chat(PromptFormat.of(actor, weights), question.as_request(request.FILES.getlist("images")))
     except TuneyardError as error:
         return JsonResponse({"error": {"message": error.message}}, status=400)
 

@@ -10,6 +10,7 @@ from django.views.decorators.http import require_POST
 
 from tuneyard.common.errors import FieldError, TuneyardError, UserError
 from tuneyard.common.schema import parse
+from tuneyard.data.images.store import images_of
 from tuneyard.data.reading.validate import preview
 from tuneyard.frontend.job_settings import scoring_from
 from tuneyard.frontend.views.base import member_page, show
@@ -20,6 +21,7 @@ from tuneyard.jobs.models import Dataset
 from tuneyard.jobs.submit.environments import MOST_CALLS, Call, EpisodeTrial, try_episode
 from tuneyard.jobs.submit.reward_trials import Trial, try_reward
 from tuneyard.platform.models import Membership
+from tuneyard.rewards.python.arguments import text_in
 from tuneyard.rewards.scorer import needs_original
 from tuneyard.spec.dataset import ORIGINAL, ReadOptions
 from tuneyard.spec.job import JobSpec
@@ -63,13 +65,14 @@ def row(request: HttpRequest, actor: Membership) -> HttpResponse:
         found = _row(actor, request.POST)
     except TuneyardError as error:
         return show(request, actor, "job_form/trial_row.html", error=error)
+    owner = f"datasets/{find_dataset(actor.team, request.POST.getlist('datasets')[0], 'datasets').id}"
     columns = [(name, _readable(name, value)) for name, value in found.items() if name != ORIGINAL]
-    return show(request, actor, "job_form/trial_row.html", columns=columns)
+    return show(request, actor, "job_form/trial_row.html", columns=columns, images=images_of(found), owner=owner)
 
 
 def _readable(column: str, value: Any) -> str:
     if column == "prompt" and isinstance(value, list):
-        return "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in value)
+        return "\n".join(f"{message['role']}: {text_in(message.get('content') or '')}" for message in value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, BinaryIO
@@ -37,8 +36,9 @@ def lines_of(builder: DatasetBuilder, split: str, scratch: Path, keep_alive: Cal
         typed = builder.as_streaming_dataset(split)
         rows = typed.decode(False) if typed.features else typed
         if isinstance(builder, ImageFolder):
-            files = {str(file) for files in builder.config.data_files.values() for file in files}
-            rows = map(partial(_with_images, files=files, access=_access(builder)), rows)
+            own = {str(file) for files in builder.config.data_files.values() for file in files}
+            access = _access(builder)
+            rows = (_with_images(row, own, access) for row in rows)
     labelled = {name: kind for name, kind in (builder.info.features or {}).items() if _has_labels(kind)}
     for row in rows:
         if labelled:

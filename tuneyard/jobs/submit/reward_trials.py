@@ -17,6 +17,7 @@ from pydantic import Field, field_validator
 from tuneyard.common.errors import TuneyardError, UnavailableError
 from tuneyard.common.schema import Message, Settings
 from tuneyard.data.chat.tool_calls import COMMON_FORMAT
+from tuneyard.data.images.store import images_of
 from tuneyard.data.reading.validate import validate
 from tuneyard.jobs.models import Judge
 from tuneyard.jobs.submit import judges
@@ -167,7 +168,7 @@ def score_once(
 
 def as_trained_on(row: dict[str, Any], keep_original: bool) -> tuple[dict[str, Any], list[str]]:
     """Through the reader of uploaded files, so that a trial scores what the job would."""
-    if ORIGINAL in row:
+    if ORIGINAL in row or images_of(row):
         return row, []
     rows = BytesIO()
     with tempfile.TemporaryDirectory(prefix="tuneyard-trial-") as folder:

@@ -74,7 +74,9 @@ def reset_arguments(row: Row) -> Json:
 
 def with_observation(messages: list[Json], seen: str) -> list[Json]:
     """Straight after the last message's text, as in TRL."""
-    return [*messages[:-1], messages[-1] | {"content": (messages[-1].get("content") or "") + seen}]
+    content = messages[-1].get("content") or ""
+    content = [*content, {"type": "text", "text": seen}] if isinstance(content, list) else content + seen
+    return [*messages[:-1], messages[-1] | {"content": content}]
 
 
 def refusal(cause: str) -> str:

@@ -32,12 +32,19 @@ def trl_arguments(row: Row, replies: Sequence[Reply], columns: Collection[str], 
         completions: list[Any] = [_messages(reply, "reasoning_content" in source) for reply in replies]
     else:
         completions = [reply.whole for reply in replies]
-        prompt = prompt[-1]["content"] if isinstance(prompt, list) and prompt else prompt or ""
+        prompt = text_in(prompt[-1]["content"]) if isinstance(prompt, list) and prompt else prompt or ""
     each = dict.fromkeys(columns) | columns_of(row) | {"prompts": prompt}
     lists = {"completions": completions, "completion_ids": [reply.token_ids for reply in replies]}
     if episodes := [reply.episode for reply in replies if reply.episode]:
         lists["environments"] = [json.loads(episode.attributes) for episode in episodes]
     return {name: [value] * len(replies) for name, value in each.items()} | lists
+
+
+def text_in(content: Any) -> Any:
+    """A message's content without its images."""
+    if not isinstance(content, list):
+        return content
+    return "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
 
 
 def _messages(reply: Reply, parts_reasoning: bool) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ import { count } from "./format.js";
 import { linesOf } from "./responses.js";
 
 const form = $("#playground form");
-const weights = form.elements.weights;
+const { weights, images } = form.elements;
 const [send, stop] = [$("#playground-send"), $("#playground-stop")];
 let stopping;
 let picked;
@@ -41,7 +41,8 @@ function show(side, update) {
 async function ask(side, signal) {
   for (const part of $$(".reply > *", side)) part.replaceChildren();
   show(side, { state: "sending" });
-  const body = new URLSearchParams([...new FormData(form), ["side", side.dataset.side]]);
+  const body = new FormData(form);
+  body.append("side", side.dataset.side);
   const headers = { ...pageHeaders(), "HX-Request": "true" };
   let end = { state: "failed", reason: "The connection to the server was lost. Send the prompt again." };
   try {
@@ -68,6 +69,36 @@ function showChoice() {
   $("#playground-model").textContent = weights.selectedOptions[0]?.dataset.model ?? "";
 }
 
+function showAttached() {
+  const files = [...images.files];
+  form.elements.prompt.required = $("#playground-no-images").hidden = !files.length;
+  $("#playground-attached").replaceChildren(
+    ...files.map((file) => {
+      const [image, reader] = [Object.assign(new Image(), { alt: file.name }), new FileReader()];
+      reader.addEventListener("load", () => image.setAttribute("src", reader.result));
+      reader.readAsDataURL(file);
+      return image;
+    }),
+  );
+}
+
+if (images) {
+  images.addEventListener("change", showAttached);
+  $("#playground-no-images").addEventListener("click", () => {
+    images.value = "";
+    images.focus();
+    showAttached();
+  });
+  form.elements.prompt.addEventListener("paste", ({ clipboardData }) => {
+    // A copied cell or paragraph comes with a picture of itself.
+    if (!clipboardData.files.length || clipboardData.getData("text")) return;
+    const all = new DataTransfer();
+    for (const file of [...images.files, ...clipboardData.files]) all.items.add(file);
+    images.files = all.files;
+    showAttached();
+  });
+  showAttached();
+}
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
   if (send.disabled) return;

@@ -8,12 +8,14 @@ from tuneyard.common.errors import FieldError
 from tuneyard.common.schema import Message
 from tuneyard.data.chat.grammar import Constraint, Schema, require_enforceable
 from tuneyard.jobs.chat.completions import ChatRequest
+from tuneyard.jobs.chat.images import RequestImages
 from tuneyard.jobs.chat.openai.sampling_request import Lacking, SamplingBody
 from tuneyard.spec.fields import one_message
 from tuneyard.spec.template_options import TemplateOptions
 
 _AN_OBJECT = {"type": "object"}
 _TOOL_CHOICES = 'Give "auto", "none", "required", or {"type": "function", "function": {"name": NAME}}'
+_CONTENT = "Give text, or a list of parts"
 _LACKING: Lacking = {
     "audio": ([], "Replies are text."),
     "function_call": ([], "Use tools."),
@@ -28,7 +30,8 @@ _LACKING: Lacking = {
 
 class ChatMessage(Message):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | None = None
+    content: Annotated[str | list[dict[str, str]] | None, one_message(_CONTENT)] = None
+    """With images, a list of `text` and `url`."""
     refusal: str | None = None
     reasoning_content: str | None = None
     name: str | None = None
@@ -41,19 +44,39 @@ class ChatMessage(Message):
     def _join_parts(cls, content: Any) -> Any:
         if not isinstance(content, list):
             return content
-        for part in content:
-            if isinstance(part, dict) and part.get("type") not in ("text", "refusal"):
-                raise ValueError(f"A part of type '{part.get('type')}' is not supported. Send text only")
-        texts = [part.get(part["type"]) if isinstance(part, dict) else None for part in content]
-        if not all(isinstance(text, str) for text in texts):
-            raise ValueError('Write each part as {"type": "text", "text": "…"}')
-        return "".join(map(str, texts))
+        parts = list(map(_read_part, content))
+        return parts if any("url" in part for part in parts) else "".join(part["text"] for part in parts)
 
     @field_validator("function_call", mode="before")
     @classmethod
     def _refuse_function_call(cls, call: Any) -> None:
         if call is not None:
             raise ValueError("This is not supported. Use tool_calls")
+
+    def with_images(self, images: RequestImages, field: str) -> dict[str, Any]:
+        """Moves its images to `images`, and names them by their hashes."""
+        message = self.model_dump(exclude_none=True)
+        if isinstance(self.content, list):
+            if self.role == "assistant":
+                raise FieldError(field, "A model writes only text. Move the image to a message of the user.")
+            message["content"] = [
+                images.from_url(part["url"], f"{field}.{place}") if "url" in part else {"type": "text"} | part
+                for place, part in enumerate(self.content)
+            ]
+        return message
+
+
+def _read_part(part: Any) -> dict[str, str]:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return {"text": text}
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return {"url": url}
+        case {"type": "image_url"}:
+            raise ValueError('Write an image as {"type": "image_url", "image_url": {"url": "data:…"}}')
+        case {"type": kind} if kind not in ("text", "refusal"):
+            raise ValueError(f"A part of type '{kind}' is not supported. Send text and image_url parts")
+    raise ValueError('Write each part as {"type": "text", "text": "…"}')
 
 
 class Tool(Message):
@@ -103,7 +126,9 @@ class ChatBody(SamplingBody):
 
     def as_request(self) -> ChatRequest:
         sample = self.sample(self.max_completion_tokens or self.max_tokens, self.top_logprobs)
-        messages = [message.model_dump(exclude_none=True) for message in self.messages]
+        images = RequestImages()
+        messages = [one.with_images(images, f"messages.{place}.content") for place, one in enumerate(self.messages)]
+        sample.images = images.files
         tools = None if self.tool_choice == "none" else [tool.model_dump() for tool in self.tools]
         return ChatRequest(
             messages, sample, tools, self.stop, self.logprobs, self.chat_template_kwargs, self._constraint()
