@@ -1,6 +1,7 @@
 """The file that holds a reading's images, each once and as it came, under the SHA-256 of its bytes."""
 
 import hashlib
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -125,8 +126,9 @@ class ImageStore:
     def extent(self, image: str) -> tuple[int, int]:
         """Where in its file the image's bytes start, and how many they are."""
         batch, index, address = self._places[image]
-        data = batch["data"][index].as_buffer()
-        return data.address - address, data.size
+        _, offsets, data = batch["data"].buffers()
+        start, end = struct.unpack_from("<2q", offsets, 8 * index)
+        return data.address - address + start, end - start
 
     def open(self, image: str) -> Image.Image:
         return decode(self.read(image))

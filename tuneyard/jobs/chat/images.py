@@ -5,8 +5,8 @@ from typing import Any
 
 from tuneyard.common.errors import FieldError
 from tuneyard.data.images import embedded
-from tuneyard.data.images.decoding import MAX_IMAGE_PIXELS, ImageError, measure
-from tuneyard.data.images.store import hash_of
+from tuneyard.data.images.decoding import MAX_IMAGE_PIXELS, ImageError
+from tuneyard.data.images.store import ImageWriter
 from tuneyard.data.shapes.image_marks import MOST_IMAGES
 
 # A few bytes can hold millions of pixels, and each has to be decoded.
@@ -17,6 +17,7 @@ class RequestImages:
     def __init__(self) -> None:
         self.files: dict[str, str] = {}
         """In base64."""
+        self._checker = ImageWriter(None)
         self._count = self._pixels = 0
 
     def from_url(self, url: str, field: str) -> dict[str, Any]:
@@ -31,14 +32,14 @@ class RequestImages:
 
     def add(self, data: bytes, field: str, name: str = "The image") -> dict[str, Any]:
         self._count += 1
-        if (image := hash_of(data)) not in self.files:
-            try:
-                width, height = measure(data)
-            except ImageError as error:
-                raise FieldError(field, f"{name} {error.fault}") from None
-            self._pixels += width * height
-            self.files[image] = base64.b64encode(data).decode()
+        try:
+            part = self._checker.part(self._checker.add(data))
+        except ImageError as error:
+            raise FieldError(field, f"{name} {error.fault}") from None
+        if part["image"] not in self.files:
+            self._pixels += part["width"] * part["height"]
+            self.files[part["image"]] = base64.b64encode(data).decode()
         if self._count > MOST_IMAGES or self._pixels > _MOST_PIXELS:
             limit = f"{MOST_IMAGES} images, with {_MOST_PIXELS // 10**6} million pixels in all"
             raise FieldError(field, f"A request may have {limit}. Send fewer, or scale them down.")
-        return {"type": "image", "image": image}
+        return part
