@@ -1,8 +1,8 @@
 """The file that holds a reading's images, each once and as it came, under the SHA-256 of its bytes."""
 
 import hashlib
-import struct
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from PIL import Image
 from tuneyard.data.images.decoding import decode, measure, thumbnail
 from tuneyard.data.images.embedded import as_text
 
-__all__ = ["IMAGES_FILE", "ImageStore", "ImageWriter", "decode", "hash_of", "images_of", "thumbnails"]
+__all__ = ["IMAGES_FILE", "ImageStore", "ImageWriter", "decode", "extents", "hash_of", "images_of", "thumbnails"]
 
 IMAGES_FILE = "images.arrow"
 
@@ -45,6 +45,18 @@ def thumbnails(path: Path) -> dict[str, str]:
     """A `data:` URL for each image of the file."""
     images = ImageStore(path)
     return {image: as_text(thumbnail(images.read(image))) for image in images}
+
+
+def extents(path: Path) -> Iterator[tuple[str, int, int]]:
+    """Each image's hash, where in the file its bytes start, and how many they are."""
+    for number in range(pa.ipc.open_file(str(path)).num_record_batches):
+        # Mapped anew for each batch, or the process would come to hold the whole file.
+        whole = pa.memory_map(str(path)).read_buffer()
+        batch = pa.ipc.open_file(whole).get_batch(number)
+        _, offsets, data = batch["data"].buffers()
+        bounds = pairwise(memoryview(offsets).cast("q"))
+        for digest, (start, end) in zip(batch["hash"].to_pylist(), bounds, strict=False):
+            yield digest.hex(), data.address - whole.address + start, end - start
 
 
 class ImageWriter:
@@ -97,13 +109,12 @@ class ImageStore:
     """Safe to read from several threads. An unknown hash raises KeyError."""
 
     def __init__(self, *paths: Path) -> None:
-        self._places: dict[str, tuple[pa.RecordBatch, int, int]] = {}
+        self._places: dict[str, tuple[pa.RecordBatch, int]] = {}
         for path in paths:
-            whole = pa.memory_map(str(path)).read_buffer()
-            reader, address = pa.ipc.open_file(whole), whole.address
+            reader = pa.ipc.open_file(pa.memory_map(str(path)))
             for batch in map(reader.get_batch, range(reader.num_record_batches)):
                 for index, digest in enumerate(batch["hash"].to_pylist()):
-                    self._places[digest.hex()] = batch, index, address
+                    self._places[digest.hex()] = batch, index
 
     def __contains__(self, image: str) -> bool:
         return image in self._places
@@ -116,19 +127,12 @@ class ImageStore:
 
     def size(self, image: str) -> tuple[int, int]:
         """The upright width and height."""
-        batch, index, _ = self._places[image]
+        batch, index = self._places[image]
         return batch["width"][index].as_py(), batch["height"][index].as_py()
 
     def read(self, image: str) -> bytes:
-        batch, index, _ = self._places[image]
+        batch, index = self._places[image]
         return batch["data"][index].as_py()
-
-    def extent(self, image: str) -> tuple[int, int]:
-        """Where in its file the image's bytes start, and how many they are."""
-        batch, index, address = self._places[image]
-        _, offsets, data = batch["data"].buffers()
-        start, end = struct.unpack_from("<2q", offsets, 8 * index)
-        return data.address - address + start, end - start
 
     def open(self, image: str) -> Image.Image:
         return decode(self.read(image))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tuneyard.common.errors import NotFoundError
-from tuneyard.data.images.store import IMAGES_FILE, ImageStore
+from tuneyard.data.images.store import IMAGES_FILE, extents
 from tuneyard.jobs.models import Reading
 from tuneyard.jobs.storage.stores import open_store
 
@@ -19,8 +19,7 @@ _BOUNDS = 257
 
 
 def write_index(folder: Path) -> None:
-    images = ImageStore(folder / IMAGES_FILE)
-    entries = np.fromiter(((image, *images.extent(image)) for image in sorted(images)), _ENTRY, len(images))
+    entries = np.sort(np.fromiter(extents(folder / IMAGES_FILE), _ENTRY))
     bounds = np.searchsorted(entries["hash"], [b"%02x" % byte for byte in range(256)] + [b"z"])
     (folder / INDEX).write_bytes(bounds.astype("<u8").tobytes() + entries.tobytes())
 
