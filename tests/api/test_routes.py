@@ -65,7 +65,7 @@ NOT_OFFERED = ["*/search", "*/publish", "copy_weights", "external_weights_upload
 NEEDS[Rank.VIEWER] += [f"* {TRAINING}/{route}" for route in NOT_OFFERED]
 # Where a rightful caller gets an error, which is given only after the caller is let in.
 ANSWERS = {
-    404: ["* /api/", "* /v1/", "* /admin/{url}", "* /admin/r/*", f"* {TRAINING}/{{route}}"],
+    404: ["* */images/*", "* /api/", "* /v1/", "* /admin/{url}", "* /admin/r/*", f"* {TRAINING}/{{route}}"],
     403: ["* /storage/*", "* /admin/autocomplete/"],
     409: [
         *("* /api/v1/uploads/{id}/complete", "* /api/v1/exports/{id}/cancel", "* /api/v1/evaluations/{id}/cancel"),

@@ -178,6 +178,7 @@ def paths_to(route, method, estate, machine):
         "attempt_id": estate.attempt.assignment["attempt_id"],
         "token": estate.invitation_token,
         "number": 1,
+        "image": "0" * 64,
         "kind": "hub",
         "app_label": "jobs",
         "content_type_id": 1,

@@ -11,6 +11,7 @@ from tuneyard.client.base import POLL_SECONDS, WAIT_RETRY_SECONDS, id_of, path_o
 from tuneyard.client.datasets import DatasetMethods
 from tuneyard.client.endpoints import EndpointMethods
 from tuneyard.client.evaluations import EvaluationMethods
+from tuneyard.client.images import ImageFile, image_parts, with_parts
 from tuneyard.client.notifications import NotificationMethods
 from tuneyard.client.progress import export_progress, job_progress, progress_bar
 from tuneyard.client.rows import Rows, as_file
@@ -231,10 +232,19 @@ class Client(DatasetMethods, SweepMethods, EndpointMethods, EvaluationMethods, N
         return self._download(lambda: self._result(path_of("exports", export)), folder)
 
     def chat(
-        self, model: str | api.Job | api.Checkpoint, messages: str | Sequence[Mapping[str, Any]], **options: Any
+        self,
+        model: str | api.Job | api.Checkpoint,
+        messages: str | Sequence[Mapping[str, Any]],
+        *,
+        images: ImageFile | Sequence[ImageFile] = (),
+        **options: Any,
     ) -> Iterator[str]:
-        """A reply, piece by piece. `model` is a base model, a job or a checkpoint, and `options` are OpenAI's."""
+        """A reply, piece by piece. `model` is a base model, a job or a checkpoint, and `options` are OpenAI's.
+
+        `images` are files' paths or their bytes, and go into the last message.
+        """
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        turns[-1:] = [with_parts(dict(turn), image_parts(images)) for turn in turns[-1:]]
         body = options | {"model": id_of(model), "messages": turns, "stream": True}
         for chunk in self._server.stream("POST", f"{self.url}/v1/chat/completions", json=body, timeout=900):
             if not chunk:

@@ -11,7 +11,8 @@ from tuneyard.data.reading.problems import RowError
 from tuneyard.data.rendering.chat_template import Messages, Options, Tools
 from tuneyard.data.rendering.findings import NO_VISION, UnusableRowError
 from tuneyard.data.rendering.render import Renderer
-from tuneyard.data.shapes.content import is_blank
+from tuneyard.data.shapes.content import Notes, is_blank
+from tuneyard.data.shapes.image_marks import sources_in, split_into_parts
 from tuneyard.data.shapes.messages import read_turn
 from tuneyard.data.shapes.tools import read_tools
 
@@ -48,7 +49,12 @@ def _read_message(message: dict[str, Any], index: int) -> Messages:
     says_nothing = all(is_blank(message.get(key)) for key in ("content", "refusal"))
     if message["role"] in ("user", "assistant") and says_nothing and not message.get("tool_calls"):
         return [{"role": message["role"], "content": message.get("content") or ""}]
-    return read_turn(message, f"messages[{index}]", [])
+    notes: Notes = []
+    turns = read_turn(message, f"messages[{index}]", notes)
+    if hashes := sources_in(notes):
+        parts = {part["image"]: part for part in message["content"] if part["type"] == "image"}
+        split_into_parts(turns, hashes, parts.__getitem__)
+    return turns
 
 
 def _plain(value: Any) -> Any:
