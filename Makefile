@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install clients vllm openenv demo up test test-bare test-rest test-postgres test-slow test-all test-install api-snapshot release-fixture chaos gpu-wheels test-gpu bench bench-gpu lint
+.PHONY: install clients vllm openenv mlflow demo up test test-bare test-rest test-postgres test-slow test-all test-install api-snapshot release-fixture chaos gpu-wheels test-gpu bench bench-gpu lint
 
 install: $(INSTALLED)
 
@@ -14,10 +14,11 @@ $(INSTALLED): requirements.txt pyproject.toml
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	@touch $@
 
-# For the slow tests: hpcai and tinker, vLLM, and OpenEnv. Each environment borrows PyTorch and the rest from .venv.
+# For the slow tests: hpcai and tinker, vLLM, OpenEnv, and MLflow with TensorBoard. Each borrows the rest from .venv.
 clients: .venv-clients/.installed
 vllm: .venv-vllm/.installed
 openenv: .venv-openenv/.installed
+mlflow: .venv-mlflow/.installed
 
 SITE_PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
 .venv-%/.installed: tests/%/requirements.txt $(INSTALLED)
@@ -48,7 +49,7 @@ test-bare: install
 	ln -s "$$(realpath $(BIN)/python)" .venv/bare/python3
 	TESTS_BARE=1 PATH="$(CURDIR)/.venv/bare" $(PYTEST) -m "not slow"
 
-test-rest: clients vllm openenv
+test-rest: clients vllm openenv mlflow
 	$(PYTEST) -m slow --and-skipped
 
 # The tests of job state again, on a PostgreSQL server that they start. The other targets run them on SQLite.
@@ -57,10 +58,10 @@ JOB_STATE := attempts cleanup evaluations exports fleet interactive lifecycle qu
 test-postgres: install
 	$(PYTEST) -m "not slow" --ds tests.support.postgres_settings $(addprefix tests/jobs/,$(JOB_STATE))
 
-test-slow: clients vllm openenv
+test-slow: clients vllm openenv mlflow
 	$(PYTEST) -m slow
 
-test-all: clients vllm openenv
+test-all: clients vllm openenv mlflow
 	$(PYTEST)
 
 # Installs a wheel and a git URL into empty environments outside the checkout, and trains with each.

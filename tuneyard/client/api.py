@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tuneyard.client import uploads
+from tuneyard.client import downloads, uploads
 from tuneyard.client.base import POLL_SECONDS, WAIT_RETRY_SECONDS, id_of, path_of, request_body
 from tuneyard.client.datasets import DatasetMethods
 from tuneyard.client.endpoints import EndpointMethods
@@ -155,6 +155,15 @@ class Client(DatasetMethods, SweepMethods, EndpointMethods, EvaluationMethods, N
     def metrics(self, job: str | api.Job) -> list[dict[str, float]]:
         """One dict for each step, as `pandas.DataFrame` takes them."""
         return list(self._server.listing(f"{path_of('jobs', job)}/metrics"))
+
+    def download_tensorboard(self, job: str | api.Job, folder: str | os.PathLike[str]) -> Path:
+        """The metrics so far, as an event file in `folder`/JOB_ID, so that `folder` can hold several jobs' runs."""
+        job_id = self.job(job).id
+        target = Path(folder).expanduser() / Path(job_id).name / "events.out.tfevents.tuneyard"
+        with progress_bar(self._progress) as show:
+            path = f"{path_of('jobs', job_id)}/tensorboard"
+            downloads.download_from_server(self._server, path, target, None, show, logger.warning)
+        return target
 
     def predictions(self, job: str | api.Job, show: Shown = "all") -> list[Prediction]:
         """The held-out rows behind the verdict, with each model's reply: all, or those `fixed`, `broken` or `wrong`."""

@@ -1,12 +1,14 @@
 """The small forms of the account and team pages."""
 
 from datetime import datetime, timedelta
+from typing import Any
 
 from django import forms
 from django.contrib.auth.forms import UserCreationForm
 from django.utils import timezone
 
 from tuneyard.platform.models import Role, Team, User
+from tuneyard.spec.tracking import Mlflow
 
 
 class KeyForm(forms.Form):
@@ -27,6 +29,15 @@ class KeyForm(forms.Form):
 
 class SecretForm(forms.Form):
     value = forms.RegexField(r"^[!-~]+$", max_length=500, strip=True)
+
+
+class ServerSecretForm(forms.Form):
+    url = forms.RegexField(r"^https?://[!-~]+$", max_length=500, strip=True)
+    value = forms.RegexField(r"^[ -~]+$", max_length=4096, strip=True)
+
+    def clean(self) -> dict[str, Any]:
+        given = self.cleaned_data
+        return given if self.errors else {"value": f"{Mlflow(url=given['url']).url} {given['value']}"}
 
 
 class EmailForm(forms.Form):

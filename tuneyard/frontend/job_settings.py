@@ -13,11 +13,11 @@ from tuneyard.spec.environment import Environment
 from tuneyard.spec.job import Evaluation, JobSpec, Resources, Training, Tuning
 from tuneyard.spec.methods import METHOD_SECTIONS
 from tuneyard.spec.rewards import REWARD_TYPES, BaseReward, Reward
-from tuneyard.spec.tracking import Swanlab, Wandb
+from tuneyard.spec.tracking import Mlflow, Swanlab, Wandb
 
 VERBATIM = ("source", "pattern", "input", "reference", "rubric")
 """The settings of rewards in which white space counts."""
-_TRACKER_SETTINGS: dict[str, type[Settings]] = {"wandb": Wandb, "swanlab": Swanlab}
+_TRACKER_SETTINGS: dict[str, type[Settings]] = {"wandb": Wandb, "swanlab": Swanlab, "mlflow": Mlflow}
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ class Secret(models.Model):
     class Kind(models.TextChoices):
         WANDB = "wandb", "Weights & Biases key"
         SWANLAB = "swanlab", "SwanLab key"
+        # Its server's URL, a space and the key, which goes to no other server.
+        MLFLOW = "mlflow", "MLflow key"
         HUB = "hub", "Hugging Face token"
 
     user = models.ForeignKey(User, models.CASCADE, related_name="secrets")

@@ -162,7 +162,7 @@ class Job(Message):
     base_weights: str | None
     """The fully tuned checkpoint or result that stands in for the model's own weights."""
     tracker_urls: dict[str, str]
-    """The job's run on `wandb` and on `swanlab`."""
+    """The job's run on `wandb`, `swanlab` and `mlflow`."""
     spec: dict[str, Any]
     """With every default filled in."""
     created_at: datetime

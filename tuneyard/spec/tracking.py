@@ -2,10 +2,13 @@
 
 from typing import Annotated
 
-from pydantic import Field, SecretStr
+from pydantic import Field, SecretStr, field_validator
 
 from tuneyard.common.schema import Settings
-from tuneyard.spec.fields import Name
+from tuneyard.spec.fields import ApiKey, Name
+
+# A trainer that is given no key logs nothing, so this stands in where an MLflow server needs none.
+NO_MLFLOW_KEY = "no-mlflow-key-is-needed"
 
 
 class Wandb(Settings):
@@ -34,8 +37,27 @@ class Swanlab(Settings):
     """Stored encrypted and never returned. Default: the key saved on your account page."""
 
 
+class Mlflow(Settings):
+    url: str = Field(min_length=1, max_length=500, title="MLflow server")
+    """Such as https://mlflow.example.com. The workers must reach it."""
+    experiment: Name = Field("tuneyard", title="MLflow experiment")
+    """It is created if it does not exist."""
+    name: Name | None = Field(None, title="MLflow run name")
+    """Default: the job's name."""
+    api_key: ApiKey = Field(None, exclude=True, title="MLflow key")
+    """A token, or USER:PASSWORD. Stored encrypted and never returned. Default: the key saved for this server."""
+
+    @field_validator("url")
+    @classmethod
+    def _without_the_page(cls, url: str) -> str:
+        """As copied from a browser, it ends in the page that was open."""
+        return url.strip().partition("#")[0].rstrip("/")
+
+
 class Tracking(Settings):
     wandb: Wandb | None = None
     """Log the job's metrics to Weights & Biases."""
     swanlab: Swanlab | None = None
     """Log the job's metrics to SwanLab."""
+    mlflow: Mlflow | None = None
+    """Log the job's metrics to MLflow."""

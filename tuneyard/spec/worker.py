@@ -21,7 +21,7 @@ AttemptKind = Literal["fetch", "train", "export", "host", "generate"]
 Order = Literal["cancel", "pause", "yield"]
 Launcher = Literal["local", "slurm"]
 StopReason = Literal["worker_stopped", "time_limit", "preempted", "idle"]
-SecretVariable = Literal["WANDB_API_KEY", "SWANLAB_API_KEY", "HF_TOKEN", "JUDGE_KEYS"]
+SecretVariable = Literal["WANDB_API_KEY", "SWANLAB_API_KEY", "MLFLOW_KEY", "HF_TOKEN", "JUDGE_KEYS"]
 
 
 class Device(Message):

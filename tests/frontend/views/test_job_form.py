@@ -12,7 +12,7 @@ from tuneyard.spec.environment import Environment
 from tuneyard.spec.job import Evaluation, JobSpec, Resources, Training, Tuning
 from tuneyard.spec.methods import METHOD_SECTIONS
 from tuneyard.spec.rewards import REWARD_TYPES
-from tuneyard.spec.tracking import Swanlab, Tracking, Wandb
+from tuneyard.spec.tracking import Mlflow, Swanlab, Tracking, Wandb
 
 SUMS = [{"prompt": f"What is {number} + 7?", "answer": str(number + 7)} for number in range(9)]
 
@@ -36,6 +36,7 @@ def test_every_setting_has_a_control(ada, machine):
         "grpo.environment": Environment,
         "tracking.wandb": Wandb,
         "tracking.swanlab": Swanlab,
+        "tracking.mlflow": Mlflow,
     }
     wanted = {f"{path}.{name}" for path, model in sections.items() for name in model.model_fields} - {*sections}
     wanted |= {*JobSpec.model_fields, *(f"tracking.{name}" for name in Tracking.model_fields)} - {*sections}

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import services
 from tests.support.environments import ENVIRONMENT, call
+from tests.support.peers import python_of
 from tests.support.processes import ROOT, Program, free_ports
 from tests.training.jobs import LOOPBACK
 from tuneyard.common.addresses import AddressPolicy
@@ -100,8 +101,7 @@ class TestAClass:
 
 @pytest.fixture(scope="module")
 def openenv(tmp_path_factory):
-    if not (python := ROOT / ".venv-openenv/bin/python").exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("OpenEnv is not installed; run `make openenv`")
+    python = python_of("openenv")
     [port] = free_ports(1)
     server = Program(
         [python, ROOT / "tests/openenv/servers.py", port], tmp_path_factory.mktemp("openenv") / "log", os.environ

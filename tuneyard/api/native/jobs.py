@@ -11,20 +11,21 @@ from rest_framework.request import Request
 from tuneyard.api.base import reply
 from tuneyard.api.native import schemas
 from tuneyard.api.native.base import TeamView, whole_list
-from tuneyard.api.native.openapi import CSV, EVENT_STREAM, ZIP, paged_route, route
+from tuneyard.api.native.openapi import BYTES, CSV, EVENT_STREAM, ZIP, paged_route, route
 from tuneyard.api.native.spreadsheets import csv_download
 from tuneyard.api.native.stream import progress_stream
 from tuneyard.api.native.work import IDEMPOTENCY_KEY, After, WorkView
 from tuneyard.common.schema import Message, parse
 from tuneyard.jobs import kinds
 from tuneyard.jobs.cleanup import deletion
-from tuneyard.jobs.history import events, listing, machine_samples, predictions, series
+from tuneyard.jobs.history import events, listing, machine_samples, predictions, series, tensorboard
 from tuneyard.jobs.lifecycle import actions
 from tuneyard.jobs.models import Job
 from tuneyard.jobs.scheduling.queue_position import queue_place, queue_places
 from tuneyard.jobs.storage import checkpoints
 from tuneyard.jobs.submit import previews
 from tuneyard.jobs.submit.submission import submit
+from tuneyard.platform.web.streaming import download
 from tuneyard.spec import api, verdict
 from tuneyard.spec.events import Scored
 from tuneyard.spec.job import JobSpec
@@ -166,6 +167,14 @@ class Metrics(JobView):
     def get(self, request: Request, id: str) -> HttpResponse:
         """One entry for each training step, or for every `logging_steps` of them, in order."""
         return self.page(events.steps(self.job), events.as_metrics, "step", 1000)
+
+
+class TensorBoard(JobView):
+    @route("download_tensorboard", BYTES)
+    def get(self, request: Request, id: str) -> StreamingHttpResponse:
+        """The metrics so far, as a TensorBoard event file. Keep `tfevents` in its name."""
+        job = self.job
+        return download(tensorboard.event_file(job), "application/octet-stream", tensorboard.file_name(job))
 
 
 class MetricSeries(JobView):

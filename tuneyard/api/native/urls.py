@@ -54,6 +54,7 @@ urlpatterns = [
     path("jobs/<str:id>/pause", jobs.Pause.as_view()),
     path("jobs/<str:id>/resume", jobs.Resume.as_view()),
     path("jobs/<str:id>/attempts", attempts.Attempts.as_view()),
+    path("jobs/<str:id>/tensorboard", jobs.TensorBoard.as_view()),
     path("jobs/<str:id>/metrics", jobs.Metrics.as_view()),
     path("jobs/<str:id>/series", jobs.MetricSeries.as_view()),
     path("jobs/<str:id>/log", jobs.Log.as_view()),

@@ -236,6 +236,17 @@ def download(
 
 
 @app.command()
+def tensorboard(
+    job: JobId,
+    folder: Annotated[Path, typer.Argument(help="Each job gets a folder in it.")] = Path("runs"),
+    as_json: AsJson = False,
+) -> None:
+    """Download a job's metrics so far, for `tensorboard --logdir FOLDER`."""
+    saved = connect().download_tensorboard(job, folder)
+    return echo_json({"file": saved.absolute()}) if as_json else echo(f"Saved to {saved}")
+
+
+@app.command()
 def delete(job: JobId, yes: Yes = False) -> None:
     """Delete a job that has ended, with its result, checkpoints and exports."""
     client = connect()

@@ -159,7 +159,7 @@ def _evaluation(flat: FlatJob, warnings: list[str]) -> dict[str, Any]:
 
 def _tracking(flat: FlatJob, warnings: list[str]) -> dict[str, Any]:
     if others := [name for name in flat.report_to if name not in (*_TRACKERS, "none")]:
-        fix = "Tuneyard reports to wandb and swanlab, and writes metrics.jsonl into logging_dir."
+        fix = "For MLflow, use tracking.mlflow in a job file. For TensorBoard, run `tuneyard jobs tensorboard`."
         warnings.append(f"report_to: {', '.join(others)} has no effect here. {fix}")
     tracking: dict[str, Any] = {name: {} for name in _TRACKERS if name in flat.report_to}
     if flat.use_swanlab or "swanlab" in tracking:

@@ -13,7 +13,7 @@ from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from tuneyard.common.errors import TuneyardError, UserError
-from tuneyard.frontend.forms import EmailForm, KeyForm, SecretForm
+from tuneyard.frontend.forms import EmailForm, KeyForm, SecretForm, ServerSecretForm
 from tuneyard.frontend.views.base import personal_page, show, viewer_page
 from tuneyard.frontend.views.sign_in import ways_to_sign_in
 from tuneyard.jobs.webhooks import emails
@@ -26,6 +26,7 @@ from tuneyard.spec.webhooks import JOB_EVENT_TYPES, NotificationsChange
 _SECRET_USES = {
     Secret.Kind.WANDB: "Lets your jobs log to W&B.",
     Secret.Kind.SWANLAB: "Lets your jobs log to SwanLab.",
+    Secret.Kind.MLFLOW: "A token, or USER:PASSWORD.",
     Secret.Kind.HUB: "For gated or private models and datasets, and for pushing exports.",
 }
 _EVENT_WORDS = {
@@ -96,7 +97,10 @@ def revoke_key(request: HttpRequest, actor: Membership, id: str) -> HttpResponse
 def save_secret(request: HttpRequest, actor: Membership | None, kind: str) -> HttpResponse:
     if kind not in Secret.Kind.values:
         raise Http404
-    label, form = Secret.Kind(kind).label, SecretForm(request.POST)
+    label, form = (
+        Secret.Kind(kind).label,
+        (ServerSecretForm if kind == Secret.Kind.MLFLOW else SecretForm)(request.POST),
+    )
     if "remove" in request.POST:
         _user(request).secrets.filter(kind=kind).delete()
         audit.record(_user(request), "secret.remove", kind=kind)

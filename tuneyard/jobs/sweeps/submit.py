@@ -68,7 +68,7 @@ def _copy_of(job: Job, actor: Membership) -> tuple[JobSpec, submission.Extras]:
     if trial := job.as_trial:
         spec.name = trial.sweep.name
     for name, tracker in trackers.TRACKERS.items():
-        if getattr(spec.tracking, name) and not actor.user.secret(tracker.secret):
+        if getattr(spec.tracking, name) and not trackers.saved_key(actor.user, spec, name):
             setattr(spec.tracking, name, None)
             extras.warnings.append(f"The trials are not logged to {tracker.label}. Save its key on your account page.")
     return spec, extras

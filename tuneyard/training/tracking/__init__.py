@@ -1,1 +1,1 @@
-"""Copies a job's metrics to W&B and SwanLab."""
+"""Copies a job's metrics to W&B, SwanLab and MLflow."""

@@ -1,4 +1,4 @@
-"""W&B and SwanLab behind one interface. Any call may block or raise.
+"""The trackers behind one interface. Any call may block or raise.
 
 The worker's paths, packages, environment and other devices are the operator's, and the tracker's account is a user's.
 So all that the clients would collect by themselves is turned off.
@@ -15,7 +15,7 @@ Outcome = Literal["succeeded", "stopped", "failed"]
 
 
 class Client(Protocol):
-    name: Literal["wandb", "swanlab"]
+    name: Literal["wandb", "swanlab", "mlflow"]
     title: str
     key_variable: str
     mode_variable: str
@@ -38,6 +38,10 @@ def clients_of(task: TrainerTask) -> list[Client]:
         clients.append(WandbClient(task, tracking.wandb))
     if tracking.swanlab:
         clients.append(SwanlabClient(task, tracking.swanlab))
+    if tracking.mlflow:
+        from tuneyard.training.tracking.mlflow import MlflowClient
+
+        clients.append(MlflowClient(task, tracking.mlflow, _config(task)))
     return clients
 
 
