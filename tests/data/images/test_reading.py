@@ -70,6 +70,8 @@ SAME_ROW = {
         "conversations": [{"from": "human", "value": f"<image>\n{ASK}"}, {"from": "gpt", "value": "red"}],
     },
     "Alpaca": {"instruction": ASK, "input": "", "output": "red", "images": "['images/red.png']"},
+    "The Cauldron": {"images": [{"bytes": BASE64}], "texts": [{"user": ASK, "assistant": "red", "source": "x"}]},
+    "a name beside its path": asked("images/red.png", file_name="red.png"),
     "wrapped base64": asked(base64.encodebytes(RED).decode()),
     "file_name": {"file_name": "images/red.png", "question": ASK, "answer": "red"},
     "an id": {"id": "red", "question": ASK, "answer": "red"},
@@ -147,6 +149,7 @@ def test_several_images_keep_their_order_and_their_places():
     ("fields", "row"),
     [
         ({"label": "red"}, chat(shown(RED), assistant("red"))),
+        ({"caption": "Red."}, chat(shown(RED), assistant("Red."))),
         ({"text": "A red square."}, chat(shown(RED), assistant("A red square."))),
         ({"text": "Nice!", "label": "kind"}, chat(shown(RED, "Nice!"), assistant("kind"))),
         ({"prompt": ASK, "answer": "red", "shade": 2}, {"prompt": [shown(RED, ASK)], "answer": "red", "shade": 2}),
@@ -206,9 +209,22 @@ def test_a_folder_for_each_label():
     assert len(rows_of(splits, files="train")) == 3
 
 
-def test_a_zip_from_macos_has_its_labels_in_utf8():
+def test_labels_are_read_in_the_encoding_of_the_zip():
     packed = zipped({"caf??/1.png": RED, "tea/1.png": GREEN}).replace(b"caf??", "café".encode())
     assert read(packed).replies == ["café", "tea"]
+    # By itself, the first would pass for UTF-8.
+    packed = zipped({"????/1.png": RED, "!!!!/1.png": GREEN})
+    packed = packed.replace(b"????", "小猫".encode("gbk")).replace(b"!!!!", "小狗".encode("gbk"))
+    assert "`encoding`" in question(packed)
+    assert set(read(packed, encoding="gbk").replies) == {"小猫", "小狗"}
+
+
+def test_images_are_not_silently_left_out():
+    assert rows_of(with_files([{"prompt": "red.png", "completion": "red"}])) == [chat(shown(RED), assistant("red"))]
+    assert "Each of 'mask', 'image'" in question(with_files([{"mask": "blue.jpg"} | asked(BASE64)]))
+    assert "goes with an image" in question(zipped(FILES | {"images/red.txt": "Red.", "images/blue.txt": "Blue."}))
+    forgotten = chat(user(f"<image>{ASK}"), assistant("red"))
+    assert "has 0 images" in read(with_files([SAME_ROW["LLaMA-Factory"], forgotten])).only("error").message
 
 
 def test_images_that_no_row_names_are_a_warning():

@@ -52,6 +52,7 @@ class Archive(Container):
         self._open_rows, self._open_document = open_rows, open_document
         self._files = archive_files.listed(archive.infolist())
         self._images = list(filter(archive_files.is_image, self._files))
+        self._encoding = archive_images.encoding_of_names(self._files, input_file.options.encoding)
         self._unread_images = set(self._images)
         self._current: Container | None = None
         # Each file that has been opened, after how many lines.
@@ -81,7 +82,7 @@ class Archive(Container):
         done = lines_before = 0
         for file in chosen:
             line, part = 0, _part_of(input_file, done / total, file.file_size / total, weight)
-            self._starts.append((lines_before, archive_images.path_of(file, input_file.options.encoding)))
+            self._starts.append((lines_before, archive_images.path_of(file, self._encoding)))
             try:
                 with self._opened(file, opener, part) as self._current:
                     for line, value, size in self._current.records():
@@ -112,7 +113,11 @@ class Archive(Container):
             return member.read(file.file_size)
 
     def finish(self, rows: int) -> None:
-        if self._starts and (unread := [file.filename for file in self._images if file in self._unread_images]):
+        if (
+            rows
+            and self._starts
+            and (unread := [file.filename for file in self._images if file in self._unread_images])
+        ):
             message = f"Images of the zip archive that no row names: {quote_all(unread)}."
             if len(unread) == len(self._images) >= max(2, rows / 2):
                 fix = "To train on them, name each in a column `image` of a CSV or JSONL file, or map `images`."
@@ -122,14 +127,13 @@ class Archive(Container):
 
     @cached_property
     def _finder(self) -> archive_images.ImageFinder:
-        return archive_images.ImageFinder(self._images, self._input.options.encoding)
+        return archive_images.ImageFinder(self._images, self._encoding)
 
     def _labelled(self, images: list[zipfile.ZipInfo]) -> Iterator[Record]:
-        options = self._input.options
-        if not options.files:
-            archive_images.require_one_split(images, options.encoding)
+        if not self._input.options.files:
+            archive_images.require_one_split(images, self._encoding)
         self.columns = ("image", "label")
-        for line, record in enumerate(archive_images.labelled(images, options.encoding), 1):
+        for line, record in enumerate(archive_images.labelled(images, self._encoding), 1):
             yield line, record, 100
 
     def reread(self) -> Any:
@@ -155,7 +159,7 @@ class Archive(Container):
 
     def _sample_images(self, sample: zipfile.ZipFile, data_files: list[zipfile.ZipInfo]) -> None:
         """Those of the first rows, however the archive is read. Past the room for them, only their names."""
-        encoding = self._input.options.encoding
+        encoding = self._encoding
         splits = islice(archive_images.splits_of(self._images, encoding).values(), _SAMPLED_DATA_FILES)
         lists = [named for file in data_files if (named := self._named_in(file))]
         lists = lists or [archive_images.in_turns(images, encoding)[:_SAMPLED_ROWS] for images in splits]
@@ -174,7 +178,7 @@ class Archive(Container):
             sample.writestr(entry, data)
 
     def _named_in(self, file: zipfile.ZipInfo) -> list[zipfile.ZipInfo]:
-        path, found = archive_images.path_of(file, self._input.options.encoding), []
+        path, found = archive_images.path_of(file, self._encoding), []
         if file.file_size <= self._input.most_bytes:
             with suppress(FileError), self._opened(file, self._open_rows, self._input) as container:
                 for _, record, _ in islice(container.records(), _SAMPLED_ROWS):

@@ -47,6 +47,12 @@ def choose(files: list[ZipInfo], options: ReadOptions, log: ProblemLog) -> list[
         chosen = _matching(options.files, files, candidates)
     elif is_image(candidates[0]) or options.sample_by or are_documents(candidates):
         chosen = candidates
+        captions = {IMAGE_NAME.sub(".txt", file.filename) for file in files if is_image(file)}
+        if not options.sample_by and 2 * sum(file.filename in captions for file in chosen) > len(chosen) > 1:
+            raise FileError(
+                "Each text file of the zip archive goes with an image. To learn them as its replies, put them into a "
+                "CSV with the columns image and caption. To learn only the texts, set `sample_by` to document."
+            )
     else:
         chosen = [file for file in candidates if _ROWS.search(file.filename) or _DOCUMENT.search(file.filename)]
         chosen = chosen if any(_ROWS.search(file.filename) for file in chosen) else candidates
@@ -62,7 +68,8 @@ def _without_extras(files: list[ZipInfo]) -> list[ZipInfo]:
     images = list(filter(is_image, files))
     kept = [file for file in files if not (is_image(file) or _BESIDE_THE_DATA.search(file.filename))]
     rest = [file for file in kept if not _README.search(file.filename)]
-    if images[1:] and all(_LIST_OF_LABELS.search(file.filename) for file in rest):
+    is_sorted = len({file.filename.replace("\\", "/").rpartition("/")[0] for file in images}) > 1
+    if images[1:] and all(is_sorted and _LIST_OF_LABELS.search(file.filename) for file in rest):
         return images
     kept = kept or images or files
     # Among documents, a README is one more.

@@ -18,14 +18,21 @@ _ALIKE_NAMES = 50
 _ROOT = "//"
 
 
+def encoding_of_names(files: list[ZipInfo], given: str | None) -> str | None:
+    """macOS writes UTF-8 without saying so, and Windows the code page of its language."""
+    try:
+        "/".join(file.filename for file in files if not file.flag_bits & _UTF8_NAME).encode("cp437").decode()
+    except UnicodeError:
+        return given
+    return "utf-8"
+
+
 def path_of(file: ZipInfo, encoding: str | None) -> str:
-    """As its maker saw it. macOS writes UTF-8 without saying so, and Windows the code page of its language."""
-    name = file.filename
-    if not (file.flag_bits & _UTF8_NAME or name.isascii()):
-        for guess in (encoding, "utf-8"):
-            with suppress(UnicodeError):
-                name = file.filename.encode("cp437").decode(guess or "cp437")
-    return _tidy(name)
+    """As its maker saw it."""
+    if encoding and not (file.flag_bits & _UTF8_NAME or file.filename.isascii()):
+        with suppress(UnicodeError):
+            return _tidy(file.filename.encode("cp437").decode(encoding))
+    return _tidy(file.filename)
 
 
 class ImageFinder:
@@ -103,6 +110,13 @@ def labelled(images: list[ZipInfo], encoding: str | None) -> Iterator[dict[str, 
             "The zip archive has images, and nothing that says what to learn from them. Put them in a folder for "
             "each label, or add a CSV or JSONL file with the columns image, question and answer."
         )
+    for file in () if encoding else images:
+        folder = posixpath.dirname(path_of(file, None))
+        if not (file.flag_bits & _UTF8_NAME or posixpath.basename(folder).isascii()):
+            raise FileError(
+                f"The zip archive does not say how the name of its folder {quote(folder)} is encoded. Set `encoding` "
+                "to that of the Windows that packed it, such as cp850, cp866, gb18030 or shift_jis."
+            )
     for path in paths:
         if (folder := posixpath.dirname(path)) in parents:
             yield RowError(Kind.MISSING, f"{quote(path, 100)} is not in a label's folder. Move it into one.")

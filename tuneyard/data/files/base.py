@@ -55,7 +55,7 @@ class Container(ABC):
         """Write a file of the same kind that holds the first records."""
 
     def finish(self, rows: int) -> None:  # noqa: B027
-        """Says what is known only once every row has been read."""
+        """Says what is known only once every row has been read. `rows` counts the usable ones."""
 
     def reread(self) -> Any:
         """The latest record again, with its numbers as they were written."""

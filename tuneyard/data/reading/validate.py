@@ -208,7 +208,7 @@ class _Validation:
                     self._write(rows, lines)
                     rows, lines, batch_bytes = [], [], 0
             else:
-                container.finish(count)
+                container.finish(self._report.valid + len(rows))
         except FileError:
             self._write(rows, lines)
             raise

@@ -250,6 +250,9 @@ class Shape:
             for one in found["chosen"]
         ):
             return {}
+        # As The Cauldron and FineVision have their exchanges.
+        if exchanges := [one for one in self.named(("texts",)) if "assistant" in str(self._first_value(one))]:
+            return {"messages": exchanges}
         parts = {"prompt": found["prompt"] or [self.images.as_prompt()], "text": []}
         if found["completion"] or found["answer"] or found["chosen"] or self.solution:
             return parts

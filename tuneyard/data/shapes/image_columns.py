@@ -42,7 +42,7 @@ class ImageColumns:
         )
         uses = {part: [at[0] for one in source.columns if (at := one.locate(first))] for part, source in mapped.items()}
         taken = {key for keys in uses.values() for key in keys}
-        in_prompt = [key for key in uses.get("prompt", []) if self._rank(key) > 1]
+        in_prompt = [key for part in ("system", "prompt", "input") for key in uses.get(part, []) if self._rank(key) > 1]
         ranks = {key: self._rank(key) for key in first if key not in taken and column_names.plain(key) not in ignored}
         found = [key for key, rank in ranks.items() if rank]
         if uses.get("images"):
@@ -53,6 +53,7 @@ class ImageColumns:
             # Beside the files themselves, a column of their names or addresses is a note on them.
             best = [key for key in found if ranks[key] == max(ranks.values())]
             run = [key for key in found if column_names.words(key) in map(column_names.words, best)]
+            run = [key for key in run if key == run[0] or not self._is_same(key, run[0])]
             self.shown = run if run and max(ranks.values()) > 2 else self._ids(list(ranks)) or run
         self._others = [key for key in found if key not in self.shown and ranks[key] > 1]
         self.names = frozenset(map(column_names.plain, self.shown + found))
@@ -94,8 +95,11 @@ class ImageColumns:
         first, *others = self.shown
         return Template(first, "".join(f"{{{key}}}" for key in self.shown)) if others else Column(first)
 
-    def around(self, build: Build, notes: Notes, *, may_lack: bool) -> Build:
-        """Conversations may be mixed with ones that are only text. In a table, an empty cell is more likely a slip."""
+    def around(self, build: Build, notes: Notes, *, may_lack: bool, reads_tags: bool) -> Build:
+        """Conversations may be mixed with ones that are only text. In a table, an empty cell is more likely a slip.
+
+        With `reads_tags`, an `<image>` in a row that has none is a missing image, and not text.
+        """
         is_needed = not may_lack and 2 * self._rows_with_images > len(self._records)
 
         def build_with_images(record: Fields) -> Fields:
@@ -105,14 +109,14 @@ class ImageColumns:
                 message = f"{quote(self.shown[0])} is empty. Name the image, or write [] for a row that has none."
                 raise RowError(Kind.IMAGE, message)
             row = build(marked)
-            if marks or (self.have_any and "text" not in row):
+            if marks or (reads_tags and "text" not in row):
                 place(marks, turns_of(row), notes)
             return row
 
         return build_with_images
 
     def _rank(self, key: str) -> int:
-        """4 for the files themselves, 3 for their names, 2 for addresses, 1 for an empty column, and 0 for others."""
+        """4 for images that are at hand, 3 for other names, 2 for addresses, 1 for an empty column, else 0."""
         name, is_named = column_names.plain(key), column_names.is_image(key)
         if not is_named and (name in _OF_TEXT or _DECORATION.intersection(column_names.words(key))):
             return 0
@@ -120,16 +124,27 @@ class ImageColumns:
         if not (cells := list(filled) if is_named else _all_or_none(filled)):
             return int(is_named)
         sources = [source for cell in cells for source in sources_of(cell) if is_named or _is_image(source)]
-        if any(map(is_embedded, sources)):
-            return 4
         names = [one for one in sources if _is_image(one) or (flag(one) is number(one) is None and not is_prose(one))]
+        if any(is_embedded(name) or self._is_in_zip(name) for name in names[:_ROWS_LOOKED_UP]):
+            return 4
         return 0 if not names else 2 if names[0].startswith(("http://", "https://")) else 3
 
+    def _is_same(self, key: str, other: str) -> bool:
+        """As a `file_name` and a `path` are."""
+        pairs = (
+            sorted((f"/{source_of(record[key])}", f"/{source_of(record[other])}"), key=len) for record in self._records
+        )
+        is_run = column_names.words(key) == column_names.words(other)
+        return not is_run and all(shorter != "/" and longer.endswith(shorter) for shorter, longer in pairs)
+
     def _ids(self, keys: list[str]) -> list[str]:
-        """A column that names the zip's images without their extension, as an `id` often does."""
+        """A column that names the zip's images without their extension, as an `id` often does, or as the prompt."""
         for key in sorted(keys, key=lambda key: not column_names.is_image(key.lower().removesuffix("id"))):
             names = [source_of(record[key]) for record in self._records[:_ROWS_LOOKED_UP]]
-            if column_names.plain(key) not in _OF_TEXT and 2 * sum(map(self._is_in_zip, names)) > len(names):
+            is_prompt = column_names.plain(key) in column_names.PROMPT and all(map(_is_image, names))
+            if (is_prompt or column_names.plain(key) not in _OF_TEXT) and 2 * sum(map(self._is_in_zip, names)) > len(
+                names
+            ):
                 return [key]
         return []
 

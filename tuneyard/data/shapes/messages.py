@@ -304,7 +304,7 @@ def _read_without_role(given: dict[str, Any], where: str, notes: Notes) -> list[
         return read_turn({"role": role, "content": [given]}, where, notes)
     fields = {plain(key): value for key, value in given.items() if not is_blank(value)}
     for user, assistant in _EXCHANGES:
-        if fields.keys() - {"system"} == {user, assistant}:
+        if fields.keys() - {"system", "source"} == {user, assistant}:
             keys = {"system": "system", "user": user, "assistant": assistant}
             turns = [{"role": role, "content": fields[key]} for role, key in keys.items() if key in fields]
             return [read for turn in turns for read in read_turn(turn, where, notes)]

@@ -37,7 +37,7 @@ class RowReader:
         self._options, self._log = options, log
         self._layout: Layout | None = None
         self._tool_lists = ToolLists()
-        self._settled = False
+        self._settled = self._has_images = False
         self._head: dict[tuple[str, ...], list[Fields]] = {}
         self._mapped = mapped_parts(options)
         self.mapped_columns = [column for source in self._mapped.values() for column in source.columns]
@@ -51,6 +51,7 @@ class RowReader:
             self._head.setdefault(tuple(record), []).append(record)
         ranked = sorted(self._head.values(), key=len, reverse=True)
         shapes = [self._shape_of(group) for group in ranked]
+        self._has_images = any(shape.images.have_any for shape in shapes)
         # Rows that lack their reply or answer must not decide, however many they are.
         shapes.sort(key=lambda shape: not shape.methods or shape.lacks_replies())
         if shapes[0].methods:
@@ -156,8 +157,9 @@ class RowReader:
         builder = ROW_BUILDERS[layout.method](layout, record, self.notes, self._tool_lists)
         checks = RowChecks(layout, records, builder.unseen)
         build = checks.around(builder.build)
-        if images:
-            build = images.around(build, self.notes, may_lack="prompt" not in layout.parts)
+        if images or self._has_images:
+            reads_tags = self._has_images or images.have_any
+            build = images.around(build, self.notes, may_lack="prompt" not in layout.parts, reads_tags=reads_tags)
         if not quietly:
             self._say_what_is_used(layout, builder, checks.marks)
             if images.have_any:
