@@ -4,14 +4,17 @@ import argparse
 from pathlib import Path
 
 
-def make_parser(module: str, description: str | None) -> argparse.ArgumentParser:
+def make_parser(
+    module: str, description: str | None, model: str = "SmolLM2-135M-Instruct", takes_rows: bool = True
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"python -m benchmarks.{module}",
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--model", type=model_folder, metavar="FOLDER", help="default: SmolLM2-135M-Instruct")
-    parser.add_argument("--gsm8k", type=Path, metavar="FILE", help="GSM8K as JSONL; default: generated rows")
+    parser.add_argument("--model", type=model_folder, metavar="FOLDER", help=f"default: {model}")
+    if takes_rows:
+        parser.add_argument("--gsm8k", type=Path, metavar="FILE", help="GSM8K as JSONL; default: generated rows")
     parser.add_argument("--repeats", type=positive, default=3)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here, as they arrive")
     return parser

@@ -9,13 +9,14 @@ from tuneyard.spec.job import JobSpec
 
 
 class Trial(BaseModel):
-    side: Literal["ours", "stock", "spdl_recipe"]
+    side: Literal["ours", "stock", "stock_images", "spdl_recipe"]
     """A module of `benchmarks.sides`."""
     setting: str
     spec: JobSpec
     model: Path
     rows: Path
     tokens: Path
+    images: Path | None = None
     cpu: bool
     only_start: bool = False
     """For stock TRL: exit as step 1 begins."""

@@ -46,6 +46,7 @@ def main(root: Path) -> None:
     task = TrainerTask(
         job_id="benchmark", spec=trial.spec, model_path=trial.model, train_files=["train.tokens"], cpu=trial.cpu
     )
+    task.image_files = [str(trial.images)] if trial.images else []
     rewards = stop_at_the_mark(trial) if trial.held_out else [0]
     folder.task.write_text(task.model_dump_json())
 
