@@ -73,7 +73,7 @@ class PasswordForm(AdminPasswordChangeForm):
 class IdentityInline(admin.TabularInline):
     model = SocialAccount
     verbose_name, verbose_name_plural = "connection", "Single sign-on"
-    fields = readonly_fields = ["date_joined"]
+    fields = readonly_fields = ("date_joined",)
     max_num = 0
 
 

@@ -15,6 +15,7 @@ from tuneyard.common.addresses import AddressPolicy
 from tuneyard.common.guarded_http import guarded_client
 from tuneyard.jobs.datasets import bucket_import, create, import_meter
 from tuneyard.jobs.models import Bucket, Dataset, Quota
+from tuneyard.jobs.submit.validation import validate_job
 
 ROWS = chat_rows()
 FILE = jsonl(ROWS)
@@ -104,6 +105,17 @@ def test_an_address_that_gives_no_file_is_explained(ada, tls, answer, words):
         message = failure(imported(ada, f"{url}/rows.jsonl?hush"))
 
     assert (words in message, "hush" in message, Dataset.objects.get().encrypted_url) == (True, False, "")
+
+
+def test_a_job_waits_for_an_import_and_fails_with_its_cause(ada, machine, tls):
+    with site(tls, (200, {}, FILE), (404, {}, b"")) as (url, _):
+        datasets = [ada.call("POST", "datasets", {"url": url})["id"] for _ in range(2)]
+        jobs = [ada.validated_job(datasets=[dataset], method="sft") for dataset in datasets]
+        for dataset, job in zip(datasets, jobs, strict=True):
+            ada.read(dataset)
+            validate_job(job)
+
+    assert (ada.job(jobs[0])["status"], "HTTP 404" in ada.job(jobs[1])["error"]["message"]) == ("queued", True)
 
 
 def test_a_busy_source_or_half_a_file_is_tried_again(ada, tls):

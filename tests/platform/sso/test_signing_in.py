@@ -138,6 +138,15 @@ def test_a_verified_address_finds_its_account_once(sign_in, ada):
     assert ada.call("GET", "jobs")["results"] == []
 
 
+def test_an_address_that_was_chosen_here_stays_until_the_providers_changes(sign_in):
+    def address_after(email):
+        return who(sign_in("s1", email=email, email_verified=True, groups=["ml"])).email
+
+    assert address_after("a@example.com") == "a@example.com"
+    User.objects.update(email="chosen@example.com")
+    assert [address_after(f"{name}@example.com") for name in "ab"] == ["chosen@example.com", "b@example.com"]
+
+
 def test_the_same_subject_at_another_provider_is_another_person(sign_in, settings):
     first = who(sign_in("s1", groups=["ml"]))
     elsewhere = settings.SINGLE_SIGN_ON.issuer + "/.well-known/openid-configuration"

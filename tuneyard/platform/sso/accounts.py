@@ -46,25 +46,28 @@ def admit(claims: dict[str, Any], *, connecting: User | None, is_invited: bool) 
             raise UserError(
                 "None of your groups has a team here. Ask to be added to one that does, or for an invitation link."
             )
-        _connect(user := known or User.objects.create_user(_free_name(claims)), subject)
+        identity = _connect(user := known or User.objects.create_user(_free_name(claims)), subject)
     if not user.is_active:
         raise UserError("Your account here is turned off. Ask a site admin.")
-    user.email = email or user.email
-    user.save(update_fields=["email"])
+    # An address that they have chosen here since stays, until the provider's changes.
+    if email and email != identity.extra_data.get("email"):
+        user.email, identity.extra_data = email, {"email": email}
+        user.save(update_fields=["email"])
+        identity.save(update_fields=["extra_data"])
     groups.apply(user, rules)
     return user
 
 
-def _connect(user: User, subject: str) -> None:
+def _connect(user: User, subject: str) -> SocialAccount:
     if is_connected(user):
         raise UserError(f"The account {user} is connected to another sign-in. Ask a site admin to disconnect that.")
-    SocialAccount.objects.create(user=user, provider=_issuer(), uid=subject)
     user.uses_provider = True
     # A password would let them in after the provider no longer does. A site admin needs it when the provider is down.
     if not user.is_superuser:
         user.set_unusable_password()
     user.save(update_fields=["uses_provider", "password"])
     audit.record(user, "user.connect")
+    return SocialAccount.objects.create(user=user, provider=_issuer(), uid=subject)
 
 
 def _verified_email(claims: dict[str, Any]) -> str:
