@@ -49,3 +49,9 @@ def test_a_bad_image_is_named(message, field, words):
     with pytest.raises(UserError) as error:
         request(message)
     assert words in error.value.fields[f"messages.0.{field}"]
+
+
+def test_a_photo_larger_than_other_requests_reaches_the_model(v1, talker):
+    body = {"model": "tiny", "messages": [showing(data_url(picture(size=(1600, 1600), kind="BMP")))]}
+
+    assert "The messages have an image" in v1.refusal("POST", "chat/completions", body)["message"]

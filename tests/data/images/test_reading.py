@@ -223,6 +223,9 @@ def test_images_are_not_silently_left_out():
     assert rows_of(with_files([{"prompt": "red.png", "completion": "red"}])) == [chat(shown(RED), assistant("red"))]
     assert "Each of 'mask', 'image'" in question(with_files([{"mask": "blue.jpg"} | asked(BASE64)]))
     assert "goes with an image" in question(zipped(FILES | {"images/red.txt": "Red.", "images/blue.txt": "Blue."}))
+    titled = zipped(FILES | {"rows.csv": "# Exported today\n# By us\nfile,label\nred.png,red\nblue.jpg,blue\n"})
+    assert "`skip_lines`" in question(titled)
+    assert read(titled, skip_lines=2).replies == ["red", "blue"]
     forgotten = chat(user(f"<image>{ASK}"), assistant("red"))
     assert "has 0 images" in read(with_files([SAME_ROW["LLaMA-Factory"], forgotten])).only("error").message
 

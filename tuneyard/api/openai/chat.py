@@ -4,9 +4,10 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from django.http import HttpResponseBase, JsonResponse
+from rest_framework.parsers import BaseParser, JSONParser
 from rest_framework.request import Request
 
 from tuneyard.api.errors import explain
@@ -66,7 +67,18 @@ class CompletionView(OpenAIView):
                 yield _as_events(writer.last_chunks()) + "data: [DONE]\n\n"
 
 
+class _LargeJsonParser(BaseParser):
+    """A `JSONParser` is held to Django's limit for forms, which one photo can pass. `platform.asgi` has this route's."""
+
+    media_type = JSONParser.media_type
+
+    def parse(self, stream: Any, media_type: str | None = None, parser_context: Any = None) -> Any:
+        return JSONParser().parse(stream, media_type, parser_context)
+
+
 class ChatCompletions(CompletionView):
+    parser_classes = [_LargeJsonParser]
+
     def post(self, request: Request) -> HttpResponseBase:
         body = self.body(ChatBody)
         weights = weights_named(self.caller, body.model)

@@ -24,6 +24,10 @@ from tuneyard.data.shapes.image_marks import sources_of
 
 Opener = Callable[[BinaryIO, InputFile], Container]
 
+_NO_TABLE = (
+    "No table was found that could name the images. Remove what stands above and below it, or set `skip_lines`. "
+    "If the file is plain text, set `sample_by`."
+)
 _SAMPLED_NAMES = 1000
 _SAMPLED_ROWS = 200
 _SAMPLED_DATA_FILES = 8
@@ -85,6 +89,9 @@ class Archive(Container):
             self._starts.append((lines_before, archive_images.path_of(file, self._encoding)))
             try:
                 with self._opened(file, opener, part) as self._current:
+                    is_guessed = self._current.name == "text" and not input_file.options.sample_by
+                    if is_guessed and self._images[1:] and not archive_files.are_documents([file]):
+                        raise FileError(_NO_TABLE)
                     for line, value, size in self._current.records():
                         if isinstance(value, RowError) and len(chosen) > 1:
                             value = RowError(value.kind, f"In {quote(file.filename)}, line {line}: {value.message}")
