@@ -31,20 +31,6 @@ class Client(Protocol):
     def finish(self, outcome: Outcome) -> None: ...
 
 
-def clients_of(task: TrainerTask) -> list[Client]:
-    tracking = task.spec.tracking
-    clients: list[Client] = []
-    if tracking.wandb:
-        clients.append(WandbClient(task, tracking.wandb))
-    if tracking.swanlab:
-        clients.append(SwanlabClient(task, tracking.swanlab))
-    if tracking.mlflow:
-        from tuneyard.training.tracking.mlflow import MlflowClient
-
-        clients.append(MlflowClient(task, tracking.mlflow, _config(task)))
-    return clients
-
-
 class WandbClient(Client):
     name, title, key_variable = "wandb", "W&B", "WANDB_API_KEY"
     mode_variable, folder_variable = "WANDB_MODE", "WANDB_DIR"
@@ -63,7 +49,7 @@ class WandbClient(Client):
             project=self._settings.project,
             entity=self._settings.entity,
             tags=self._settings.tags,
-            config=_config(self._task),
+            config=run_config(self._task),
             dir=folder,
             settings=wandb.Settings(
                 init_timeout=START_SECONDS,
@@ -112,7 +98,7 @@ class SwanlabClient(Client):
             project=self._settings.project,
             workspace=self._settings.workspace,
             tags=self._settings.tags,
-            config=_config(self._task),
+            config=run_config(self._task),
             log_dir=folder,
             # Its default is to go on offline, into a folder that nobody would ever send.
             on_online_error="raise",
@@ -138,5 +124,5 @@ class SwanlabClient(Client):
             self._run.finish("success" if outcome == "succeeded" else "aborted")
 
 
-def _config(task: TrainerTask) -> dict[str, Any]:
+def run_config(task: TrainerTask) -> dict[str, Any]:
     return task.spec.model_dump(mode="json", exclude={"tracking"})

@@ -16,7 +16,7 @@ from tuneyard.common.guarded_http import guarded_client
 from tuneyard.common.tls import certificate_problem
 from tuneyard.spec.tracking import NO_MLFLOW_KEY, Mlflow
 from tuneyard.spec.workfolder import TrainerTask
-from tuneyard.training.tracking.clients import Client, Outcome
+from tuneyard.training.tracking.clients import Client, Outcome, run_config
 
 RETRY_SECONDS = 2.0
 _SEND_EVERY_SECONDS = 1.0
@@ -31,8 +31,8 @@ class MlflowClient(Client):
     name, title, key_variable = "mlflow", "MLflow", "MLFLOW_KEY"
     mode_variable = folder_variable = ""
 
-    def __init__(self, task: TrainerTask, settings: Mlflow, config: dict[str, Any]) -> None:
-        self._task, self._settings, self._config = task, settings, config
+    def __init__(self, task: TrainerTask, settings: Mlflow) -> None:
+        self._task, self._settings = task, settings
         self._waiting: list[dict[str, Any]] = []
         self._sent_at = 0.0
 
@@ -46,7 +46,7 @@ class MlflowClient(Client):
             run: dict[str, Any] = {"experiment_id": experiment, "run_name": self._settings.name or self._task.spec.name}
             run |= {"start_time": _now(), "tags": [{"key": _JOB_TAG, "value": job_id}]}
             self._run_id = self._call("runs/create", run)["run"]["info"]["run_id"]
-        params = [{"key": _key(name), "value": text[:_LONGEST_PARAM]} for name, text in _flat(self._config)]
+        params = [{"key": _key(name), "value": text[:_LONGEST_PARAM]} for name, text in _flat(run_config(self._task))]
         for start in range(0, len(params), _MOST_PARAMS):
             # A run's parameters cannot change, and a job that outlives an upgrade may spell some otherwise.
             batch = {"run_id": self._run_id, "params": params[start : start + _MOST_PARAMS]}

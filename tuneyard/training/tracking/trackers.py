@@ -15,7 +15,7 @@ from tuneyard.spec.verdict import SIDE_NAMES
 from tuneyard.spec.workfolder import OFFLINE_RUNS_VARIABLE, TrainerTask
 from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.process import StopRequestedError, rank_index
-from tuneyard.training.tracking.clients import Client, Outcome, clients_of
+from tuneyard.training.tracking.clients import Client, Outcome, SwanlabClient, WandbClient
 
 FINISH_SECONDS = 20
 MOST_WAITING = 10_000
@@ -26,7 +26,7 @@ _OFFLINE_MODES = ("offline", "dryrun", "local")
 
 @contextmanager
 def tracking(task: TrainerTask, events: EventLog) -> Iterator[None]:
-    relays = [_Relay(client, events, task.job_id) for client in clients_of(task)] if rank_index() == 0 else []
+    relays = [_Relay(client, events, task.job_id) for client in _clients_of(task)] if rank_index() == 0 else []
     for relay in relays:
         events.listeners.append(relay.listen)
         relay.start()
@@ -43,6 +43,21 @@ def tracking(task: TrainerTask, events: EventLog) -> Iterator[None]:
             relay.end(outcome)
         for relay in relays:
             relay.wait_until(deadline)
+
+
+def _clients_of(task: TrainerTask) -> list[Client]:
+    tracking = task.spec.tracking
+    clients: list[Client] = []
+    if tracking.wandb:
+        clients.append(WandbClient(task, tracking.wandb))
+    if tracking.swanlab:
+        clients.append(SwanlabClient(task, tracking.swanlab))
+    if tracking.mlflow:
+        # A machine that only runs the GPU check has no httpx.
+        from tuneyard.training.tracking.mlflow import MlflowClient
+
+        clients.append(MlflowClient(task, tracking.mlflow))
+    return clients
 
 
 class _Relay(threading.Thread):
