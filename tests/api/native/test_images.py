@@ -13,6 +13,7 @@ from tests.support.pictures import picture
 from tests.support.server import Member
 from tuneyard.data.images import store
 from tuneyard.data.images.store import hash_of
+from tuneyard.jobs.models import Dataset, JobInput
 from tuneyard.jobs.quotas.usage import stored_by_owner
 
 RED, BLUE = picture("red", (600, 300), "BMP"), picture("blue", kind="JPEG")
@@ -99,3 +100,34 @@ def test_a_hub_dataset_cannot_name_a_file_of_the_server(ada, folder, tmp_path):
     dataset = ada.read(ada.call("POST", "datasets", {"hub": "acme/colours"})["id"])
 
     assert (dataset["status"], dataset["rows"], dataset["images"]) == ("invalid", 1, 0)
+
+
+def test_the_form_tries_a_reward_on_a_row_with_its_image(ada):
+    dataset = ada.upload(zipped(LABELLED))
+    posted = {"datasets": dataset, "grpo.rewards.0.type": "exact_match", "trial_reply": "blue"}
+
+    row, scores = (ada.browser().post(f"/jobs/new/trial/{part}", posted).text for part in ("row", "scores"))
+
+    assert f'<img src="/api/v1/datasets/{dataset}/images/{hash_of(BLUE)}?size=320"' in row
+    assert ("exact_match" in scores, "could not" in scores) == (True, False)
+
+
+def test_a_job_shows_and_serves_the_images_of_its_own_datasets(ada, machine):
+    job, other = (
+        ada.validated_job(
+            datasets=[ada.upload([{"prompt": "1+1?", "answer": "2"}] * 8)],
+            method="grpo",
+            grpo={"rewards": [{"type": "exact_match"}]},
+        ),
+        ada.upload(zipped(LABELLED)),
+    )
+    group = {"prompt": "", "images": [hash_of(RED)], "replies": []}
+    machine.take(job).report({"type": "rollouts", "step": 1, "groups": [group]})
+    path = f"jobs/{job}/images/{hash_of(RED)}"
+    ada.refusal("GET", path, status=404)
+
+    JobInput.objects.update(reading=Dataset.objects.get(pk=other).reading)
+
+    assert f'<img src="/api/v1/{path}?size=320"' in ada.browser().get(f"/jobs/{job}/rollouts").text
+    assert ada.send("GET", path).content == RED
+    Member("grace").refusal("GET", path, status=404)

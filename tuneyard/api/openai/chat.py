@@ -68,7 +68,7 @@ class CompletionView(OpenAIView):
 
 
 class _LargeJsonParser(BaseParser):
-    """A `JSONParser` is held to Django's limit for forms, which one photo can pass. `platform.asgi` has this route's."""
+    """A `JSONParser` is held to Django's limit for forms, which one photo can pass. See `platform.asgi`."""
 
     media_type = JSONParser.media_type
 

@@ -41,10 +41,10 @@ def images_of(value: Mapping[str, Any] | Sequence[Any]) -> list[str]:
     ]
 
 
-def thumbnails(path: Path) -> dict[str, str]:
-    """A `data:` URL for each image of the file."""
+def thumbnails(path: Path, rows: list[dict[str, Any]]) -> dict[str, str]:
+    """A `data:` URL for each image of the rows."""
     images = ImageStore(path)
-    return {image: as_text(thumbnail(images.read(image))) for image in images}
+    return {image: as_text(thumbnail(images.read(image))) for image in {one for row in rows for one in images_of(row)}}
 
 
 def extents(path: Path) -> Iterator[tuple[str, int, int]]:

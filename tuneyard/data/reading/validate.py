@@ -22,6 +22,7 @@ from tuneyard.data.files.detect import open_container
 from tuneyard.data.files.json_values import InexactNumberError, for_display, kind_of
 from tuneyard.data.files.limits import MAX_ROW_BYTES
 from tuneyard.data.files.mojibake import find_garbled
+from tuneyard.data.images.store import thumbnails
 from tuneyard.data.reading.duplicates import DuplicateFinder
 from tuneyard.data.reading.problems import FileError, Kind, LeftOutError, ProblemLog, QuestionError, RowError
 from tuneyard.data.shapes.image_marks import sources_in
@@ -39,6 +40,7 @@ HEAD_RECORDS = 200
 HEAD_BYTES = 2**19
 BATCH_BYTES = 2**18
 PROGRESS_SECONDS = 0.25
+_ILLUSTRATED_ROWS = 5
 
 _BROKEN_CHARACTERS = (
     "The row holds a broken character: bytes that are invalid in the file's encoding, or half of a surrogate pair "
@@ -78,12 +80,10 @@ def preview(source: Path, options: ReadOptions, count: int = 5) -> DataPreview:
         input_file, images = InputFile(source, options, ProblemLog(), _now_and_then(None)), Path(scratch, "images")
         validation = _Validation(input_file, rows, None, count, images, None)
         found = DataPreview(report=validation.run())
+        found.rows = [json.loads(row) for row in rows.getvalue().splitlines()]
         if found.report.images:
-            from tuneyard.data.images.store import thumbnails
-
-            found.thumbnails = thumbnails(images)
+            found.thumbnails = thumbnails(images, found.rows[:_ILLUSTRATED_ROWS])
     found.records = [for_display(value) for _, value, _ in validation.head[:count] if isinstance(value, dict)]
-    found.rows = [json.loads(row) for row in rows.getvalue().splitlines()]
     return found
 
 
@@ -218,7 +218,7 @@ class _Validation:
 
     def _images_of(self, container: Container) -> "RowImages":
         if self._images is None:
-            # Pillow and pyarrow take longer to import than most text files take to read.
+            # Its HTTP client takes longer to import than most text files take to read.
             from tuneyard.data.reading.images import RowImages
 
             self._images = RowImages(self._images_path, self._input, container, self._policy)
