@@ -53,13 +53,18 @@ def groups(settings: dict[str, Any]) -> list[Group]:
     def of(model: type[Settings], section: str, *without: str, **when: str) -> list[Control]:
         return controls(model, section, without=without, values=settings.get(section), when=when)
 
+    for_images = [
+        *controls(Training, "training", only=["image_size"], values=settings.get("training")),
+        *controls(Tuning, "tuning", only=["train_vision"], values=settings.get("tuning")),
+    ]
     return [
         *(
             Group(name.upper(), of(section, name, "rewards", "environment"), when=f"method={name}")
             for name, section in METHOD_SECTIONS.items()
         ),
-        Group("LoRA", of(Tuning, "tuning", "type", dropout="method=sft"), when="tuning.type!=full"),
-        Group("Training", of(Training, "training")),
+        Group("LoRA", of(Tuning, "tuning", "type", "train_vision", dropout="method=sft"), when="tuning.type!=full"),
+        Group("Training", of(Training, "training", "image_size")),
+        Group("Images", for_images),
         Group("Evaluation", of(Evaluation, "evaluation", "dataset", "metrics", sample_tokens="method!=grpo")),
     ]
 
@@ -149,7 +154,7 @@ def defaults_for(chosen: QueryDict, start: JobSpec | None) -> dict[str, str]:
             defaults[control.name] = as_default(resolved[section][name])
     if "training.max_tokens" in defaults:
         defaults["training.max_tokens"] = "what fits"
-    defaults["training.epochs"] = "by the data"
+    defaults["training.epochs"] = defaults["training.image_size"] = "by the data"
     if template is None:
         defaults["training.learning_rate"] = "by the model's size"
     if method != "grpo":
