@@ -13,7 +13,7 @@ from tests.support import hub as hub_names
 from tests.support.platforms import Embedded, signed_in
 from tests.support.processes import Program, clean_environment, command_of, is_alive, wait_for
 from tests.support.rest import chat_rows, loss_of_model
-from tests.support.slurm import ordinary_user, single_node_slurm
+from tests.support.slurm import ordinary_user, real_slurm
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +63,7 @@ class LoginNode:
 
 @pytest.fixture(scope="module")
 def slurm():
-    with single_node_slurm() as slurm:
+    with real_slurm() as slurm:
         yield slurm
 
 

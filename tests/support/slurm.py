@@ -1,4 +1,4 @@
-"""A real Slurm of one node on loopback, with two GPUs that exist only in its books."""
+"""A real Slurm, of one node on loopback or of several in network namespaces. Its GPUs exist only in its books."""
 
 import getpass
 import ipaddress
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.networks import HUB
 from tests.support.processes import ROOT, Program, clean_environment, find_program, free_ports, wait_for
 
 CONFIGURATION = """
@@ -20,15 +21,15 @@ ClusterName=test
 SlurmctldHost={host}({address})
 SlurmctldPort={ports[0]}
 SlurmdPort={ports[1]}
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+{binding}
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/munge
 AuthInfo=socket={folder}/munge.sock
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/none
@@ -44,10 +45,11 @@ ReturnToService=1
 MessageTimeout=5
 KillWait=20
 GresTypes=gpu
-NodeName={host} NodeAddr={address} CPUs=8 RealMemory=16384 Gres=gpu:h100:2 State=UNKNOWN
+{nodes}
 PartitionName=main Nodes=ALL Default=YES MaxTime=60 State=UP
 PartitionName=urgent Nodes=ALL PriorityTier=2 State=UP
 """
+NODE = "NodeName={} NodeAddr={} CPUs=8 RealMemory=16384 Gres=gpu:h100:2 State=UNKNOWN"
 
 
 class Slurm:
@@ -61,15 +63,15 @@ class Slurm:
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
-    def start(self, name, *arguments):
-        command = [find_program(name), *arguments]
+    def start(self, name, *arguments, before=(), called=None):
+        command, name = [*before, find_program(name), *arguments], called or name
         self.daemons[name] = Program(command, self.folder / f"{name}.log", clean_environment(**self.environment))
 
     def start_controller(self):
         self.start("slurmctld", "-D")
         log = self.daemons["slurmctld"].log
         starts = log.read_text().count("Running as primary")
-        wait_for(lambda: log.read_text().count("Running as primary") > starts, "slurmctld")
+        self.daemons["slurmctld"].wait_until(lambda: log.read_text().count("Running as primary") > starts, "slurmctld")
 
     def set_partition(self, *settings):
         self.run("scontrol", "update", "PartitionName=main", *settings)
@@ -92,11 +94,11 @@ class Slurm:
 
 
 @contextmanager
-def single_node_slurm():
-    """Its folder is open to every user, unlike pytest's."""
+def real_slurm(networks=None):
+    """Its folder is open to every user, unlike pytest's. With `networks`, call it inside their hub."""
     # The daemons can be bound only to the address of the host's name.
-    address = socket.gethostbyname(socket.gethostname())
-    if not ipaddress.ip_address(address).is_loopback:
+    address = HUB if networks else socket.gethostbyname(socket.gethostname())
+    if not (networks or ipaddress.ip_address(address).is_loopback):
         pytest.skip("Slurm would listen beyond loopback: map the host's name to 127.0.0.1 in /etc/hosts")
     with tempfile.TemporaryDirectory(prefix="tuneyard-slurm-", dir="/tmp") as name, ExitStack() as stack:
         folder = Path(name)
@@ -104,19 +106,30 @@ def single_node_slurm():
         slurm = Slurm(folder)
         stack.callback(lambda: [daemon.kill() for daemon in slurm.daemons.values()])
         names = {"host": slurm.node, "address": address, "user": getpass.getuser(), "folder": folder}
+        nodes = (
+            {host: networks.address(host, "office") for host in networks.hosts} if networks else {slurm.node: address}
+        )
+        names["nodes"] = "\n".join(NODE.format(*node) for node in nodes.items())
+        names["binding"] = "" if networks else "CommunicationParameters=NoCtldInAddrAny,NoInAddrAny"
         (folder / "slurm.conf").write_text(CONFIGURATION.format(**names, ports=free_ports(2)))
         (folder / "gres.conf").write_text(f"Name=gpu Type=h100 File={folder}/gpu[0-1]\n")
         for index in range(2):
             (folder / f"gpu{index}").symlink_to(os.devnull)
         (folder / "state").mkdir()
-        (folder / "spool").mkdir()
         slurm.run(find_program("mungekey"), "--create", f"--keyfile={folder}/munge.key")
         files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
         slurm.start("munged", "--foreground", *(f"--{flag}={folder}/munge.{end}" for flag, end in files.items()))
         slurm.daemons["munged"].wait_until((folder / "munge.sock").exists, "munged")
         slurm.start_controller()
-        slurm.start("slurmd", "-D")
-        slurm.daemons["slurmd"].wait_until(lambda: slurm.run("sinfo", "--noheader", "--format=%T") == "idle", "slurmd")
+        for node in nodes:
+            (folder / f"spool-{node}").mkdir()
+            if networks:
+                # srun is reached by the name of its node.
+                named = [find_program("unshare"), "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', node]
+                slurm.start("slurmd", "-D", before=[*networks.on(node), *named], called=node)
+            else:
+                slurm.start("slurmd", "-D")
+        wait_for(lambda: slurm.run("sinfo", "--noheader", "--format=%T") == "idle", "slurmd")
         stack.callback(slurm.clear)
         yield slurm
 

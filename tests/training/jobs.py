@@ -178,8 +178,10 @@ class Job:
 
     def weights(self, step=None):
         """The result's, or a checkpoint's: an adapter or a whole model."""
-        [path] = (self.folder.checkpoint(step) if step else self.folder.result).glob("*.safetensors")
-        return load_file(path)
+        paths = (self.folder.checkpoint(step) if step else self.folder.result).glob("*.safetensors")
+        weights = {name: weight for path in paths for name, weight in load_file(path).items()}
+        assert weights
+        return weights
 
 
 def _evaluation_file(root, rows, model, spec):

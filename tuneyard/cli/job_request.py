@@ -28,7 +28,7 @@ def prepare(client: Client, job: JobFile) -> tuple[dict[str, Any], Preflight]:
         raise UserError("stage is pt, and the rows are not plain text. Give each a `text` column, or set stage to sft.")
     if job.rows_per_card:
         _spread_over_cards(client, resources, storage.region, spec["tuning"]["type"])
-        training["batch_size"] = job.rows_per_card * resources["gpus"]
+        training["batch_size"] = job.rows_per_card * _cards(resources)
     if job.held_out_rows:
         if (rows := sum(client.dataset(dataset).valid for dataset in spec["datasets"])) < 2 * job.held_out_rows:
             raise UserError(f"val_size is over half of the {rows:,} rows that are usable. Lower it.")
@@ -83,6 +83,10 @@ def _usable(dataset: Dataset) -> str:
     raise UserError(f"{dataset.name} cannot be trained on as it is. `tuneyard data check` lists the problems.{fix}")
 
 
+def _cards(resources: dict[str, Any]) -> int:
+    return int(resources["gpus"]) * int(resources.get("machines", 1))
+
+
 def _spread_over_cards(client: Client, resources: dict[str, Any], region_name: str, tuning: str) -> None:
     region = next(region for region in client.regions() if region.name == region_name)
     wanted = (resources.get("gpu_type") or region.default_gpu_type or "").lower()
@@ -95,6 +99,8 @@ def _spread_over_cards(client: Client, resources: dict[str, Any], region_name: s
             )
         resources |= {"gpu_type": offer.gpu_type, "gpus": offer.largest_machine}
     resources["gpus"] = int(resources["gpus"])
-    if resources.get("strategy") and (resources["gpus"] == 1 or tuning == "qlora"):
+    if resources.get("strategy") and (
+        _cards(resources) == 1 or (tuning == "qlora" and resources["strategy"] != "fsdp2")
+    ):
         echo_err(f"warning: deepspeed has no effect here, {'under QLoRA' if tuning == 'qlora' else 'on one card'}.")
         resources |= {"strategy": None, "offload": False}

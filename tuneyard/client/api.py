@@ -140,9 +140,18 @@ class Client(DatasetMethods, SweepMethods, EndpointMethods, EvaluationMethods, N
         """A running job saves a checkpoint first, so it may still be running when this returns."""
         return read_reply(api.Job, self._server.call("POST", f"{path_of('jobs', job)}/pause"))
 
-    def resume(self, job: str | api.Job) -> api.Job:
-        """Queue a paused job again, or a failed one whose error is `resumable`."""
-        return read_reply(api.Job, self._server.call("POST", f"{path_of('jobs', job)}/resume"))
+    def resume(self, job: str | api.Job, *, machines: int | None = None) -> api.Job:
+        """Queue a paused job again, or a failed one whose error is `resumable`. `machines` changes their number."""
+        query = {} if machines is None else {"machines": machines}
+        return read_reply(api.Job, self._server.call("POST", f"{path_of('jobs', job)}/resume", params=query))
+
+    def job_defaults(self) -> dict[str, Any]:
+        """What the team's jobs get where they say nothing."""
+        return dict(self._server.call("GET", "job-defaults"))
+
+    def set_job_defaults(self, *, max_hours: float | None) -> dict[str, Any]:
+        """For the team's owners. None is no limit."""
+        return dict(self._server.call("PUT", "job-defaults", json={"max_hours": max_hours}))
 
     def cancel(self, job: str | api.Job) -> api.Job:
         """Its checkpoints stay."""

@@ -118,7 +118,7 @@ def _without_defaults(job: Job) -> dict[str, Any]:
         return settings
     bare = JobSpec.model_validate(spec.model_dump(include={"model": True, "datasets": True, "tuning": {"type"}}))
     template = model_defaults(
-        spec.model, job.model.parameters, method, gpus=job.gpus, is_adapter=spec.tuning.is_adapter
+        spec.model, job.model.parameters, method, gpus=job.all_gpus, is_adapter=spec.tuning.is_adapter
     )
     defaults = bare.resolved(method, template).model_dump()
     # These follow another setting, and not only the model and the method.

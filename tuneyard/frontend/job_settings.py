@@ -79,9 +79,16 @@ def environment_group(path: str, values: dict[str, Any] | None) -> Group:
 
 def sharing_controls(chosen: QueryDict) -> list[Control]:
     """How several GPUs share the work, and how the job shares the fleet."""
-    when = {"strategy": "resources.gpus!=1,", "offload": "resources.gpus!=1, resources.strategy=,zero1,zero2"}
+    several = "resources.gpus!=1,|resources.machines!=1,"
+    when = {"strategy": several, "offload": f"{several} resources.strategy=,zero1,zero2"}
     values = nested(chosen, ["resources"]).get("resources")
-    return controls(Resources, "resources", only=[*when, "priority", "preemptible"], values=values, when=when)
+    return controls(
+        Resources,
+        "resources",
+        only=["machines", *when, "priority", "preemptible", "max_hours"],
+        values=values,
+        when=when,
+    )
 
 
 def reward_list(path: str, rewards: list[Reward], *, with_episodes: bool = True) -> RewardList:
@@ -145,7 +152,7 @@ def defaults_for(chosen: QueryDict, start: JobSpec | None) -> dict[str, str]:
     method, gpus = spec.method or "sft", spec.resources.gpus
     template = find_template(model := _model_from(chosen))
     size, cards = template.parameters if template else 0, 1 if gpus == "all" else gpus
-    usual = model_defaults(model, size, method, gpus=cards, is_adapter=spec.tuning.is_adapter)
+    usual = model_defaults(model, size, method, gpus=cards * spec.resources.machines, is_adapter=spec.tuning.is_adapter)
     resolved = spec.resolved(method, usual).model_dump()
     defaults = {}
     for control in (control for group in groups({}) for control in group.controls):

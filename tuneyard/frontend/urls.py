@@ -28,7 +28,18 @@ from tuneyard.frontend.views import (
     webhooks,
 )
 
-_JOB_PARTS = ("heading", "verdict", "predictions", "progress", "rollouts", "outputs", "exports", "inputs", "choices")
+_JOB_PARTS = (
+    "heading",
+    "verdict",
+    "predictions",
+    "progress",
+    "rollouts",
+    "outputs",
+    "exports",
+    "inputs",
+    "choices",
+    "machines",
+)
 
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="jobs")),
@@ -118,6 +129,7 @@ urlpatterns = [
     path("fleet/workers/<id>/forget", fleet.forget, name="forget-worker"),
     path("fleet/tokens/<id>/revoke", fleet.revoke_token, name="revoke-worker-token"),
     path("usage", usage.usage_page, name="usage"),
+    path("usage/defaults", usage.set_defaults, name="job-defaults"),
     path("usage/teams", usage.all_teams, name="teams-usage"),
     path("usage/teams/<id>", usage.team_usage, name="team-usage"),
     path("examples/<name>", datasets.example, name="example"),

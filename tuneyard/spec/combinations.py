@@ -14,7 +14,7 @@ Objections = Iterator[tuple[str, str]]
 
 
 def require_supported(spec: JobSpec, gpus: int, cpu: bool) -> None:
-    """`spec` is resolved, though its strategy may still be open."""
+    """`spec` is resolved, though its strategy may still be open. `gpus` counts those of all its machines."""
     if not supported_strategies(spec, gpus, cpu):
         raise why_unsupported(spec, gpus, cpu)
 
@@ -29,7 +29,9 @@ def why_unsupported(spec: JobSpec, gpus: int, cpu: bool) -> UserError:
 
 def supported_strategies(spec: JobSpec, gpus: int, cpu: bool) -> list[Strategy]:
     """Those that the job may run under, the quickest first. One GPU counts as DDP."""
-    candidates = [spec.resources.strategy] if spec.resources.strategy else _QUICKEST_FIRST
+    # Over several machines, ZeRO comes last: its checkpoints tie a job to one number of them.
+    usual = sorted(_QUICKEST_FIRST, key=lambda name: name == "zero2" and spec.resources.machines > 1)
+    candidates = [spec.resources.strategy] if spec.resources.strategy else usual
     return [strategy for strategy in candidates if not any(_objections(spec, strategy, gpus, cpu))]
 
 
@@ -58,8 +60,9 @@ def _to_strategy(spec: JobSpec, strategy: Strategy, gpus: int) -> Objections:
         yield "tuning.train_vision", f"{feature} cannot train the vision tower. Turn this off, or train under ddp."
     elif spec.training.image_size and strategy == "fsdp2":
         yield "resources.strategy", "fsdp2 does not train on images. Choose ddp or zero2."
-    if spec.tuning.type == "qlora":
-        yield "tuning.type", f"{feature} does not work with QLoRA's 4-bit weights. Choose lora, or train under ddp."
+    if spec.tuning.type == "qlora" and strategy != "fsdp2":
+        cause = f"{feature} does not work with QLoRA's 4-bit weights."
+        yield "tuning.type", f"{cause} Choose lora, or train under ddp or fsdp2."
 
 
 def _to_tuning(spec: JobSpec) -> Objections:

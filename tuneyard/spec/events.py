@@ -9,6 +9,7 @@ from tuneyard.common.schema import Message
 from tuneyard.spec.environment import Turn
 from tuneyard.spec.evaluation import EvaluatedRow, Findings
 from tuneyard.spec.gguf import QuantizedScore
+from tuneyard.spec.members import MOST_MACHINES
 from tuneyard.spec.methods import Metric
 from tuneyard.spec.replies import Growing
 from tuneyard.spec.verdict import Advice, Prediction, TaskScore, Verdict
@@ -56,7 +57,7 @@ class Step(Message):
     GRPO adds `reward`, `reward_std`, `reply_tokens`, `cut_off_share`, `signal_share` and `scorer_error_share`,
     `reward/NAME` and `scorer_error_share/NAME` for each reward, `kl` with a KL weight, and `sampler_gap` with vLLM.
     DPO adds `accuracy`, `margin`, `chosen_reward` and `rejected_reward`. KTO adds `kl`, and those of the four for
-    which the step has rows."""
+    which the step has rows. A job on several machines adds `machine_speed/N`, as a share of the quickest one's."""
 
 
 class RolloutReply(Message):
@@ -95,6 +96,7 @@ class Machine(Message):
     """What the attempt's machine is doing, every few seconds."""
 
     type: Literal["machine"] = "machine"
+    machine: int = Field(1, ge=1, le=MOST_MACHINES)
     host: dict[str, FiniteFloat]
     """`cpu_percent`, `ram_gib`, `disk_read_mib_s`, `disk_write_mib_s`, `network_in_mib_s` and `network_out_mib_s`."""
     gpus: list[dict[str, FiniteFloat]] = []

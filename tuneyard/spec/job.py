@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from tuneyard.common.schema import Settings
 from tuneyard.spec.environment import Environment
 from tuneyard.spec.fields import Name, lower_case, one_message
+from tuneyard.spec.members import MOST_MACHINES
 from tuneyard.spec.methods import METHOD_SECTIONS, METHODS, Dpo, Grpo, Kto, Method, MethodInfo
 from tuneyard.spec.rewards import Reward, refuse_episodes
 from tuneyard.spec.template_options import TemplateOptions
@@ -18,6 +19,7 @@ Precision = Literal["bf16", "fp32"]
 Optimizer = Literal["adamw", "adamw_8bit"]
 
 LONGEST_ROW = 1_048_576
+MOST_HOURS = 100_000
 
 
 def _chosen_by_the_server(schema: dict[str, Any]) -> None:
@@ -46,7 +48,9 @@ class Resources(Settings):
     gpus: Annotated[
         Annotated[int, Field(ge=1, le=64)] | Literal["all"], one_message("Give a number from 1 to 64, or 'all'")
     ] = Field(1, title="GPUs")
-    """How many GPUs of one machine to train on; `all` takes a whole machine."""
+    """How many GPUs of each machine to train on; `all` takes a whole machine."""
+    machines: int = Field(1, ge=1, le=MOST_MACHINES)
+    """How many machines train together, each with that many GPUs. They must share a fast network."""
     region: Name | None = None
     """Where the job runs. Default: the region of its storage, or else of its data."""
     storage: Name | None = None
@@ -59,6 +63,8 @@ class Resources(Settings):
     """A higher one starts first. Within one, the team that has used the fewest GPU-hours lately does."""
     preemptible: bool = False
     """Let a job of a higher priority take these GPUs. This one saves a checkpoint, and goes on from it later."""
+    max_hours: float | None = Field(None, gt=0, le=MOST_HOURS, title="Time limit, in hours")
+    """After running this long, the job stops training, and saves its result and verdict. Default: the team's."""
 
 
 class Tuning(Settings):

@@ -2,12 +2,17 @@
 
 import base64
 import hashlib
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
 from tuneyard.common.schema import Message
+
+OPTIMIZER_SLICES = "optimizer"
+"""The folder of a checkpoint in which `torch.distributed.checkpoint` keeps FSDP's optimizer."""
+_RANKS_FILE = re.compile(rf"{OPTIMIZER_SLICES}/__(\d+)_0\.distcp")
 
 
 def _stays_inside(path: str) -> str:
@@ -29,7 +34,8 @@ class Manifest(Message):
     version: Literal[1] = 1
     kind: Literal["checkpoint", "result"]
     step: int = Field(ge=0)
-    files: list[StoredFile] = Field(min_length=1)
+    files: list[StoredFile]
+    """A machine's part of a checkpoint may have none."""
     best_step: int | None = Field(None, ge=0)
     """As `CheckpointSaved.best_step`."""
 
@@ -37,6 +43,12 @@ class Manifest(Message):
     def without_optimizer(self) -> list[StoredFile]:
         """The weights and what describes them. The optimizer's state is twice their size, and only resumes a job."""
         return [file for file in self.files if not file.name.startswith("optimizer")]
+
+    def needed_by(self, own_ranks: range, ranks: int) -> list[StoredFile]:
+        """To resume on one machine. With as many ranks as wrote it, each reads only its own slices of the optimizer."""
+        writers = {file.name: int(found[1]) for file in self.files if (found := _RANKS_FILE.fullmatch(file.name))}
+        others = {name for name, rank in writers.items() if rank not in own_ranks and len(writers) == ranks}
+        return [file for file in self.files if file.name not in others]
 
 
 def manifest_folder(kind: str, step: int) -> str:

@@ -12,13 +12,15 @@ from tuneyard.spec.fields import Name
 from tuneyard.spec.generation import BatchTask, EvaluationTask
 from tuneyard.spec.interactive import HostTask
 from tuneyard.spec.manifest import Manifest, RelativePath, StoredFile
+from tuneyard.spec.members import Contact
 from tuneyard.spec.workfolder import TrainerTask
 
 WORKER_API = "/api/worker/v1"
 CPU = "CPU"
 
 AttemptKind = Literal["fetch", "train", "export", "host", "generate"]
-Order = Literal["cancel", "pause", "yield"]
+Order = Literal["cancel", "pause", "yield", "abandon"]
+"""`abandon`: another member has failed, so end the trainer and store what it had saved."""
 Launcher = Literal["local", "slurm"]
 StopReason = Literal["worker_stopped", "time_limit", "preempted", "idle"]
 SecretVariable = Literal["WANDB_API_KEY", "SWANLAB_API_KEY", "MLFLOW_KEY", "HF_TOKEN", "JUDGE_KEYS"]
@@ -35,6 +37,8 @@ class Device(Message):
     """In use by a process that is not ours."""
     per_node: int | None = Field(None, ge=1)
     """On a cluster, where a device is a right to ask for one: the most of this product that one attempt can have."""
+    nodes: int = Field(1, ge=1)
+    """On a cluster: the most nodes that one attempt can have."""
     fault: str | None = Field(None, max_length=1000)
     """Why no job can use it, and the fix."""
 
@@ -85,6 +89,8 @@ class Registration(WorkerState):
     name: Name
     region: Name | None = None
     launcher: Launcher = "local"
+    network: Name | None = None
+    """Workers that name the same one can train a job together."""
 
 
 class WorkerReply(Message):
@@ -129,6 +135,8 @@ class Assignment(Message):
     token: str
     heartbeat_seconds: float
     devices: list[int]
+    member: int | None = None
+    """Its place from 0, in an attempt that has a supervisor on each of several machines."""
     work_id: str
     """The job's, the export's, the host's or the generation's."""
     model: ModelRef
@@ -157,10 +165,14 @@ class Report(Message):
     waiting_reason: str | None = Field(None, max_length=1000)
     """While a cluster has not given the attempt its devices. Its job is queued until a report comes without one."""
     devices_released: bool = False
+    contact: Contact | None = None
+    """A member's, until its trainer starts."""
 
 
 class ReportReply(Message):
     order: Order | None = None
+    members: list[Contact] = []
+    """For a report with a contact: everyone's, once all have given one."""
 
 
 class Finish(Message):

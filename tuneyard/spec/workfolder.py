@@ -12,6 +12,8 @@ from tuneyard.spec.judges import LocalJudge
 
 # When this variable is set, the trainer treats the end of its standard input as its supervisor's death.
 SUPERVISED_VARIABLE = "TUNEYARD_SUPERVISED"
+# When this variable is set, each machine of the job has a work folder of its own.
+OWN_FOLDERS_VARIABLE = "TUNEYARD_OWN_FOLDERS"
 # A folder that outlasts the work folder, for the runs of trackers that are offline.
 OFFLINE_RUNS_VARIABLE = "TUNEYARD_OFFLINE_RUNS"
 
@@ -62,6 +64,8 @@ class TrainerTask(Message):
     """Train on the CPU even where there is an accelerator."""
     stall_seconds: float | None = None
     """The least time without progress that counts as a stall. With it, each rank writes a `TrainerHeartbeat`."""
+    seconds_left: float | None = None
+    """Of `resources.max_hours`, when the trainer starts."""
 
 
 class TrainerHeartbeat(Message):
@@ -87,7 +91,7 @@ class WorkFolder:
 
     @property
     def events(self) -> Path:
-        """One JSON `Event` a line, appended by the trainer's first rank."""
+        """One JSON `Event` a line, appended by the first of the ranks that use this folder."""
         return self.root / "events.jsonl"
 
     @property

@@ -41,6 +41,8 @@ class WorkerConfig:
     models: Path | None
     broker_url: str | None
     stop_seconds: float
+    network: str | None = None
+    interface: str | None = None
 
 
 class Worker:
@@ -114,7 +116,7 @@ class Worker:
         while not self.stop_requests:
             try:
                 state = dict(self._state())
-                names = {"name": self._config.name, "region": self._config.region}
+                names = {"name": self._config.name, "region": self._config.region, "network": self._config.network}
                 reply = self._server.register(
                     Registration(**names, **state, launcher="slurm" if self._cluster else "local")
                 )
@@ -247,6 +249,8 @@ class Worker:
             home=self._workspace,
             model_folders={model.ref.key: model.path for model in self._folders.scan()},
             stop_seconds=self._config.stop_seconds,
+            worker_name=self._config.name,
+            interface=self._config.interface,
         )
         supervisor.send(launch)
         logger.info("Started %s (%s) for %s", assignment.attempt_id, assignment.kind, assignment.work_id)

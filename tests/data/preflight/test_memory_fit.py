@@ -15,6 +15,7 @@ from tuneyard.spec.combinations import require_supported
 A40 = Hardware({}, "A40", 45, False, 1, 8, 256, {"H100": 80, "H200": 141, "L4": 24})
 H100 = replace(A40, gpu_type="H100", memory_gib=79.6, other_types={})
 L4 = replace(A40, gpu_type="L4", memory_gib=22.5, most_gpus=1, ram_gib=32, other_types={})
+TWO_MACHINES = "set resources.machines to 2 (more than share a network here so far)"
 FULL, QLORA = {"tuning": {"type": "full"}}, {"tuning": {"type": "qlora"}}
 
 
@@ -114,7 +115,7 @@ def test_a_cpu_job_is_held_to_the_larger_of_the_precisions_that_it_may_get(secti
             "sft",
             FULL | {"training": {"optimizer": "adamw"}},
             replace(H100, memory_gib=141, most_gpus=1),
-            "set training.optimizer to adamw_8bit, or set tuning.type to lora",
+            f"set training.optimizer to adamw_8bit, or {TWO_MACHINES}, or set tuning.type to lora",
         ),
         (
             "sft",
@@ -133,7 +134,7 @@ def test_a_cpu_job_is_held_to_the_larger_of_the_precisions_that_it_may_get(secti
             "sft",
             {"training": {"precision": "fp32"}},
             replace(L4, memory_gib=45),
-            "set training.precision to bf16, or set tuning.type to qlora",
+            f"set training.precision to bf16, or {TWO_MACHINES}, or set tuning.type to qlora",
         ),
         ("grpo", {"grpo": {"engine": "vllm"}}, replace(L4, memory_gib=45), "leave grpo.engine out"),
     ],
@@ -179,3 +180,14 @@ def test_each_rank_of_fsdp_converts_a_mixture_in_the_machines_memory():
         == check(hardware, model="Qwen2.5-32B", **sections).problems
         == []
     )
+
+
+def test_full_tuning_of_70b_fits_four_machines_of_eight_h100s_and_is_told_how_many_it_needs():
+    whole = replace(H100, gpus=8, ram_gib=2000, most_machines=4)
+
+    def on(machines):
+        return check(whole, 4096, model="Llama-3.1-70B", resources={"machines": machines}, **FULL)
+
+    assert (on(4).problems, on(4).strategy) == ([], "fsdp2")
+    fewest = int(re.search(r"set resources.machines to (\d)", on(1).problems[0].message)[1])
+    assert (on(fewest).problems, bool(on(fewest - 1).problems)) == ([], True)

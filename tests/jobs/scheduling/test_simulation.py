@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from math import inf
 
@@ -19,7 +19,7 @@ from tests.jobs.scheduling.fleets import (
     planned,
     running,
 )
-from tuneyard.jobs.scheduling.entries import QueuedJob, Running, Start, Usage
+from tuneyard.jobs.scheduling.entries import QueuedJob, Start, Usage
 from tuneyard.jobs.scheduling.preemption import UNDISTURBED_SECONDS
 
 TICK = 300
@@ -31,8 +31,8 @@ class Task:
     job: QueuedJob
     left: float
     """The truth, of which `job.seconds` is an estimate."""
-    running: Running | None = None
-    devices: tuple = ()
+    members: dict = field(default_factory=dict)
+    """While it runs: the devices of each."""
 
 
 class Simulation:
@@ -51,17 +51,16 @@ class Simulation:
         return entry.id
 
     def keep_queued(self, team, count, make):
-        for _ in range(count - sum(not task.running and task.job.team == team for task in self.tasks.values())):
+        for _ in range(count - sum(not task.members and task.job.team == team for task in self.tasks.values())):
             make(team)
 
     def step(self):
         free = {name: set(range(size)) for name, size in self.sizes.items()}
-        busy = [task.running for task in self.tasks.values() if task.running]
-        for task in self.tasks.values():
-            if task.running:
-                free[task.running.worker_id] -= set(task.devices)
-        fleet = [machine(name, sorted(free[name]), size) for name, size in self.sizes.items()]
-        queue = [task.job for task in self.tasks.values() if not task.running]
+        busy = {member: devices for task in self.tasks.values() for member, devices in task.members.items()}
+        for member, devices in busy.items():
+            free[member.worker_id] -= set(devices)
+        fleet = [machine(name, sorted(free[name]), size, network="rack") for name, size in self.sizes.items()]
+        queue = [task.job for task in self.tasks.values() if not task.members]
         teams = {task.job.team for task in self.tasks.values()}
         usage = {team: Usage(recent_hours=self.hours[team], most_gpus=self.quotas.get(team)) for team in teams}
 
@@ -72,7 +71,7 @@ class Simulation:
             entry.reservation = result.reservations.get(entry.id) if self.remembers_turns else None
         for decision in result.decisions:
             if isinstance(decision, Start):
-                self._start(decision, free[decision.worker_id])
+                self._start(decision, free)
         self._advance()
         for order in result.yields:
             self._preempt(order.running)
@@ -80,13 +79,16 @@ class Simulation:
     def _start(self, start, free):
         task = self.tasks[start.work_id]
         entry = task.job
-        assert len(start.devices) == entry.gpus
-        assert free >= set(start.devices)
-        free -= set(start.devices)
         fields = {name: getattr(entry, name) for name in ("team", "priority", "preemptible", "has_yielded")}
-        task.running, task.devices = running(entry.id, entry.gpus, start.worker_id, **fields), start.devices
+        places = dict([(start.worker_id, start.devices), *start.followers])
+        assert len(places) == entry.machines
+        for worker_id, devices in places.items():
+            assert len(devices) == entry.gpus
+            assert free[worker_id] >= set(devices)
+            free[worker_id] -= set(devices)
+            task.members[running(entry.id, entry.gpus, worker_id, **fields)] = devices
         self.started_at.setdefault(entry.id, self.time)
-        held = sum(item.job.gpus for item in self.tasks.values() if item.running and item.job.team == entry.team)
+        held = sum(item.job.all_gpus for item in self.tasks.values() if item.members and item.job.team == entry.team)
         assert held <= self.quotas.get(entry.team, inf)
 
     def _preempt(self, victim):
@@ -99,19 +101,20 @@ class Simulation:
     def _advance(self):
         self.time += TICK
         for id, task in list(self.tasks.items()):
-            if not task.running:
+            if not task.members:
                 continue
-            self.hours[task.job.team] += task.job.gpus * TICK / HOUR
+            self.hours[task.job.team] += task.job.all_gpus * TICK / HOUR
             task.left -= TICK
-            task.running.seconds_run += TICK
-            task.running.seconds_left = task.left
+            for member in task.members:
+                member.seconds_run += TICK
+                member.seconds_left = task.left
             if task.left <= 0:
                 del self.tasks[id]
-            elif task.running.is_leaving:
-                task.job, task.running = replace(task.job, has_yielded=True), None
+            elif any(member.is_leaving for member in task.members):
+                task.job, task.members = replace(task.job, has_yielded=True), {}
 
 
-def wait_of_a_large_job(simulation, small_gpus=(1, 1, 2)):
+def wait_of_a_large_job(simulation, small_gpus=(1, 1, 2), machines=1):
     """Seconds until it starts, while every team, its own too, always has small jobs queued."""
 
     def small(team):
@@ -123,7 +126,7 @@ def wait_of_a_large_job(simulation, small_gpus=(1, 1, 2)):
         for team in ("red", "blue", "green", "scavenger"):
             simulation.keep_queued(team, 4, small)
         if simulation.time == 3 * HOUR:
-            large, submitted_at = simulation.submit("red", 8), simulation.time
+            large, submitted_at = simulation.submit("red", 8, machines=machines), simulation.time
         simulation.step()
     return simulation.started_at.get(large, inf) - submitted_at
 
@@ -136,6 +139,28 @@ def test_a_large_job_starts_within_a_few_job_lengths_however_small_ones_come_and
     # One for its team's earlier jobs, one each for the machine to empty and for a backfilled job to overrun, and
     # one for another team that held the machine first.
     assert max(waits) <= 4 * LONGEST
+
+
+@pytest.mark.parametrize(("sizes", "machines"), [([8, 8], 2), ([8, 8, 8, 4], 3), ([8] * 5, 2)])
+@pytest.mark.parametrize("small_gpus", [(1, 1, 2), (1, 4, 8)])
+def test_so_does_one_on_several_machines(sizes, machines, small_gpus):
+    waits = [wait_of_a_large_job(Simulation(seed, sizes), small_gpus, machines) for seed in range(3)]
+
+    # Its team's four earlier jobs may each take a whole machine.
+    assert max(waits) <= 8 * LONGEST
+
+
+@pytest.mark.parametrize("gpus", [6, 8])
+@pytest.mark.parametrize("sizes", [[8, 8], [8, 8, 8]])
+def test_jobs_on_several_machines_starve_neither_each_other_nor_a_small_one(sizes, gpus):
+    simulation = Simulation(0, sizes)
+    while simulation.time < 72 * HOUR:
+        simulation.keep_queued("pairs", 3, lambda team: simulation.submit(team, gpus, machines=2))
+        simulation.keep_queued("all", 3, lambda team: simulation.submit(team, gpus, machines=len(sizes)))
+        simulation.keep_queued("small", 20, simulation.submit)
+        simulation.step()
+
+    assert min(simulation.hours.values()) > 0.5 * max(simulation.hours.values()), simulation.hours
 
 
 def test_it_would_starve_if_turns_were_not_kept():
@@ -163,7 +188,8 @@ def test_any_mix_of_sizes_priorities_and_quotas_drains_with_few_yields(seed):
     while simulation.time < 8 * HOUR:
         team, priority = choose(["red", "blue", "green"]), choose([LOW, LOW, NORMAL, HIGH])
         gpus = min(choose([1, 1, 1, 2, 4, 8]), simulation.quotas.get(team, 8))
-        simulation.submit(team, gpus, priority=priority, preemptible=choose([True, True, False]))
+        machines = choose([1, 1, 2]) if gpus <= 2 else 1
+        simulation.submit(team, gpus, machines=machines, priority=priority, preemptible=choose([True, True, False]))
         askers[priority] += 1
         simulation.step()
     while simulation.tasks and simulation.time < 100 * HOUR:

@@ -8,6 +8,7 @@ import torch
 from tests.training.exports.folders import base_model
 from tests.training.jobs import Job
 from tuneyard.training.checkpoints.rounding import lost_share, remember_start
+from tuneyard.training.runtime.hardware import Hardware
 
 
 @pytest.mark.parametrize("size", [1e-6, 1e-4, 1e-2])
@@ -19,7 +20,7 @@ def test_the_sample_gives_the_share_that_all_of_the_weights_do(size):
 
     before, after = (torch.cat([part.flatten() for part in parts]) for parts in (model.parameters(), tuned.values()))
     exact = (after - after.bfloat16().float()).norm() / (after - before).norm()
-    assert lost_share(model, tuned, torch.bfloat16) == pytest.approx(exact.item(), rel=0.05)
+    assert lost_share(model, tuned, torch.bfloat16, Hardware.detect(cpu=True)) == pytest.approx(exact.item(), rel=0.05)
 
 
 @pytest.mark.parametrize(("rate", "dtype"), [(1e-6, "float32"), (1e-2, "bfloat16")])

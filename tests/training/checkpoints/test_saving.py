@@ -160,7 +160,7 @@ def test_a_checkpoint_that_cannot_be_written_fails_the_attempt_and_leaves_nothin
     def no_room(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(saving, "save_weights", no_room)
+    monkeypatch.setattr(saving.WeightShare, "write", no_room)
     job = create(tmp_path, tiny_model, save_steps=2)
 
     assert job.run().failure.code == "disk_full"
@@ -225,3 +225,13 @@ def test_a_checkpoint_that_cannot_be_loaded_is_named_for_the_next_attempt(tmp_pa
 def test_a_fault_of_the_worker_while_loading_does_not_blame_the_checkpoint(error):
     with pytest.raises(type(error)), loading_checkpoint(2):
         raise error
+
+
+def test_a_job_that_is_out_of_time_ends_with_a_checkpoint_a_result_and_a_verdict(tmp_path, tiny_model):
+    settings = {"training": {"max_steps": 50}, "resources": {"max_hours": 2}, "evaluation": {"sample_tokens": 3}}
+    job = Job.create(tmp_path, tiny_model, CHATS, evaluation_rows=CHATS[:2], **settings).change(seconds_left=0)
+
+    assert job.run() == Ended(outcome="succeeded", step=1)
+    assert "The job reached its limit of 2 hours at step 1." in job.log()
+    assert (saved_steps(job), job.events(Evaluated)[0].step) == ([1], 1)
+    assert same_weights(job.weights(), job.weights(1))

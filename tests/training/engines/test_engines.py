@@ -33,6 +33,7 @@ CASES = [
     ("fsdp2", "kto", "lora"),
     ("fsdp2", "grpo", "full"),
     ("ddp", "sft", "qlora"),
+    ("fsdp2", "sft", "qlora"),
 ]
 # As on a GPU that is short of memory, with activation checkpointing.
 BF16_CASES = [(engine, *work) for engine in ("ddp", "zero2", "fsdp2") for work in (("dpo", "full"), ("grpo", "lora"))]
@@ -161,9 +162,10 @@ def test_a_checkpoint_resumes_to_the_same_weights(shared, resumed, case):
 def test_each_rank_holds_half_of_the_optimizers_state(alone, shared, engine):
     whole = (alone["sft", "full"].folder.checkpoint(3) / "optimizer.pt").stat().st_size
 
-    parts = sorted(shared[engine, "sft", "full"].folder.checkpoint(3).glob("optimizer*"))
+    folder = shared[engine, "sft", "full"].folder.checkpoint(3)
+    parts = [*folder.glob("optimizer-?-of-2.pt"), *folder.glob("optimizer/*.distcp")]
 
-    assert [part.name for part in parts] == ["optimizer-1-of-2.pt", "optimizer-2-of-2.pt"]
+    assert len(parts) == 2
     assert all(0.4 < part.stat().st_size / whole < 0.65 for part in parts)
 
 

@@ -147,7 +147,7 @@ def test_a_widened_model_is_stored_under_its_published_names_also_from_fsdps_cla
     model = read_model(published(name), dtype=torch.float32)
     model.__class__ = type(f"FSDP{type(model).__name__}", (type(model),), {})
 
-    weights.save_model(model, weights.gather_weights(model, torch.float32, keep=True), tmp_path)
+    weights.save_model(model, weights.gather_weights(model, torch.float32, weights.stored_tensors(model)), tmp_path)
 
     assert read_shapes(tmp_path) == read_shapes(published(name))
     assert ModelConfig.read(tmp_path) == replace(ModelConfig.read(published(name)), quantisation=None)

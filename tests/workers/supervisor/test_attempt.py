@@ -319,7 +319,7 @@ def test_a_stalled_trainer_that_cannot_be_killed_is_abandoned(supervise, monkeyp
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has a death signal")
 def test_a_frozen_launcher_of_ranks_dies_with_its_supervisor(tmp_path):
     (tmp_path / "launcher.py").write_text("import os, signal; os.kill(os.getpid(), signal.SIGSTOP)")
-    tether = local._command(WorkFolder(tmp_path), 2)[:3]
+    tether = local.command_on_ranks(2, "tuneyard.training")[:3]
     code = f"import subprocess; subprocess.run({[*tether, 'launcher']}, start_new_session=True)"
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as supervisor:
         [launcher] = wait_for(psutil.Process(supervisor.pid).children, "the launcher")

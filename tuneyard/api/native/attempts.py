@@ -22,6 +22,8 @@ class Attempt(schemas.FromRow):
     worker: str
     """Its name."""
     devices: list[int]
+    machine: int
+    """From 1. An attempt on several workers is listed once for each, with that worker's own end."""
     outcome: Literal["succeeded", "stopped", "failed", "lost"] | None
     """Null while it is live."""
     end_reason: end_reasons.EndReason | None
@@ -40,6 +42,7 @@ class Attempt(schemas.FromRow):
         return cls.copying(
             row,
             worker=row.worker.name,
+            machine=row.machine + 1,
             outcome=row.outcome or None,
             end_reason=row.end_reason or None,
             explanation=end_reasons.explanation(row),

@@ -23,12 +23,13 @@ from tuneyard.jobs.lifecycle import actions
 from tuneyard.jobs.models import Job
 from tuneyard.jobs.scheduling.queue_position import queue_place, queue_places
 from tuneyard.jobs.storage import checkpoints
-from tuneyard.jobs.submit import previews
+from tuneyard.jobs.submit import previews, resizing
 from tuneyard.jobs.submit.submission import submit
 from tuneyard.platform.web.streaming import download
 from tuneyard.spec import api, verdict
 from tuneyard.spec.events import Scored
 from tuneyard.spec.job import JobSpec
+from tuneyard.spec.members import MOST_MACHINES
 from tuneyard.spec.preflight import Preflight
 from tuneyard.spec.series import Series
 
@@ -68,6 +69,13 @@ class PredictionQuery(Message):
 class MachineQuery(Message):
     points: int = Field(500, ge=1, le=10_000)
     """A longer series is thinned evenly to at most this many."""
+    machine: int = Field(1, ge=1, le=MOST_MACHINES)
+    """For a job on several."""
+
+
+class ResumeQuery(Message):
+    machines: int | None = Field(None, ge=1, le=MOST_MACHINES)
+    """Go on with this many machines. A job that is queued can be given another number too."""
 
 
 class JobView(WorkView):
@@ -156,9 +164,11 @@ class Pause(JobView):
 
 
 class Resume(JobView):
-    @route("resume_job", schemas.Job, request=None)
+    @route("resume_job", schemas.Job, query=ResumeQuery, request=None)
     def post(self, request: Request, id: str) -> HttpResponse:
         """Queue a paused job again, or one that failed with `error.resumable`. It goes on from its last checkpoint."""
+        if machines := self.query(ResumeQuery).machines:
+            resizing.set_machines(self.job, machines)
         return self.act("resume")
 
 
@@ -220,7 +230,8 @@ class Machine(JobView):
     @route("list_machine_samples", schemas.Page[schemas.MachineSample], query=MachineQuery)
     def get(self, request: Request, id: str) -> HttpResponse:
         """The load on the job's GPUs and its machine over the whole job, oldest first."""
-        samples = machine_samples.thinned(self.job, self.query(MachineQuery).points)
+        job, asked = self.job, self.query(MachineQuery)
+        samples = machine_samples.thinned(job, asked.machine, asked.points)
         return HttpResponse(orjson.dumps({"results": samples, "next": None}), content_type="application/json")
 
 

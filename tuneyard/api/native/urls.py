@@ -25,6 +25,7 @@ urlpatterns = [
     path("models", resources.Models.as_view()),
     path("workers", fleet.Workers.as_view()),
     path("usage", fleet.Usage.as_view()),
+    path("job-defaults", fleet.Defaults.as_view()),
     path("storages", storages.Storages.as_view()),
     path("storages/<str:id>", storages.StorageDetail.as_view()),
     path("storages/<str:id>/test", storages.Check.as_view()),

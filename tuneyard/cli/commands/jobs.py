@@ -190,10 +190,14 @@ def pause(job: JobId, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def resume(job: JobId, as_json: AsJson = False) -> None:
+def resume(
+    job: JobId,
+    machines: Annotated[int | None, typer.Option(min=1, help="Go on with this many machines.")] = None,
+    as_json: AsJson = False,
+) -> None:
     """Queue a paused job again, or one whose failure allows it. A server started for this stays until it ends."""
     server = known_server()
-    resumed = server.client.resume(job)
+    resumed = server.client.resume(job, machines=machines)
     return _follow(server, job, as_json) if server.ends_with_command else report(server.client, resumed, as_json)
 
 
@@ -201,6 +205,17 @@ def resume(job: JobId, as_json: AsJson = False) -> None:
 def cancel(job: JobId, as_json: AsJson = False) -> None:
     """End a job now. Its checkpoints stay."""
     report(client := connect(), client.cancel(job), as_json)
+
+
+@app.command()
+def defaults(
+    max_hours: Annotated[float | None, typer.Option(min=0, help="Set the time limit of new jobs; 0 for none.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what the team's jobs get where they say nothing. Its owners can change that."""
+    client = connect()
+    found = client.job_defaults() if max_hours is None else client.set_job_defaults(max_hours=max_hours or None)
+    return echo_json(found) if as_json else echo(f"max_hours: {found['max_hours'] or 'no limit'}")
 
 
 @app.command()

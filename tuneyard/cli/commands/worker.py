@@ -49,6 +49,14 @@ def worker(
     stop_seconds: Annotated[
         float, typer.Option(envvar="TUNEYARD_STOP_SECONDS", min=0, help="How long a stop waits for checkpoints.")
     ] = STOP_SECONDS,
+    network: Annotated[
+        str | None,
+        typer.Option(envvar="TUNEYARD_NETWORK", help="Workers that give the same name can train one job together."),
+    ] = None,
+    interface: Annotated[
+        str | None,
+        typer.Option(envvar="TUNEYARD_INTERFACE", help="This machine's interface on that network, such as ib0."),
+    ] = None,
     slurm: Annotated[
         bool, typer.Option("--slurm", envvar="TUNEYARD_SLURM", help="On a login node: run each job with sbatch.")
     ] = False,
@@ -62,6 +70,7 @@ def worker(
     from tuneyard.workers.launchers.slurm.cluster import Cluster
     from tuneyard.workers.launchers.slurm.settings import read_settings
     from tuneyard.workers.machine.devices import find_devices
+    from tuneyard.workers.machine.links import address_of
     from tuneyard.workers.worker import Worker, WorkerConfig
 
     # Not a flag, since every user of a machine can read a command line.
@@ -69,6 +78,14 @@ def worker(
         raise UserError("Set TUNEYARD_WORKER_TOKEN. A site admin makes one on the Fleet page.")
     configure_logging()
     home, cluster = home.expanduser().resolve(), None
+    if (network or interface) and (slurm or slurm_settings):
+        raise UserError("--network and --interface have no use with --slurm. Give nodes and interface in its settings.")
+    if bool(network) != bool(interface):
+        raise UserError(
+            "Give --network and --interface together: a name for the fast network, and this machine's side."
+        )
+    if interface:
+        address_of(interface)
     if slurm or slurm_settings:
         if devices != "auto":
             raise UserError("--devices has no use with --slurm. List the cluster's GPUs under gpus in its settings.")
@@ -85,6 +102,8 @@ def worker(
         models=models,
         broker_url=os.environ.get("TUNEYARD_FLEET_BROKER_URL"),
         stop_seconds=stop_seconds,
+        network=network,
+        interface=interface,
     )
     running = Worker(config, cluster or find_devices(devices))
 

@@ -30,7 +30,7 @@ class JobMemory:
     precision: Precision
     cpu: bool
     gpus: int = 1
-    """On the CPU, the number of slots. Each is a process, and has its own share of the machine's memory."""
+    """On all machines. On the CPU, the number of slots, each a process with its own share of the memory."""
     has_whole_head: bool = False
 
     @cached_property
@@ -49,7 +49,7 @@ class JobMemory:
             alone = (tower.going_back_bytes if is_trained else tower.reading_bytes)(number, longest)
             kept = tower.kept_bytes(self.passes.stream, max(layout.token_budget, longest), is_trained=is_trained)
             passes = max(passes, alone) + kept
-        working = max(passes + self._gathered_bytes, self._update_bytes)
+        working = max(passes + self.gathered_bytes, self._update_bytes)
         return self.loaded_bytes + self.state_bytes + working
 
     def sampling_bytes(self, replies: int, longest: int) -> float:
@@ -63,7 +63,7 @@ class JobMemory:
         if tower := self._tower:
             features = tower.kept_bytes(self.passes.stream, replies * prompt, is_trained=False)
             sampling = max(sampling, tower.reading_bytes(self.passes.number, prompt)) + features
-        return self.loaded_bytes + self.idle_state_bytes + self._gathered_bytes + copy + sampling
+        return self.loaded_bytes + self.idle_state_bytes + self.gathered_bytes + copy + sampling
 
     def vllm_bytes(self, longest: int, replies: int | None = None) -> float:
         """What vLLM takes while it is awake, by default with the smallest cache that is worth having."""
@@ -81,7 +81,7 @@ class JobMemory:
         """The need with the smallest passes and one reply at a time. `ram` is what the machine has to offload to."""
         spec = self.spec
         longest = longest_row * spec.sequences_together
-        offloaded = self.offloaded_bytes + self.gpus * offloaded_bytes(self.model, self.passes.stream, longest)
+        offloaded = self.offloaded_bytes + self._gpus_here * offloaded_bytes(self.model, self.passes.stream, longest)
         needs = [self.step_bytes(Ladder(longest, can_offload=not self.cpu and offloaded <= ram).smallest, longest)]
         if spec.grpo and spec.grpo.engine == "vllm":
             held = self.loaded_bytes + self.idle_state_bytes + self.beside_vllm_bytes
@@ -101,6 +101,9 @@ class JobMemory:
             # An adapter's reference is its own base model, with the adapter that the job started from.
             weights = (model.parameters - quantised) * number + quantised * nf4
             weights += FP32 * self._trained * (2 if spec.start_from else 1)
+            if self._strategy == "fsdp2":
+                # Every rank has all of the scales.
+                weights += quantised * (_NF4_BYTES - 1 / 2) * (self.gpus - 1)
         else:
             weights = model.parameters * self._trained_number
             if spec.needs_reference:
@@ -135,7 +138,7 @@ class JobMemory:
     @property
     def offloaded_bytes(self) -> int:
         """What `resources.offload` keeps in the machine's memory: weights, gradients and two moments, in fp32."""
-        return 4 * FP32 * self._trained * self.spec.resources.offload
+        return 4 * FP32 * self._trained * self.spec.resources.offload // self.spec.resources.machines
 
     @property
     def _update_bytes(self) -> float:
@@ -151,12 +154,15 @@ class JobMemory:
         """The RAM that loading takes. Weights that need no conversion are only mapped, and all ranks share them."""
         is_widened = self.model.config.quantisation in DEQUANTISED
         on_cpu = self._strategy == "fsdp2" or (self.spec.tuning.type == "qlora" and is_widened)
-        return (
-            BF16 * self.model.parameters * self.gpus if on_cpu and (is_widened or self.model.has_split_experts) else 0
-        )
+        is_converted = on_cpu and (is_widened or self.model.has_split_experts)
+        return BF16 * self.model.parameters * self._gpus_here * is_converted
 
     @property
-    def _gathered_bytes(self) -> float:
+    def _gpus_here(self) -> int:
+        return max(1, self.gpus // self.spec.resources.machines)
+
+    @property
+    def gathered_bytes(self) -> float:
         """FSDP keeps the embeddings and the head whole for a pass, and of the layers this one and the next."""
         if self._strategy != "fsdp2":
             return 0

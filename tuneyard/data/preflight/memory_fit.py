@@ -15,6 +15,7 @@ from tuneyard.spec.job import JobSpec, Optimizer, Precision, Strategy
 from tuneyard.spec.preflight import PreflightProblem
 
 _SHORTEST_USEFUL_ROW = 128
+_MACHINES_WORTH_NAMING = 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Hardware:
     """The memory of one device, or 0 where that is not known."""
     cpu: bool
     gpus: int
+    """On each machine."""
     most_gpus: int
     """The most GPUs of this type that one machine has."""
     ram_gib: float
@@ -35,6 +37,8 @@ class Hardware:
     """The memory of the fleet's other GPU types, in GiB."""
     judges_gib: float = 0
     """What the job's judges take on each device."""
+    most_machines: int = 1
+    """The most machines of this type that one network has."""
 
 
 class _Way(NamedTuple):
@@ -61,6 +65,10 @@ class _Setup:
     least_limit: int = 0
     """Under this length limit, hardly any row would be left."""
 
+    @property
+    def gpus(self) -> int:
+        return self.hardware.gpus * self.spec.resources.machines
+
     def longest_that_fits(self) -> int:
         # Lengths count from 1, so the number of those that fit is the longest one.
         lengths = range(1, self.row_tokens)
@@ -71,7 +79,7 @@ class _Setup:
         given, hardware = self.spec.training.optimizer, self.hardware
         for optimizer in [given] if given else get_args(Optimizer):
             spec = self.with_settings("training", optimizer=optimizer).spec
-            for strategy in supported_strategies(spec, hardware.gpus, hardware.cpu):
+            for strategy in supported_strategies(spec, self.gpus, hardware.cpu):
                 if strategy == "ddp" or self.model.config.quantisation != "bitsandbytes":
                     yield _Way(strategy, optimizer)
 
@@ -84,7 +92,7 @@ class _Setup:
         )
         cpu, given = self.hardware.cpu, spec.training.precision
         precisions: Sequence[Precision] = [given] if given else get_args(Precision) if cpu else ["bf16"]
-        return [JobMemory(spec, self.model, precision, cpu, self.hardware.gpus) for precision in precisions]
+        return [JobMemory(spec, self.model, precision, cpu, self.gpus) for precision in precisions]
 
     def gib(self, way: _Way) -> float:
         ram = self.hardware.ram_gib * GIB or math.inf
@@ -125,7 +133,7 @@ def check_memory(spec: JobSpec, model: ModelSize, hardware: Hardware, row_tokens
         return MemoryCheck(*way, round(setup.gib(way), 1), problems)
 
     way = min(setup.ways(), key=setup.gib)
-    where = f" on each of {hardware.gpus} under {way.strategy}" if hardware.gpus > 1 else ""
+    where = f" on each of {setup.gpus} under {way.strategy}" if setup.gpus > 1 else ""
     if spec.tuning.is_adapter and not spec.training.optimizer:
         # An adapter's moments are so small that naming their optimizer would mislead.
         way = way._replace(optimizer="adamw")
@@ -183,12 +191,8 @@ def _remedies(setup: _Setup) -> Iterator[str]:
     any_strategy = setup.with_settings("resources", strategy=None)
     if way := any_strategy.best_that_fits():
         yield f"set resources.strategy to {way.strategy}"
-    else:
-        for gpus in range(hardware.gpus + 1, hardware.most_gpus + 1):
-            if way := any_strategy.on(gpus=gpus).best_that_fits():
-                differs = spec.resources.strategy not in (None, way.strategy)
-                yield f"set resources.gpus to {gpus}" + f" and resources.strategy to {way.strategy}" * differs
-                break
+    elif more := next(_more_devices(any_strategy, spec.resources.strategy), None):
+        yield more
     for lighter in ("lora", "qlora"):
         if setup.with_settings("tuning", type=lighter).best_that_fits():
             yield f"set tuning.type to {lighter}"
@@ -201,6 +205,22 @@ def _remedies(setup: _Setup) -> Iterator[str]:
     ]:
         yield f"choose the GPU type {' or '.join(larger)}"
     yield from _shorter_rows(setup)
+
+
+def _more_devices(setup: _Setup, strategy: Strategy | None) -> Iterator[str]:
+    """Each larger number that would do: first more GPUs of each machine, and then more whole machines."""
+    hardware, given = setup.hardware, setup.spec.resources.machines
+    whole = max(hardware.gpus, hardware.most_gpus)
+    sizes = [(gpus, given) for gpus in range(hardware.gpus + 1, whole + 1)]
+    # Nobody should be sent to buy machines that have no GPU.
+    most_machines = max(hardware.most_machines, 0 if hardware.cpu else _MACHINES_WORTH_NAMING)
+    for gpus, machines in [*sizes, *((whole, count) for count in range(given + 1, most_machines + 1))]:
+        if way := setup.on(gpus=gpus).with_settings("resources", machines=machines).best_that_fits():
+            changes = [f"resources.gpus to {gpus}"] * (gpus != hardware.gpus)
+            changes += [f"resources.machines to {machines}"] * (machines != given)
+            changes += [f"resources.strategy to {way.strategy}"] * (strategy not in (None, way.strategy))
+            is_beyond = machines > max(given, hardware.most_machines)
+            yield f"set {' and '.join(changes)}" + " (more than share a network here so far)" * is_beyond
 
 
 def _shorter_rows(setup: _Setup) -> Iterator[str]:

@@ -15,7 +15,7 @@ from tuneyard.data.memory.size import ModelSize
 from tuneyard.data.model.config import ModelConfig
 from tuneyard.data.preflight.images import check_images, image_size_for
 from tuneyard.data.preflight.lengths import check_lengths, least_limit
-from tuneyard.data.preflight.memory_fit import Hardware, check_memory, limit_that_fits
+from tuneyard.data.preflight.memory_fit import Hardware, MemoryCheck, check_memory, limit_that_fits
 from tuneyard.data.preflight.settings_checks import (
     check_settings,
     check_template_options,
@@ -88,9 +88,9 @@ def preflight(
         problems += _too_few_to_evaluate(spec, report, None if partly_read and not evaluation else split, seen)
     problems += check_settings(spec, config, report)
     if hardware is not None and report.train_rows and not quantisation_obstacle(spec, config):
-        row_tokens = spec.training.pad_tokens or longest_sequence(spec, config, report.longest_row)
-        memory = check_memory(spec, ModelSize.of(config, hardware.shapes), hardware, row_tokens, least_limit(files))
-        report.memory_gib, report.strategy = memory.gib, memory.strategy if hardware.gpus > 1 else None
+        memory = memory_check(spec, model_folder, hardware, report.longest_row, least_limit(files))
+        report.memory_gib = memory.gib
+        report.strategy = memory.strategy if hardware.gpus * spec.resources.machines > 1 else None
         report.optimizer = memory.optimizer
         problems += memory.problems
     for name, file in dict.fromkeys([*train, evaluation] if evaluation else train):
@@ -103,6 +103,12 @@ def preflight(
     problems += listed if list_duplicates else []
     report.problems = sorted(problems, key=by_level)
     return report
+
+
+def memory_check(spec: JobSpec, model_folder: Path, hardware: Hardware, longest: int, least: int = 0) -> MemoryCheck:
+    config = ModelConfig.read(model_folder)
+    row_tokens = spec.training.pad_tokens or longest_sequence(spec, config, longest)
+    return check_memory(spec, ModelSize.of(config, hardware.shapes), hardware, row_tokens, least)
 
 
 def memory_limit(

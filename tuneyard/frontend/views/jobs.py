@@ -11,6 +11,7 @@ from tuneyard.common.errors import TuneyardError
 from tuneyard.common.schema import Settings, parse
 from tuneyard.frontend import job_log
 from tuneyard.frontend.job_kinds import presentation
+from tuneyard.frontend.job_machines import machine_rows
 from tuneyard.frontend.job_predictions import PredictionsView
 from tuneyard.frontend.job_progress import Progress
 from tuneyard.frontend.setting_texts import by_section, setting_texts
@@ -55,6 +56,7 @@ def _context(request: HttpRequest, actor: Membership, id: str) -> dict[str, Any]
         "most_listed": _LISTED_CHECKPOINTS,
         "best": lambda: checkpoints.best_of(newest()),
         "exports": lambda: exports_of(job),
+        "machines": lambda: machine_rows(job),
         "attempts": lambda: end_reasons.history(job),
         "inputs": job.inputs.select_related("dataset"),
         "settings": lambda: job.spec.model_dump(mode="json", exclude_none=True),

@@ -8,10 +8,13 @@ from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.utils import timezone
+from django.views.decorators.http import require_POST
 
-from tuneyard.frontend.views.base import member_page, page_of, show, site_admin_page
+from tuneyard.common.errors import UserError
+from tuneyard.common.schema import parse
+from tuneyard.frontend.views.base import member_page, owner_page, page_of, show, site_admin_page
 from tuneyard.jobs.models import Quota
-from tuneyard.jobs.quotas import usage_report
+from tuneyard.jobs.quotas import defaults, usage_report
 from tuneyard.platform import audit
 from tuneyard.platform.models import Membership, Team
 
@@ -39,12 +42,25 @@ def _page(request: HttpRequest, actor: Membership, team: Team, **context: Any) -
     if actor.user.is_superuser:
         context.setdefault("form", QuotaForm(initial=forms.model_to_dict(Quota.of(team.id))))
     report = usage_report.report(team.id, timezone.now())
+    context["defaults"] = defaults.of(team.id)
     return show(request, actor, "usage/page.html", team=team, usage=report, **context)
 
 
 @member_page
 def usage_page(request: HttpRequest, actor: Membership) -> HttpResponse:
     return _page(request, actor, actor.team)
+
+
+@require_POST
+@owner_page
+def set_defaults(request: HttpRequest, actor: Membership) -> HttpResponse:
+    try:
+        defaults.change(actor, parse(defaults.JobDefaults, {"max_hours": request.POST.get("max_hours") or None}))
+    except UserError as error:
+        messages.error(request, error.message)
+    else:
+        messages.success(request, "Saved the time limit of new jobs.")
+    return redirect("usage")
 
 
 @site_admin_page

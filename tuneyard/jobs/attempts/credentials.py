@@ -38,6 +38,7 @@ def assignment_for(attempt: Attempt) -> Assignment:
             "token": token_of(attempt),
             "heartbeat_seconds": settings.HEARTBEAT_SECONDS,
             "devices": attempt.devices,
+            "member": attempt.machine if attempt.machines > 1 else None,
             "work_id": work.id,
             "model": work.model.ref,
             "model_is_restricted": work.model.restricted,

@@ -10,10 +10,11 @@ from django.utils import timezone
 
 from tuneyard.common.errors import ConflictError, StaleAttemptError
 from tuneyard.jobs import kinds
+from tuneyard.jobs.attempts import members
 from tuneyard.jobs.attempts.leases import new_lease
 from tuneyard.jobs.history import events
 from tuneyard.jobs.lifecycle import end_reasons, retries, states
-from tuneyard.jobs.models import Attempt, Work, Worker, model_of
+from tuneyard.jobs.models import Attempt, Checkpoint, Work, Worker, model_of
 from tuneyard.jobs.quotas import usage
 from tuneyard.platform.celery import send_to_server
 from tuneyard.spec import events as reported
@@ -73,13 +74,15 @@ def start(attempt: Attempt) -> None:
     if not attempt.only_prepares:
         work = attempt.work
         states.move(work.id, Status.RUNNING, started_at=work.started_at or attempt.started_at)
-        events.log(work.id, f"Running on {attempt.worker.name}{work.devices_in_words}.")
+        if attempt.leader_id is None:
+            followers = members.of(attempt).values_list("worker__name", flat=True)[1 : attempt.machines]
+            events.log(work.id, f"Running on {', '.join([attempt.worker.name, *followers])}{work.devices_in_words}.")
 
 
 def finish(attempt: Attempt, finish: Finish) -> None:
     with live(attempt) as attempt:
         needs_result = finish.outcome == "succeeded" and not attempt.only_prepares
-        if needs_result and not attempt.checkpoints.filter(kind="result").exists():
+        if needs_result and not (_has_result(attempt) or "result" in attempt.stored_parts):
             raise ConflictError("An attempt cannot succeed before it has committed its result.")
         failure = finish.failure
         if finish.outcome == "failed" and failure is None:
@@ -90,8 +93,8 @@ def finish(attempt: Attempt, finish: Finish) -> None:
 def ask_to_yield(attempt: Attempt, why: str) -> None:
     """Have it save a checkpoint and give its devices up. An earlier order to pause or cancel stands."""
     with states.locked(attempt.work_id) as work:
-        if work.attempts.filter(pk=attempt.pk, ended_at=None, order="").update(order_reason=why):
-            states.give_order(work.attempts.filter(pk=attempt.pk), "yield")
+        if (asked := members.of(attempt).filter(ended_at=None, order="")).update(order_reason=why):
+            states.give_order(asked, "yield")
             events.log(work.id, f"Giving the GPUs up. {why}")
 
 
@@ -115,11 +118,15 @@ def expire_leases(now: datetime) -> None:
                 lose(attempt, f"{why} Check that it is running and can reach the server.", expired_at=now)
 
 
+def _has_result(attempt: Attempt) -> bool:
+    return Checkpoint.objects.filter(attempt=attempt.leading_id, kind="result").exists()
+
+
 def _end(
     attempt: Attempt, outcome: Outcome, failure: reported.Failure | None, stopped_for: StopReason | None = None
 ) -> None:
-    work = attempt.work
-    if attempt.checkpoints.filter(kind="result").exists():
+    work, has_result = attempt.work, _has_result(attempt)
+    if has_result:
         # The result is whole once it is committed, whatever became of its supervisor afterwards.
         outcome, failure = Outcome.SUCCEEDED, None
     attempt.ended_at, attempt.outcome = timezone.now(), outcome
@@ -127,18 +134,31 @@ def _end(
     attempt.end_reason = end_reasons.reason_for(attempt, failure, stopped_for)
     attempt.save()
     usage.charge(attempt)
+    if outcome == Outcome.SUCCEEDED and attempt.only_prepares:
+        # Without this the scheduler would order the download again before the worker's next heartbeat.
+        worker = Worker.objects.filter(pk=attempt.worker_id)
+        worker.update(model_keys=[*attempt.worker.model_keys, work.model.ref.key])
+    if attempt.machines > 1:
+        members.tell_the_others(attempt)
+        everyone = list(members.of(attempt))
+        if not all(member.ended_at for member in everyone):
+            return
+        if not has_result:
+            attempt = members.cause_of_end(everyone)
+            setattr(attempt, work.NOUN, work)
+    _conclude(attempt)
+
+
+def _conclude(attempt: Attempt) -> None:
+    """What becomes of the work, now that no machine runs it."""
+    work = attempt.work
     if not attempt.only_prepares:
         send_to_server(tasks.TIDY, work.id)
     kinds.of(work).on_attempt_end(work, attempt)
     if work.has_ended:
         return
     work.row.update(phase="")
-
-    if outcome == Outcome.SUCCEEDED and attempt.only_prepares:
-        # Without this the scheduler would order the download again before the worker's next heartbeat.
-        worker = Worker.objects.filter(pk=attempt.worker_id)
-        worker.update(model_keys=[*attempt.worker.model_keys, work.model.ref.key])
-    elif outcome == Outcome.SUCCEEDED:
+    if attempt.outcome != Outcome.SUCCEEDED:
+        retries.retry_or_fail(attempt, attempt.failure and reported.Failure.model_validate(attempt.failure))
+    elif not attempt.only_prepares:
         kinds.of(work).on_success(work)
-    else:
-        retries.retry_or_fail(attempt, failure)

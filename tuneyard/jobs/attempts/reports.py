@@ -5,11 +5,12 @@ from collections import defaultdict
 from django.utils import timezone
 
 from tuneyard.jobs import kinds
-from tuneyard.jobs.attempts import leases, lifecycle
+from tuneyard.jobs.attempts import leases, lifecycle, members
 from tuneyard.jobs.lifecycle import states
-from tuneyard.jobs.models import Attempt
+from tuneyard.jobs.models import AnyWork, Attempt
 from tuneyard.jobs.quotas import usage
 from tuneyard.platform.batching import update_rows
+from tuneyard.spec.events import Event
 from tuneyard.spec.worker import Report, ReportReply
 
 
@@ -26,12 +27,17 @@ def record(batch: list[tuple[Attempt, Report]]) -> list[ReportReply | None]:
         if len(batch) == 1 or (len(attempts) > 1 and not kind.is_service):
             with lifecycle.fenced(attempts, kind.report_columns) as live:
                 _store(kind, live, reports)
-            replies |= {attempt.id: ReportReply.model_validate({"order": attempt.order or None}) for attempt in live}
+                replies |= {attempt.id: _reply(attempt, reports[attempt.id]) for attempt in live}
     return [replies.pop(attempt.id, None) for attempt, _ in batch]
 
 
+def _reply(attempt: Attempt, report: Report) -> ReportReply:
+    contacts = members.exchange_contacts(attempt, report.contact) if report.contact else []
+    return ReportReply.model_validate({"order": attempt.order or None, "members": contacts})
+
+
 def _store(kind: kinds.Kind, attempts: list[Attempt], reports: dict[str, Report]) -> None:
-    now, received = timezone.now(), {}
+    now, received = timezone.now(), defaultdict[AnyWork, list[Event]](list)
     for attempt in attempts:
         report, attempt.reported_at = reports[attempt.id], now
         if report.waiting_reason or report.devices_released or attempt.started_at is None:
@@ -40,7 +46,7 @@ def _store(kind: kinds.Kind, attempts: list[Attempt], reports: dict[str, Report]
         if fresh := [event for event in report.events if event.number > attempt.last_event]:
             attempt.last_event = fresh[-1].number
             if not attempt.work.has_ended:
-                received[attempt.work] = fresh
+                received[attempt.work] += fresh
     kind.apply_events(received)
     # Last, since storing a backlog of events takes time.
     renewal = {"reported_at": now, "lease_expires_at": leases.new_lease()}

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from tuneyard.common.errors import ConflictError
+from tuneyard.common.errors import ConflictError, UserError
 from tuneyard.jobs import kinds
-from tuneyard.jobs.attempts import lifecycle
+from tuneyard.jobs.attempts import lifecycle, members
 from tuneyard.jobs.history import events
 from tuneyard.jobs.models import Attempt, Event
 from tuneyard.jobs.models.attempts import COMMIT_MARK
@@ -47,25 +47,29 @@ def require_stored(attempt: Attempt, folder: str, files: list[StoredFile]) -> No
 def commit(attempt: Attempt, manifest: Manifest) -> None:
     folder = manifest_folder(manifest.kind, manifest.step)
     require_stored(attempt, folder, manifest.files)
-    _record(attempt, manifest, folder)
-    # So that a database that is restored from before now can tell this folder from a broken upload.
-    store, key = _target(attempt, f"{folder}/{COMMIT_MARK}")
-    store.put_file(key, Path(os.devnull))
+    if _record(attempt, manifest, folder):
+        # So that a database that is restored from before now can tell this folder from a broken upload.
+        store, key = _target(attempt, f"{folder}/{COMMIT_MARK}")
+        store.put_file(key, Path(os.devnull))
 
 
-def _record(attempt: Attempt, manifest: Manifest, folder: str) -> None:
+def _record(attempt: Attempt, part: Manifest, folder: str) -> bool:
+    """Whether the folder is whole. It is not while another member has yet to commit its part."""
     with lifecycle.live(attempt) as attempt:
-        work = attempt.work
+        work, leader = attempt.work, attempt.leader or attempt
+        if work.checkpoints.filter(attempt=leader, kind=part.kind, step=part.step).exists():
+            return True
+        if (manifest := members.add_part(attempt, folder, part)) is None:
+            return False
+        if not manifest.files:
+            raise UserError(f"The {manifest.kind} has no files.")
         stored = {"stored_manifest": manifest.model_dump(), "size": sum(file.size for file in manifest.files)}
-        checkpoint, created = work.checkpoints.get_or_create(
-            attempt=attempt, kind=manifest.kind, step=manifest.step, defaults=stored
-        )
-        if created:
-            Attempt.objects.filter(pk=attempt.pk).update(committed_folders=[*attempt.committed_folders, folder])
-        if not created or work.has_ended:
-            return
-        data = {"id": checkpoint.id, "kind": manifest.kind, "step": manifest.step}
-        events.record(work.id, [Event(type="checkpoint", data=data)])
-        kinds.of(work).on_commit(work, manifest)
-        if manifest.kind == "checkpoint":
-            send_to_server(tasks.TIDY, work.id)
+        checkpoint = work.checkpoints.create(attempt=leader, kind=manifest.kind, step=manifest.step, **stored)
+        Attempt.objects.filter(pk=leader.pk).update(committed_folders=[*leader.committed_folders, folder])
+        if not work.has_ended:
+            data = {"id": checkpoint.id, "kind": manifest.kind, "step": manifest.step}
+            events.record(work.id, [Event(type="checkpoint", data=data)])
+            kinds.of(work).on_commit(work, manifest)
+            if manifest.kind == "checkpoint":
+                send_to_server(tasks.TIDY, work.id)
+        return True

@@ -41,9 +41,10 @@ def tidy(work_id: str) -> None:
             attempts = list(work.attempts.all())
     except ObjectDoesNotExist:
         return  # Deleted since, with its whole folder.
+    live = {attempt.leading_id for attempt in attempts if attempt.ended_at is None}
     for attempt in attempts:
-        if not attempt.only_prepares:
-            _delete_unnamed_folders(work, attempt)
+        if not (attempt.only_prepares or attempt.leader_id):
+            _delete_unnamed_folders(work, attempt, is_live=attempt.id in live)
     if work.has_ended:
         _conclude(work, attempts)
 
@@ -100,13 +101,13 @@ def _kept_epochs(job: Job, stored: list[Checkpoint]) -> list[Checkpoint]:
     return [by_step[step] for step in sorted(by_step)[-spec.training.keep_epochs :]]
 
 
-def _delete_unnamed_folders(work: AnyWork, attempt: Attempt) -> None:
+def _delete_unnamed_folders(work: AnyWork, attempt: Attempt, *, is_live: bool) -> None:
     store = open_store(work.storage.bucket)
     committed = list(attempt.checkpoints.all())
     kept = {manifest_folder(checkpoint.kind, checkpoint.step) for checkpoint in committed}
     newest = max(committed, key=lambda checkpoint: checkpoint.step, default=None)
     for folder in set(store.list_folders(attempt.prefix)) - kept:
-        if attempt.ended_at is not None or (newest and _is_left_behind(folder, newest)):
+        if not is_live or (newest and _is_left_behind(folder, newest)):
             prefix = f"{attempt.prefix}/{folder}"
             if folder in attempt.committed_folders or store.size(f"{prefix}/{COMMIT_MARK}") is None:
                 store.delete_folder(prefix)

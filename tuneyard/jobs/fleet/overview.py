@@ -41,6 +41,8 @@ class ListedWorker(Message):
     name: str
     region: str
     launcher: Launcher
+    network: str | None
+    """Workers with the same one can train a job together."""
     status: Literal["online", "draining", "drained", "offline", "revoked"]
     last_seen_at: datetime | None
     devices: list[WorkerDevice]
@@ -81,7 +83,7 @@ def _describe(actor: Membership, worker: Worker, live: list[Attempt]) -> ListedW
     ]
     facts = {name: getattr(worker, name) for name in ("id", "name", "launcher", "last_seen_at")}
     state = {"region": worker.region_id, "status": _status(worker, live), "devices": devices, "work": work}
-    return ListedWorker.model_validate(facts | state)
+    return ListedWorker.model_validate(facts | state | {"network": worker.network or None})
 
 
 def _status(worker: Worker, live: list[Attempt]) -> str:

@@ -1,7 +1,7 @@
 """Workers joining, and what the fleet has to offer."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +52,7 @@ def register(token: WorkerToken, registration: Registration) -> Worker:
         worker.draining &= worker.token_id == token.pk
         worker.token, worker.region, worker.instance = token, region, registration.instance
         worker.launcher, worker.forgotten = registration.launcher, False
+        worker.network = registration.network or ""
         worker.devices = [device.model_dump() | {"gpu_type": gpu_type_of(device)} for device in registration.devices]
         # It counts as online from its first heartbeat, which it sends once it has described its models.
         worker.last_seen_at = None
@@ -104,19 +105,23 @@ class Availability:
     free: int = 0
     largest_machine: int = 0
     """The most devices that one job can have, on a worker that is online or not."""
+    most_machines: int = 0
+    """The most of those that one job can have: the size of the largest network, or of a cluster."""
     can_host: bool = False
     """Some of them are not a cluster's, which takes no interactive work."""
 
 
 def availability(region_name: str) -> list[Availability]:
     offers = {item.name: Availability(item.name, item.memory_gib) for item in GpuType.objects.all()}
-    held = held_devices()
+    held, networks = held_devices(), Counter[tuple[str, str]]()
     for worker in known_workers().filter(region_id=region_name).select_related("token"):
         for name, devices in by_type(worker.devices).items():
             # An admin may have deleted the type since the worker joined.
             if (offer := offers.get(name)) is None:
                 continue
             offer.largest_machine = max(offer.largest_machine, most_for_one_attempt(devices))
+            networks[name, worker.network] += bool(worker.network)
+            offer.most_machines = max(offer.most_machines, networks[name, worker.network], devices[0].get("nodes", 1))
             offer.can_host |= not worker.is_cluster
             if name == CPU:
                 offer.memory_gib = max(offer.memory_gib, devices[0]["memory_gib"])

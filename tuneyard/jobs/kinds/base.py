@@ -54,14 +54,14 @@ class Kind(Generic[W]):
 
     def queue_columns(self) -> Sequence[Any]:
         """What `queue_entry` needs beyond the columns that every kind has. This default is for `GpuWork`."""
-        return "team", "gpu_type", "gpus", "priority", "preemptible", self.seconds_needed()
+        return "team", "gpu_type", "gpus", "machines", "priority", "preemptible", self.seconds_needed()
 
     def queue_entry(
         self, id: str, region: str, model: ModelRef, not_before: datetime | None, columns: Sequence[Any]
     ) -> QueuedJob | QueuedExport:
-        team, gpu_type, gpus, priority, preemptible, seconds = columns
+        team, gpu_type, gpus, machines, priority, preemptible, seconds = columns
         preemptible |= priority == GpuWork.Priority.CHAT
-        entry = QueuedJob(id, team, region, gpu_type, gpus, model, priority, preemptible, self.attempt_kind)
+        entry = QueuedJob(id, team, region, gpu_type, gpus, model, priority, preemptible, self.attempt_kind, machines)
         entry.is_service, entry.not_before = self.is_service, not_before
         entry.seconds = inf if seconds is None else max(0, seconds)
         return entry

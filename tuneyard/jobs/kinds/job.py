@@ -89,11 +89,14 @@ class JobKind(Kind[Job]):
             layout=next(filter(None, (Failure.model_validate(item).next_layout for item in failures)), None),
             cpu=job.gpu_type_id == CPU,
             stall_seconds=retries.stall_seconds(job),
+            seconds_left=_seconds_left_of_limit(job),
         )
         stored = retries.usable_checkpoints(job)
         furthest = sorted(stored, key=lambda checkpoint: -checkpoint.step)[:_RESUME_POINTS]
-        assignment.checkpoints = [_resume_point(assignment, checkpoint, stored) for checkpoint in furthest]
-        if (keys := trackers.environment(job)) and not members.belongs(job.created_by, job.team_id):
+        assignment.checkpoints = [_resume_point(assignment, job, checkpoint, stored) for checkpoint in furthest]
+        # Only the first rank logs to trackers.
+        keys = {} if assignment.member else trackers.environment(job)
+        if keys and not members.belongs(job.created_by, job.team_id):
             events.log(job.id, f"{job.created_by} has left the team, so their trackers' keys are not used.", "warning")
         else:
             assignment.secrets |= keys
@@ -161,10 +164,20 @@ def _add_file(assignment: Assignment, item: JobInput, key: str, file: StoredFile
     return file.name
 
 
-def _resume_point(assignment: Assignment, checkpoint: Checkpoint, stored: list[Checkpoint]) -> ResumePoint:
-    point = ResumePoint(
-        step=checkpoint.step, files=credentials.downloads(assignment.attempt_id, checkpoint, checkpoint.manifest.files)
-    )
+def _seconds_left_of_limit(job: Job) -> float | None:
+    """Only time with devices counts, and not the wait for a lost attempt's lease to run out."""
+    if (hours := job.spec.resources.max_hours) is None:
+        return None
+    earlier = job.attempts.filter(kind="train", leader=None, ended_at__isnull=False, started_at__isnull=False)
+    spans = earlier.values_list("started_at", Coalesce("devices_released_at", "reported_at", "started_at"))
+    return 3600 * hours - sum((end - start).total_seconds() for start, end in spans)
+
+
+def _resume_point(assignment: Assignment, job: Job, checkpoint: Checkpoint, stored: list[Checkpoint]) -> ResumePoint:
+    files = checkpoint.manifest.files
+    if (member := assignment.member) is not None:
+        files = checkpoint.manifest.needed_by(range(member * job.gpus, (member + 1) * job.gpus), job.all_gpus)
+    point = ResumePoint(step=checkpoint.step, files=credentials.downloads(assignment.attempt_id, checkpoint, files))
     point.best_step = checkpoint.manifest.best_step
     if (best := checkpoints.best_as_of(checkpoint, stored)) and best != checkpoint:
         point.best_files = credentials.downloads(assignment.attempt_id, best, best.manifest.without_optimizer)

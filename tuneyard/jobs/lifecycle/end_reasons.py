@@ -20,12 +20,18 @@ class EndReason(StrEnum):
     INTERRUPTED = "interrupted"
     NOT_ACCEPTED = "not_accepted"
     LOST = "lost"
+    MEMBER_LOST = "member_lost"
     STALLED = "stalled"
     CHECKPOINT_UNUSABLE = "checkpoint_unusable"
     FAILED = "failed"
 
 
-BY_ORDER = {"pause": EndReason.PAUSED, "cancel": EndReason.CANCELLED, "yield": EndReason.YIELDED}
+BY_ORDER = {
+    "pause": EndReason.PAUSED,
+    "cancel": EndReason.CANCELLED,
+    "yield": EndReason.YIELDED,
+    "abandon": EndReason.MEMBER_LOST,
+}
 _EXPLANATIONS: dict[str, str] = {
     EndReason.FINISHED: "It finished.",
     EndReason.PAUSED: "It was paused.",
@@ -34,6 +40,7 @@ _EXPLANATIONS: dict[str, str] = {
     EndReason.WORKER_STOPPED: "Its worker was stopped, and handed it back.",
     EndReason.TIME_LIMIT: "It was handed back before Slurm's time limit.",
     EndReason.PREEMPTED: "Slurm took its allocation back.",
+    EndReason.MEMBER_LOST: "Another of its machines failed.",
     EndReason.IDLE: "It had nothing left to do.",
     EndReason.INTERRUPTED: "Something on its machine asked the trainer to stop.",
 }
@@ -46,7 +53,7 @@ def reason_for(attempt: Attempt, failure: Failure | None, stopped_for: StopReaso
     if attempt.outcome == Attempt.Outcome.LOST:
         return EndReason.LOST if attempt.accepted_at else EndReason.NOT_ACCEPTED
     if failure:
-        is_named = failure.code in (EndReason.STALLED, EndReason.CHECKPOINT_UNUSABLE)
+        is_named = failure.code in (EndReason.STALLED, EndReason.CHECKPOINT_UNUSABLE, EndReason.MEMBER_LOST)
         return EndReason(failure.code) if is_named else EndReason.FAILED
     return BY_ORDER.get(attempt.order) or EndReason(stopped_for or EndReason.INTERRUPTED)
 

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from django.conf import settings
+from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from tuneyard.jobs import kinds
@@ -26,6 +27,8 @@ def retry_or_fail(attempt: Attempt, failure: Failure | None) -> None:
         return  # Its sweep says whether it goes on.
     work, worker = attempt.work, attempt.worker.name
     count = work.failure_count + 1
+    if failure and failure.retry and attempt.machines > 1 and worker not in failure.message:
+        failure = failure.model_copy(update={"message": f"On {worker}: {failure.message}"})
     if _was_interrupted_before_saving(attempt):
         message = f"Something on {worker} stopped the trainer before it saved. Ask its operator what."
         failure = Failure(code="interrupted", message=message, retry=True)
@@ -53,7 +56,7 @@ def _was_interrupted_before_saving(attempt: Attempt) -> bool:
     """This counts as a failure: nobody ordered it, so it could happen at every start."""
     is_interrupted = attempt.end_reason == EndReason.INTERRUPTED
     was_serving = kinds.of(attempt.work).is_service and not attempt.only_prepares
-    return is_interrupted and not was_serving and not attempt.checkpoints.exists()
+    return is_interrupted and not was_serving and not Checkpoint.objects.filter(attempt=attempt.leading_id).exists()
 
 
 def _requeue(work: AnyWork, cause: str, level: str) -> None:
@@ -76,7 +79,8 @@ def stall_seconds(work: AnyWork) -> float:
     stalls = work.attempts.filter(end_reason=EndReason.STALLED)
     if last := work.checkpoints.order_by("created_at").last():
         stalls = stalls.filter(ended_at__gt=last.created_at)
-    return settings.STALL_SECONDS * (1 << min(stalls.count(), _MAX_STALL_DOUBLINGS))
+    count = stalls.values(attempt=Coalesce("leader", "id")).distinct().count()
+    return settings.STALL_SECONDS * (1 << min(count, _MAX_STALL_DOUBLINGS))
 
 
 def usable_checkpoints(work: AnyWork) -> list[Checkpoint]:

@@ -91,6 +91,13 @@ class Attempt(OfWork):
     kind = models.CharField(max_length=16)
     worker = models.ForeignKey(Worker, models.PROTECT, related_name="attempts")
     devices = models.JSONField(default=list)
+    # For an attempt with a row for each of several machines: see `jobs.attempts.members`.
+    leader = models.ForeignKey("self", models.CASCADE, null=True, related_name="followers")
+    machine = models.PositiveSmallIntegerField(default=0)
+    machines = models.PositiveSmallIntegerField(default=1)
+    contact = models.JSONField(null=True)
+    # By folder, this member's part of each manifest that still lacks another's.
+    stored_parts = models.JSONField(default=dict)
     order = models.CharField(max_length=16, blank=True)
     # Why the scheduler ordered a yield, as a sentence.
     order_reason = models.TextField(blank=True)
@@ -115,7 +122,9 @@ class Attempt(OfWork):
     class Meta:
         constraints = [
             *OfWork.Meta.constraints,
-            models.UniqueConstraint(fields=["job"], condition=Q(ended_at=None), name="one_live_attempt_a_job"),
+            models.UniqueConstraint(
+                fields=["job", "machine"], condition=Q(ended_at=None), name="one_live_attempt_a_job"
+            ),
             models.UniqueConstraint(fields=["export"], condition=Q(ended_at=None), name="one_live_attempt_an_export"),
             models.UniqueConstraint(fields=["host"], condition=Q(ended_at=None), name="one_live_attempt_a_host"),
             models.UniqueConstraint(
@@ -130,8 +139,12 @@ class Attempt(OfWork):
         return self.kind == "fetch"
 
     @property
+    def leading_id(self) -> str:
+        return self.leader_id or self.id
+
+    @property
     def prefix(self) -> str:
-        return f"{self.work.prefix}/{self.id}"
+        return f"{self.work.prefix}/{self.leading_id}"
 
 
 class Checkpoint(OfWork):

@@ -65,6 +65,8 @@ class Worker(models.Model):
     instance = models.CharField(max_length=200)
     region = models.ForeignKey(Region, models.PROTECT)
     launcher = models.CharField(max_length=16, default="local")
+    # Empty for one that takes no part in jobs on several machines.
+    network = models.CharField(max_length=200, blank=True)
     # Each is a `spec.worker.Device` with its `gpu_type` added.
     devices = models.JSONField(default=list)
     model_keys = models.JSONField(default=list)

@@ -170,10 +170,11 @@ class MachineSample(models.Model):
     """A `spec.events.Machine`. They are many, so they are kept out of the job's events."""
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="machine_samples", db_index=False)
-    # Without gaps within the job, so that the database can pick every nth.
+    machine = models.PositiveSmallIntegerField(default=1)
+    # Without gaps for one machine of the job, so that the database can pick every nth.
     number = models.PositiveIntegerField()
     time = models.DateTimeField()
     data = models.JSONField()
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["job", "number"], name="one_machine_sample_a_number")]
+        constraints = [models.UniqueConstraint(fields=["job", "machine", "number"], name="one_machine_sample_a_number")]

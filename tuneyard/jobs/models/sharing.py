@@ -14,6 +14,8 @@ class Quota(models.Model):
     gpu_hours = models.FloatField("GPU-hours a month", null=True, blank=True)
     storage_gib = models.FloatField("storage (GiB)", null=True, blank=True)
     high_priority = models.BooleanField("may use the high priority", default=True)
+    # The one limit that the team's owners set, and that a job may raise.
+    default_max_hours = models.FloatField("a job's default time limit, in hours", null=True, blank=True)
 
     def __str__(self) -> str:
         return f"Quota of {self.team}"

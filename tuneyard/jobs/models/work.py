@@ -130,7 +130,9 @@ class GpuWork(Work):
         HIGH = 1
 
     gpu_type = models.ForeignKey(GpuType, models.PROTECT)
+    # On each machine.
     gpus = models.PositiveSmallIntegerField()
+    machines = models.PositiveSmallIntegerField(default=1)
     priority = models.SmallIntegerField(choices=Priority, default=Priority.NORMAL)
     preemptible = models.BooleanField(default=False)
 
@@ -138,5 +140,13 @@ class GpuWork(Work):
         abstract = True
 
     @property
+    def all_gpus(self) -> int:
+        return self.gpus * self.machines
+
+    @property
+    def devices(self) -> str:
+        return f"{self.machines} machines of " * (self.machines > 1) + f"{self.gpus} × {self.gpu_type_id}"
+
+    @property
     def devices_in_words(self) -> str:
-        return f" with {self.gpus} × {self.gpu_type_id}"
+        return f" with {self.devices}"

@@ -19,8 +19,10 @@ def require_allowed(work: GpuWork) -> None:
     quota = Quota.of(work.team_id)
     if quota.gpus == 0 or quota.gpu_hours == 0:
         raise UserError(f"Your team's quota allows no GPU time. To run anything, {_ASK}.", code=_CODE)
-    if quota.gpus is not None and work.gpus > quota.gpus:
-        cause = f"This takes {work.gpus} GPUs, and your team's quota is {quota.gpus} at once."
+    if quota.gpus is not None and work.all_gpus > quota.gpus:
+        cause = f"This takes {work.all_gpus} GPUs, and your team's quota is {quota.gpus} at once."
+        if work.machines > 1:
+            raise FieldError("resources.machines", f"{cause} Ask for fewer machines or GPUs, or {_ASK}.", code=_CODE)
         fewer = f"{quota.gpus}{pluralize(quota.gpus, ', or fewer')}"
         raise FieldError("resources.gpus", f"{cause} Set gpus to {fewer}, or {_ASK}.", code=_CODE)
     if work.priority > GpuWork.Priority.NORMAL and not quota.high_priority:

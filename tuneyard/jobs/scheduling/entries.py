@@ -20,6 +20,8 @@ class Reservation:
     """The machine that is held or cleared for it."""
     starts_by: datetime | None = None
     """When that machine was first expected to be ready. It never moves later, so bad estimates cannot add up."""
+    members: tuple[str, ...] = ()
+    """For a job on several machines, those that are held."""
     is_clearing: bool = False
     """Other work was preempted for it, so the devices that come free are its own."""
 
@@ -33,10 +35,12 @@ class QueuedJob:
     region: str
     gpu_type: str
     gpus: int
+    """On each machine."""
     model: ModelRef
     priority: int = NORMAL
     preemptible: bool = False
     attempt_kind: AttemptKind = "train"
+    machines: int = 1
     is_service: bool = False
     """See `kinds.base.Kind`."""
     is_warm: bool = False
@@ -52,9 +56,10 @@ class QueuedJob:
     downloading_to: str = ""
     reservation: Reservation | None = None
     model_key: str = field(init=False)
+    all_gpus: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.model_key = self.model.key
+        self.model_key, self.all_gpus = self.model.key, self.gpus * self.machines
 
 
 @dataclass(slots=True)
@@ -86,6 +91,14 @@ class Machine:
     is_cluster: bool = False
     is_draining: bool = False
     has_llama_cpp: bool = False
+    network: str = ""
+    cluster_nodes: int = 1
+    cluster_gpus: int = 0
+    """How many a cluster may be asked for at once."""
+
+    def most_nodes(self, gpus: int) -> int:
+        """For one attempt on a cluster."""
+        return min(self.cluster_nodes, self.cluster_gpus // gpus)
 
 
 @dataclass(slots=True, eq=False)
@@ -125,6 +138,8 @@ class Start:
     kind: AttemptKind
     devices: list[int]
     reason: str
+    followers: tuple[tuple[str, list[int]], ...] = ()
+    """For an attempt on several machines, the other workers' ids and devices."""
 
 
 @dataclass(slots=True)

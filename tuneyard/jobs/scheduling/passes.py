@@ -124,18 +124,29 @@ def _start(starts: list[Start]) -> list[Start]:
     """Leaves out those whose worker was drained or revoked since the plan was made."""
     if not starts:
         return []
-    workers = registry.known_workers().filter(pk__in={item.worker_id for item in starts}, draining=False)
+    places = {item.work_id: [(item.worker_id, item.devices), *item.followers] for item in starts}
+    wanted = {worker_id for members in places.values() for worker_id, _ in members}
+    workers = registry.known_workers().filter(pk__in=wanted, draining=False)
     taking_work = set(
         workers.select_for_update(skip_locked=True, no_key=True, of=["self"]).values_list("pk", flat=True)
     )
-    starts, lease = [item for item in starts if item.worker_id in taking_work], leases.new_lease()
-    created = Attempt.objects.bulk_create(
-        Attempt(kind=item.kind, worker_id=item.worker_id, devices=item.devices, lease_expires_at=lease, **_owner(item))
-        for item in starts
-    )
+    starts = [item for item in starts if all(worker_id in taking_work for worker_id, _ in places[item.work_id])]
+    lease = leases.new_lease()
+    created = Attempt.objects.bulk_create(row for item in starts for row in _rows(item, places[item.work_id], lease))
     for attempt in created:
         send_to_worker(attempt.worker_id, tasks.ACCEPT_ATTEMPT, attempt.id)
     return starts
+
+
+def _rows(start: Start, members: list[tuple[str, list[int]]], lease: datetime) -> list[Attempt]:
+    shared = {"kind": start.kind, "lease_expires_at": lease, "machines": len(members), **_owner(start)}
+    leader, *followers = (
+        Attempt(worker_id=worker_id, devices=devices, machine=machine, **shared)
+        for machine, (worker_id, devices) in enumerate(members)
+    )
+    for follower in followers:
+        follower.leader_id = leader.id
+    return [leader, *followers]
 
 
 def _owner(decision: Start | Wait) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The scheduling rules, as a pure function of the queue, the fleet, the teams' usage and the time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
 from math import inf
@@ -22,6 +22,7 @@ from tuneyard.jobs.scheduling.entries import (
     Yield,
 )
 from tuneyard.jobs.scheduling.exports import ExportPlanner
+from tuneyard.jobs.scheduling.gangs import Gang
 from tuneyard.jobs.scheduling.pool import Pool
 from tuneyard.jobs.scheduling.preemption import Hold, Node, cheapest, longest_seconds, yields_in
 from tuneyard.jobs.scheduling.supply import Supply
@@ -39,6 +40,10 @@ _CLEARING = "Waiting for other work to save its state and give up its GPUs."
 def plan(queue: list[QueuedJob | QueuedExport], fleet: list[Machine], usage: dict[str, Usage], now: datetime) -> Plan:
     """`queue` is oldest first, and `usage` is by team."""
     return _Pass(queue, fleet, usage, now).run()
+
+
+def _names(nodes: Iterable[Node]) -> str:
+    return ", ".join(node.machine.name for node in nodes)
 
 
 class _Pass:
@@ -59,6 +64,8 @@ class _Pass:
         # By team, region and GPU type: its first job of each priority that waits for a machine.
         self._foremost: dict[tuple[str, str, str], dict[int, tuple[QueuedJob, Reservation]]] = defaultdict(dict)
         self._reserving: set[tuple[str, str, str, int]] = set()
+        # The regions, GPU types and priorities in which a job has waited for devices with no reservation.
+        self._passed_over: set[tuple[str, str, int]] = set()
         self._unheld: list[QueuedJob] = []
 
     def run(self) -> Plan:
@@ -90,8 +97,10 @@ class _Pass:
             if job.is_warm and reason == _RETRY_PAUSE and account.allows(job.gpus):
                 self._keep_through_pause(job, account, pools)
             return Wait(job.id, reason, is_blocked=reason != _RETRY_PAUSE)
-        if not account.allows(job.gpus, longest_seconds(job)):
+        if not account.allows(job.all_gpus, longest_seconds(job)):
             return self._wait_for_quota(job, account, pools)
+        if job.machines > 1:
+            return self._decide_gang(job, account, [Gang.of(pool, job) for pool in pools])
         if job.downloading_to:
             if found := self._supply.find(job.downloading_to, job.gpu_type):
                 self._keep_if_warm(job, *found)
@@ -107,24 +116,87 @@ class _Pass:
         """Why the job could not start even with free devices. Such a job reserves nothing."""
         if account.usage.out_of_hours:
             return account.usage.out_of_hours
-        if job.gpus > account.limit:
-            cause = f"Your team's quota of GPUs at once is now {account.limit}, and this takes {job.gpus}."
+        if job.all_gpus > account.limit:
+            cause = f"Your team's quota of GPUs at once is now {account.limit}, and this takes {job.all_gpus}."
             return f"{cause} Ask a site admin to raise it, or submit it again with fewer."
         if job.not_before and job.not_before > self._now:
             return _RETRY_PAUSE
         return self._supply.lack(job)
 
-    def _start(self, job: QueuedJob, pool: Pool, node: Node) -> Start:
-        self._accounts[job.team].held += job.gpus
+    def _start(self, job: QueuedJob, pool: Pool, *nodes: Node) -> Start:
+        """`job.gpus` is what it takes of each node."""
+        self._accounts[job.team].held += job.gpus * len(nodes)
         self._started.add(job.id)
-        self._training.add(node.machine.worker_id)
+        self._training.update(node.machine.worker_id for node in nodes)
         self._plan.reservations.pop(job.id, None)
         # Starting this job raises the team's usage, which must not push back the larger job that it overtook.
         for overtaken, reservation in self._foremost[job.team, job.region, job.gpu_type].values():
             self._plan.reservations[overtaken.id] = reservation
-        machine = node.machine
-        reason = f"Asking {machine.name} for the GPUs." if machine.is_cluster else f"Starting on {machine.name}."
-        return Start(job.id, machine.worker_id, job.attempt_kind, pool.give(node, job), reason)
+        reason = f"Asking {_names(nodes)} for the GPUs." if pool.is_cluster else f"Starting on {_names(nodes)}."
+        (leader, devices), *followers = ((node.machine.worker_id, pool.give(node, job)) for node in nodes)
+        return Start(job.id, leader, job.attempt_kind, devices, reason, tuple(followers))
+
+    def _decide_gang(self, job: QueuedJob, account: Account, gangs: list[Gang]) -> Start | Wait:
+        for gang in [] if job.downloading_to else gangs:
+            if nodes := gang.ready():
+                return self._start(gang.share, gang.pool, *nodes)
+        if job.reservation:
+            self._plan.reservations[job.id] = job.reservation
+        foremost = self._foremost[job.team, job.region, job.gpu_type]
+        reason = f"Waiting for {job.machines} machines of {job.gpus} × {job.gpu_type} in {job.region} to come free."
+        # One at a time for each team, or a long queue of such jobs would idle every machine.
+        if job.priority in foremost:
+            return Wait(job.id, "" if job.downloading_to else reason)
+        foremost[job.priority] = job, job.reservation or Reservation(self._now)
+        if job.downloading_to:
+            account.reserve(job.all_gpus)
+            return Wait(job.id, "")
+        could_hold = any(gang.could_hold() for gang in gangs)
+        for gang in gangs if job.model.source == "hub" else []:
+            if lacking := gang.to_download_for(idle=could_hold):
+                account.reserve(job.all_gpus)
+                for node in lacking:
+                    gang.pool.download(node, gang.share)
+                leader, *others = (node.machine.worker_id for node in lacking)
+                reason = f"Downloading {job.model.name} to {_names(lacking)}. No GPU is held meanwhile."
+                return Start(job.id, leader, "fetch", [], reason, tuple((worker, []) for worker in others))
+        for gang in gangs if len(self._plan.yields) < MAX_YIELDS else []:
+            if cleared := gang.to_clear():
+                for victim in (victim for victims in cleared.values() for victim in victims):
+                    self._preempt(victim, _CHAT_GIVES_WAY if victim.priority == CHAT else _PREEMPTED)
+                self._hold_gang(gang, list(cleared))
+                return Wait(job.id, _CLEARING)
+        for gang in gangs:
+            if nodes := gang.to_hold(job.reservation.members if job.reservation else ()):
+                self._hold_gang(gang, nodes)
+                return Wait(job.id, f"{reason} They are being kept for it.")
+        if could_hold:
+            account.reserve(job.all_gpus)
+            # Others hold what it needs, and could do so in turns for ever. It queues behind them if it is next.
+            if (job.region, job.gpu_type, job.priority) not in self._passed_over:
+                self._plan.reservations[job.id] = foremost[job.priority][1]
+        return Wait(job.id, reason)
+
+    def _hold_gang(self, gang: Gang, nodes: list[Node]) -> None:
+        job, foremost = gang.job, self._foremost[gang.job.team, gang.job.region, gang.job.gpu_type]
+        ready = {node: node.ready_in(gang.share.gpus, job.priority) for node in nodes}
+        members = tuple(sorted(node.machine.worker_id for node in nodes))
+        seconds, reservation = self._promised(
+            max(seconds for seconds, _ in ready.values()), replace(foremost[job.priority][1], members=members)
+        )
+        for node, (_, spare) in ready.items():
+            gang.pool.hold(node, Hold(job.priority, seconds, spare if seconds > 0 else 0))
+        self._accounts[job.team].reserve(job.all_gpus, seconds)
+        foremost[job.priority] = job, reservation
+        if job.reservation or any(node.free or node.leaving for node in nodes):
+            self._plan.reservations[job.id] = reservation
+
+    def _promised(self, seconds: float, reservation: Reservation) -> tuple[float, Reservation]:
+        """The seconds until it starts, which are never more than it was first told."""
+        if reservation.starts_by:
+            return min(seconds, (reservation.starts_by - self._now).total_seconds()), reservation
+        starts_by = self._now + timedelta(seconds=seconds) if seconds < inf else None
+        return seconds, replace(reservation, starts_by=starts_by)
 
     def _download(self, job: QueuedJob, pool: Pool, node: Node) -> Start | Wait:
         """Download the model under an attempt that holds no device, so that no GPU waits for the network."""
@@ -172,6 +244,8 @@ class _Pass:
             reason += f" The idle workers lack the model folder {job.model.name} as it was when the job was submitted."
         if job.reservation:
             self._plan.reservations[job.id] = replace(job.reservation, is_clearing=False)
+        else:
+            self._passed_over.add((job.region, job.gpu_type, job.priority))
         if self._hold(job, pools):
             return Wait(job.id, f"{reason} A machine is being kept for it.")
         # Devices that another program occupies may never come free, and the quota must not wait for them.
@@ -198,10 +272,7 @@ class _Pass:
             reservation = Reservation(reservation.since, node.machine.worker_id if node else "")
         if node:
             seconds, spare = node.ready_in(job.gpus, job.priority)
-            if reservation.starts_by:
-                seconds = min(seconds, (reservation.starts_by - self._now).total_seconds())
-            elif seconds < inf:
-                reservation = replace(reservation, starts_by=self._now + timedelta(seconds=seconds))
+            seconds, reservation = self._promised(seconds, reservation)
             pool.hold(node, Hold(job.priority, seconds, spare if seconds > 0 else 0))
             self._accounts[job.team].reserve(job.gpus, seconds)
             self._reserving.add((job.team, job.region, job.gpu_type, job.priority))
@@ -259,12 +330,13 @@ class _Pass:
 
     def _wait_for_quota(self, job: QueuedJob, account: Account, pools: list[Pool]) -> Wait:
         excess = int(account.excess(job.gpus)) - account.leaving
-        if 0 < excess <= account.preemptible_gpus and len(self._plan.yields) < MAX_YIELDS and not job.downloading_to:
+        may_ask = len(self._plan.yields) < MAX_YIELDS and not job.downloading_to and job.machines == 1
+        if 0 < excess <= account.preemptible_gpus and may_ask:
             for pool, node, victims in self._own_victims(job, account, pools, excess):
                 return self._clear(job, pool, node, victims)
         if job.reservation:
             self._plan.reservations[job.id] = job.reservation
-        account.reserve(job.gpus)
+        account.reserve(job.all_gpus)
         cause = f"Your team's quota of GPUs at once is {account.limit}, and its other work has them or comes first."
         return Wait(job.id, f"{cause} This starts when enough of that has ended.")
 
@@ -313,6 +385,6 @@ class _Pass:
         for priority in sorted(levels, reverse=True):
             waiting = [job for job in levels[priority] if job.id not in self._started]
             for job in in_order(waiting, usage_scores.__getitem__):
-                usage_scores[job.team] += HOURS_A_GPU_HELD * job.gpus
+                usage_scores[job.team] += HOURS_A_GPU_HELD * job.all_gpus
                 counts[job.region, job.gpu_type] += 1
                 self._plan.places[job.id] = counts[job.region, job.gpu_type]

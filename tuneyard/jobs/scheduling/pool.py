@@ -69,9 +69,11 @@ class Pool:
         self._with_model: dict[str, int] = defaultdict(int)
         self._downloading: dict[str, int] = defaultdict(int)
         self._size, self._usable, self._free, self._unpromised = _Counts(), _Counts(), _Counts(), _Counts()
-        self._held = self._may_clear = self._busy_downloading = 0
+        self.held = self.may_clear = self._busy_downloading = 0
         self._rankings: dict[tuple[str, int, int], _Ranking] = {}
         self._shortest_refused: dict[tuple[object, ...], float] = {}
+        self.is_cluster = machines[0].is_cluster
+        self.networks: dict[str, int] = defaultdict(int)
         for place, machine in enumerate(machines):
             there = running.get((machine.worker_id, machine.gpu_type), [])
             staying = [item for item in there if not item.is_leaving]
@@ -79,6 +81,8 @@ class Pool:
             node = Node(machine, 1 << place, list(machine.free), staying, leaving)
             self._nodes.append(node)
             self.by_worker[machine.worker_id] = node
+            if network := machine.worker_id if machine.is_cluster else machine.network:
+                self.networks[network] |= node.bit
             for key in machine.model_keys:
                 self._with_model[key] |= node.bit
             self._size.set(node.bit, machine.most_gpus)
@@ -104,12 +108,18 @@ class Pool:
     def could_hold(self, job: QueuedJob) -> int:
         return self._usable.at_least(job.gpus) & self._with_model[job.model_key]
 
+    def usable(self, job: QueuedJob) -> int:
+        return self._usable.at_least(job.gpus)
+
+    def unheld_with_free(self, gpus: int) -> int:
+        return self._free.at_least(gpus) & ~self.held
+
     def is_open_to(self, node: Node, job: QueuedJob) -> bool:
-        return bool(node.bit & self.could_hold(job) & ~self._held)
+        return bool(node.bit & self.could_hold(job) & ~self.held)
 
     def free_for(self, job: QueuedJob) -> Node | None:
         """The tightest fit, which leaves whole machines for the jobs that need them."""
-        if not (ready := self.suited(job) & self._free.at_least(job.gpus) & ~self._held):
+        if not (ready := self.suited(job) & self._free.at_least(job.gpus) & ~self.held):
             return None
         tightest = self._free.best(ready & ~self._failed(job) or ready, min)
         last = self.by_worker.get(job.last_ran_on)
@@ -117,7 +127,7 @@ class Pool:
 
     def held_from(self, job: QueuedJob) -> int:
         """The machines that could start it now, if they were not held for another job."""
-        return self.suited(job) & self._free.at_least(job.gpus) & self._held
+        return self.suited(job) & self._free.at_least(job.gpus) & self.held
 
     def backfill_for(self, job: QueuedJob) -> Node | None:
         if not (idle := self.held_from(job)):
@@ -134,7 +144,7 @@ class Pool:
 
     def idle_without_model(self, job: QueuedJob) -> Node | None:
         idle = self._unpromised.at_least(job.gpus) & self.large_enough(job) & ~self._with_model[job.model_key]
-        if not (idle and (idle := idle & ~self._held & ~self._failed(job))):
+        if not (idle and (idle := idle & ~self.held & ~self._failed(job))):
             return None
         return self.first(self._unpromised.best(idle & self._downloading[job.model_key] or idle, max))
 
@@ -150,7 +160,7 @@ class Pool:
 
     def to_clear_for(self, job: QueuedJob, *, with_model: bool) -> Node | None:
         """Where the fewest and cheapest would have to yield."""
-        among = self._may_clear & ~self._held & (self.suited(job) if with_model else self._may_download(job))
+        among = self.may_clear & ~self.held & (self.suited(job) if with_model else self._may_download(job))
         if not among:
             return None
         gpus, priority = job.gpus, job.priority
@@ -164,7 +174,7 @@ class Pool:
     def to_hold_for(self, job: QueuedJob) -> Node | None:
         """The one that will be ready soonest, or else the nearest to fitting."""
         gpus, priority = job.gpus, job.priority
-        among = self.could_hold(job) & ~self._held
+        among = self.could_hold(job) & ~self.held
         return self._best("hold", job, among, lambda node: (node.ready_in(gpus, priority)[0], -len(node.free)))
 
     def _best(self, purpose: str, job: QueuedJob, among: int, cost_of: Callable[[Node], Cost | None]) -> Node | None:
@@ -201,7 +211,7 @@ class Pool:
 
     def hold(self, node: Node, hold: Hold) -> None:
         node.hold = hold
-        self._held |= node.bit
+        self.held |= node.bit
 
     def download(self, node: Node, job: QueuedJob) -> bool:
         """Whether the download is a new one."""
@@ -216,6 +226,6 @@ class Pool:
         self._free.set(node.bit, len(node.free))
         self._unpromised.set(node.bit, max(0, len(node.free) - node.awaiting_model))
         if not node.machine.is_cluster and (node.leaving or any(item.preemptible for item in node.running)):
-            self._may_clear |= node.bit
+            self.may_clear |= node.bit
         for ranking in self._rankings.values():
             ranking.known &= ~node.bit

@@ -22,6 +22,7 @@ from tuneyard.jobs.models import (
 )
 from tuneyard.jobs.quotas import limits, usage
 from tuneyard.jobs.scheduling.entries import CHAT, Machine, QueuedExport, QueuedJob, Reservation, Running, Usage
+from tuneyard.spec.members import MEMBER_LOST
 
 # For the order, an hour counts half as much after this many days, and not at all after the second number.
 HALF_LIFE_DAYS, RECENT_DAYS = 3, 28
@@ -123,12 +124,12 @@ def _add_history(entries: dict[str, QueuedJob | QueuedExport]) -> None:
     # One query for each kind, since an OR across them would read every attempt that there has ever been.
     for kind in WORK_MODELS:
         past = Attempt.objects.filter(**{f"{kind.NOUN}__status": _QUEUED}).order_by("created_at")
-        for work_id, worker_id, attempt_kind, outcome, order in past.values_list(
-            kind.NOUN, "worker", "kind", "outcome", "order"
+        for work_id, worker_id, attempt_kind, outcome, order, end_reason in past.values_list(
+            kind.NOUN, "worker", "kind", "outcome", "order", "end_reason"
         ):
             if (entry := entries.get(work_id)) is None:
                 continue
-            if outcome == Attempt.Outcome.FAILED:
+            if outcome == Attempt.Outcome.FAILED and end_reason != MEMBER_LOST:
                 entry.failed_on = {*entry.failed_on, worker_id}
             if isinstance(entry, QueuedJob) and attempt_kind != "fetch" and not entry.is_service:
                 entry.last_ran_on = worker_id
@@ -138,14 +139,15 @@ def _add_history(entries: dict[str, QueuedJob | QueuedExport]) -> None:
 def _machines(live: _Live) -> list[Machine]:
     machines = []
     columns = ("id", "name", "region", "devices", "model_keys", "ram_gib", "free_ram_gib", "launcher", "draining")
-    for row in registry.online_workers().order_by("name").values_list(*columns, "has_llama_cpp"):
-        id, name, region, devices, model_keys, ram_gib, free_ram_gib, launcher, draining, has_llama_cpp = row
+    for row in registry.online_workers().order_by("name").values_list(*columns, "has_llama_cpp", "network"):
+        id, name, region, devices, model_keys, ram_gib, free_ram_gib, launcher, draining, has_llama_cpp, network = row
         for gpu_type, alike in registry.by_type(devices).items():
             free = [device["index"] for device in alike if registry.is_free(device, live.held[id])]
             machine = Machine(id, name, region, gpu_type, registry.most_for_one_attempt(alike), free, set(model_keys))
             machine.ram_gib, machine.free_ram_gib, machine.is_exporting = ram_gib, free_ram_gib, id in live.exporting
             machine.is_cluster, machine.is_draining = launcher == "slurm", draining
-            machine.has_llama_cpp = has_llama_cpp
+            machine.has_llama_cpp, machine.network = has_llama_cpp, network
+            machine.cluster_nodes, machine.cluster_gpus = alike[0].get("nodes", 1), len(alike)
             machines.append(machine)
     return machines
 

@@ -1,8 +1,9 @@
 """The fleet during a pass: its pools, and what it lacks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from tuneyard.jobs.scheduling.entries import Machine, QueuedJob, Running
+from tuneyard.jobs.scheduling.gangs import Gang
 from tuneyard.jobs.scheduling.pool import Pool
 from tuneyard.jobs.scheduling.preemption import Node
 
@@ -39,14 +40,16 @@ class Supply:
 
     def lack(self, job: QueuedJob) -> str:
         """Why no machine could run it even if all were idle, or nothing."""
-        if (alike := (job.region, job.gpu_type, job.is_service, job.gpus, job.model_key)) not in self._lacks:
+        if (
+            alike := (job.region, job.gpu_type, job.is_service, job.gpus, job.machines, job.model_key)
+        ) not in self._lacks:
             self._lacks[alike] = self._lack(job)
         return self._lacks[alike]
 
     def _lack(self, job: QueuedJob) -> str:
         pools, kind, region = self.pools_for(job), job.gpu_type, job.region
         if any(pool.suited(job) if job.model.source == "folder" else pool.large_enough(job) for pool in pools):
-            return ""
+            return self._lack_of_network(job) if job.machines > 1 else ""
         if not (online := self._machines[region, kind]):
             return f"No {kind} worker is online in {region}. This starts when one is."
         if not (able := [item for item in online if not (job.is_service and item.is_cluster)]):
@@ -58,3 +61,20 @@ class Supply:
             return f"The {kind} workers in {region} that could run this are being drained. It starts when one is not."
         which = f"No {kind} worker online in {region}"
         return f"{which} has the model folder {job.model.name} as it was when the job was submitted."
+
+    def _lack_of_network(self, job: QueuedJob) -> str:
+        if any(Gang.of(pool, job).could_ever_run() for pool in self.pools_for(job)):
+            return ""
+        able = [
+            item
+            for item in self._machines[job.region, job.gpu_type]
+            if item.most_gpus >= job.gpus and not item.is_draining
+            if job.model.source == "hub" or job.model_key in item.model_keys
+        ]
+        networks = Counter(item.network for item in able if item.network and not item.is_cluster)
+        most = max([0, *networks.values(), *(item.most_nodes(job.gpus) for item in able if item.is_cluster)])
+        need = f"This needs {job.machines} machines of {job.gpus} × {job.gpu_type} on one network in {job.region}"
+        need += f", each with the model folder {job.model.name}" * (job.model.source == "folder")
+        if most:
+            return f"{need}, and the most online is {most}. It starts when there are enough."
+        return f"{need}, and no such worker names one. Have the operator start them with --network and --interface."

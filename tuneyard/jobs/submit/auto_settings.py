@@ -56,7 +56,7 @@ def choose(
         is_a_task = matters and spec.method == "sft" and has_a_task(sample, Renderer.load(model_folder))
         spec.training.epochs = chosen[EPOCHS] = epochs_for(rows, spec, is_a_task=is_a_task)
     if BATCH_SIZE in job.auto_settings:
-        spec.training.batch_size = chosen[BATCH_SIZE] = batch_size_for(rows, spec, job.gpus)
+        spec.training.batch_size = chosen[BATCH_SIZE] = batch_size_for(rows, spec, job.all_gpus)
     if EVALUATION_STEPS in job.auto_settings:
         split = Split.of(train, evaluation, spec, seen_prompts(job))
         steps = StepPlan(len(split.train), spec).total_steps

@@ -13,6 +13,7 @@ from tuneyard.jobs.datasets.create import find_dataset, hub_dataset
 from tuneyard.jobs.datasets.readings import find_reading, is_usable
 from tuneyard.jobs.fleet import registry
 from tuneyard.jobs.models import Dataset, Job, JobInput, Judge, Storage
+from tuneyard.jobs.quotas import defaults as team_defaults
 from tuneyard.jobs.quotas import limits
 from tuneyard.jobs.storage.storages import default_storage, find_region, find_storage
 from tuneyard.jobs.submit import auto_settings, environments, judges
@@ -74,7 +75,8 @@ def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False, li
     given["model"] = model.name
     given["datasets"] = [item.dataset.id for item in inputs if not item.for_evaluation]
     chosen = {"gpu_type": gpu_type, "gpus": gpus, "region": storage.region_id, "storage": storage.id}
-    given["resources"] = given.get("resources", {}) | chosen
+    usual = team_defaults.of(actor.team_id).model_dump(exclude_none=True)
+    given["resources"] = usual | given.get("resources", {}) | chosen
     if spec.evaluation.dataset:
         given["evaluation"]["dataset"] = inputs[-1].dataset.id
     if start and spec.training.template_options is None and (options := start.job.spec.training.template_options):
@@ -82,6 +84,7 @@ def draft_job(actor: Membership, spec: JobSpec, *, for_preview: bool = False, li
     job = Job(team=actor.team, created_by=actor.user, name=given["name"], stored_spec=given, model=model)
     job.storage, job.region_id, job.gpu_type_id, job.gpus = storage, storage.region_id, gpu_type, gpus
     job.priority, job.preemptible = Job.Priority[spec.resources.priority.upper()], spec.resources.preemptible
+    job.machines = spec.resources.machines
     job.auto_settings = auto_settings.left_out(spec)
     limits.require_allowed(job)
     limits.require_storage_space(storage)
@@ -185,10 +188,10 @@ def freeze(draft: Draft) -> None:
 def with_defaults(job: Job, method: Method) -> JobSpec:
     given = job.spec
     defaults = model_defaults(
-        given.model, job.model.parameters, method, gpus=job.gpus, is_adapter=given.tuning.is_adapter
+        given.model, job.model.parameters, method, gpus=job.all_gpus, is_adapter=given.tuning.is_adapter
     )
     spec = given.resolved(method, defaults)
-    require_supported(spec, job.gpus, job.gpu_type.is_cpu)
+    require_supported(spec, job.all_gpus, job.gpu_type.is_cpu)
     if spec.training.pad_tokens and not spec.training.own_max_tokens:
         spec.training.max_tokens = spec.training.pad_tokens - spec.sampled_tokens
     return spec

@@ -18,7 +18,7 @@ def _work_per_step(job: Job, preflight: Preflight) -> float:
         rows = min(rows, preflight.train_rows)
     # Full tuning also computes the weights' gradients: three matrix products for an adapter's two.
     products = 2 if spec.tuning.is_adapter else 3
-    return rows * tokens * products * max(1, job.model.parameters) / job.gpus
+    return rows * tokens * products * max(1, job.model.parameters) / job.all_gpus
 
 
 def estimate_seconds(job: Job, preflight: Preflight) -> float | None:

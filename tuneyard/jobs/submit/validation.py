@@ -122,7 +122,7 @@ def token_files(draft: Draft, model_folder: Path, tokenize: Callable[[int, int |
     files = [tokenize(index, spec.training.own_max_tokens) for index in range(len(inputs))]
     train = [file for item, file in zip(inputs, files, strict=True) if not item.for_evaluation]
     # The memory's limit is not applied from the start, or no two jobs would share their token files.
-    if limit := memory_limit(spec, model_folder, train, files[len(train) :], _hardware(draft, model_folder)):
+    if limit := memory_limit(spec, model_folder, train, files[len(train) :], hardware_of(draft, model_folder)):
         return [tokenize(index, limit) for index in range(len(inputs))]
     return files
 
@@ -181,7 +181,7 @@ def check(draft: Draft, files: list[TokenFile], model_folder: Path, total_rows: 
         model_folder,
         train,
         evaluation,
-        _hardware(draft, model_folder),
+        hardware_of(draft, model_folder),
         total_rows=total_rows,
         seen=seen_prompts(job),
     )
@@ -206,7 +206,7 @@ def _from_reading(item: JobInput) -> Iterator[PreflightProblem]:
         yield PreflightProblem(level="warning", dataset=name, message=message)
 
 
-def _hardware(draft: Draft, model_folder: Path) -> Hardware:
+def hardware_of(draft: Draft, model_folder: Path) -> Hardware:
     job = draft.job
     offers = {offer.gpu_type: offer for offer in registry.availability(job.region_id)}
     chosen = offers.pop(job.gpu_type_id)
@@ -218,6 +218,7 @@ def _hardware(draft: Draft, model_folder: Path) -> Hardware:
         memory_gib=chosen.memory_gib,
         cpu=job.gpu_type.is_cpu,
         gpus=job.gpus,
+        most_machines=chosen.most_machines,
         most_gpus=chosen.largest_machine,
         ram_gib=max((machine.ram_gib for machine in machines), default=0),
         other_types={name: offer.memory_gib for name, offer in offers.items() if name != CPU},

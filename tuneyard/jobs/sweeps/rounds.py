@@ -159,7 +159,7 @@ def _other_specs(job: Job, search: space.Search, count: int) -> list[JobSpec]:
         spec = space.applied(own, settings)
         values = space.values_in(spec, search)
         # Values that each work may not work together.
-        if values not in seen and supported_strategies(spec, job.gpus, job.gpu_type.is_cpu):
+        if values not in seen and supported_strategies(spec, job.all_gpus, job.gpu_type.is_cpu):
             seen.append(values)
             specs.append(spec)
         if len(specs) == count:

@@ -108,7 +108,7 @@ def _to_value(path: str, value: Any, spec: JobSpec, job: Job) -> str | None:
     try:
         changed = applied(spec, {path: value})
         if changed.method:
-            require_supported(changed, job.gpus, job.gpu_type.is_cpu)
+            require_supported(changed, job.all_gpus, job.gpu_type.is_cpu)
     except UserError as error:
         return f"{repr(value)[:50]} cannot be tried. {' '.join(error.fields.values()) or error.message}"
     return None

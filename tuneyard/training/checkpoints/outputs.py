@@ -3,15 +3,14 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-
-import torch
 
 from tuneyard.data.seen_prompts import write_seen
 from tuneyard.training.checkpoints.rounding import narrow_result
-from tuneyard.training.checkpoints.weights import adapter_base, gather_weights, save_adapter, save_model
+from tuneyard.training.checkpoints.shares import WeightShare, gather_own
 from tuneyard.training.loop.session import Session
+from tuneyard.training.runtime.process import keeps_folder
 
 
 @contextmanager
@@ -45,30 +44,20 @@ def link_weights(checkpoint: Path, target: Path) -> None:
 
 def write_result(session: Session) -> None:
     """All ranks call this together."""
-    model, writes = session.model, session.hardware.rank == 0
-    weights = gather_weights(model, session.engine.trained_dtype, keep=writes)
-    if writes:
-        with whole_folder(session.folder.result) as folder:
-            if not session.spec.tuning.is_adapter and (
-                why_not := narrow_result(model, weights, session.hardware.dtype)
-            ):
-                session.events.warning(why_not)
-            save_weights(session, weights, folder)
+    hardware, weights, target = session.hardware, gather_own(session), session.folder.result
+    if not session.spec.tuning.is_adapter and (why_not := narrow_result(session.model, weights, hardware)):
+        session.events.warning(why_not)
+    share = WeightShare.of(session, weights)
+    with whole_folder(target) if keeps_folder() else nullcontext(staging_folder(target)) as folder:
+        hardware.meet()
+        share.write(folder)
+        if hardware.rank == 0:
             save_companions(session, folder)
-    session.hardware.meet()
+        hardware.meet()
+    hardware.meet()
 
 
 def save_companions(session: Session, folder: Path) -> None:
     """Writes the files that go with the weights and never change: the tokenizer, and the prompts trained on."""
     session.renderer.save_tokenizer(folder, session.spec.training.template_options)
     write_seen(folder, session.split.seen)
-
-
-def save_weights(session: Session, weights: dict[str, torch.Tensor], folder: Path) -> None:
-    if session.spec.tuning.is_adapter:
-        task = session.task
-        base = adapter_base(task.spec.model, task.model_revision, task.model_path, is_tuned=bool(task.base_weights))
-        save_adapter(session.model, weights, folder, *base)
-    else:
-        session.model.generation_config.eos_token_id = list(session.renderer.stop_token_ids)
-        save_model(session.model, weights, folder)

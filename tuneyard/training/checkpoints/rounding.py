@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from tuneyard.training.runtime.hardware import Hardware
+
 MOST_LOST_SHARE = 0.25
 """Of the change that training made, in a result's weights or in an export's outputs."""
 _SAMPLE = 4096
@@ -14,25 +16,30 @@ def remember_start(model: Any) -> None:
     model.start_sample = {name: _sample(weight) for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def lost_share(model: Any, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> float:
-    """The size of the error from rounding `tensors` to `dtype`, over that of their change since `remember_start`."""
+def lost_share(model: Any, tensors: dict[str, torch.Tensor], dtype: torch.dtype, hardware: Hardware) -> float:
+    """The size of the error from rounding to `dtype`, over that of the change since `remember_start`.
+
+    All ranks call this together, each with the `tensors` that it is to write.
+    """
     error = change = 0.0
-    for name, start in model.start_sample.items():
+    for name in sorted(model.start_sample.keys() & tensors.keys()):
+        start = model.start_sample[name]
         now, stands_for = _sample(tensors[name]), tensors[name].numel() / len(start)
         error += stands_for * (now - now.to(dtype).double()).square().sum().item()
         change += stands_for * (now - start).square().sum().item()
+    error, change = map(sum, zip(*hardware.gather((error, change)), strict=True))
     return (error / change) ** 0.5 if change else 0.0
 
 
-def narrow_result(model: Any, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> str | None:
-    """Rounds the weights among `tensors` to `dtype` in place, or else returns why they stay as they were trained."""
-    if (share := lost_share(model, tensors, dtype)) > MOST_LOST_SHARE:
+def narrow_result(model: Any, tensors: dict[str, torch.Tensor], hardware: Hardware) -> str | None:
+    """Rounds the weights among `tensors` to the job's precision in place, or else returns why they stay as trained."""
+    if (share := lost_share(model, tensors, hardware.dtype, hardware)) > MOST_LOST_SHARE:
         return (
             f"The result is in fp32, since the error from rounding it to bf16 would be {share:.0%} of the change that "
             "training made. Load it in fp32, with the commands on the job's page."
         )
-    for name, _ in model.named_parameters():
-        tensors[name] = tensors[name].to(dtype)
+    for name in dict(model.named_parameters()).keys() & tensors.keys():
+        tensors[name] = tensors[name].to(hardware.dtype)
     return None
 
 

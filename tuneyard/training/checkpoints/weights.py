@@ -1,7 +1,7 @@
 """Reading and writing what a job trains: an adapter as PEFT stores it, or a model as transformers does."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -134,6 +134,11 @@ def own_slice(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def trained_slices(model: Any) -> list[torch.Tensor]:
+    """Writing to them changes the model."""
+    return [own_slice(weight.detach()) for weight in trained_weights(model).values()]
+
+
 @contextmanager
 def gradients_dropped(model: Any, look: Callable[[str, torch.Tensor], None] = lambda *_: None) -> Iterator[None]:
     """For trial passes. Each gradient goes as soon as it is made, since under ZeRO-2 they never fit all at once."""
@@ -149,17 +154,22 @@ def gradients_dropped(model: Any, look: Callable[[str, torch.Tensor], None] = la
         yield
 
 
-@torch.no_grad()
-def gather_weights(model: Any, dtype: torch.dtype, *, keep: bool) -> dict[str, torch.Tensor]:
-    """All that is stored, whole and on the CPU. All ranks must call this, and only one need `keep` it."""
-    gathered = {}
+def stored_tensors(model: Any) -> dict[str, torch.Tensor]:
+    """All that a checkpoint holds of the model. With FSDP they are this rank's slices."""
     tensors: dict[str, torch.Tensor] = {**trained_weights(model)}
     if not isinstance(model, PeftModel):
         # Buffers and frozen towers.
         tensors |= {name: value for name, value in model.state_dict(keep_vars=True).items() if not value.requires_grad}
-    for name, tensor in tensors.items():
+    return tensors
+
+
+@torch.no_grad()
+def gather_weights(model: Any, dtype: torch.dtype, keep: Container[str]) -> dict[str, torch.Tensor]:
+    """The `stored_tensors` of those names, whole and on the CPU. All ranks must call this together."""
+    gathered = {}
+    for name, tensor in stored_tensors(model).items():
         whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        if keep:
+        if name in keep:
             stored_as = dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
             gathered[name] = whole.detach().to("cpu", stored_as).contiguous()
     return gathered

@@ -9,11 +9,15 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from tuneyard.spec.manifest import OPTIMIZER_SLICES
+from tuneyard.training.engines import sharded_optimizer
 from tuneyard.training.runtime.hardware import Hardware
 
 
 class Engine:
     shards_weights = False
+    sampling_room = 0.0
+    """The bytes that sampling leaves free on every rank. Layers that are sharded may stay gathered in them."""
 
     def __init__(self, hardware: Hardware, max_grad_norm: float, trained_dtype: torch.dtype = torch.float32) -> None:
         self.hardware = hardware
@@ -63,18 +67,26 @@ class Engine:
         self._optimizer.step()
 
     @contextmanager
-    def out_of_step(self, model: Any) -> Iterator[None]:
+    def out_of_step(self, model: Any, *, sampling: bool = False) -> Iterator[None]:
         """Inside this, ranks may run different numbers of passes without gradients. All of them must enter it."""
         yield
 
     def optimizer_state(self) -> dict[str, Any] | None:
-        """What this rank must store in its `optimizer_file`."""
+        """What this rank must give to `save_optimizer`."""
         return self._optimizer.state_dict() if self._splits_optimizer or self.hardware.rank == 0 else None
 
-    def load_optimizer(self, folder: Path) -> None:
-        self._optimizer.load_state_dict(torch.load(self.optimizer_file(folder), map_location="cpu", weights_only=True))
+    def save_optimizer(self, state: dict[str, Any], folder: Path, ranks: Any) -> None:
+        """`ranks` is a process group that the calling thread may use."""
+        torch.save(state, self._optimizer_file(folder))
 
-    def optimizer_file(self, folder: Path) -> Path:
+    def load_optimizer(self, folder: Path) -> None:
+        if (folder / OPTIMIZER_SLICES).is_dir():
+            return sharded_optimizer.load(self._optimizer, folder)
+        # Release 0.1.0 stored FSDP's in this way too.
+        state = torch.load(self._optimizer_file(folder), map_location="cpu", weights_only=True)
+        return self._optimizer.load_state_dict(state)
+
+    def _optimizer_file(self, folder: Path) -> Path:
         part = f"-{self.hardware.rank + 1}-of-{self.hardware.ranks}" if self._splits_optimizer else ""
         return folder / f"optimizer{part}.pt"
 

@@ -1,7 +1,9 @@
 """FSDP2. Each rank holds a slice of every weight, and gathers a layer only while it runs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +11,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from tuneyard.training.engines import sharded_optimizer
 from tuneyard.training.engines.base import Engine, to_full_precision
+from tuneyard.training.model.four_bit import quantise_deferred
 from tuneyard.training.runtime.hardware import Hardware
 from tuneyard.training.runtime.process import StopRequestedError
 
@@ -33,6 +37,7 @@ class Fsdp(Engine):
         layers = [module for module in model.modules() if type(module).__name__ in layer_kinds]
         # Innermost first, which is how FSDP tells one group of weights from another.
         for module in [*reversed(layers), model]:
+            quantise_deferred(module, self.hardware.device)
             to_full_precision(module)
             fully_shard(module, mesh=self._mesh, mp_policy=policy)
         return model
@@ -50,31 +55,55 @@ class Fsdp(Engine):
         """Gradients are reduced after every pass. Putting that off would keep all of them whole on every device."""
         yield
 
+    def save_optimizer(self, state: dict[str, Any], folder: Path, ranks: Any) -> None:
+        sharded_optimizer.save(state, folder, ranks)
+
     @contextmanager
-    def out_of_step(self, model: Any) -> Iterator[None]:
-        """A forward pass needs every rank's slices. So ranks vote before each, and one that is done runs empty ones."""
+    def out_of_step(self, model: Any, *, sampling: bool = False) -> Iterator[None]:
+        """For `sampling`, as many layers as there is room for are gathered once, and not for each token."""
         if self._out_of_step:
             yield
             return
+        groups = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        # The root stays gathered in any case.
+        kept = self._that_fit(groups[1:]) if sampling else []
+        for layer in kept:
+            layer.set_reshard_after_forward(False, recurse=False)
+        for group in (model, *kept):
+            group.unshard()
+        self._out_of_step, stop = True, None
+        with nullcontext() if len(kept) == len(groups) - 1 else self._voting(model):
+            try:
+                yield
+            except StopRequestedError as error:
+                # Any other error may have come in the middle of a pass, after which the ranks cannot meet again.
+                stop = error
+            finally:
+                self._out_of_step = False
+        for layer in kept:
+            layer.set_reshard_after_forward(True, recurse=False)
+        for group in (model, *kept):
+            group.reshard()
+        if stop:
+            raise stop
+
+    def _that_fit(self, layers: list[Any]) -> list[Any]:
+        number = self.hardware.dtype.itemsize
+        sizes = accumulate(number * sum(weight.numel() for weight in layer.parameters()) for layer in layers)
+        return [layer for layer, size in zip(layers, sizes, strict=True) if size <= self.sampling_room]
+
+    @contextmanager
+    def _voting(self, model: Any) -> Iterator[None]:
+        """A forward pass needs every rank's slices. So ranks vote before each, and one that is done runs empty ones."""
 
         def vote(*_: object) -> None:
             self._anyone(working=True)
 
-        self._out_of_step, stop = True, None
-        try:
-            with model.register_forward_pre_hook(vote, prepend=True):
-                yield
-        except StopRequestedError as error:
-            # Any other error may have come in the middle of a pass, after which the ranks cannot meet again.
-            stop = error
-        finally:
-            self._out_of_step = False
+        with model.register_forward_pre_hook(vote, prepend=True):
+            yield
         while self._anyone(working=False):
             with torch.no_grad(), self.hardware.autocast():
                 model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.hardware.device), use_cache=False)
-        model.reshard()
-        if stop:
-            raise stop
 
     def _anyone(self, *, working: bool) -> bool:
         votes = torch.tensor([int(working)], device=self.hardware.device)

@@ -29,7 +29,7 @@ class Zero(Engine):
         self._optimizer = optimizer
         if self._offload and not self.hardware.cpu:
             # torchrun leaves each rank one thread, on which an update of billions of weights takes seconds.
-            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self.hardware.ranks))
+            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self.hardware.ranks_here))
         optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
         self._module, *_ = self._deepspeed.initialize(model=model, optimizer=optimizer, config=self._config())
         return self._module

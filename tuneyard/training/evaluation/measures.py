@@ -90,7 +90,7 @@ def shared_out(session: Session, count: int, work: Callable[[range], Result]) ->
 def opened(session: Session, *, base: bool) -> Iterator[Any]:
     """The base or the tuned model. All ranks enter together."""
     chosen = session.reference.model() if base else evaluating(session.model)
-    with chosen as model, session.engine.out_of_step(model), torch.no_grad():
+    with chosen as model, session.engine.out_of_step(model, sampling=True), torch.no_grad():
         yield model
 
 

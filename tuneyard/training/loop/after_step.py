@@ -5,10 +5,13 @@ import time
 from collections.abc import Callable
 
 from tuneyard.spec.events import CheckpointSaved, EarlyStop, Step
-from tuneyard.training.loop.early_stopping import EarlyStopping, hold_best
+from tuneyard.training.loop.early_stopping import EarlyStopping, hold_best, hold_best_slices
 from tuneyard.training.loop.session import Session
+from tuneyard.training.runtime.machines import Speeds
+from tuneyard.training.runtime.process import has_own_folder
 
 CHECKPOINT_SECONDS = 600
+_MOST_WAITING_CHECKPOINTS = 2
 # Where the job stands, which a mean would blur.
 _LATEST = ("epoch", "learning_rate")
 
@@ -18,6 +21,7 @@ class AfterStep:
         self._session = session
         self._early_stopping = EarlyStopping()
         self._saved_at = time.monotonic()
+        self._speeds = Speeds(session.hardware, session.events)
 
     def end_early(self, reason: str) -> None:
         self._session.state.early_stop_reason = reason
@@ -27,6 +31,9 @@ class AfterStep:
     def after_step(self, session: Session, step: int, metrics: dict[str, float]) -> tuple[bool, bool]:
         """Whether to save a checkpoint, and whether to stop."""
         training, state = session.spec.training, session.state
+        if state.early_stop_reason is None and step < session.plan.total_steps and _is_out_of_time(session):
+            self.end_early(f"The job reached its limit of {session.spec.resources.max_hours:g} hours at step {step:,}.")
+        metrics = metrics | self._speeds.metrics()
         is_last = step == session.plan.total_steps or state.early_stop_reason is not None
         every = session.spec.evaluation.steps
         keeps_epoch = self._keeps_epoch(step)
@@ -41,7 +48,9 @@ class AfterStep:
             due = step % training.save_steps == 0
         else:
             due = time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
-        any_due, any_stop = map(any, zip(*session.hardware.gather((due, session.stop.requested)), strict=True))
+        views = session.hardware.gather((due, session.stop.requested, due and _is_behind_with_uploads(session)))
+        any_due, any_stop, any_behind = map(any, zip(*views, strict=True))
+        any_due &= not any_behind
         stop = any_stop or step == session.last_step or state.early_stop_reason is not None
         # The last step is saved too, so that a crash in evaluation or upload costs no training.
         return any_due or stop or keeps_epoch or (state.best is not None and state.best.step == step), stop
@@ -52,9 +61,11 @@ class AfterStep:
         best_step, keeps_epoch = best.step if best else None, self._keeps_epoch(step)
         # A slow disk must not make the next one due before this one is written.
         self._saved_at = math.inf
+        if best_step == step and has_own_folder():
+            hold_best_slices(self._session)
 
         def saved(seconds: float) -> None:
-            if best_step == step:
+            if best_step == step and not has_own_folder():
                 hold_best(self._session, step)
             event = CheckpointSaved(step=step, best_step=best_step, keeps_epoch=keeps_epoch, seconds=seconds)
             self._saved_at = time.monotonic()
@@ -76,3 +87,16 @@ class AfterStep:
             means = {name: total / count for name, (total, count) in unlogged.items()}
             unlogged.clear()
             self._session.events.emit(Step(step=step, metrics=means))
+
+
+def _is_out_of_time(session: Session) -> bool:
+    left = session.task.seconds_left
+    return left is not None and any(session.hardware.gather(time.monotonic() - session.started_at >= left))
+
+
+def _is_behind_with_uploads(session: Session) -> bool:
+    """One machine's supervisor can skip a checkpoint that waits. Several could skip different ones, and store none."""
+    if not has_own_folder():
+        return False
+    steps = (int(path.name.rpartition("-")[2]) for path in session.folder.checkpoints.glob("checkpoint-*"))
+    return sum(step > (session.task.resume_step or 0) for step in steps) >= _MOST_WAITING_CHECKPOINTS

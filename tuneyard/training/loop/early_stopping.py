@@ -2,14 +2,17 @@
 
 from pathlib import Path
 
+import torch
+
 from tuneyard.spec.events import Scored
 from tuneyard.training.checkpoints.outputs import link_weights
 from tuneyard.training.checkpoints.run_state import Best
-from tuneyard.training.checkpoints.weights import load_weights
+from tuneyard.training.checkpoints.weights import load_weights, trained_slices
 from tuneyard.training.evaluation.measures import Measured, measure
 from tuneyard.training.evaluation.metrics import MeasuringError
 from tuneyard.training.evaluation.verdict import is_gain
 from tuneyard.training.loop.session import Session
+from tuneyard.training.runtime.process import keeps_folder
 
 
 class EarlyStopping:
@@ -50,15 +53,20 @@ def score_start(session: Session) -> None:
 
 
 def hold_best(session: Session, step: int) -> None:
-    if session.hardware.rank == 0:
+    if keeps_folder():
         link_weights(session.folder.checkpoint(step), _best_folder(session))
+
+
+def hold_best_slices(session: Session) -> None:
+    """For a machine with a folder of its own, where only a part of each new checkpoint lies."""
+    torch.save([part.to("cpu", copy=True) for part in trained_slices(session.model)], _slices_file(session))
 
 
 def recover_best(session: Session) -> None:
     """After a resume, takes hold of the best checkpoint again, or forgets it if it is lost."""
     if (best := session.state.best) is None:
         return
-    if best.step in (session.task.best_step, session.task.resume_step):
+    if all(session.hardware.gather(best.step in (session.task.best_step, session.task.resume_step))):
         hold_best(session, best.step)
     else:
         session.state.best = None
@@ -70,10 +78,18 @@ def restore_best(session: Session, last_step: int) -> int:
     if (best := session.state.best) is None or best.step == last_step:
         return last_step
     session.hardware.meet()
-    load_weights(session.model, _best_folder(session))
+    if (held := _slices_file(session)).exists():
+        for live, part in zip(trained_slices(session.model), torch.load(held, mmap=True), strict=True):
+            live.copy_(part)
+    else:
+        load_weights(session.model, _best_folder(session))
     session.events.info(f"The result is the checkpoint of step {best.step}, which scored best.")
     return best.step
 
 
 def _best_folder(session: Session) -> Path:
     return session.folder.root / "best"
+
+
+def _slices_file(session: Session) -> Path:
+    return session.folder.root / f"best-{session.hardware.rank}.pt"

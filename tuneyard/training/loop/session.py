@@ -1,6 +1,7 @@
 """Everything that one run of the trainer has loaded."""
 
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -104,6 +105,7 @@ class Session(JobData):
     player: Player | None = None
     """For a job with an environment."""
     heartbeat: HeartbeatRecorder = field(default_factory=HeartbeatRecorder)
+    started_at: float = field(default_factory=time.monotonic)
 
     @classmethod
     def load(
@@ -149,7 +151,7 @@ class Session(JobData):
         state = None
         if task.resume_step:
             with loading_checkpoint(task.resume_step):
-                state = read_checkpoint(folder.checkpoint(task.resume_step), model, engine)
+                state = read_checkpoint(folder.checkpoint(task.resume_step), model)
         # Before the memory that is left is shared out.
         judges = load_judges(task, folder, events)
         judges.calls.update(state.method.get(JUDGE_CALLS, {}) if state else {})

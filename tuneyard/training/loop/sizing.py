@@ -23,12 +23,13 @@ from tuneyard.training.engines.base import Engine
 from tuneyard.training.logprobs.primitive import LogProbs
 from tuneyard.training.runtime.failures import RestartSmallerError, is_out_of_memory
 from tuneyard.training.runtime.hardware import Hardware
-from tuneyard.training.runtime.process import rank_count
+from tuneyard.training.runtime.process import machine_count, rank_count
 
 Result = TypeVar("Result")
 
 CPU_SHARE = 0.7
 """Of the free memory, what passes may take on the CPU. There is no error to catch there: the kernel kills."""
+_SHARE_FOR_LAYERS = 0.8
 
 
 class NoRoomError(Exception):
@@ -43,12 +44,13 @@ class NoRoomError(Exception):
 def size_of(model: Any) -> ModelSize:
     """The size of a loaded model, without its adapter."""
     shapes, adapted = {}, set()
+    packed = {layer.weight: state for layer in model.modules() if (state := getattr(layer, "quant_state", None))}
     for name, weight in model.named_parameters():
         path, is_adapter, _ = name.removeprefix("base_model.model.").replace(".base_layer.", ".").partition(".lora_")
         if is_adapter:
             adapted.add(path)
         else:
-            shapes[path] = list((getattr(weight, "quant_state", None) or weight).shape)
+            shapes[path] = list(packed.get(weight, weight).shape)
     return replace(ModelSize.of(ModelConfig.of(model.config.to_dict(), {}), shapes), adapted=frozenset(adapted))
 
 
@@ -74,13 +76,19 @@ def fitting_layout(
 
 
 def sampling_batch(spec: JobSpec, model: Any, engine: Engine, longest: int) -> int:
-    """How many replies to sample at a time, where running out of memory would end the job. For all ranks together."""
+    """How many replies to sample at a time, where running out of memory would end the job. For all ranks together.
+
+    It tells the engine how much room that leaves.
+    """
     if not (engine.hardware.cpu or engine.shards_weights):
         return SAMPLING_BATCH
     memory, replies = job_memory(spec, model, engine.hardware), SAMPLING_BATCH
     room = _room(engine.hardware, memory.loaded_bytes + memory.idle_state_bytes, memory.idle_state_bytes)
     while replies > 1 and memory.sampling_bytes(replies, longest) > room:
         replies //= 2
+    held = memory.loaded_bytes + memory.idle_state_bytes
+    scoring = held + memory.gathered_bytes + memory.passes.scoring_bytes(token_budget(longest, engine.hardware.cpu))
+    engine.sampling_room = _SHARE_FOR_LAYERS * (room - max(memory.sampling_bytes(replies, longest), scoring))
     return replies
 
 
@@ -109,7 +117,7 @@ def _ladder(model: Any, longest: int) -> Ladder:
     if not model.supports_gradient_checkpointing:
         return Ladder(longest, checkpoint_every=())
     embedding = model.get_input_embeddings().weight
-    offloaded = rank_count() * offloaded_bytes(size_of(model), embedding.element_size(), longest)
+    offloaded = rank_count() // machine_count() * offloaded_bytes(size_of(model), embedding.element_size(), longest)
     return Ladder(longest, can_offload=not embedding.is_cpu and offloaded <= usable_ram().available)
 
 
@@ -202,6 +210,6 @@ def release_memory(hardware: Hardware) -> None:
 
 def free_bytes(hardware: Hardware) -> int:
     if hardware.cpu:
-        return usable_ram().available // hardware.ranks
+        return usable_ram().available // hardware.ranks_here
     torch.accelerator.empty_cache()
     return torch.accelerator.get_memory_info()[0]

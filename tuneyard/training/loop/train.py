@@ -22,6 +22,7 @@ from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.failures import loading_checkpoint
 from tuneyard.training.runtime.hardware import Hardware
 from tuneyard.training.runtime.heartbeat import writing_heartbeats
+from tuneyard.training.runtime.machines import require_link
 from tuneyard.training.runtime.process import StopRequestedError, StopSwitch
 from tuneyard.training.runtime.quiet import quieten_libraries
 from tuneyard.training.tracking.trackers import tracking
@@ -29,14 +30,16 @@ from tuneyard.training.tracking.trackers import tracking
 
 def train(task: TrainerTask, folder: WorkFolder, events: EventLog, stop: StopSwitch) -> None:
     """Raises `StopRequestedError` on every rank if it stopped early, or at a round's end, with all training saved."""
+    started_at = time.monotonic()
     quieten_libraries()
     # Every full collection would otherwise walk the millions of objects that the imports made.
     gc.freeze()
     hardware = Hardware.detect(task.cpu, _precision(task, folder))
     with writing_heartbeats(folder, task.stall_seconds) as heartbeat, hardware.opened():
+        require_link(hardware, events)
         _stop_if_requested(stop, hardware)
         session = Session.load(task, folder, events, stop, hardware, trainer_for(task.spec).held_out_metric)
-        session = replace(session, heartbeat=heartbeat)
+        session = replace(session, heartbeat=heartbeat, started_at=started_at)
         session.sampler.on_token = heartbeat.advance
         _describe(session)
         _stop_if_requested(stop, hardware)

@@ -17,6 +17,7 @@ from tuneyard.training.checkpoints.weights import adapted_paths, adapter_config_
 from tuneyard.training.engines.base import Engine, has_experts
 from tuneyard.training.logprobs.primitive import add_scoring
 from tuneyard.training.loop.optimizers import round_at_random
+from tuneyard.training.model.four_bit import defer_quantising
 from tuneyard.training.model.lora import fuse_lora, has_adapter
 from tuneyard.training.model.targets import Targets, is_transposed
 from tuneyard.training.model.towers import freeze_towers, has_towers, optimizer_has_towers, text_only_names
@@ -99,7 +100,8 @@ def _merged(model: Any, adapter: Path) -> Any:
 
 
 def _load_base(task: TrainerTask, folder: WorkFolder, engine: Engine, dtype: torch.dtype | str) -> Any:
-    quantised = task.spec.tuning.type == "qlora"
+    is_qlora = task.spec.tuning.type == "qlora"
+    quantised = is_qlora and not engine.shards_weights
     model = read_model(
         folder.root / task.base_weights if task.base_weights else task.model_path,
         dtype=dtype,
@@ -109,6 +111,8 @@ def _load_base(task: TrainerTask, folder: WorkFolder, engine: Engine, dtype: tor
     for layer in model.modules() if quantised else []:
         # On some CPUs bitsandbytes would re-lay the weights at the first evaluation, and could train no further.
         layer.support_avx512bf16_for_cpu = False
+    if is_qlora and not quantised:
+        defer_quantising(model)
     disable_dropout_in_model(model)
     add_scoring(model)
     return model

@@ -10,7 +10,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from tuneyard.data.rendering.render import TokenSequence
 from tuneyard.spec.workfolder import TrainerTask, WorkFolder
-from tuneyard.training.checkpoints.weights import evaluating, own_slice, trained_weights
+from tuneyard.training.checkpoints.weights import evaluating, trained_slices
 from tuneyard.training.engines.base import Engine
 from tuneyard.training.logprobs.primitive import LogProbs
 from tuneyard.training.loop.sizing import in_fitting_passes
@@ -26,7 +26,7 @@ class Reference:
         self._task, self._folder, self._engine, self._model = task, folder, engine, model
         self._first_adapter: list[torch.Tensor] = []
         if task.spec.tuning.is_adapter and task.start_adapter:
-            self._first_adapter = [slice_.clone() for slice_ in self._trained_slices()]
+            self._first_adapter = [slice_.clone() for slice_ in trained_slices(self._model)]
 
     def load(self) -> None:
         """Take the memory that it needs now, and not at its first use."""
@@ -73,10 +73,7 @@ class Reference:
                 layer._disable_adapters = not layer._disable_adapters
 
     def _swap_adapters(self) -> None:
-        for live, aside in zip(self._trained_slices(), self._first_adapter, strict=True):
+        for live, aside in zip(trained_slices(self._model), self._first_adapter, strict=True):
             held = live.clone()
             live.copy_(aside)
             aside.copy_(held)
-
-    def _trained_slices(self) -> list[torch.Tensor]:
-        return [own_slice(weight.detach()) for weight in trained_weights(self._model).values()]

@@ -8,11 +8,13 @@ from contextlib import contextmanager
 
 from tuneyard.common.errors import TuneyardError, UnavailableError
 from tuneyard.spec.events import DISK_FULL, Failure, PassLayout
+from tuneyard.spec.members import MEMBER_LOST
+from tuneyard.training.runtime.process import machine_count
 
 # Libraries written in C++ or Rust report these faults as general errors, with only their text to go by.
 MEMORY_TEXTS = ("out of memory", "can't allocate memory", "cannot allocate memory", "std::bad_alloc", "alloc_failed")
 DISK_TEXTS = ("no space left on device", "disk quota exceeded", "file write failed", "unexpected pos ")
-LOST_RANK_TEXTS = ("connection closed by peer", "connection reset by peer")
+LOST_RANK_TEXTS = ("connection closed by peer", "connection reset by peer", "remote process exited")
 DEVICE_TEXTS = ("cuda error", "cublas_status_", "cudnn_status_", "nccl error")
 # Of a mount that is away for a moment, or a machine that is short of something.
 MACHINE_ERRNOS = {errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.EAGAIN}
@@ -21,7 +23,7 @@ MACHINE_TEXTS = (*(os.strerror(number).lower() for number in MACHINE_ERRNOS), "c
 DEVICE_ERRORS = {"AcceleratorError", "DistError"}
 # What this worker lacks, another may have.
 WORKER_LACKS = {"no_sandbox", "engine_missing", "no_gpu"}
-_MACHINE_FAULTS = {"out_of_memory", "disk_full", "device_failed", "machine_failed"}
+_MACHINE_FAULTS = {MEMBER_LOST, "out_of_memory", "disk_full", "device_failed", "machine_failed"}
 
 
 class RestartSmallerError(Exception):
@@ -98,6 +100,9 @@ def _diagnose(error: BaseException) -> tuple[str, str, bool]:
         return "no_compiler", f"Triton could not build the GPU's kernels on this worker ({summary}). {fix}", True
     if isinstance(error, TuneyardError):
         return error.code, error.message, isinstance(error, UnavailableError) or error.code in WORKER_LACKS
+    if machine_count() > 1 and any(sign in text for sign in LOST_RANK_TEXTS):
+        fix = "If it recurs, have the workers' memory and network checked."
+        return MEMBER_LOST, f"Another of the job's processes died, or the link to it broke. {fix}", True
     if kinds & DEVICE_ERRORS or any(sign in text for sign in LOST_RANK_TEXTS + DEVICE_TEXTS):
         return (
             "device_failed",

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tuneyard.common.errors import TuneyardError
 from tuneyard.spec.job import Precision
 from tuneyard.training.runtime.heap import prepare_heap
-from tuneyard.training.runtime.process import rank_count, rank_index
+from tuneyard.training.runtime.process import machine_count, rank_count, rank_index
 
 Value = TypeVar("Value")
 
@@ -68,14 +68,23 @@ class Hardware:
         """Select the device and join the other ranks."""
         if self.cpu:
             prepare_heap()
-        else:
-            torch.accelerator.set_device_index(self.device.index)
+        self.select_device()
         if self.ranks > 1 and not dist.is_initialized():
             # Never destroyed, since the process is about to exit anyway: gloo's destructor holds the GIL while it
             # waits for threads that need it, and NCCL's waits for ranks that may have died.
             dist.init_process_group(dist.get_default_backend_for_device(self.device), timeout=RANK_TIMEOUT)
         with sdpa_kernel(ATTENTION_KERNELS):
             yield
+
+    def select_device(self) -> None:
+        """For the calling thread."""
+        if not self.cpu:
+            torch.accelerator.set_device_index(self.device.index)
+
+    @property
+    def ranks_here(self) -> int:
+        """Those that share this machine's memory."""
+        return self.ranks // machine_count()
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.mixed_precision)

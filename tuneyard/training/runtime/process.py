@@ -7,7 +7,7 @@ import sys
 import threading
 from types import FrameType
 
-from tuneyard.spec.workfolder import WorkFolder
+from tuneyard.spec.workfolder import OWN_FOLDERS_VARIABLE, WorkFolder
 
 _PR_SET_PDEATHSIG = 1
 
@@ -25,6 +25,24 @@ def rank_index() -> int:
 
 def rank_count() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def machine_index() -> int:
+    return int(os.environ.get("GROUP_RANK", "0"))
+
+
+def machine_count() -> int:
+    return int(os.environ.get("GROUP_WORLD_SIZE", "1"))
+
+
+def has_own_folder() -> bool:
+    """The job's other machines cannot see this one's files."""
+    return OWN_FOLDERS_VARIABLE in os.environ
+
+
+def keeps_folder() -> bool:
+    """This rank is the first of those that use its work folder. It writes the events there, and names the folders."""
+    return int(os.environ["LOCAL_RANK"]) == 0 if has_own_folder() else rank_index() == 0
 
 
 class StopRequestedError(Exception):

@@ -17,7 +17,7 @@ from tuneyard.spec.workfolder import TrainerTask, WorkFolder
 from tuneyard.training.runtime.eventlog import EventLog
 from tuneyard.training.runtime.failures import explain
 from tuneyard.training.runtime.heartbeat import writing_heartbeats
-from tuneyard.training.runtime.process import StopRequestedError, StopSwitch, rank_count, rank_index
+from tuneyard.training.runtime.process import StopRequestedError, StopSwitch, keeps_folder, rank_count, rank_index
 
 _TASK: TypeAdapter[TrainerTask | ExportTask | HostTask | GenerationTask] = TypeAdapter(
     Annotated[
@@ -32,7 +32,7 @@ _TASK: TypeAdapter[TrainerTask | ExportTask | HostTask | GenerationTask] = TypeA
 
 
 def run(folder: WorkFolder, stop: StopSwitch) -> Ended:
-    first_rank = rank_index() == 0
+    first_rank = keeps_folder()
     events = EventLog(folder.events if first_rank else None)
     reached = _StepReached()
     events.listeners.append(reached.listen)

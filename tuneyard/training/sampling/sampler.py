@@ -88,8 +88,8 @@ class Sampler:
     @contextmanager
     def kept_ready(self, model: Any, tokens: int = FEWEST_TOKENS) -> Iterator[None]:
         """All ranks enter together."""
-        autocast = self.engine.hardware.autocast()
-        with torch.no_grad(), evaluating(model), self.engine.out_of_step(model), autocast, repacked(model, tokens):
+        autocast, out_of_step = self.engine.hardware.autocast(), self.engine.out_of_step(model, sampling=True)
+        with torch.no_grad(), evaluating(model), out_of_step, autocast, repacked(model, tokens):
             yield
 
     def outcomes(

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from tuneyard.spec.events import Event, Failure, Machine
+from tuneyard.spec.members import Rendezvous
 from tuneyard.spec.worker import SecretVariable, StopReason
 from tuneyard.spec.workfolder import WorkFolder
 
@@ -18,6 +19,8 @@ class Trainer(ABC):
     """Set while the trainer waits in a cluster's queue, so that its silence is not taken for a stall."""
     stop_reason: StopReason | None = None
     """Set if the launcher itself asked for the stop."""
+    rendezvous: Rendezvous | None = None
+    """Set it before the start, for one member of a job on several machines."""
 
     @abstractmethod
     def start(self, secrets: Mapping[SecretVariable, str], on_output: Callable[[str], None]) -> None: ...

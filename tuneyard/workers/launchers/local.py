@@ -5,7 +5,6 @@ import io
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -16,29 +15,45 @@ from pathlib import Path
 from typing import cast
 
 from tuneyard.spec.events import Event, Failure, Machine
+from tuneyard.spec.members import Rendezvous
 from tuneyard.spec.worker import SecretVariable
-from tuneyard.spec.workfolder import OFFLINE_RUNS_VARIABLE, SUPERVISED_VARIABLE, WorkFolder
+from tuneyard.spec.workfolder import OFFLINE_RUNS_VARIABLE, OWN_FOLDERS_VARIABLE, SUPERVISED_VARIABLE, WorkFolder
 from tuneyard.workers.launchers.base import GrowingFile, Trainer
 from tuneyard.workers.machine.killing import kill_tree
+from tuneyard.workers.machine.links import free_port
 from tuneyard.workers.machine.metrics import sampling
 
 _POLL_SECONDS = 0.05
 _LINE_BYTES = 16_384
+# torch says this of every address that has no name, and goes on by the address.
+_HARMLESS = "[c10d] The hostname of the client socket cannot be retrieved"
 
 
-def _command(folder: WorkFolder, ranks: int) -> list[str]:
-    return command_on_ranks(ranks, "tuneyard.training", str(folder.root))
-
-
-def command_on_ranks(ranks: int, module: str, *arguments: str) -> list[str]:
+def command_on_ranks(ranks: int, module: str, *arguments: str, among: Rendezvous | None = None) -> list[str]:
+    """`ranks` is how many run on this machine."""
     program = ["-m", module, *arguments]
-    if ranks <= 1:
+    if among:
+        first = among.members[0]
+        meeting = [f"--master-addr={first.address}", f"--master-port={first.trainer_port}"]
+        meeting += [f"--nnodes={len(among.members)}", f"--node-rank={among.machine}"]
+    elif ranks > 1:
+        meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port('127.0.0.1')}"]
+    else:
         return [sys.executable, *program]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    rendezvous = ["--master-addr", "127.0.0.1", "--master-port", str(port)]
-    torchrun = [sys.executable, "-m", "tuneyard.training.runtime.exit_with_parent", "torch.distributed.run"]
-    return [*torchrun, "--nproc-per-node", str(ranks), *rendezvous, *program]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "tuneyard.training.runtime.exit_with_parent",
+        "tuneyard.training.runtime.torchrun",
+    ]
+    return [*torchrun, f"--nproc-per-node={ranks}", *meeting, *program]
+
+
+def _member_environment(rendezvous: Rendezvous) -> dict[str, str]:
+    interface = rendezvous.members[rendezvous.machine].interface
+    # To NCCL, a name without the equals sign is only the start of one.
+    settings = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    return settings | ({} if rendezvous.shares_folder else {OWN_FOLDERS_VARIABLE: "1"})
 
 
 class TrainerProcess(Trainer):
@@ -55,8 +70,9 @@ class TrainerProcess(Trainer):
         settings = {SUPERVISED_VARIABLE: "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
         # Outside `attempts`, because that folder is deleted when the worker starts.
         settings[OFFLINE_RUNS_VARIABLE] = str(self.folder.root.parent.parent / "offline-runs")
+        settings |= _member_environment(self.rendezvous) if self.rendezvous else {}
         return subprocess.Popen(
-            _command(self.folder, self._ranks) + flags,
+            command_on_ranks(self._ranks, "tuneyard.training", str(self.folder.root), *flags, among=self.rendezvous),
             cwd=self.folder.root.parent,
             env=os.environ | self.device_environment | dict(secrets.items()) | settings,
             stdin=subprocess.PIPE,  # When this pipe closes, every rank knows that we have died.
@@ -68,6 +84,8 @@ class TrainerProcess(Trainer):
 
     def start(self, secrets: Mapping[SecretVariable, str], on_output: Callable[[str], None]) -> None:
         self.folder.events.touch()
+        if self.rendezvous:
+            self.kill()  # One that stands by has no place among the ranks.
         if not self._wake(secrets):
             self._process = self._spawn([], secrets)
         self._reader = threading.Thread(target=self._read_output, args=[on_output], name="output", daemon=True)
@@ -97,7 +115,7 @@ class TrainerProcess(Trainer):
         output = io.BufferedReader(cast(io.RawIOBase, self._process.stdout))
         while raw := output.readline(_LINE_BYTES):
             # A progress bar redraws itself after a carriage return; its last state is the line.
-            if line := raw.decode(errors="replace").rstrip().rpartition("\r")[2]:
+            if (line := raw.decode(errors="replace").rstrip().rpartition("\r")[2]) and _HARMLESS not in line:
                 self._last_lines.append(line)
                 on_output(line)
 
@@ -129,6 +147,10 @@ class TrainerProcess(Trainer):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._is_abandoned = self._process.poll() is None
 
+    @property
+    def was_killed(self) -> bool:
+        return self._process is not None and self._process.returncode == -signal.SIGKILL
+
     def death(self) -> Failure:
         assert self._process is not None
         code = self._process.returncode
@@ -137,7 +159,7 @@ class TrainerProcess(Trainer):
             message = (
                 f"The {program} is stuck in the kernel, and cannot be killed. Check the worker's drivers and mounts."
             )
-        elif code == -signal.SIGKILL:
+        elif self.was_killed:
             fix = "lower training.max_tokens or choose a smaller model" if self._ranks else "add a worker with more RAM"
             cause = f"The {program} was killed, most likely because the machine ran out of memory."
             message = f"{cause} If it happens again, {fix}."

@@ -25,7 +25,10 @@ def needed_bytes(assignment: Assignment, model_path: Path) -> int:
     if isinstance(task, TrainerTask):
         stored = sum(file.size for point in assignment.checkpoints[:1] for file in point.files)
         copies = _CHECKPOINTS_AT_ONCE + bool(task.spec.evaluation.patience)
-        outputs = copies * (stored or _CHECKPOINT_BYTES_A_WEIGHT * _trained_weights(task, model_path))
+        whole, resources = _CHECKPOINT_BYTES_A_WEIGHT * _trained_weights(task, model_path), task.spec.resources
+        outputs = copies * (stored or whole)
+        if assignment.member is not None and resources.strategy == "fsdp2":
+            outputs = stored + copies * whole // resources.machines
     elif isinstance(task, ExportTask) and task.spec.format == "merged":
         outputs = (4 if task.spec.precision == "fp32" else 2) * count_parameters(model_path)
     elif isinstance(task, ExportTask) and task.spec.format == "gguf":

@@ -26,7 +26,7 @@ from tuneyard.spec.judges import KEYS_VARIABLE
 from tuneyard.spec.worker import Finish
 from tuneyard.workers.launchers.base import Trainer
 from tuneyard.workers.launchers.placement import Placement
-from tuneyard.workers.supervisor.attempt import AttemptRun, Launch
+from tuneyard.workers.supervisor.attempt import AttemptRun, DamagedCheckpointError, Launch
 from tuneyard.workers.supervisor.reporter import Reporter
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,9 @@ class Supervisor:
         secrets = [secret for secret in (assignment.token, *hub_tokens, *assignment.secrets.values()) if secret]
         secrets += json.loads(assignment.secrets.get(KEYS_VARIABLE, "{}")).values()
         self._server = AttemptClient(launch.server_url, assignment.token)
-        self._reporter = Reporter(self._server, assignment.heartbeat_seconds, secrets, lambda: trainer.waiting_reason)
+        self._reporter = Reporter(
+            self._server, assignment.heartbeat_seconds, secrets, lambda: trainer.waiting_reason, assignment.member
+        )
         self._run = AttemptRun(launch, trainer, self._server, self._reporter)
         self._stop_seconds = launch.stop_seconds
         self._deadline = float("inf")
@@ -58,6 +60,8 @@ class Supervisor:
         while not wait([outcome], _WATCH_SECONDS).done and not self._must_stop_now():
             if self._should_stop():
                 self._trainer.request_stop()
+            if self._reporter.order == "abandon" and not self._reporter.devices_released:
+                self._trainer.kill()
         if not outcome.done() and self._run.has_progress and self._is_out_of_time():
             cause = f"The worker is stopping, and its {self._stop_seconds:g} seconds ran out before all was stored."
             warning = f"{cause} What came after the last checkpoint is lost. Its operator can raise --stop-seconds."
@@ -71,7 +75,7 @@ class Supervisor:
         self._send(finish)
 
     def _should_stop(self) -> bool:
-        return self._reporter.order in ("pause", "yield") or self._deadline < float("inf")
+        return self._reporter.order in ("pause", "yield", "abandon") or self._deadline < float("inf")
 
     def _is_out_of_time(self) -> bool:
         """An upload that makes progress extends the deadline: it holds no device, and is the only copy."""
@@ -109,6 +113,8 @@ class Supervisor:
 
 
 def _explain(error: Exception) -> Failure:
+    if isinstance(error, DamagedCheckpointError):
+        return error.failure
     trace = "".join(traceback.format_exception(error))
     if isinstance(error, TuneyardError):
         # A conflict here is a store that has lost part of an upload, which is no mistake of the user's.

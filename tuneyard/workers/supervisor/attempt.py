@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import time
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +14,13 @@ from tuneyard.spec.events import DISK_FULL, CheckpointSaved, Ended, Failure, Log
 from tuneyard.spec.export import ExportTask
 from tuneyard.spec.generation import GenerationTask
 from tuneyard.spec.interactive import HostTask
+from tuneyard.spec.members import LINK_FAILED, MEMBER_LOST
 from tuneyard.spec.worker import Assignment, Finish, ModelRef, ResumePoint, SignedDownload
 from tuneyard.spec.workfolder import TrainerTask
 from tuneyard.workers.hosting.relay import Relay
 from tuneyard.workers.launchers.base import Trainer
 from tuneyard.workers.machine import disk
+from tuneyard.workers.machine.links import Meeting
 from tuneyard.workers.models.hub_cache import ModelCache
 from tuneyard.workers.supervisor.checkpoint_cache import CheckpointCache
 from tuneyard.workers.supervisor.reporter import Reporter
@@ -35,6 +38,15 @@ class Launch(Message):
     model_folders: dict[str, Path]
     """The operator's models, by key. One may have gone or changed since the job was placed."""
     stop_seconds: float
+    worker_name: str = ""
+    interface: str | None = None
+    """For the links to a job's other machines."""
+
+
+class DamagedCheckpointError(Exception):
+    def __init__(self, step: int) -> None:
+        message = f"The checkpoint of step {step} is damaged in the storage."
+        self.failure = Failure(code="checkpoint_unusable", message=message, retry=True, unusable_step=step)
 
 
 class AttemptRun:
@@ -51,6 +63,8 @@ class AttemptRun:
         self._checkpoint_cache = CheckpointCache(launch.home)
         self._keep = partial(self._checkpoint_cache.keep, self._assignment.work_id)
         self._uploader = Uploader(self._folder, server, self._transfers, reporter, self._keep, trainer.request_stop)
+        self._uploader.may_skip = self._assignment.member is None
+        self._began_at = time.monotonic()
         self._fetched_steps: list[int] = []
         self._saved_step = 0
         self._stall: Failure | None = None
@@ -61,6 +75,7 @@ class AttemptRun:
 
     def run(self) -> Finish:
         assignment = self._assignment
+        meeting = self._test_links()
         model_path = self._find_model(assignment.model, assignment.model_is_restricted, assignment.hub_token)
         if (task := assignment.task) is None:
             return Finish(outcome="succeeded")
@@ -75,7 +90,7 @@ class AttemptRun:
             if isinstance(task, TrainerTask)
             else contextlib.nullcontext()
         ):
-            self._write_task(task, model_path)
+            self._write_task(task, model_path, meeting)
             ended = self._run_program()
         self._reporter.devices_released = True
         if isinstance(task, TrainerTask):
@@ -89,12 +104,27 @@ class AttemptRun:
             self._uploader.require_newest_stored()
         return Finish(outcome=ended.outcome, failure=ended.failure, reason=self._trainer.stop_reason)
 
+    def _test_links(self) -> Meeting | None:
+        """First of all, so that a firewall is named before the downloads."""
+        launch, member = self._launch, self._assignment.member
+        if member is None or self._assignment.task is None:
+            return None
+        if launch.interface is None:
+            raise UnavailableError("This worker has been restarted without --interface.", code=LINK_FAILED)
+        meeting = Meeting(launch.worker_name, launch.interface, member, self._reporter.exchange)
+        self._reporter.emit(Log(message=meeting.test_links()))
+        return meeting
+
     def _keep_result_if_saved(self, ended: Ended) -> Ended:
         """If the trainer fails in its final evaluation and will not be retried, the saved result still counts."""
-        if ended.failure is None or ended.failure.retry or not self._folder.result.is_dir():
+        if ended.failure is None or not self._folder.result.is_dir():
             return ended
-        message = f"The result is saved, but could not be compared with the base model. {ended.failure.message}"
-        self._warn(message, ended.failure.traceback)
+        # The member that failed first decides, by storing its part of the result or not.
+        if ended.failure.retry and not (ended.failure.code == MEMBER_LOST and self._assignment.member is not None):
+            return ended
+        if not ended.failure.retry:
+            message = f"The result is saved, but could not be compared with the base model. {ended.failure.message}"
+            self._warn(message, ended.failure.traceback)
         # The last step always has a checkpoint.
         return Ended(outcome="succeeded", step=self._saved_step)
 
@@ -126,7 +156,12 @@ class AttemptRun:
         self._checkpoint_cache.free_space(needed)
         disk.require_space(self._folder.root, needed, "This attempt", "its home or scratch folder")
 
-    def _write_task(self, task: TrainerTask | ExportTask | HostTask | GenerationTask, model_path: Path) -> None:
+    def _write_task(
+        self,
+        task: TrainerTask | ExportTask | HostTask | GenerationTask,
+        model_path: Path,
+        meeting: Meeting | None = None,
+    ) -> None:
         self._reporter.emit(Phase(phase="downloading_data"))
         self._folder.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
@@ -140,10 +175,22 @@ class AttemptRun:
             self._saved_step = point.step
             # Cached now, since this attempt may die before it commits a checkpoint of its own.
             self._keep(point.step, self._folder.checkpoint(point.step), point.best_step)
+        if meeting:
+            self._trainer.rendezvous = meeting.wait_until_all_are_ready()
+            self._reporter.exchange(None)
+        # On a cluster, it has had no devices so far.
+        if isinstance(task, TrainerTask) and task.seconds_left and not self._trainer.waiting_reason:
+            task.seconds_left -= time.monotonic() - self._began_at
         self._folder.task.write_text(task.model_dump_json(indent=2))
 
     def _download_newest_checkpoint(self) -> ResumePoint | None:
-        return next((point for point in self._assignment.checkpoints if self._download(point.step, point.files)), None)
+        for point in self._assignment.checkpoints:
+            if self._download(point.step, point.files):
+                return point
+            if self._assignment.member is not None:
+                # All members must fall back together, which takes a new attempt.
+                raise DamagedCheckpointError(point.step)
+        return None
 
     def _download_best(self, point: ResumePoint) -> int | None:
         if not point.best_step or point.best_step == point.step:
@@ -193,7 +240,7 @@ class AttemptRun:
                     pass  # Reported above, since a trainer that is still importing cannot.
                 case body:
                     self.has_progress |= isinstance(body, Plan)
-                    self._reporter.emit(body, event.time)
+                    self._reporter.relay(event)
         return ended
 
     def _note_saved(self, saved: CheckpointSaved) -> None:
@@ -219,6 +266,8 @@ class AttemptRun:
 
     def _death(self) -> Failure:
         """On a full disk, the trainer cannot even write why it failed."""
+        if self._reporter.order == "abandon":
+            return Failure(code=MEMBER_LOST, message="Another of the job's machines failed.", retry=True)
         death = self._trainer.death()
         is_full = disk.is_full(self._folder.root)
         return DISK_FULL.model_copy(update={"traceback": death.traceback}) if is_full else death

@@ -11,6 +11,7 @@ from tuneyard.client.connection import AuthenticationError
 from tuneyard.client.worker import AttemptClient
 from tuneyard.common.errors import StaleAttemptError, TuneyardError, UnavailableError
 from tuneyard.spec.events import Event, EventBody, Log, Machine, Rollouts
+from tuneyard.spec.members import Contact, labelled
 from tuneyard.spec.worker import Order, Report
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,11 @@ class Reporter:
         heartbeat_seconds: float,
         secrets: list[str],
         waiting_reason: Callable[[], str | None] = lambda: None,
+        member: int | None = None,
     ) -> None:
+        self._member = member
+        self._contact: Contact | None = None
+        self._members: list[Contact] = []
         self.order: Order | None = None
         self.stale = threading.Event()
         self.devices_released = False
@@ -53,7 +58,28 @@ class Reporter:
             text = text.replace(secret, "[hidden]")
         return text
 
-    def emit(self, body: EventBody, at: float | None = None) -> None:
+    def emit(self, body: EventBody) -> None:
+        """The supervisor's own. Those of a member name its machine."""
+        if self._member is not None and isinstance(body, Log):
+            self._queue(Log(level=body.level, message=labelled(body.message, self._member)))
+        elif self._member is not None and isinstance(body, Machine):
+            self._queue(body.model_copy(update={"machine": self._member + 1}))
+        elif not self._member:
+            self._queue(body)
+
+    def relay(self, event: Event) -> None:
+        """The trainer's. Every member has the same ones, so only the first sends them."""
+        if not self._member:
+            self._queue(event.body, event.time)
+
+    def exchange(self, contact: Contact | None) -> list[Contact]:
+        """Reports carry this from now on. Returns the members that the last answer named."""
+        with self._changed:
+            self._contact = contact
+            self._changed.notify_all()
+        return self._members
+
+    def _queue(self, body: EventBody, at: float | None = None) -> None:
         with self._changed:
             if isinstance(body, Rollouts | Machine) and len(self._waiting) > _MOST_WAITING_FOR_SAMPLES:
                 return
@@ -94,13 +120,18 @@ class Reporter:
             if not answered or len(oldest) == len(batch) < _BATCH_EVENTS:
                 time.sleep(_PACE_SECONDS if answered else min(1, self._heartbeat_seconds))
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting, max(0, self._heartbeat_seconds - _PACE_SECONDS))
+                self._changed.wait_for(
+                    lambda: self._waiting or self._contact, max(0, self._heartbeat_seconds - _PACE_SECONDS)
+                )
 
     def _send(self, batch: list[Event]) -> bool:
         try:
             reason = self.redact(self._waiting_reason() or "")[:_LONGEST_REASON] or None
-            report = Report(events=batch, waiting_reason=reason, devices_released=self.devices_released)
-            self.order = self._server.report(report).order
+            report = Report(
+                events=batch, waiting_reason=reason, devices_released=self.devices_released, contact=self._contact
+            )
+            reply = self._server.report(report)
+            self.order, self._members = reply.order, reply.members
         except (StaleAttemptError, AuthenticationError):
             self.stale.set()
         except UnavailableError as error:

@@ -30,6 +30,8 @@ class Uploader:
         stop_training: Callable[[], None],
     ) -> None:
         """`keep` gets the step, folder and best step of each newest commit, before that folder is deleted."""
+        self.may_skip = True
+        """Not for one of several machines, which could each skip a different checkpoint."""
         self._folder = folder
         self._server = server
         self._transfers = transfers
@@ -48,7 +50,9 @@ class Uploader:
     def offer(self, saved: CheckpointSaved) -> None:
         with self._changed:
             self._waiting[saved.step], self._best_step = saved, saved.best_step
-            superseded = [step for step in self._droppable_steps() if not self._waiting[step].keeps_epoch]
+            superseded = [
+                step for step in self._droppable_steps() if self.may_skip and not self._waiting[step].keeps_epoch
+            ]
             for step in superseded:
                 del self._waiting[step]
             self._changed.notify_all()

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.slurm import single_node_slurm
+from tests.support.slurm import real_slurm
 from tuneyard.common.schema import parse
 from tuneyard.workers.launchers.slurm.cluster import Cluster
 from tuneyard.workers.launchers.slurm.settings import SlurmSettings
@@ -20,7 +20,7 @@ def make_cluster(tmp_path):
 
 @pytest.fixture(scope="module")
 def slurm_daemons():
-    with single_node_slurm() as slurm:
+    with real_slurm() as slurm:
         yield slurm
 
 

@@ -23,7 +23,7 @@ import sys
 from tuneyard.workers.launchers import local
 from tuneyard.workers.launchers.slurm import node
 
-local._command = lambda folder, ranks: [sys.executable, sys.argv[0] + ".program", str(folder.root)]
+local.command_on_ranks = lambda ranks, module, *rest, among: [sys.executable, sys.argv[0] + ".program", *rest]
 sys.argv[1:] = sys.argv[-1:]
 node.main()
 """

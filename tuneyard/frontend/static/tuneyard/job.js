@@ -2,7 +2,7 @@
 import { api } from "./api.js";
 import { ChartGrid } from "./charts.js";
 import { Curves } from "./curves.js";
-import { $, $$ } from "./dom.js";
+import { $, $$, onClick } from "./dom.js";
 import { machineCharts, trainingCharts } from "./job-charts.js";
 import { addLine, catchUp, showLines } from "./job-log.js";
 import { progressFacts, showProgress } from "./job-progress.js";
@@ -38,11 +38,13 @@ const charts = stepCharts(
 );
 
 let samples = [];
+let machineNumber = 1;
 const machineGrid = new ChartGrid($("#machine .charts"), (range) => machineGrid.draw(machineCharts(samples), { range }));
 const machine = whenSeen(
   $("#machine"),
   throttled(async () => {
-    samples = (await api("GET", `jobs/${state.id}/machine`)).results;
+    await refresh("machines");
+    samples = (await api("GET", `jobs/${state.id}/machine?machine=${machineNumber}`)).results;
     const before = $("#machine").getBoundingClientRect();
     $("#machine-status").hidden = samples.length > 0;
     machineGrid.draw(machineCharts(samples), machineGrid.view);
@@ -50,6 +52,25 @@ const machine = whenSeen(
     if (before.top < 0) scrollBy(0, $("#machine").getBoundingClientRect().bottom - before.bottom);
   }, 1000),
 );
+
+onClick("[data-machine]", (button) => {
+  machineNumber = $("#machine-number").textContent = button.dataset.machine;
+  machine();
+});
+onClick("[data-search-log]", (button) => {
+  $("#log-search").value = button.dataset.searchLog;
+  $("#log-search").dispatchEvent(new Event("input"));
+  $("#job-log").scrollIntoView();
+});
+$("#machines-dialog form")?.addEventListener("submit", async (event) => {
+  event.preventDefault();
+  try {
+    await api("POST", `jobs/${state.id}/resume?machines=${event.target.elements.machines.value}`);
+    location.reload();
+  } catch (error) {
+    Object.assign($("#machines-dialog [role=alert]"), { textContent: error.message, hidden: false });
+  }
+});
 
 // New steps must not replace the replies that someone is reading.
 let isBrowsingRollouts = false;

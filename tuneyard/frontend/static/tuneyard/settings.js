@@ -1,7 +1,7 @@
 // For forms of settings: show only the controls that apply, and put each error beside its control.
 import { $, $$, element, onClick } from "./dom.js";
 
-// `data-when="method=sft,dpo resources.gpus!=1"`: every condition must hold. A disabled control is not sent.
+// `data-when="method=sft,dpo resources.gpus!=1"`: every condition must hold, or one of those joined by `|`. A disabled control is not sent.
 export function showWhatApplies(form) {
   const holds = (condition) => {
     const [, name, not, values] = condition.match(/^(.+?)(!?)=(.*)$/);
@@ -10,7 +10,7 @@ export function showWhatApplies(form) {
     return values.split(",").includes(value) !== Boolean(not);
   };
   for (const part of $$("[data-when]", form)) {
-    part.hidden = !part.dataset.when.split(" ").every(holds);
+    part.hidden = !part.dataset.when.split(" ").every((either) => either.split("|").some(holds));
     for (const control of part.matches("fieldset") ? [part] : $$("input, select, textarea", part)) control.disabled = part.hidden;
   }
 }

@@ -20,10 +20,16 @@ class Batch(Message):
     gpu_type: str | None
     """None for an export."""
     gpus: int
+    """On each node."""
+    machines: int = 1
 
     @property
     def partition(self) -> Partition:
         return self.settings.gpus[self.gpu_type] if self.gpu_type else self.settings.exports
+
+    @property
+    def interface(self) -> str | None:
+        return self.settings.gpus[self.gpu_type].interface if self.gpu_type else None
 
     @property
     def section(self) -> str:
@@ -49,8 +55,8 @@ class Batch(Message):
             "qos": partition.qos or settings.qos,
             "partition": partition.partition,
             "time": self.time_limit,
-            "nodes": 1,
-            "ntasks": 1,
+            "nodes": self.machines,
+            "ntasks": self.machines,
             "cpus-per-task": cpus,
             "mem": settings.ram_option == "mem" and f"{ram_gib}G",
             "mem-per-cpu": settings.ram_option == "mem-per-cpu" and f"{math.ceil(ram_gib * 1024 / cpus)}M",
@@ -65,5 +71,8 @@ class Batch(Message):
         python = shlex.split(self.settings.python) if self.settings.python else [sys.executable]
         # -P keeps the work folder's files from being imported.
         command = shlex.join([*python, "-P", "-m", "tuneyard.workers.launchers.slurm.node", str(work_folder)])
+        if self.machines > 1:
+            # srun does not inherit the number of processors.
+            command = f'srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 {command}'
         # A login shell, because that is where clusters define `module`.
         return "\n".join(["#!/bin/bash -l", "set -e", *self.settings.setup, f"exec {command}", ""])

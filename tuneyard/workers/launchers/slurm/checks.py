@@ -42,7 +42,8 @@ def check(cluster: Cluster) -> str:
         try:
             configuration = commands.run("scontrol", "show", "config")
             for gpu_type, gpu in cluster.settings.gpus.items():
-                _ask_slurm(cluster.batch("check", gpu_type, gpu.largest_job))
+                most_nodes = min(gpu.nodes, gpu.devices // gpu.largest_job)
+                _ask_slurm(cluster.batch("check", gpu_type, gpu.largest_job, most_nodes))
             if cluster.settings.exports.enabled:
                 _ask_slurm(cluster.batch("check", None, 0))
         except SlurmUnavailableError as error:
@@ -87,6 +88,8 @@ def _ask_slurm(batch: Batch) -> None:
             fix = next(fix for pattern, fix in _FIXES.items() if re.search(pattern, error.message, re.IGNORECASE))
             fix += "" if batch.gpu_type else _EXPORT_FIX
             what = f"a job with {batch.gpus} × {batch.gpu_type}" if batch.gpu_type else "an export"
+            if batch.machines > 1:
+                what, fix = f"{what} on each of {batch.machines} nodes", f"{fix} Or lower its nodes."
             raise UserError(f"Slurm would refuse {what}: {error.message} {fix.format(section=batch.section)}") from None
         logger.warning("Slurm takes no job for %s just now: %s", batch.section, error.message)
     _check_time_limit(batch)

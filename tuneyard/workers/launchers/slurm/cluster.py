@@ -12,6 +12,7 @@ from pathlib import Path
 from tuneyard.common.errors import TuneyardError
 from tuneyard.common.ram import Ram
 from tuneyard.spec.worker import Assignment, Device
+from tuneyard.spec.workfolder import TrainerTask
 from tuneyard.workers.launchers.slurm import commands
 from tuneyard.workers.launchers.slurm.batch import Batch
 from tuneyard.workers.launchers.slurm.queue import Queue
@@ -33,9 +34,9 @@ class Cluster:
         self._queue = Queue(self.job_name, self._state_folder)
         self._may_have_leftovers = threading.Event()
         # Each device that we offer stands for one GPU that we may request from Slurm.
-        slots = [(name, gpu) for name, gpu in settings.gpus.items() for _ in range(gpu.at_once or gpu.per_node)]
+        slots = [(name, gpu) for name, gpu in settings.gpus.items() for _ in range(gpu.devices)]
         self._devices = [
-            Device(index=index, product=name, memory_gib=gpu.memory_gib, per_node=gpu.largest_job)
+            Device(index=index, product=name, memory_gib=gpu.memory_gib, per_node=gpu.largest_job, nodes=gpu.nodes)
             for index, (name, gpu) in enumerate(slots)
         ]
 
@@ -55,7 +56,7 @@ class Cluster:
             return {}
         return {"HF_HUB_CACHE": str(self.settings.hub_cache or self.folder / "hub")}
 
-    def batch(self, work_id: str, gpu_type: str | None, gpus: int) -> Batch:
+    def batch(self, work_id: str, gpu_type: str | None, gpus: int, machines: int = 1) -> Batch:
         return Batch(
             settings=self.settings,
             name=self.job_name,
@@ -63,12 +64,15 @@ class Cluster:
             work_id=work_id,
             gpu_type=gpu_type,
             gpus=gpus,
+            machines=machines,
         )
 
     def batch_for(self, assignment: Assignment) -> Batch | None:
         """None for a fetch, which only downloads."""
-        gpu_type = self._devices[assignment.devices[0]].product if assignment.devices else None
-        return self.batch(assignment.work_id, gpu_type, len(assignment.devices)) if assignment.task else None
+        task, devices = assignment.task, assignment.devices
+        gpu_type = self._devices[devices[0]].product if devices else None
+        machines = task.spec.resources.machines if isinstance(task, TrainerTask) else 1
+        return self.batch(assignment.work_id, gpu_type, len(devices) // machines, machines) if task else None
 
     def watch_for_leftovers(self, folders_in_use: Callable[[], set[Path]]) -> None:
         """Cancels leftovers now and after each `expect_leftovers`, on a thread, so that no heartbeat waits."""

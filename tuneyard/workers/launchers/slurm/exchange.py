@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from tuneyard.common.schema import Message
 from tuneyard.spec.events import Failure
+from tuneyard.spec.members import Contact
 from tuneyard.spec.workfolder import WorkFolder
 
 Content = TypeVar("Content", bound=Message)
@@ -22,6 +23,9 @@ class Orders(Message):
     beat: int = 0
     """Counts up while the supervisor lives. No time is compared, since the machines' clocks may differ."""
     ranks: int
+    """On each node."""
+    machines: int = 1
+    interface: str | None = None
     orphan_seconds: int
     job_id: str | None = None
     """When sbatch's answer is lost, a second job may be submitted. Only this one may run."""
@@ -32,6 +36,7 @@ class Orders(Message):
 class Status(Message):
     node: str
     """Where the job has begun to run."""
+    contact: Contact | None = None
     signalled: bool = False
     """Slurm is ending the job."""
     exited: bool = False
@@ -64,12 +69,20 @@ class Exchange:
         self._root = folder.root / "slurm"
         self.script = self._root / "job.sh"
         self.orders = MessageFile(self._root / "orders.json", Orders)
-        self.status = MessageFile(self._root / "status.json", Status)
         self.output = self._root / "output.log"
-        self.machine = self._root / "machine.jsonl"
 
-    def create(self, script: str) -> None:
+    def status(self, machine: int = 0) -> MessageFile[Status]:
+        return MessageFile(self._root / f"status-{machine}.json", Status)
+
+    def samples(self, machine: int = 0) -> Path:
+        """A file for each node, since NFS can lose one of two appends."""
+        return self._root / f"machine-{machine}.jsonl"
+
+    def create(self, script: str, machines: int = 1) -> None:
         self._root.mkdir()
         self.script.write_text(script)
-        for path in (self.orders.path, self.status.path, self.output, self.machine):
+        for path in (self.orders.path, self.output):
             path.touch()
+        for machine in range(machines):
+            self.status(machine).path.touch()
+            self.samples(machine).touch()

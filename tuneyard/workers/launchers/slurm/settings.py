@@ -4,14 +4,15 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from ruamel.yaml import YAML, YAMLError
 
 from tuneyard.common.errors import UserError
 from tuneyard.common.schema import Settings, parse
 from tuneyard.spec.fields import Name
+from tuneyard.spec.members import MOST_MACHINES
 
 EXAMPLE = """\
 account: my-project
@@ -32,7 +33,7 @@ _OWN_OPTIONS = {
         ("job-name", "chdir", "output", "error", "export", "export-file", "get-user-env", "array", "wait", "wrap"),
         "Tuneyard could not follow such a job. Remove it.",
     ),
-    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node"), "A job is one task on one node. Remove it."),
+    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node"), "A job's resources.machines decides that. Remove it."),
     "requeue": "Tuneyard requeues a job itself, from its checkpoint. Remove it.",
     "clusters": "Run the worker on that cluster's login node, and remove it.",
 }
@@ -121,15 +122,30 @@ class GpuPartition(Partition):
     memory_gib: float = Field(gt=0)
     """Of one GPU."""
     per_node: int = Field(ge=1, le=64)
+    nodes: int = Field(1, ge=1, le=MOST_MACHINES)
+    """The most that one job may have."""
+    interface: Word | None = None
+    """The nodes' interface on the network between them, such as `ib0`."""
     at_once: int | None = Field(None, ge=1, le=1024)
-    """How many GPUs the worker's jobs may hold or wait for together. Default: `per_node`."""
+    """How many GPUs the worker's jobs may hold or wait for together. Default: `per_node` times `nodes`."""
     cpus_per_gpu: int = Field(4, ge=1)
     ram_gib_per_gpu: int | None = Field(None, ge=1)
     """Default: `memory_gib`."""
 
+    @model_validator(mode="after")
+    def _nodes_have_an_interface(self) -> Self:
+        if self.nodes > 1 and not self.interface:
+            raise ValueError("With nodes above 1, give interface too, as `ip address` names it on a compute node")
+        return self
+
+    @property
+    def devices(self) -> int:
+        return self.at_once or self.per_node * self.nodes
+
     @property
     def largest_job(self) -> int:
-        return min(self.per_node, self.at_once or self.per_node)
+        """On one node."""
+        return min(self.per_node, self.devices)
 
 
 class ExportPartition(Partition):

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 
 from tuneyard.spec.events import CheckpointSaved, Ended, Event, EventBody, Failure, Log, Machine
+from tuneyard.spec.members import MEMBER_LOST
 from tuneyard.spec.worker import SecretVariable
 from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.workers.environment import BATCH_SECRET_PREFIX
@@ -38,9 +39,16 @@ class SlurmTrainer(Trainer):
         self.waiting_reason = "Copying its files to the cluster, before it joins Slurm's queue."
         self._batch = batch
         self._exchange = Exchange(folder)
+        self._output = GrowingFile(self._exchange.output)
+        self._samples = [GrowingFile(self._exchange.samples(machine)) for machine in range(batch.machines)]
         self._submission = Submission(batch, folder)
         self._limit = TimeLimit(batch)
-        self._orders = Orders(ranks=batch.gpus, orphan_seconds=batch.settings.orphan_seconds)
+        self._orders = Orders(
+            ranks=batch.gpus,
+            machines=batch.machines,
+            interface=batch.interface,
+            orphan_seconds=batch.settings.orphan_seconds,
+        )
         self._writing_orders = threading.Lock()
         self._status: Status | None = None
         self._emit_sample: Callable[[Machine], None] | None = None
@@ -53,7 +61,7 @@ class SlurmTrainer(Trainer):
     def start(self, secrets: Mapping[SecretVariable, str], on_output: Callable[[str], None]) -> None:
         self._on_output = on_output
         self.folder.events.touch()
-        self._exchange.create(self._batch.script(self.folder.root))
+        self._exchange.create(self._batch.script(self.folder.root), self._batch.machines)
         self._exchange.orders.write(self._orders)
         threading.Thread(target=self._heartbeat, name="heartbeat", daemon=True).start()
         # Secrets travel in sbatch's own environment, which Slurm shows to no other user.
@@ -102,8 +110,7 @@ class SlurmTrainer(Trainer):
         yield _launcher_event(
             Log(message=f"Submitted as Slurm job {self._job.id}, with a time limit of {self._batch.time_limit}.")
         )
-        files = map(GrowingFile, (self.folder.events, self._exchange.output, self._exchange.machine))
-        events, output, machine = files
+        events = GrowingFile(self.folder.events)
         ended, never_starts, over = None, None, False
         while not (over or never_starts or self._orders.kill):
             time.sleep(_TICK_SECONDS)
@@ -111,7 +118,7 @@ class SlurmTrainer(Trainer):
             over = self._submission.has_ended
             yield from self._follow_node()
             over |= self._status is not None and self._status.exited
-            self._relay(output, machine)
+            self._relay()
             for event in map(Event.model_validate_json, events.new_lines()):
                 self._limit.watch(event)
                 if isinstance(event.body, CheckpointSaved | Ended):
@@ -125,24 +132,25 @@ class SlurmTrainer(Trainer):
         if never_starts:
             yield _launcher_event(Ended(outcome="failed", failure=never_starts))
         elif over:
-            yield from map(_launcher_event, self._explain(ended, output, machine))
+            yield from map(_launcher_event, self._explain(ended))
             self._submission.leave()
         self.kill()
 
     def _follow_node(self) -> Iterator[Event]:
         """Reads the node's status file, which is quicker than squeue and works while the controller is down."""
-        status = self._exchange.status.read()
+        status = self._exchange.status().read()
         if status and self._status is None:
             self._ends_at = min(self._ends_at, time.time() + self._limit.seconds)
-            yield _launcher_event(Log(message=f"Slurm job {self._job.id} runs on {status.node}."))
+            more = f" and {self._batch.machines - 1} more" * (self._batch.machines > 1)
+            yield _launcher_event(Log(message=f"Slurm job {self._job.id} runs on {status.node}{more}."))
         self._status = status or self._status
 
-    def _relay(self, output: GrowingFile, machine: GrowingFile) -> None:
-        for raw in output.new_lines():
+    def _relay(self) -> None:
+        for raw in self._output.new_lines():
             if line := raw.decode(errors="replace").rstrip():
                 self._last_lines.append(line)
                 self._on_output(line)
-        for raw in machine.new_lines():
+        for raw in (raw for file in self._samples for raw in file.new_lines()):
             if self._emit_sample:
                 self._emit_sample(Machine.model_validate_json(raw))
 
@@ -185,16 +193,17 @@ class SlurmTrainer(Trainer):
                 left = f"Slurm's time limit is {max(0, seconds_left):.0f} seconds away."
                 yield _launcher_event(Log(message=f"{left} The job saves a checkpoint, and joins the queue again."))
 
-    def _explain(self, ended: Ended | None, output: GrowingFile, machine: GrowingFile) -> Iterator[EventBody]:
+    def _explain(self, ended: Ended | None) -> Iterator[EventBody]:
         """Decides how the attempt ends, from Slurm's state and the trainer's `Ended` event, if there is one."""
         signalled = self._status is not None and self._status.signalled
         outcome, step = (ended.outcome, ended.step) if ended else (None, 0)
         # When Slurm signals all ranks, the first may report only that it has lost the others.
-        is_own_end = outcome == "succeeded" or (outcome == "failed" and not signalled)
+        lost_a_node = bool(ended and ended.failure and ended.failure.code == MEMBER_LOST)
+        is_own_end = outcome == "succeeded" or (outcome == "failed" and not (signalled or lost_a_node))
         if ended and (is_own_end or (outcome == "stopped" and self._stop_wanted)):
             yield ended
             return
-        state = "TIMEOUT" if outcome == "stopped" and self._limit_is_near else self._final_state(output, machine)
+        state = "TIMEOUT" if outcome == "stopped" and self._limit_is_near else self._final_state()
         if state == "PREEMPTED":
             self.stop_reason, failure = "preempted", None
             yield Log(
@@ -205,25 +214,33 @@ class SlurmTrainer(Trainer):
             failure = self._limit.reached(while_stopping=self._limit_is_near and (signalled or ended is None))
         else:
             node, reported = self._status.node if self._status else None, ended.failure if ended else None
+            reported = (self._death_on_a_node() if lost_a_node else None) or reported
             failure = reasons.why_ended(self._job.id, state, node, self._batch) or reported or self.death()
         yield Ended(outcome="failed" if failure else "stopped", step=step, failure=failure)
 
-    def _final_state(self, output: GrowingFile, machine: GrowingFile) -> str | None:
+    def _final_state(self) -> str | None:
         give_up_at = time.monotonic() + _FINAL_STATE_SECONDS + _FINAL_STATE_POLLS * self._batch.settings.poll_seconds
         while not (self._submission.has_ended or self._job.preempted or self._orders.kill):
             if time.monotonic() > give_up_at:
                 break
             time.sleep(_TICK_SECONDS)
-        self._relay(output, machine)
+        self._relay()
         if self._job.preempted:
             return "PREEMPTED"
         listed = self._job.state if self._job.has_ended and self._job.state not in ("FAILED", "COMPLETED") else None
         return listed or reasons.state_in_output("\n".join(self._last_lines))
 
+    def _death_on_a_node(self) -> Failure | None:
+        for machine in range(self._batch.machines):
+            if (status := self._exchange.status(machine).read()) and (death := status.death):
+                where = f"On {status.node}: " * (self._batch.machines > 1 and status.node not in death.message)
+                return death.model_copy(update={"message": where + death.message})
+        return None
+
     def death(self) -> Failure:
         output = "\n".join(self._last_lines) or None
-        if self._status and self._status.death:
-            return self._status.death.model_copy(update={"traceback": output})
+        if death := self._death_on_a_node():
+            return death.model_copy(update={"traceback": output})
         if self._status:
             message = "The Slurm job ended and gave no reason. If that recurs, tell the cluster's administrators."
             return Failure(code="trainer_died", message=message, traceback=output, retry=True)
