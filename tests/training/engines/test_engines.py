@@ -96,6 +96,8 @@ def shared(tmp_path_factory, model):
         jobs[*case, "bf16"] = job.change(layout=PassLayout(token_budget=100, checkpoint_activations=True))
     low_bit = {"precision": "bf16", "optimizer": "adamw_8bit"}
     jobs[LOW_BIT] = create(tmp_path_factory.mktemp("low-bit"), model, *LOW_BIT[1:3], low_bit, strategy="ddp")
+    # So that one job resumes from FSDP's optimizer as that release stored it.
+    (jobs["fsdp2", "dpo", "lora"].folder.root / "as-0.1.0").touch()
     run_on_two_ranks(list(jobs.values()))
     return jobs
 

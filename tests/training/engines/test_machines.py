@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from tests.support.processes import free_ports
 from tests.training.architectures import model_folder
 from tests.training.engines.test_engines import create
-from tests.training.jobs import REPOSITORY, Job, relative_error
+from tests.training.jobs import REPOSITORY, Job, relative_error, same_weights
 from tuneyard.spec.events import Evaluated
 from tuneyard.spec.workfolder import OWN_FOLDERS_VARIABLE, WorkFolder
 
@@ -19,11 +19,12 @@ pytestmark = pytest.mark.slow
 
 CASES = [
     ("llama", "sft", "full", "fsdp2"),
-    ("mixtral", "sft", "full", "fsdp2"),
+    ("qwen3_moe", "sft", "full", "fsdp2"),
     ("llama", "grpo", "lora", "fsdp2"),
     ("llama", "dpo", "lora", "ddp"),
     ("llama", "kto", "full", "zero2"),
 ]
+ROOM_FOR_ONE_LAYER = 80_000
 BEST_IS_EARLY = {"learning_rate": 0.3, "max_steps": 4, "max_grad_norm": 0}
 
 
@@ -53,7 +54,7 @@ def run_on_machines(jobs, machines):
 def pairs(tmp_path_factory):
     """For each case, the job on two machines and in one process."""
     new, pairs = tmp_path_factory.mktemp, {}
-    models = {family: model_folder(family, new(family)) for family in ("llama", "mixtral")}
+    models = {family: model_folder(family, new(family)) for family in ("llama", "qwen3_moe")}
     for family, method, tuning, strategy in CASES:
         pairs[family, method, tuning, strategy] = [
             create(new("job"), models[family], method, tuning, **given).change(cpu=True)
@@ -62,6 +63,9 @@ def pairs(tmp_path_factory):
     pairs["overshooting"] = [
         create(new("job"), models["llama"], "sft", "full", BEST_IS_EARLY, strategy="fsdp2").change(cpu=True)
     ]
+    for room in (0, ROOM_FOR_ONE_LAYER):
+        pairs[room] = [create(new("job"), models["llama"], "grpo", "lora", strategy="fsdp2").change(cpu=True)]
+        (pairs[room][0].folder.root / "room").write_text(str(room))
     run_on_machines([jobs[0] for jobs in pairs.values()], 2)
     return pairs
 
@@ -72,9 +76,9 @@ def test_two_machines_match_one_process(pairs, case):
     assert one.run().outcome == "succeeded"
 
     # A mixture's balancing loss is of each pass, and so depends on how a step is split.
-    if case[0] != "mixtral":
+    if case[0] != "qwen3_moe":
         assert two.metric("loss") == pytest.approx(one.metric("loss"), rel=1e-3, abs=1e-5)
-    assert relative_error(two.weights(), one.weights()) < (1e-2 if case[0] == "mixtral" else 2e-3)
+    assert relative_error(two.weights(), one.weights()) < (1e-2 if case[0] == "qwen3_moe" else 2e-3)
 
 
 @pytest.mark.parametrize("case", CASES[:2], ids="-".join)
@@ -96,6 +100,15 @@ def test_the_result_is_the_best_checkpoint_though_no_machine_has_all_of_it(pairs
 
     assert job.events(Evaluated)[0].step == 2
     assert relative_error(job.weights(), job.weights(2)) == 0 < relative_error(job.weights(), job.weights(4))
+
+
+def test_sampling_gathers_once_each_layer_that_there_is_room_for(pairs):
+    jobs = [pairs[key][0] for key in (CASES[2], ROOM_FOR_ONE_LAYER, 0)]
+
+    every, one, none = (int((job.folder.root / "gathers").read_text()) for job in jobs)
+
+    assert every < one < none
+    assert all(same_weights(job.weights(), jobs[0].weights()) for job in jobs)
 
 
 def test_a_checkpoint_of_two_machines_resumes_on_three(pairs, tmp_path):
