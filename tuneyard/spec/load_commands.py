@@ -29,6 +29,7 @@ _NO_FP32_IN_VLLM = (
     "vLLM cannot run this family in fp32, and in 16 bits it would lose the change. It can serve an adapter."
 )
 _NOT_GGUF = "Export a merged model, since they may refuse or misread a GGUF file."
+_FOR_IMAGES = "# For images, take AutoProcessor.from_pretrained({!r}), which scales them as training did."
 _OLLAMA_TOOLS = "The Modelfile has no place for tools. To call them, use llama.cpp."
 _OLLAMA_CONVERTS = (
     "Ollama converts the folder itself, and may split a text into other tokens than training did. "
@@ -115,6 +116,7 @@ def model_commands(config: dict[str, Any], name: str) -> Commands:
         f"from transformers import {auto}, AutoTokenizer\n",
         f"tokenizer = AutoTokenizer.from_pretrained({name!r})",
         f"model = {auto}.from_pretrained({name!r}{dtype})",
+        *[_FOR_IMAGES.format(name)] * ("vision_config" in config),
     ]
     # vLLM's linear attention has no fp32.
     is_served = not (is_fp32 and str(config.get("model_type")).startswith("qwen3_5"))
@@ -124,7 +126,8 @@ def model_commands(config: dict[str, Any], name: str) -> Commands:
 
 def adapter_commands(config: dict[str, Any], name: str, *, on_hub: bool = False) -> Commands:
     base, revision = str(config.get("base_model_name_or_path")), config.get("revision")
-    auto = _auto_class(has_tower=bool(re.search("(language|text)_model", str(config.get("target_modules")))))
+    has_tower = bool(re.search("(language|text)_model", str(config.get("target_modules"))))
+    auto = _auto_class(has_tower=has_tower)
     at = f", revision={revision!r}" if revision else ""
     python = [
         "from peft import PeftModel",
@@ -132,6 +135,7 @@ def adapter_commands(config: dict[str, Any], name: str, *, on_hub: bool = False)
         f"tokenizer = AutoTokenizer.from_pretrained({name!r})",
         f"base = {auto}.from_pretrained({base!r}{at})",
         f"model = PeftModel.from_pretrained(base, {name!r})",
+        *[_FOR_IMAGES.format(name)] * has_tower,
     ]
     folder, download = _downloaded(name, on_hub, "adapter")
     vllm = _serve_adapter(config, base, folder)

@@ -180,3 +180,15 @@ def test_the_verdict_scores_the_task_and_shows_the_base_model_examples(family, s
         assert job.events(Evaluated)[0].task.prompted_base is not None
         for row in (row for event in job.events(Predictions) for row in event.rows):
             assert (row.prompt, row.images) == ("Which?", images_of(rows[row.line - 1]))
+
+
+@pytest.mark.slow
+def test_two_ranks_train_a_tower_as_one_does_although_only_one_has_an_image(seeing, tmp_path):
+    rows = [ROWS["sft"][0], {"messages": [user("No image"), reply("Fine")]}]
+    settings = {"tuning": {"train_vision": True}, "training": {"batch_size": 2, "max_steps": 2}}
+    one, two = (image_job(tmp_path / name, seeing("qwen3_vl"), rows, **settings).change(cpu=True) for name in "12")
+
+    one.run()
+    assert two.start(ranks=2).wait(timeout=300) == 0
+
+    assert two.metric("grad_norm") == pytest.approx(one.metric("grad_norm"), rel=1e-3)

@@ -56,7 +56,7 @@ class TowerMemory:
         return MARGIN * tokens * (3 * self.features * stream + inputs * is_trained)
 
     def going_back_bytes(self, number: int, longest: int) -> float:
-        return MARGIN * self._patches(longest) * (6 * self.inner * number + self.width * (8 * number + 6 * FP32))
+        return MARGIN * self._patches(longest) * (4 * self.inner * number + self.width * (6 * number + 6 * FP32))
 
     def _patches(self, longest: int) -> int:
         return min(self.most_patches, longest * self.patches_a_token)

@@ -4,10 +4,13 @@ The model's own image processor decides both, with Pillow as its backend, since 
 """
 
 import json
+import math
 import re
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from tuneyard.data.model.config import unusable_model
 from tuneyard.data.rendering.findings import UnusableRowError
@@ -96,7 +99,7 @@ class _Tiles(ImageFormat):
     def _spelled(self, width: int, height: int) -> str:
         tower = self._config["vision_config"]
         side = tower.get("image_size", 224) // tower.get("patch_size", 32) // self._config.get("scale_factor", 2)
-        _, rows, columns = self._processor.get_number_of_image_patches(height, width)
+        rows, columns = self._tiles(width, height)
         features = self.token * side**2
         tiles = "".join(
             "".join(f"{self.opening}<row_{row + 1}_col_{column + 1}>{features}" for column in range(columns)) + "\n"
@@ -104,9 +107,23 @@ class _Tiles(ImageFormat):
         )
         return (tiles and tiles + "\n") + f"{self.opening}<global-img>{features}{self.closing}"
 
+    def _tiles(self, width: int, height: int) -> tuple[int, int]:
+        """Rows and columns. The processor's `get_number_of_image_patches` rounds otherwise than it cuts."""
+        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+
+        own, tile = self._processor, self._processor.max_image_size["longest_edge"]
+        if own.do_resize:
+            height, width = get_resize_output_image_size(np.empty((0, height, width)), own.size["longest_edge"])
+        longer = math.ceil(max(width, height) / tile)
+        if longer == 1 or not own.do_image_splitting:
+            return 0, 0
+        if width >= height:
+            return math.ceil(int(longer * tile / (width / height)) / tile), longer
+        return longer, math.ceil(int(longer * tile * (width / height)) / tile)
+
     def _limited(self, own: Any, size: int) -> dict[str, Any]:
         tile = own.max_image_size["longest_edge"]
-        return {"size": {"longest_edge": min(own.size["longest_edge"], max(size, tile))}}
+        return {"size": {"longest_edge": min(own.size["longest_edge"], math.ceil(size / tile) * tile)}}
 
 
 class _Grid(ImageFormat):
