@@ -32,6 +32,9 @@ def estimate_seconds(job: Job, preflight: Preflight) -> float | None:
     paces = [
         other.seconds_per_step / work
         for other in earlier
-        if other.seconds_per_step and (work := _work_per_step(other, Preflight.model_validate(other.preflight)))
+        # A tower's work is not in the tokens.
+        if other.spec.training.image_size == job.spec.training.image_size
+        and other.seconds_per_step
+        and (work := _work_per_step(other, Preflight.model_validate(other.preflight)))
     ]
     return median(paces) * _work_per_step(job, preflight) * preflight.steps if paces else None

@@ -37,7 +37,7 @@ _OTHER_ROWS, _OTHER_SCORING = f"changes the held-out rows, {_INCOMPARABLE}", f"c
 # By a setting's path, or its section's.
 _REFUSED = {
     **dict.fromkeys(["model", "method", "start_from", "datasets"], _OTHER_ROWS),
-    **dict.fromkeys([f"training.{name}" for name in ("seed", "max_tokens", "pad_tokens")], _OTHER_ROWS),
+    **dict.fromkeys([f"training.{name}" for name in ("seed", "max_tokens", "pad_tokens", "image_size")], _OTHER_ROWS),
     "training.template_options": _OTHER_ROWS,
     **dict.fromkeys(["evaluation", "grpo.rewards", "grpo.environment", "grpo.max_completion_tokens"], _OTHER_SCORING),
     "tuning.type": "needs a learning rate and an amount of memory of its own. Start a sweep for each value.",

@@ -1,6 +1,5 @@
 """What a frozen tower has made of each image, as files that all ranks of a machine share."""
 
-import os
 import shutil
 from collections import OrderedDict
 from contextlib import suppress
@@ -10,7 +9,7 @@ import torch
 from safetensors.torch import load, save
 
 from tuneyard.data.memory import GIB
-from tuneyard.training.runtime.process import rank_count
+from tuneyard.training.runtime.process import rank_count, rank_index
 
 _MOST_ON_DISK = 64 * GIB
 _SHARE_OF_FREE_DISK = 0.25
@@ -47,7 +46,7 @@ class FeatureCache:
             self._recent_bytes -= len(self._recent.popitem(last=False)[1])
 
     def _write(self, id: int, data: bytes) -> bool:
-        partial = self._folder / f".{os.getpid()}"
+        partial = self._folder / f".{rank_index()}"
         with suppress(OSError):
             partial.write_bytes(data)
             partial.replace(self._folder / str(id))
