@@ -26,7 +26,6 @@ from numpy.typing import NDArray
 
 from tuneyard.common.errors import TuneyardError
 from tuneyard.common.model_files import SHAPES_FILE
-from tuneyard.data.images.store import images_of
 from tuneyard.data.rendering.chat_template import Options, Tools
 from tuneyard.data.rendering.findings import Finding
 from tuneyard.data.rendering.image_ids import image_id, is_image
@@ -300,7 +299,7 @@ def _record_batch(
             tokens[sequence.tokens == image_id(image, image_size)] = stored
         return tokens
 
-    shown = [(row.sequences, list(dict.fromkeys(images_of(one.row)))) for one, row in zip(batch, fitted, strict=True)]
+    shown = [(row.sequences, source.draft.image_hashes) for source, row in zip(batch, fitted, strict=True)]
     kept = (kept_fields(source.row, method) for source in batch)
     columns = {
         "line": [source.line for source in batch],
@@ -308,7 +307,9 @@ def _record_batch(
         "longest": [max(map(len, row.sequences), default=0) for row in fitted],
         "token_count": [sum(map(len, row.sequences)) for row in fitted],
         "trained_count": [sum(np.count_nonzero(sequence.trained) for sequence in row.sequences) for row in fitted],
-        "image_token_count": [sum(is_image(one.tokens).sum() for one in some if images) for some, images in shown],
+        "image_token_count": [
+            sum(is_image(one.tokens).sum() for one in some) if images else 0 for some, images in shown
+        ],
         "images": [images for _, images in shown],
         "row_hash": hashes(episode_hash if for_episodes else lambda row: row_hash(row, method)),
         "prompt_hash": hashes(prompt_hash),

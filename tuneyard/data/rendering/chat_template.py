@@ -51,8 +51,13 @@ def _tool_probe(description: str, calls: int = 1) -> _Probe:
 
 
 def image_parts(messages: Messages) -> list[dict[str, Any]]:
-    lists = (content for message in messages if type(content := message.get("content")) is list)
-    return [part for content in lists for part in content if part["type"] == "image"]
+    return [
+        part
+        for message in messages
+        if type(message.get("content")) is list
+        for part in message["content"]
+        if part["type"] == "image"
+    ]
 
 
 def texts_of(message: dict[str, Any]) -> list[str]:

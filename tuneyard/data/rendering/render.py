@@ -58,6 +58,11 @@ class Draft:
         replies = (reply for conversation in self.conversations for reply in conversation)
         return len(self.prompt or self.document or "") + sum(2 * len(one.prompt) + len(one.text) for one in replies)
 
+    @property
+    def image_hashes(self) -> list[str]:
+        """Each once."""
+        return list(dict.fromkeys(part["image"] for parts in self.images for part in parts)) if any(self.images) else []
+
     def texts(self) -> list[str]:
         whole = [text for text in (self.prompt, self.document) if text is not None]
         replies = (reply for conversation in self.conversations for reply in conversation)
@@ -247,24 +252,24 @@ class Renderer:
 
     def _assemble(self, draft: Draft, encoded: Iterator[list[int]]) -> Rendered:
         findings = list(draft.findings)
-        sequences = []
+        sequences, images = [], draft.images[:1] * (draft.prompt is not None)
         if draft.prompt is not None:
-            sequences.append(self._shown(_sequence(next(encoded), []), draft.images[0]))
+            sequences.append(_sequence(next(encoded), []))
         if draft.document is not None:
             sequences.append(self._document(next(encoded)))
             if len(sequences[0]) < 2:
                 return Rendered([], [Finding("nothing_to_learn", "the text is only a stop token")])
-        for conversation, images in zip(draft.conversations, draft.images, strict=False):
-            sequences += [self._shown(sequence, images) for sequence in self._conversation(conversation, encoded)]
+        for conversation, parts in zip(draft.conversations, draft.images, strict=False):
+            sequences += self._conversation(conversation, encoded)
+            images += [parts] * (len(sequences) - len(images))
         if draft.conversations and len(sequences) > len(draft.conversations):
             findings.append(Finding("split"))
         for sequence in sequences:
-            if (
-                highest := int(sequence.tokens.max(initial=0, where=sequence.tokens < FIRST_IMAGE_ID))
-            ) >= self.vocabulary:
+            if (highest := int(sequence.tokens.max(initial=0))) >= self.vocabulary:
                 return Rendered([], [Finding("unknown_token", excerpt(str(self.tokenizer.decode([highest]))))])
             if self._unknown is not None and self._unknown in sequence.tokens:
                 findings.append(Finding("unknown_characters", str(self.tokenizer.unk_token)))
+        sequences = list(map(self._shown, sequences, images)) if any(images) else sequences
         return Rendered(sequences, list(dict.fromkeys(findings)), None if draft.document is None else self._opening)
 
     def _opened(self, tokens: list[int]) -> list[int]:

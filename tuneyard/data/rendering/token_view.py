@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tuneyard.data.images.store import images_of
 from tuneyard.data.rendering.chat_template import Options
 from tuneyard.data.rendering.image_ids import image_id
 from tuneyard.data.rendering.render import Renderer, TokenSequence
@@ -25,14 +24,14 @@ def token_view(
     Whether a GRPO row can be scored depends on a job's rewards, so that is left to the preflight.
     """
     limit = length_limit(max_tokens, renderer.context_tokens, method)
-    (rendered,) = renderer.tokenize([renderer.draft(row, method, limit, options)])
+    (rendered,) = renderer.tokenize([draft := renderer.draft(row, method, limit, options)])
     first, *others = fit(rendered, method, max_tokens, limit)
     problems = [Problem(level=finding.level, message=finding.message()) for finding in first.findings]
     shown = [sequence for piece in [first, *others][:_SHOWN_PIECES] for sequence in piece.sequences]
     if others:
         message = f"The text is split into {len(others) + 1:,} pieces, with nothing lost. {len(shown)} are shown."
         problems.append(Problem(level="notice", message=message))
-    images = {image_id(image, renderer.images.size): image for image in images_of(row)} if renderer.images else {}
+    images = {image_id(image, renderer.images.size): image for image in draft.image_hashes} if renderer.images else {}
     spans = [_spans(renderer, sequence, images, limit, bool(shown)) for sequence in shown or rendered.sequences]
     return TokenView(sequences=spans, problems=problems)
 
