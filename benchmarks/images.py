@@ -1,4 +1,4 @@
-"""Training on images against tuned TRL, in turn and in fresh processes, on the same pictures, model, LoRA and batch.
+"""Training on images against stock TRL, in turn and in fresh processes, on the same pictures, model, LoRA and batch.
 
     python -m benchmarks.images --repeats 1
 
@@ -21,6 +21,7 @@ from benchmarks.options import make_parser, positive
 from benchmarks.report import Report
 from benchmarks.runner import TrialError, in_fresh_process, run_trial
 from benchmarks.trial import Trial
+from benchmarks.workloads import STOCK_SETTINGS
 from examples.gauges import gauge
 from tuneyard.data.images.store import IMAGES_FILE
 from tuneyard.data.reading.validate import validate
@@ -47,14 +48,12 @@ class Workload(NamedTuple):
     steps: int
     batch_size: int
     least_speedup: float
-    stock: str
-    """The fastest of `STOCK_SETTINGS` that has been found on a CPU."""
 
 
 WORKLOADS = {
-    "one-question": Workload("sft", 1, 2, 8, 1.5, "padded"),
-    "four-questions": Workload("sft", 4, 4, 8, 4, "padded"),
-    "grpo": Workload("grpo", 1, 1, 1, 4, "padded"),
+    "one-question": Workload("sft", 1, 2, 8, 1.5),
+    "four-questions": Workload("sft", 4, 4, 8, 4),
+    "grpo": Workload("grpo", 1, 1, 1, 4),
 }
 
 
@@ -121,7 +120,7 @@ def measure(report: Report, name: str, trials: list[Trial], repeats: int) -> Non
 def main() -> None:
     parser = make_parser("images", __doc__, model=models.SMOLVLM, takes_rows=False)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--stock", nargs="+", help="TRL's settings, such as micro-2; default: the fastest found")
+    parser.add_argument("--stock", nargs="+", choices=STOCK_SETTINGS, default=["micro-4"], help="the fastest counts")
     parser.add_argument("--batch-size", type=positive, help="default: the workload's own")
     parser.add_argument("--cpu", action="store_true", help="use the CPU even where there is a GPU")
     arguments = parser.parse_args()
@@ -132,7 +131,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.workloads:
             workload = WORKLOADS[name]._replace(batch_size=arguments.batch_size or WORKLOADS[name].batch_size)
-            trials = plan_trials(workload, arguments.stock or [workload.stock], model, Path(scratch, name), machine)
+            trials = plan_trials(workload, arguments.stock, model, Path(scratch, name), machine)
             measure(report, name, trials, arguments.repeats)
     report.finish()
 
