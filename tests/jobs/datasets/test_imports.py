@@ -71,7 +71,7 @@ def test_a_redirect_is_followed_without_the_password_or_a_cookie(ada, tls):
     with site(tls, (200, {"Content-Encoding": "gzip"}, gzip.compress(FILE))) as (second, asked_there):
         moved = 302, {"Location": f"{second}/file", "Set-Cookie": "session=ada"}, b""
         with site(tls, moved) as (first, asked_here):
-            dataset = imported(ada, first.replace("//", "//me:hush@") + "/s/a-token")
+            dataset = imported(ada, first.replace("//", "//me:hush@") + "/s/a%00.csv")
 
     assert (dataset["valid"], dataset["url"], dataset["name"]) == (len(ROWS), f"{first}/…", "127.0.0.1")
     assert asked_here[0][1]["Authorization"] == "Basic bWU6aHVzaA=="

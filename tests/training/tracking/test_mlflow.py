@@ -118,6 +118,18 @@ def test_an_outage_holds_up_no_step_and_loses_none_whatever_the_metrics_are_call
     assert set(keys) == {"Basic YWRhOmh1c2g="}
 
 
+def test_a_server_that_was_down_at_the_start_gets_the_run_at_the_end(tracked, server):
+    back = threading.Event()
+    with in_front_of(server, lambda: not back.is_set() and (502, {}, b"")) as (url, _):
+        job = tracked(url, "late")
+        with trackers.tracking(job.task, events := EventLog(job.folder.events)):
+            wait_for(lambda: job.folder.events.exists() and job.warnings(), "the warning")
+            events.emit(Step(step=1, metrics={"loss": 2}))
+            back.set()
+
+    assert history(server, *runs_of(server, "late"), "loss") == [(1, 2)]
+
+
 @pytest.mark.parametrize(
     ("policy", "words", "sent"),
     [(AddressPolicy(), "is a private address", set()), (None, "HTTP 401. … is wrong", {"Bearer a-token"})],

@@ -36,7 +36,8 @@ def begin_import(
     elif scheme.lower() == "https":
         address = read_url(url, _EXAMPLES)
         # Any part of a signed URL may be its secret. The name of a file is taken not to be.
-        file_name = last if re.fullmatch(r".{1,150}\.\w{1,8}", last := address.path.rpartition("/")[2]) else ""
+        last = address.path.rpartition("/")[2]
+        file_name = last if last.isprintable() and re.fullmatch(r".{1,150}\.\w{1,8}", last) else ""
         dataset.url = f"https://{address.netloc.decode()}/…/{file_name}".rstrip("/")
         dataset.encrypted_url, dataset.name = encrypt(str(address)), name or file_name or address.host
         dataset.storage = storage or default_storage(actor.team, None, "storage")

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tuneyard.common.errors import UnavailableError
 from tuneyard.spec.events import Evaluated, EventBody, Scored, Step, TrackerStarted
 from tuneyard.spec.verdict import SIDE_NAMES
 from tuneyard.spec.workfolder import OFFLINE_RUNS_VARIABLE, TrainerTask
@@ -138,16 +139,18 @@ class _Relay(threading.Thread):
         """Tries until the job ends. Once a run is open, the client itself rides out an outage."""
         seconds = RETRY_SECONDS
         while True:
+            is_last_try = self._outcome is not None
             try:
                 url = self._client.open(folder)
             except Exception as error:
+                may_be_back = isinstance(error, UnavailableError) and not is_last_try
                 if seconds == RETRY_SECONDS:
                     self._warn_of(error)
             else:
                 self._events.emit(TrackerStarted(tracker=self._client.name, url=url))
                 return True
             with self._changed:
-                if self._changed.wait_for(lambda: self._outcome, seconds):
+                if self._changed.wait_for(lambda: self._outcome, seconds) and not may_be_back:
                     return False
             seconds = min(2 * seconds, _LONGEST_RETRY_SECONDS)
 
