@@ -133,6 +133,12 @@ def test_the_preflight_refuses_what_would_mistrain(family, settings, message, ch
     assert message in error.message
 
 
+def test_an_adapter_on_the_tower_may_go_on_with_text(check, seeing):
+    settings = {"size": None, "tuning": {"train_vision": True}, "start_from": "job_1"}
+
+    assert not check(seeing("gemma3"), [asked("No image")], **settings).errors
+
+
 _TEXT = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 32, "pad_token_id": 0}
 _TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
 _SIGLIP = {"hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 3, "num_attention_heads": 3}

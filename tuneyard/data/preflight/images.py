@@ -37,7 +37,8 @@ def check_images(
         return PreflightProblem(level="error", message=message)
 
     if not spec.training.image_size:
-        if spec.tuning.train_vision:
+        # An adapter that is trained on keeps the layers that it has.
+        if spec.tuning.train_vision and not (spec.start_from and spec.tuning.is_adapter):
             yield error("No row has an image, so the vision tower would learn nothing. Turn tuning.train_vision off.")
         return
     if (images := Renderer.load(model_folder).images) is None:
