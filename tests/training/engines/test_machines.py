@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from tests.support.processes import free_ports
 from tests.training.architectures import model_folder
 from tests.training.engines.test_engines import create
-from tests.training.jobs import REPOSITORY, Job, relative_error, same_weights
+from tests.training.jobs import REPOSITORY, Job, chat, relative_error, same_weights
 from tuneyard.spec.events import Evaluated
 from tuneyard.spec.workfolder import OWN_FOLDERS_VARIABLE, WorkFolder
 
@@ -25,7 +25,14 @@ CASES = [
     ("llama", "kto", "full", "zero2"),
 ]
 ROOM_FOR_ONE_LAYER = 80_000
-BEST_IS_EARLY = {"learning_rate": 0.3, "max_steps": 4, "max_grad_norm": 0}
+# The more that it learns of its own rows, the worse it does on these.
+BEST_IS_EARLY = {
+    "resources": {"strategy": "fsdp2"},
+    "tuning": {"type": "full"},
+    "training": {"learning_rate": 0.01, "max_steps": 4},
+    "evaluation_rows": [chat(f"Letters {number}", "QXZ" * 9) for number in range(4)],
+    "evaluation": {"steps": 2, "patience": 5, "metrics": [], "samples": 0},
+}
 
 
 def run_on_machines(jobs, machines):
@@ -60,9 +67,7 @@ def pairs(tmp_path_factory):
             create(new("job"), models[family], method, tuning, **given).change(cpu=True)
             for given in ({"strategy": strategy}, {})
         ]
-    pairs["overshooting"] = [
-        create(new("job"), models["llama"], "sft", "full", BEST_IS_EARLY, strategy="fsdp2").change(cpu=True)
-    ]
+    pairs["overshooting"] = [Job.of("sft", new("job"), models["llama"], cpu=True, **BEST_IS_EARLY)]
     for room in (0, ROOM_FOR_ONE_LAYER):
         pairs[room] = [create(new("job"), models["llama"], "grpo", "lora", strategy="fsdp2").change(cpu=True)]
         (pairs[room][0].folder.root / "room").write_text(str(room))
