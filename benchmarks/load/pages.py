@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.load.connection import Connection
 from benchmarks.load.seed import SPIKE
-from benchmarks.load.server import Web
+from benchmarks.load.server import METRICS_TOKEN, Web
 from tests.support.pages import QUIET
 from tests.support.processes import find_program
 
@@ -31,7 +31,11 @@ def signed_in(port: int, session: str) -> Connection:
 
 async def milliseconds_of(requests: list[Request], session: str, repeats: int) -> list[list[float]]:
     """For each request. They take turns, so that a slow spell of the machine falls on all alike."""
-    browsers = [signed_in(request.web.port, session) for request in requests]
+    scraper = {"Authorization": f"Bearer {METRICS_TOKEN}"}
+    browsers = [
+        Connection(item.web.port, scraper) if item.path == "/metrics" else signed_in(item.web.port, session)
+        for item in requests
+    ]
     times: list[list[float]] = [[] for _ in requests]
     for _ in range(_WARM_UPS + repeats):
         for request, browser, taken in zip(requests, browsers, times, strict=True):

@@ -4,7 +4,8 @@ import argparse
 import math
 import threading
 import time
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
@@ -20,7 +21,10 @@ from benchmarks.load.server import Web
 from benchmarks.report import Report
 from tuneyard.jobs.cleanup import deletion
 from tuneyard.jobs.history import listing
-from tuneyard.jobs.models import Event, Job
+from tuneyard.jobs.models import Event, Job, Quota
+from tuneyard.jobs.quotas import limits
+from tuneyard.jobs.submit.estimates import estimate_seconds
+from tuneyard.spec.preflight import Preflight
 
 FEW_JOBS, FEW_STEPS = 100, 1000
 MOST_PAGE_MS, MOST_GROWTH = 100, 1.5
@@ -34,6 +38,7 @@ def run(arguments: argparse.Namespace, folder: Path) -> None:
     short_job, _ = estate.charted_job(FEW_STEPS)
     estate.add_history(3, FEW_JOBS)
     seed.analyse(vacuum=True)
+    few_checks = checks_milliseconds(estate, arguments.repeats)
     seed.copy_database("small")
     estate.add_history(FEW_JOBS + 2, arguments.jobs)
     long_job, spike_step = estate.charted_job(arguments.steps)
@@ -48,6 +53,10 @@ def run(arguments: argparse.Namespace, folder: Path) -> None:
         if "pages" in arguments.parts:
             with server.web(folder, "small") as small:
                 time_pages(report, estate, [(small, short_job), (webs[0], long_job)], arguments.repeats)
+            for name, many in checks_milliseconds(estate, arguments.repeats).items():
+                line = f"{name}: median {many:.1f} ms. With {FEW_JOBS} jobs, {few_checks[name]:.1f} ms"
+                report.add("checks", line, name=name, median=many, few_median=few_checks[name])
+                report.target(f"{name}, against {FEW_JOBS} jobs", many / few_checks[name], "at most", MOST_GROWTH)
         if "chart" in arguments.parts:
             time_chart(report, estate, webs[0], long_job, spike_step)
         if "live" in arguments.parts:
@@ -76,6 +85,9 @@ def time_pages(report: Report, estate: seed.Estate, sides: list[tuple[Web, Job]]
         "list, a rare word": (f"/jobs?q={seed.RARE_NAME}", f"{seed.RARE_NAME}-"),
         "job page": ("/jobs/{id}", "Succeeded"),
         "API list": ("/api/v1/jobs?limit=50", "tutor-"),
+        "usage page": ("/usage", "tutor"),
+        "storages page": ("/storages", "default"),
+        "metrics": ("/metrics", 'outcome="succeeded"'),
     }
     for name, (path, shows) in wanted.items():
         requests = [pages.Request(web, path.format(id=job.id), shows) for web, job in sides]
@@ -86,6 +98,18 @@ def time_pages(report: Report, estate: seed.Estate, sides: list[tuple[Web, Job]]
         report.add("pages", line, name=name, median=median(many), few_median=median(few), few_p95=p95(few))
         report.target(f"{name}, p95", p95(many), "under", MOST_PAGE_MS, " ms")
         report.target(f"{name}, p95 against {FEW_JOBS} jobs", p95(many) / p95(few), "at most", MOST_GROWTH)
+
+
+def checks_milliseconds(estate: seed.Estate, repeats: int) -> dict[str, float]:
+    """What a submission asks of the history, with a quota, for a model that no earlier job has used."""
+    job, preflight = estate.new_job(), Preflight(train_rows=100, tokens=10_000, steps=10)
+    Quota.objects.update_or_create(team=job.team, defaults={"storage_gib": 10**6, "gpu_hours": 10**9})
+    checks: dict[str, Callable[[], object]] = {
+        "the storage quota's check": lambda: limits.require_storage_space(job.storage),
+        "the hours' check": lambda: limits.require_hours(job.team_id),
+        "a new job's estimate": lambda: estimate_seconds(job, preflight),
+    }
+    return {name: 1000 * median(timeit.repeat(check, number=1, repeat=repeats)) for name, check in checks.items()}
 
 
 def time_chart(report: Report, estate: seed.Estate, web: Web, job: Job, spike_step: int) -> None:

@@ -91,10 +91,15 @@ class Estate:
             kind="train", worker=worker, devices=[0], lease_expires_at=leases.new_lease(), **times, **ending
         )
 
+    def new_job(self) -> models.Job:
+        """Not stored."""
+        return models.Job(**self._job_fields | {"model": models.ModelVersion(name="acme/new", parameters=10**11)})
+
     def ended_job(self, name: str, steps: int) -> models.Job:
         now, statuses = datetime.now(UTC), ["validating", "queued", "running", "succeeded"]
         verdict = {"metric": "loss", "verdict": "better", "rows": 40, "base": 2, "tuned": 1, "interval": [-1.2, -0.8]}
         progress = {"step": steps, "total_steps": steps, "latest_metrics": dict.fromkeys(METRICS, 0.5)}
+        progress["seconds_per_step"] = 1
         ending = {"status": "succeeded", "ended_at": now, "is_tidy": True, "evaluation": verdict}
         job, attempt = self._job(self._retired, name=name, last_event=len(statuses), **progress, **ending)
         files = [{"name": "adapter_model.safetensors", "size": 2**20, "sha256": _SHA256}]

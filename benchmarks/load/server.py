@@ -13,6 +13,7 @@ from tests.support import services
 from tests.support.processes import ROOT, Program, free_ports
 
 WEB_APPLICATION_NAME = "web"
+METRICS_TOKEN = "for-this-benchmark-and-nothing-else"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ def running(role: str, folder: Path, **environment: str) -> Iterator[Program]:
 def web(folder: Path, database: str = "") -> Iterator[Web]:
     [port], url = free_ports(1), os.environ["DATABASE_URL"]
     url = f"{url.rpartition('/')[0]}/{database}" if database else url
-    with running("web", folder, TUNEYARD_PORT=str(port), DATABASE_URL=url, PGAPPNAME=WEB_APPLICATION_NAME) as program:
+    settings = {"TUNEYARD_PORT": str(port), "TUNEYARD_METRICS_TOKEN": METRICS_TOKEN}
+    with running("web", folder, DATABASE_URL=url, PGAPPNAME=WEB_APPLICATION_NAME, **settings) as program:
         program.wait_until(lambda: services.answers(f"http://127.0.0.1:{port}/sign-in"), "the web process")
         yield Web(port, psutil.Process(program.process.pid))

@@ -94,7 +94,7 @@ def redis(service, logs):
 
 
 @contextmanager
-def seaweedfs(service, logs):
+def seaweedfs(service, logs, volume_mib=64):
     """Its port is the one for S3."""
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
@@ -102,7 +102,7 @@ def seaweedfs(service, logs):
         # Of a flag that is given twice, the later one counts.
         here = [f"-dir={folder}", "-s3.ip.bind=127.0.0.1", *(f"-{name}={port}" for name, port in ports.items())]
         here += [f"-{part}.localSocket={folder}/{part}.sock" for part in ("s3", "filer")]
-        here += ["-master.volumeSizeLimitMB=64", "-volume.max=100"]
+        here += [f"-master.volumeSizeLimitMB={volume_mib}", "-volume.max=100"]
         command = [find_program("weed"), *service["command"], *here]
         log, environment = logs / f"seaweedfs-{secrets.token_hex(2)}.log", os.environ | service["environment"]
         health = service["healthcheck"]["test"][-1].replace("8333", str(ports["s3.port"]))

@@ -1,5 +1,6 @@
 """Uploading a file as a dataset, unless the team already has it."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,12 @@ from tuneyard.client.progress import ShowProgress
 from tuneyard.client.session import Session
 from tuneyard.common.errors import UserError
 from tuneyard.common.sizes import size_text
+from tuneyard.common.threads import in_parallel
 from tuneyard.spec.api import Dataset, Upload
 from tuneyard.spec.manifest import file_sha256
 from tuneyard.spec.replies import read_reply
+
+_PARALLEL_PARTS = 3
 
 
 def upload(
@@ -50,8 +54,13 @@ def _send(server: Session, file: Path, name: str, storage_id: str, read: dict[st
     started = read_reply(
         Upload, server.call("POST", "uploads", json={"name": name, "size": size, "storage": storage_id})
     )
-    with file.open("rb") as source:
-        for number in range(1, started.part_count + 1):
-            show(source.tell() / (size or 1), f"Uploading {name}: {size_text(source.tell())} of {size_text(size)}")
+
+    def send(number: int) -> int:
+        with file.open("rb") as source:
+            source.seek((number - 1) * started.part_size)
             server.call("PUT", f"uploads/{started.id}/parts/{number}", content=source.read(started.part_size))
+            return source.tell()
+
+    for sent in chain([0], in_parallel(send, range(1, started.part_count + 1), _PARALLEL_PARTS)):
+        show(sent / (size or 1), f"Uploading {name}: {size_text(sent)} of {size_text(size)}")
     return read_reply(Dataset, server.call("POST", f"uploads/{started.id}/complete", json=read))

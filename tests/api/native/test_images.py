@@ -14,7 +14,7 @@ from tests.support.server import Member
 from tuneyard.data.images import store
 from tuneyard.data.images.store import hash_of
 from tuneyard.jobs.models import Dataset, JobInput
-from tuneyard.jobs.quotas.usage import stored_by_owner
+from tuneyard.jobs.quotas.usage import stored
 
 RED, BLUE = picture("red", (600, 300), "BMP"), picture("blue", kind="JPEG")
 METADATA = "file_name,text\nblue/1.jpg,blue\nred/1.bmp,red\n"
@@ -37,7 +37,7 @@ def test_each_image_is_served_as_it_came_and_only_to_its_team(ada, monkeypatch):
     for wrong in (path.replace(dataset, other), path[:-1] + "x", path[:-64] + "f" * 64):
         ada.refusal("GET", wrong, status=404)
     assert ada.call("GET", f"datasets/{dataset}")["images"] == len(files)
-    assert stored_by_owner(ada.team.id)[dataset] > sum(map(len, files.values()))
+    assert stored(ada.team.id).largest[dataset] > sum(map(len, files.values()))
     ada.call("DELETE", f"datasets/{dataset}")
     ada.refusal("GET", path, status=404)
 

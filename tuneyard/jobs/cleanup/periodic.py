@@ -13,6 +13,7 @@ from tuneyard.jobs.cleanup import outages, retention, trash
 from tuneyard.jobs.datasets import expiry, unordered_uploads, uploads
 from tuneyard.jobs.interactive import maintenance
 from tuneyard.jobs.models import WORK_MODELS, TrashedFolder, Work
+from tuneyard.jobs.quotas import tallies
 from tuneyard.jobs.submit import retry_keys
 from tuneyard.jobs.webhooks import outbox
 from tuneyard.platform.models import Invitation
@@ -28,6 +29,7 @@ def clean_up(now: datetime) -> None:
     expiry.delete_expired(now)
     retry_keys.delete_old(now)
     outbox.delete_old(now)
+    tallies.count_again()
     maintenance.clean_up(now)
     for folder_id, _ in _next_batch(TrashedFolder.objects.filter(due_at__lte=now), now):
         trash.purge(folder_id, now)

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from tuneyard.jobs.fleet import registry
 from tuneyard.jobs.kinds import job
 from tuneyard.jobs.models import WORK_MODELS, Attempt, Work, Worker
+from tuneyard.jobs.quotas import tallies
 
 Series = Mapping[tuple[str, ...], float]
 
@@ -53,7 +54,7 @@ def _queue() -> Iterator[Metric]:
 def _attempts() -> Iterator[Metric]:
     live = _counts(Attempt.objects.filter(ended_at=None), "kind")
     yield _gauge("live_attempts", "Attempts that hold a lease.", ["kind"], live)
-    ended = _counts(Attempt.objects.exclude(ended_at=None), "kind", "outcome")
+    ended = tallies.ended_attempts()
     yield _gauge("ended_attempts", "Attempts that have ended, of work that is not deleted.", ["kind", "outcome"], ended)
 
 

@@ -30,7 +30,7 @@ from tuneyard.jobs.models.leases import LeaseClock
 from tuneyard.jobs.models.retried_calls import RetriedCall
 from tuneyard.jobs.models.runs import Operation, Piece, Run
 from tuneyard.jobs.models.sessions import ClientSession, Sampler
-from tuneyard.jobs.models.sharing import Charge, Queue, Quota
+from tuneyard.jobs.models.sharing import Charge, Queue, Quota, Tally
 from tuneyard.jobs.models.storage import Bucket, OpenUpload, Storage, TrashedFolder
 from tuneyard.jobs.models.sweeps import Sweep, Trial
 from tuneyard.jobs.models.webhooks import Webhook, WebhookDelivery

@@ -65,6 +65,10 @@ class Job(GpuWork, Validated):
             models.Index(
                 "team", KT("evaluation__verdict"), F("created_at").desc(), F("id").desc(), name="jobs_by_verdict"
             ),
+            # For estimates.
+            models.Index(
+                fields=["gpu_type", "method", "-created_at"], condition=Q(status="succeeded"), name="jobs_alike"
+            ),
         ]
 
     @property

@@ -35,16 +35,28 @@ class Charge(models.Model):
     # Not a foreign key: deleting a job must not give its hours back.
     attempt_id = models.CharField(max_length=32)
     day = models.DateField(db_index=True)
-    team = models.ForeignKey(Team, models.CASCADE, related_name="+")
+    team = models.ForeignKey(Team, models.CASCADE, related_name="+", db_index=False)
     user = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
     gpu_type = models.ForeignKey(GpuType, models.PROTECT, related_name="+", db_index=False)
     gpu_hours = models.FloatField()
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["attempt_id", "day"], name="one_charge_an_attempt_a_day")]
+        indexes = [models.Index(fields=["team", "day"])]
 
     def __str__(self) -> str:
         return f"{self.gpu_hours:.2f} GPU-hours on {self.day}"
+
+
+class Tally(models.Model):
+    """See `jobs.quotas.tallies`."""
+
+    key = models.CharField(primary_key=True, max_length=32)
+    sums = models.JSONField()
+    counted_at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return self.key
 
 
 class Queue(models.Model):

@@ -46,8 +46,12 @@ def require_storage_space(storage: Storage, size: int = 0) -> None:
     """Call this before storing anything new. `size` is how many bytes it is known to add."""
     if storage.bucket.team_id or (limit := Quota.of(storage.team_id).storage_bytes) is None:
         return
-    stored = sum(usage.stored_by_owner(storage.team_id).values())
-    if stored + max(size, 1) > limit:
+    room = limit - max(size, 1)
+    # Counted again before a refusal, so that deleting something helps at once.
+    if (
+        usage.stored(storage.team_id).total > room
+        and (stored := usage.stored(storage.team_id, exact=True).total) > room
+    ):
         more = f", and this adds {size_text(size)}" if size else ""
         cause = f"Your team stores {size_text(stored)} under a quota of {size_text(limit)}{more}."
         fix = f"Delete jobs or datasets (the usage page lists the largest), use a bucket of your own, or {_ASK}."

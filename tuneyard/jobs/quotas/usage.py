@@ -10,10 +10,8 @@ from django.db.models import QuerySet, Sum
 
 from tuneyard.jobs.models import (
     GPU_WORK_MODELS,
-    WORK_MODELS,
     Attempt,
     Charge,
-    Checkpoint,
     Dataset,
     GpuWork,
     Reading,
@@ -21,6 +19,7 @@ from tuneyard.jobs.models import (
     Upload,
     of_gpu_work,
 )
+from tuneyard.jobs.quotas import tallies
 
 
 def month_of(now: datetime) -> tuple[date, date]:
@@ -88,31 +87,41 @@ def gpu_use(team_id: str, now: datetime) -> GpuUse:
     return GpuUse(sum(len(attempt.devices) for attempt in live), dict(hours))
 
 
-def stored_by_owner(team_id: str) -> dict[str, int]:
-    """Bytes in the regions' own stores, by the id of the job, export, dataset or upload."""
-    sizes: dict[str, int] = defaultdict(int)
-    for _, rows, owner, storage in _stored(team_id):
+@dataclass(frozen=True)
+class Stored:
+    """Bytes in the regions' own stores."""
+
+    total: int
+    largest: dict[str, int]
+    """By the id of the job, export, dataset or upload."""
+
+
+def stored(team_id: str, *, exact: bool = False) -> Stored:
+    """Unless `exact`, a long history's checkpoints may be as they were a minute ago."""
+    sizes: Counter[str] = Counter()
+    for _, rows, owner, storage in _data(team_id):
         counted = rows.filter(**{f"{storage}__bucket__team": None})
         for owner_id, size in counted.values_list(owner).annotate(total=Sum("size")).order_by():
             sizes[owner_id] += size or 0
-    return dict(sizes)
+    saved = tallies.checkpoints(team_id, exact=exact)
+    largest = (sizes + Counter(saved["largest"])).most_common(tallies.MOST_LISTED)
+    return Stored(sizes.total() + saved["total"], dict(largest))
 
 
 def stored_by_storage(team_id: str) -> dict[str, Counter[str]]:
     """Bytes by the id of the storage, and then by what they belong to: `job`, `export`, `dataset` or `upload`."""
-    sizes: dict[str, Counter[str]] = defaultdict(Counter)
-    for kind, rows, _, storage in _stored(team_id):
+    saved = tallies.checkpoints(team_id)["by_storage"]
+    sizes = defaultdict(Counter, {storage_id: Counter[str](by_kind) for storage_id, by_kind in saved.items()})
+    for kind, rows, _, storage in _data(team_id):
         for storage_id, size in rows.values_list(storage).annotate(total=Sum("size")).order_by():
             sizes[storage_id][kind] += size or 0
     return sizes
 
 
-def _stored(team_id: str) -> Iterator[tuple[str, QuerySet[Any], str, str]]:
-    """Whatever has a size: the kind of its owner, its rows, and the paths from them to the owner and the storage."""
-    with_files = [model.NOUN for model in WORK_MODELS if model.HAS_FILES]
+def _data(team_id: str) -> Iterator[tuple[str, QuerySet[Any], str, str]]:
+    """All else that has a size: the kind of its owner, its rows, and their paths to the owner and the storage."""
     completed = Dataset.objects.filter(team=team_id).values("pk")
     parts: list[tuple[str, QuerySet[Any], str, str]] = [
-        *((noun, Checkpoint.objects.all(), noun, f"{noun}__storage") for noun in with_files),
         ("dataset", Dataset.objects.all(), "pk", "storage"),
         ("dataset", Reading.objects.all(), "dataset", "dataset__storage"),
         ("dataset", Tokenization.objects.all(), "reading__dataset", "reading__dataset__storage"),

@@ -1,6 +1,6 @@
 """A team's usage beside its quota, for the usage page and the API."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from datetime import date, datetime
 from typing import Literal
 
@@ -8,8 +8,6 @@ from tuneyard.common.schema import Message
 from tuneyard.jobs.models import WORK_MODELS, Dataset, Quota, Upload
 from tuneyard.jobs.quotas import usage
 from tuneyard.platform.models import User
-
-_MAX_LISTED = 20
 
 
 class Allowance(Message):
@@ -45,7 +43,7 @@ class TeamUsage(Message):
 
 
 def report(team_id: str, now: datetime) -> TeamUsage:
-    quota, use, sizes = Quota.of(team_id), usage.gpu_use(team_id, now), Counter(usage.stored_by_owner(team_id))
+    quota, use, stored = Quota.of(team_id), usage.gpu_use(team_id, now), usage.stored(team_id)
     names = dict(User.objects.filter(pk__in={user_id for _, user_id in use.hours}).values_list("pk", "username"))
     by_type: dict[str, float] = defaultdict(float)
     by_member: dict[str, float] = defaultdict(float)
@@ -55,12 +53,12 @@ def report(team_id: str, now: datetime) -> TeamUsage:
     return TeamUsage(
         gpus=Allowance(used=use.gpus, quota=quota.gpus),
         gpu_hours=Allowance(used=use.total_hours, quota=quota.gpu_hours),
-        storage_bytes=Allowance(used=sizes.total(), quota=quota.storage_bytes),
+        storage_bytes=Allowance(used=stored.total, quota=quota.storage_bytes),
         high_priority=quota.high_priority,
         renews_on=usage.month_of(now)[1],
         gpu_hours_by_type=_most_first(by_type),
         gpu_hours_by_member=_most_first(by_member),
-        largest=_describe(dict((+sizes).most_common(_MAX_LISTED))),
+        largest=_describe(stored.largest),
     )
 
 

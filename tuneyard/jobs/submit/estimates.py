@@ -6,6 +6,8 @@ from tuneyard.jobs.models import Job
 from tuneyard.spec.preflight import Preflight
 
 _JOBS_CONSULTED = 20
+# Otherwise a new model would have the whole history searched for its like.
+_JOBS_SEARCHED = 300
 
 
 def _work_per_step(job: Job, preflight: Preflight) -> float:
@@ -23,7 +25,8 @@ def _work_per_step(job: Job, preflight: Preflight) -> float:
 
 def estimate_seconds(job: Job, preflight: Preflight) -> float | None:
     alike = Job.objects.filter(status=Job.Status.SUCCEEDED, gpu_type=job.gpu_type_id, method=job.method)
-    alike = alike.filter(seconds_per_step__gt=0).select_related("model").order_by("-created_at")
+    recent = alike.order_by("-created_at").values("pk")[:_JOBS_SEARCHED]
+    alike = Job.objects.filter(pk__in=recent, seconds_per_step__gt=0).select_related("model").order_by("-created_at")
     if (same_tuning := alike.filter(stored_spec__tuning__type=job.spec.tuning.type)).exists():
         alike = same_tuning
     # Speed is only roughly proportional to size, so the same model is the better guide where there is one.

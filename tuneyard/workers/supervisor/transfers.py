@@ -1,8 +1,9 @@
 """Files to and from storage, through signed URLs: in parallel parts, each of which is tried until it arrives."""
 
+import hashlib
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,11 @@ from tuneyard.client.worker import AttemptClient
 from tuneyard.common.errors import TuneyardError, UnavailableError, UploadGoneError
 from tuneyard.common.guarded_http import guarded_client
 from tuneyard.common.sizes import size_text
+from tuneyard.common.threads import in_parallel
 from tuneyard.common.tls import certificate_problem
 from tuneyard.spec.manifest import StoredFile, content_md5, file_sha256
 from tuneyard.spec.worker import PartRequest, SignedDownload, SignedUrl, UploadEnd, UploadStart, UploadStarted
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 PARALLEL_FILES = 2
@@ -39,14 +40,6 @@ class DamagedFileError(TuneyardError):
     code = "stored_file_damaged"
 
 
-def _in_parallel(call: Callable[[Item], Result], items: Iterable[Item], width: int) -> list[Result]:
-    pool = ThreadPoolExecutor(width)
-    try:
-        return list(pool.map(call, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 class _Response(NamedTuple):
     status_code: int
     headers: httpx.Headers
@@ -56,12 +49,12 @@ class _Response(NamedTuple):
 def _request(store: httpx.Client, method: str, url: str, most_bytes: int, **options: Any) -> _Response:
     """Reads at most `most_bytes`, since a team's own store could send an endless body."""
     with store.stream(method, url, **options) as response:
-        body = bytearray()
+        chunks, size = [], 0
         for chunk in response.iter_raw():
-            body += chunk
-            if len(body) > most_bytes:
+            chunks.append(chunk[: most_bytes - size])
+            if (size := size + len(chunk)) > most_bytes:
                 break
-        return _Response(response.status_code, response.headers, bytes(body[:most_bytes]))
+        return _Response(response.status_code, response.headers, b"".join(chunks))
 
 
 class Transfers:
@@ -76,24 +69,25 @@ class Transfers:
     def upload_folder(self, folder: Path, remote_folder: str) -> list[StoredFile]:
         def upload(path: Path) -> StoredFile:
             name = path.relative_to(folder).as_posix()
-            file = StoredFile(name=name, size=path.stat().st_size, sha256=file_sha256(path))
-            start = UploadStart(path=f"{remote_folder}/{name}", size=file.size)
+            start = UploadStart(path=f"{remote_folder}/{name}", size=path.stat().st_size)
+            sha256 = hashing.submit(file_sha256, path)
             for _ in range(_UPLOAD_RESTARTS):
                 try:
                     self._upload(path, start)
-                    return file
+                    return StoredFile(name=name, size=start.size, sha256=sha256.result())
                 except (DamagedFileError, UploadGoneError):
                     self._warn(f"The store has forgotten the upload of {name}. Starting it again.")
             raise UnavailableError(f"The store keeps losing the upload of {name}. Check its bucket and its disk.")
 
         # A link could name any file of the machine.
         paths = sorted(path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
-        return _in_parallel(upload, paths, PARALLEL_FILES)
+        with ThreadPoolExecutor(PARALLEL_FILES) as hashing:
+            return list(in_parallel(upload, paths, PARALLEL_FILES))
 
     def _upload(self, path: Path, start: UploadStart) -> None:
         started = self.retry_upload(lambda: self._server.start_upload(start))
         numbers = range(1, max(1, math.ceil(start.size / started.part_size)) + 1)
-        etags = _in_parallel(partial(self._upload_part, path, start, started), numbers, PARALLEL_PARTS)
+        etags = list(in_parallel(partial(self._upload_part, path, start, started), numbers, PARALLEL_PARTS))
         end = UploadEnd(path=start.path, size=start.size, upload_id=started.upload_id, etags=etags)
         self.retry_upload(lambda: self._server.finish_upload(end))
 
@@ -126,7 +120,7 @@ class Transfers:
             self._download(file, folder / file.name)
             return True
 
-        return sum(_in_parallel(get, files, PARALLEL_FILES))
+        return sum(in_parallel(get, files, PARALLEL_FILES))
 
     def _download(self, file: SignedDownload, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -134,7 +128,7 @@ class Transfers:
         target.unlink(missing_ok=True)
         target.touch()
 
-        def fetch(offset: int) -> None:
+        def fetch(offset: int) -> int:
             length = min(DOWNLOAD_PART_BYTES, file.size - offset)
             headers = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
             data = with_retries(
@@ -147,9 +141,13 @@ class Transfers:
             with target.open("r+b") as output:
                 output.seek(offset)
                 output.write(data)
+            return length
 
-        _in_parallel(fetch, range(0, file.size, DOWNLOAD_PART_BYTES), PARALLEL_PARTS)
-        if file_sha256(target) != file.sha256:
+        digest = hashlib.sha256()
+        with target.open("rb", buffering=0) as written:
+            for length in in_parallel(fetch, range(0, file.size, DOWNLOAD_PART_BYTES), PARALLEL_PARTS):
+                digest.update(written.read(length))
+        if digest.hexdigest() != file.sha256:
             raise DamagedFileError(f"{file.name} in the storage does not match its SHA-256.")
 
     def _request_store(self, method: str, signed: SignedUrl, most_bytes: int, **options: Any) -> _Response:
