@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -12,12 +13,14 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from tests.data.model_folders import job_spec
 from tests.training.counting import Count
 from tests.training.vision.seeing import SIZE, image, reply, stock_processor, token_file, user
+from tuneyard.common.errors import UserError
 from tuneyard.common.model_files import read_shapes
+from tuneyard.data.chat.prompts import prompt_tokens
 from tuneyard.data.images.store import images_of
 from tuneyard.data.memory.tower import TowerMemory
 from tuneyard.data.preflight.images import image_size_for
 from tuneyard.data.preflight.memory_fit import Hardware
-from tuneyard.data.preflight.report import preflight
+from tuneyard.data.preflight.report import check_file, preflight
 from tuneyard.data.rendering.image_ids import is_image
 from tuneyard.data.rendering.render import Renderer
 from tuneyard.data.rendering.token_view import token_view
@@ -137,6 +140,22 @@ def test_an_adapter_on_the_tower_may_go_on_with_text(check, seeing):
     settings = {"size": None, "tuning": {"train_vision": True}, "start_from": "job_1"}
 
     assert not check(seeing("gemma3"), [asked("No image")], **settings).errors
+
+
+def test_a_file_is_checked_at_the_size_that_a_job_would_choose(seeing, tmp_path):
+    token_file(tmp_path, "rows", [asked(image(0) | {"width": 4000, "height": 4000}, "What?")], seeing("qwen2_vl"))
+    model = shutil.copytree(seeing("qwen2_vl"), tmp_path / "model")
+    pixels = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 32, "max_pixels": 10**8}
+    (model / "preprocessor_config.json").write_text(json.dumps(pixels))
+
+    report = check_file(tmp_path / "rows.rows", tmp_path / "rows.lines", "sft", str(model), None)
+
+    assert report.image_tokens == (2048 // 64) ** 2
+
+
+def test_a_chat_with_an_image_tells_why_a_text_model_cannot_take_it(tiny_model):
+    with pytest.raises(UserError, match="cannot show images to this model"):
+        prompt_tokens(Renderer.load(tiny_model), [user(image(0), "What?")], None)
 
 
 _TEXT = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 32, "pad_token_id": 0}

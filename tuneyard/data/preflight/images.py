@@ -17,17 +17,17 @@ from tuneyard.spec.rewards import judges_in
 _STEP, _LARGEST = 512, 2048
 
 
-def image_size_for(samples: Iterable[Path]) -> int:
+def image_size_for(samples: Iterable[Path], without_images: int | None = _LARGEST) -> int | None:
     """From files of canonical rows. It loses no detail, and SmolVLM does not blow a small image up to 17 tiles."""
     rows = (json.loads(line) for sample in samples for line in _lines(sample))
     parts = (part for row in rows for part in image_parts(row.get("messages") or row.get("prompt") or []))
-    longest = max((max(part["width"], part["height"]) for part in parts), default=_LARGEST)
-    return min(_LARGEST, math.ceil(longest / _STEP) * _STEP)
+    longest = max((max(part["width"], part["height"]) for part in parts), default=0)
+    return min(_LARGEST, math.ceil(longest / _STEP) * _STEP) or without_images
 
 
 def _lines(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        yield from file
+        yield from (line for line in file if b'"image"' in line)
 
 
 def check_images(

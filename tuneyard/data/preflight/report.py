@@ -131,14 +131,13 @@ def check_file(
     *,
     needs_answers: bool = True,
     options: str | None = None,
-    has_images: bool = False,
 ) -> Preflight:
     """The preflight of a job that trains on all of this one file. `model` is a folder or a Hugging Face id.
 
     `options` are the template's, as JSON.
     """
     training = {"max_tokens": LONGEST_ROW if max_tokens is None else max_tokens, "template_options": options}
-    training["image_size"] = size = image_size_for([rows]) if has_images else None
+    training["image_size"] = size = image_size_for([rows], without_images=None)
     job = {"model": "checked", "datasets": ["checked"], "training": training, "evaluation": {"fraction": 0}}
     spec = parse(JobSpec, job).resolved(method)
     folder = _model_folder(model)

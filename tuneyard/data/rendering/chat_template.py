@@ -128,8 +128,10 @@ class ChatTemplate:
     def write(
         self, messages: Messages, tools: Tools = None, options: Options = None, *, as_prompt: bool = False
     ) -> str:
+        if (parts := image_parts(messages)) and self.images is None:
+            raise UnusableRowError("no_vision")
         text = self._apply(self.source, messages, tools, options, as_prompt)
-        return self._with_images(text, parts) if (parts := image_parts(messages)) else text
+        return self.images.spelled_in(text, parts) if parts and self.images else text
 
     def with_defaults(self, options: Options) -> str:
         """The source with `options` written into it. Whoever applies it can still give other values."""
@@ -148,15 +150,6 @@ class ChatTemplate:
         """How this conversation differs from what the model's own template would have made of it."""
         findings = [Finding(prelude.name) for prelude in self._preludes if prelude.changes(messages, tools)]
         return [Finding("plain_template"), *findings] if self.is_plain else findings
-
-    def _with_images(self, text: str, parts: list[dict[str, Any]]) -> str:
-        if self.images is None:
-            raise UnusableRowError("no_vision")
-        first, *others = text.split(self.images.placeholder)
-        if len(others) != len(parts):
-            raise UnusableRowError("text_lost", "an image")
-        spelled = (self.images.spelled(part["width"], part["height"]) for part in parts)
-        return first + "".join(image + after for image, after in zip(spelled, others, strict=True))
 
     def _extend(self, prelude: _Prelude) -> None:
         extended = _read(prelude.name) + self.source

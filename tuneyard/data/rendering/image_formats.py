@@ -50,6 +50,14 @@ class ImageFormat:
         # One image needs no padding, and so no mask.
         return {name: found[name] for name in ("pixel_values", "image_grid_thw") if name in found}
 
+    def spelled_in(self, text: str, parts: list[dict[str, Any]]) -> str:
+        """`text` is what the chat template has made of messages with these images."""
+        first, *others = text.split(self.placeholder)
+        if len(others) != len(parts):
+            raise UnusableRowError("text_lost", "an image")
+        spelled = (self.spelled(part["width"], part["height"]) for part in parts)
+        return first + "".join(image + after for image, after in zip(spelled, others, strict=True))
+
     def removed_from(self, text: str) -> str:
         opening, token, closing = map(re.escape, (self.opening, self.token, self.closing))
         return re.sub(f"{opening}(?:{token}|{opening}|<row_\\d+_col_\\d+>|<global-img>|\n)*{closing}", "", text)
