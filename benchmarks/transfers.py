@@ -27,7 +27,7 @@ BUCKET = "transfers"
 def rounds(folder: Path, url: str, endpoint: str, keys: dict[str, str]) -> Callable[[int], dict[str, float]]:
     """Returns what times each side once, given a number that no other round has."""
     from benchmarks.load.seed import Estate
-    from tuneyard.client import Client
+    from tuneyard.client import Client, uploads
     from tuneyard.client.worker import AttemptClient
     from tuneyard.jobs.attempts import credentials
     from tuneyard.jobs.models import Bucket, Checkpoint, Job
@@ -44,6 +44,7 @@ def rounds(folder: Path, url: str, endpoint: str, keys: dict[str, str]) -> Calla
     store = open_store(Bucket.objects.get())
     store.create_bucket()  # type: ignore[attr-defined]
     client = Client(url, ApiKey.issue(estate.actor, "benchmark")[1], progress=False)
+    storage, read = client.storage().id, {"options": {}, "skip_bad_rows": False}
     source, target = folder / "source/model.safetensors", folder / "target"
     settings = {"PROVIDER": "Other", "ENDPOINT": endpoint, "ACCESS_KEY_ID": key, "SECRET_ACCESS_KEY": secret}
     environment = os.environ | {f"RCLONE_S3_{name}": value for name, value in settings.items()}
@@ -74,7 +75,10 @@ def rounds(folder: Path, url: str, endpoint: str, keys: dict[str, str]) -> Calla
         seconds["client down"] = timed(lambda: client.download(job.id, target))
         for prefix in ("rclone", "all"):
             store.delete_folder(prefix)
-        seconds["client up"] = timed(lambda: client.upload(source, wait=False))
+        # Without the wait for its validation.
+        seconds["client up"] = timed(
+            lambda: uploads.upload(client._server, source, "rows", storage, read, lambda *_: None)
+        )
         store.delete_folder("all")
         return seconds
 

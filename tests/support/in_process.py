@@ -22,5 +22,7 @@ def connect_in_process(monkeypatch, member):
 
     monkeypatch.setattr("tuneyard.client.connection.http_client", http_client)
     monkeypatch.setattr("tuneyard.client.datasets.POLL_SECONDS", 0)
+    # Another thread could not see the test's transaction.
+    monkeypatch.setattr("tuneyard.client.uploads.PARALLEL_PARTS", 1)
     monkeypatch.setenv("TUNEYARD_URL", "http://testserver")
     monkeypatch.setenv("TUNEYARD_API_KEY", member.token)

@@ -13,7 +13,7 @@ from tuneyard.spec.api import Dataset, Upload
 from tuneyard.spec.manifest import file_sha256
 from tuneyard.spec.replies import read_reply
 
-_PARALLEL_PARTS = 3
+PARALLEL_PARTS = 3
 
 
 def upload(
@@ -61,6 +61,6 @@ def _send(server: Session, file: Path, name: str, storage_id: str, read: dict[st
             server.call("PUT", f"uploads/{started.id}/parts/{number}", content=source.read(started.part_size))
             return source.tell()
 
-    for sent in chain([0], in_parallel(send, range(1, started.part_count + 1), _PARALLEL_PARTS)):
+    for sent in chain([0], in_parallel(send, range(1, started.part_count + 1), PARALLEL_PARTS)):
         show(sent / (size or 1), f"Uploading {name}: {size_text(sent)} of {size_text(size)}")
     return read_reply(Dataset, server.call("POST", f"uploads/{started.id}/complete", json=read))
