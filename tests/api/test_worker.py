@@ -16,6 +16,8 @@ from tuneyard.jobs.history import events
 from tuneyard.jobs.models import Attempt, Job, Worker, WorkerToken
 from tuneyard.spec.worker import Report, WorkerState
 
+GO_ON = {"order": None, "members": []}
+
 
 def together(module, *items):
     return [reply and reply.model_dump() for reply in module.record(list(items))]
@@ -60,7 +62,7 @@ def test_reports_are_stored_once_renew_their_leases_and_carry_orders_in_the_quer
     with CaptureQueriesContext(connection) as both:
         replies = together(reports, *three)
 
-    assert replies == [{"order": None}, {"order": "pause"}, None]
+    assert replies == [GO_ON, GO_ON | {"order": "pause"}, None]
     # Six statements, within a savepoint.
     assert len(alone) == len(both) == 6 + 2
     assert (steps_of(first), steps_of(second), job_of(first).step) == ([1, 2, 3], [1], 3)
@@ -74,7 +76,7 @@ def test_a_batch_leaves_out_an_attempt_that_ended_after_it_was_authenticated(run
     batch = [report(ended, 1), report(live, 1, devices_released=True)]
     ended.finish("stopped")
 
-    assert together(reports, *batch) == [None, {"order": None}]
+    assert together(reports, *batch) == [None, GO_ON]
     assert (steps_of(live), steps_of(ended)) == ([1], [])
     assert Attempt.objects.get(ended_at=None).devices_released_at
 
@@ -142,7 +144,7 @@ def test_a_batch_leaves_out_the_reports_of_hosts_since_they_wait_for_the_locks_o
     sent = report(HostSide(machine).attempt)
 
     assert together(reports, sent, sent) == [None, None]
-    assert together(reports, sent) == [{"order": None}]
+    assert together(reports, sent) == [GO_ON]
 
 
 def batch_of_views(view, calls, **arguments):
@@ -161,7 +163,7 @@ def test_a_batch_checks_each_requests_token(runs):
     assert batch_of_views(worker.Report, calls[:2]) == [None] * 2
     assert [steps_of(run) for run in runs] == [[], []]
 
-    assert batch_of_views(worker.Report, calls) == [{"order": None}, None, {"order": None}]
+    assert batch_of_views(worker.Report, calls) == [GO_ON, None, GO_ON]
     assert [steps_of(run) for run in runs] == [[1], [1]]
 
 

@@ -1,3 +1,9 @@
+import contextlib
+import socket
+import threading
+import time
+
+import httpx
 import pytest
 
 from tests.support.http_server import serving
@@ -42,3 +48,18 @@ def test_only_a_host_that_the_operator_names_goes_through_a_proxy(monkeypatch):
         assert guarded_client(ONLY_FIRST).get(url).text == "direct"
         with pytest.raises(AddressRefusedError):
             guarded_client(AddressPolicy()).get(url)
+
+
+def test_headers_that_drip_are_given_up_on():
+    def drip():
+        with contextlib.suppress(OSError), listener.accept()[0] as link:
+            for _ in range(100):
+                link.sendall(b"HTTP/1.1 102 Processing\r\n\r\n")
+                time.sleep(0.05)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=drip, daemon=True).start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+        with pytest.raises(httpx.ReadTimeout):
+            guarded_client(AddressPolicy(allowed=("127.0.0.1",))).get(url, timeout=0.5)

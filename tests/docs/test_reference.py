@@ -8,7 +8,13 @@ from tests.docs.pages import PAGES, ROOT, source_texts
 MANUAL = "\n".join(page.read_text() for page in PAGES if page.parent == ROOT / "docs")
 VARIABLE = re.compile(r"\bTUNEYARD_[A-Z0-9_]*[A-Z]\b")
 # Tuneyard's processes set these for each other.
-INTERNAL_VARIABLES = {"TUNEYARD_CHILD", "TUNEYARD_EMBEDDED", "TUNEYARD_OFFLINE_RUNS", "TUNEYARD_SUPERVISED"}
+INTERNAL_VARIABLES = {
+    "TUNEYARD_CHILD",
+    "TUNEYARD_EMBEDDED",
+    "TUNEYARD_OFFLINE_RUNS",
+    "TUNEYARD_OWN_FOLDERS",
+    "TUNEYARD_SUPERVISED",
+}
 
 
 @pytest.mark.parametrize("name", TABLES)

@@ -79,7 +79,8 @@ def test_no_adapter_setting_goes_with_full_tuning(setting):
         ({}, 1, ["ddp"]),
         ({"tuning": {"dropout": 0.1}, "evaluation": {"steps": 5, "patience": 2}}, 2, ["ddp", "zero2", "fsdp2"]),
         ({"tuning": {"type": "full", "rank": 16}, "resources": {"offload": True}}, 2, ["zero2"]),
-        ({"tuning": {"type": "qlora"}}, 2, ["ddp"]),
+        ({"tuning": {"type": "qlora"}}, 2, ["ddp", "fsdp2"]),
+        ({"resources": {"machines": 2}}, 2, ["ddp", "fsdp2", "zero2"]),
         ({"grpo": {"engine": "vllm"}}, 2, ["ddp"]),
     ],
 )

@@ -1,5 +1,7 @@
 """An HTTP client for URLs whose host a user supplied."""
 
+import threading
+import time
 from functools import lru_cache
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
@@ -12,6 +14,32 @@ from httpcore._backends.sync import SyncStream
 from tuneyard.common.addresses import AddressPolicy, host_and_port
 
 
+class _Head(threading.local):
+    """The headers that this thread waits for. With only a limit on each read, a server could drip them for ever."""
+
+    is_awaited = False
+    due_at: float | None = None
+
+    def seconds_left(self, timeout: float | None) -> float | None:
+        if not self.is_awaited or timeout is None:
+            return timeout
+        self.due_at = self.due_at or time.monotonic() + timeout
+        if (left := self.due_at - time.monotonic()) <= 0:
+            raise httpcore.ReadTimeout("The headers took too long")
+        return left
+
+
+_head = _Head()
+
+
+class _Stream(SyncStream):
+    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        return super().read(max_bytes, _head.seconds_left(timeout))
+
+    def start_tls(self, *args: Any, **options: Any) -> httpcore.NetworkStream:
+        return _Stream(super().start_tls(*args, **options).get_extra_info("socket"))
+
+
 class GuardedBackend(httpcore.SyncBackend):
     def __init__(self, policy: AddressPolicy) -> None:
         self._policy = policy
@@ -20,7 +48,7 @@ class GuardedBackend(httpcore.SyncBackend):
         self, host: str, port: int, timeout: float | None = None, *args: Any, **options: Any
     ) -> httpcore.NetworkStream:
         try:
-            return SyncStream(self._policy.connect(host, port, timeout))
+            return _Stream(self._policy.connect(host, port, timeout))
         except OSError as error:
             kind = httpcore.ConnectTimeout if isinstance(error, TimeoutError) else httpcore.ConnectError
             raise kind(error) from error
@@ -50,7 +78,11 @@ class _GuardedTransport(httpx.HTTPTransport):
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         proxy = proxy_for(request.url, self._policy)
-        return _through(proxy).handle_request(request) if proxy else super().handle_request(request)
+        _head.is_awaited, _head.due_at = True, None
+        try:
+            return _through(proxy).handle_request(request) if proxy else super().handle_request(request)
+        finally:
+            _head.is_awaited = False
 
 
 @lru_cache

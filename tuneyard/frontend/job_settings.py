@@ -77,18 +77,13 @@ def environment_group(path: str, values: dict[str, Any] | None) -> Group:
     return Group("Environment", controls(Environment, path, values=values))
 
 
-def sharing_controls(chosen: QueryDict) -> list[Control]:
+def sharing_controls(chosen: QueryDict, *, has_networks: bool) -> list[Control]:
     """How several GPUs share the work, and how the job shares the fleet."""
-    several = "resources.gpus!=1,|resources.machines!=1,"
+    machines = ["machines"] if has_networks or chosen.get("resources.machines") else []
+    several = "|".join(f"resources.{name}!=1," for name in ["gpus", *machines])
     when = {"strategy": several, "offload": f"{several} resources.strategy=,zero1,zero2"}
-    values = nested(chosen, ["resources"]).get("resources")
-    return controls(
-        Resources,
-        "resources",
-        only=["machines", *when, "priority", "preemptible", "max_hours"],
-        values=values,
-        when=when,
-    )
+    shown, values = [*machines, *when, "priority", "preemptible", "max_hours"], nested(chosen, ["resources"])
+    return controls(Resources, "resources", only=shown, values=values.get("resources"), when=when)
 
 
 def reward_list(path: str, rewards: list[Reward], *, with_episodes: bool = True) -> RewardList:

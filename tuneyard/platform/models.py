@@ -107,7 +107,12 @@ class Membership(models.Model):
     @classmethod
     def managing(cls) -> "models.QuerySet[Membership]":
         """Active owners and site admins. An invitation or a webhook works only while its creator is one of them."""
-        return cls.objects.filter(Q(role=Role.OWNER) | Q(user__is_superuser=True), user__is_active=True)
+        found = cls.objects.filter(Q(role=Role.OWNER) | Q(user__is_superuser=True), user__is_active=True)
+        if settings.SINGLE_SIGN_ON and settings.OIDC_KEY_DAYS:
+            # As `User.must_sign_in_again`.
+            since = timezone.now() - timedelta(days=settings.OIDC_KEY_DAYS)
+            return found.exclude(user__uses_provider=True, user__last_login__lt=since)
+        return found
 
 
 class Invitation(models.Model):

@@ -180,6 +180,8 @@ class Finish(Message):
     failure: Failure | None = None
     reason: StopReason | None = None
     """Why the attempt stopped, if the server did not order it."""
+    is_abrupt: bool = False
+    """Whatever the outcome, its trainer failed or was killed. Other members would wait for it in a collective."""
 
 
 class DownloadRequest(Message):

@@ -191,3 +191,7 @@ def test_full_tuning_of_70b_fits_four_machines_of_eight_h100s_and_is_told_how_ma
     assert (on(4).problems, on(4).strategy) == ([], "fsdp2")
     fewest = int(re.search(r"set resources.machines to (\d)", on(1).problems[0].message)[1])
     assert (on(fewest).problems, bool(on(fewest - 1).problems)) == ([], True)
+    [error] = check(
+        replace(whole, starts_from_adapter=True), model="Llama-3.1-70B", resources={"machines": 4}, **FULL
+    ).problems
+    assert "Merging the adapter" in error.message

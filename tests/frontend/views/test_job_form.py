@@ -4,10 +4,11 @@ from urllib.parse import urlencode
 import pytest
 from django.http import QueryDict
 
-from tests.support.server import Member, add_region
+from tests.support.server import Machine, Member, add_region
 from tuneyard.common.errors import UserError
 from tuneyard.frontend.job_settings import spec_from
 from tuneyard.frontend.settings_form import nested
+from tuneyard.jobs.models import Worker
 from tuneyard.spec.environment import Environment
 from tuneyard.spec.job import Evaluation, JobSpec, Resources, Training, Tuning
 from tuneyard.spec.methods import METHOD_SECTIONS
@@ -25,8 +26,10 @@ def rewards(*listed):
     return {f"grpo.rewards.{place}.{key}": value for place, item in enumerate(listed) for key, value in item.items()}
 
 
-def test_every_setting_has_a_control(ada, machine):
+def test_every_setting_has_a_control(ada, machine, tiny_model):
     machine.complete(ada.validated_job())
+    Machine(tiny_model.parent, "second")
+    Worker.objects.update(network="rack")
     sections = {
         "resources": Resources,
         "tuning": Tuning,

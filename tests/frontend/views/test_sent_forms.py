@@ -66,4 +66,4 @@ def test_every_form_of_a_team_has_the_fields_for_that():
 
     plain = {path.name for path in templates if "{% csrf_token %}" in path.read_text()}
 
-    assert plain == {"base.html", "sign_in.html", "invitation.html"}
+    assert plain == {"base.html", "sign_in.html", "invitation.html", "provider_button.html", "account.html"}

@@ -182,3 +182,26 @@ def test_each_machine_has_its_own_samples_and_a_slow_one_shows_on_the_page(ada, 
     samples = ada.call("GET", f"jobs/{job_id}/machine?machine=2")["results"]
     assert [sample["host"]["cpu_percent"] for sample in samples] == [2, 3]
     assert ">Slow</span> 40%" in ada.browser().get(f"/jobs/{job_id}").text
+
+
+def test_a_member_that_keeps_its_result_after_a_failure_does_not_leave_the_others_waiting(ada, job_id, take):
+    first, second = take()
+    second.commit("result", 9, contents={"model-1": b"b"})
+
+    second.call("POST", "finish", {"outcome": "succeeded", "is_abrupt": True})
+
+    assert first.report()["order"] == "abandon"
+    first.commit("result", 9, contents={"model-0": b"a"})
+    first.finish("succeeded")
+    assert ada.job(job_id)["status"] == "succeeded"
+
+
+def test_a_part_that_can_no_longer_make_a_checkpoint_is_not_uploaded(take):
+    first, second = take()
+    second.commit("checkpoint", 5, contents={"model-1": b"b"})
+    second.finish("failed", retry=True)
+
+    first.commit("checkpoint", 5, contents={"model-0": b"a"})
+
+    with pytest.raises(AssertionError, match="member_lost"):
+        first.store("checkpoint", 10)

@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from tests.support.http_server import serving
 from tests.support.server import Caller
-from tuneyard.platform.models import ApiKey, AuditEntry, Invitation, User
+from tuneyard.platform.models import ApiKey, AuditEntry, Invitation, Membership, User
 from tuneyard.platform.sso.config import read_single_sign_on
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:(authlib|oidc_provider_mock)")]
@@ -83,7 +83,7 @@ def test_groups_give_teams_and_roles_and_losing_one_takes_them_with_the_keys(sig
     assert roles(again) == {"Research": "member", "ada's team": "member"}
     assert docs_key.refusal("GET", "jobs", status=401)["code"] == "invalid_key"
     assert AuditEntry.objects.get(action="member.remove").team.name == "Docs"
-    assert roles(who(sign_in("s1"))) == {"ada's team": "member"}
+    assert roles(who(sign_in("s1", groups=[]))) == {"ada's team": "member"}
 
 
 def test_a_role_from_groups_cannot_be_changed_by_hand(sign_in):
@@ -100,6 +100,7 @@ def test_groups_may_be_nested_and_a_list_that_was_left_out_removes_nobody(sign_i
     page = sign_in("s1", _claim_names={"groups": "src1"})
 
     assert (who(page), "too many groups" in page.text, roles(user)) == (None, True, {"Research": "member"})
+    assert ("sent no list of groups" in sign_in("s1").text, roles(user)) == (True, {"Research": "member"})
     settings.SINGLE_SIGN_ON = dataclasses.replace(settings.SINGLE_SIGN_ON, groups_claim="realm_access.roles")
     assert roles(who(sign_in("s1", realm_access={"roles": ["all"]}))) == {"Docs": "viewer"}
 
@@ -136,6 +137,21 @@ def test_a_verified_address_finds_its_account_once(sign_in, ada):
     assert who(sign_in("s1", **claims)) == ada.user
     assert who(sign_in("the-next-holder-of-the-address", **claims)).username == "ada-2"
     assert ada.call("GET", "jobs")["results"] == []
+
+
+def test_an_address_never_leads_to_a_site_admins_account(sign_in, ada):
+    User.objects.update(email="ops@example.com", is_superuser=True)
+
+    assert not who(sign_in("s1", email="ops@example.com", email_verified=True, groups=["all"])).is_superuser
+
+
+def test_an_owner_who_stays_away_no_longer_vouches_for_webhooks(sign_in):
+    owner = who(sign_in("s1", groups=["leads"]))
+    assert Membership.managing().filter(user=owner).exists()
+
+    User.objects.update(last_login=timezone.now() - timedelta(days=31))
+
+    assert not Membership.managing().filter(user=owner).exists()
 
 
 def test_an_address_that_was_chosen_here_stays_until_the_providers_changes(sign_in):

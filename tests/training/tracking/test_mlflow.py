@@ -81,12 +81,14 @@ def in_front_of(server, refuse=lambda: None):
         yield f"http://127.0.0.1:{port}", keys
 
 
-def test_a_job_logs_to_one_run_across_a_resume(tracked, server):
+def test_a_job_logs_to_one_run_across_a_resume(tracked, server, monkeypatch):
+    # The server imports much at its first search.
+    monkeypatch.setattr("tuneyard.training.tracking.trackers.FINISH_SECONDS", 120)
     settings = {"training": {"max_steps": 3, "save_steps": 2}, "evaluation": {"samples": 0}}
     job = tracked(server.url, "it's a / tutor", evaluation_rows=CHATS[:1], **settings)
-    assert job.run().failure is None
+    assert (job.run().failure, job.warnings()) == (None, [])
     losses = job.metric("loss")
-    job.resume_from(2).run()
+    assert job.resume_from(2).run().failure is None
 
     [run] = runs_of(server, "it's a / tutor")
     assert history(server, run, "loss") == list(zip([1, 2, 3, 3], losses + job.metric("loss"), strict=True))

@@ -118,7 +118,9 @@ def supervise(tmp_path, monkeypatch):
 
     def supervise(task, program=PROGRAM, work_id="work", before=lambda supervisor: None, **fields):
         folder = next(folders)
-        monkeypatch.setattr(local, "_command", lambda *_: [sys.executable, "-c", program, str(folder.root)])
+        monkeypatch.setattr(
+            local, "command_on_ranks", lambda *_, among: [sys.executable, "-c", program, str(folder.root)]
+        )
         model = {"source": "folder", "name": "tiny", "revision": "a"}
         names = {"attempt_id": "attempt", "kind": task["kind"], "token": "attempt-token", "work_id": work_id}
         assignment = Assignment(

@@ -1,6 +1,9 @@
 """The images of rows, which name them by their hashes."""
 
+import threading
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from django.http import HttpResponse
 from pydantic import Field
@@ -16,6 +19,11 @@ from tuneyard.data.images.decoding import thumbnail
 from tuneyard.data.images.embedded import kind_of
 from tuneyard.jobs.datasets.images import read_image
 from tuneyard.jobs.models import Dataset, Reading
+from tuneyard.platform.web.streaming import DeferredResponse, in_thread
+
+# A page asks for dozens at once, of up to 32 MiB each. Beyond a few, they queue without a request's thread.
+_on_request_threads = threading.Semaphore(2)
+_threads = ThreadPoolExecutor(4, "image")
 
 
 class ImageQuery(Message):
@@ -25,11 +33,21 @@ class ImageQuery(Message):
 
 class ImageView(TeamView):
     def image(self, readings: Iterable[Reading]) -> HttpResponse:
-        size, data = self.query(ImageQuery).size, read_image(readings, self.kwargs["image"])
-        data = thumbnail(data, size) if size else data
-        # The type is that of the bytes, and never one that a browser would run.
-        media_type = f"image/{kind}" if (kind := kind_of(data)) else "application/octet-stream"
-        return HttpResponse(data, media_type, headers={"Cache-Control": "private, max-age=600"})
+        respond = partial(_image, list(readings), self.kwargs["image"], self.query(ImageQuery).size)
+        if not _on_request_threads.acquire(blocking=False):
+            return DeferredResponse(lambda: in_thread(respond, _threads), self.handle_exception)
+        try:
+            return respond()
+        finally:
+            _on_request_threads.release()
+
+
+def _image(readings: list[Reading], image: str, size: int | None) -> HttpResponse:
+    data = read_image(readings, image)
+    data = thumbnail(data, size) if size else data
+    # The type is that of the bytes, and never one that a browser would run.
+    media_type = f"image/{kind}" if (kind := kind_of(data)) else "application/octet-stream"
+    return HttpResponse(data, media_type, headers={"Cache-Control": "private, max-age=600"})
 
 
 class OfDataset(ImageView, DatasetView):

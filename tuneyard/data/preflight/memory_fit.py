@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self, get_args
 from tuneyard.common.model_files import Shapes
 from tuneyard.data.memory import GIB, RUNTIME_BYTES
 from tuneyard.data.memory.job import JobMemory
+from tuneyard.data.memory.passes import FP32
 from tuneyard.data.memory.size import ModelSize
 from tuneyard.spec.combinations import supported_strategies
 from tuneyard.spec.job import JobSpec, Optimizer, Precision, Strategy
@@ -39,6 +40,7 @@ class Hardware:
     """What the job's judges take on each device."""
     most_machines: int = 1
     """The most machines of this type that one network has."""
+    starts_from_adapter: bool = False
 
 
 class _Way(NamedTuple):
@@ -170,6 +172,13 @@ def _offloading(setup: _Setup, way: _Way) -> Iterator[PreflightProblem]:
 
 def _loading(setup: _Setup, way: _Way) -> Iterator[PreflightProblem]:
     needed, hardware = setup.memories(way)[0].loading_bytes / GIB, setup.hardware
+    merges = way.strategy == "fsdp2" and hardware.starts_from_adapter and not setup.spec.tuning.is_adapter
+    if merges and 0 < hardware.ram_gib < (merging := hardware.gpus * FP32 * setup.model.parameters / GIB):
+        yield PreflightProblem(
+            level="error",
+            message=f"Merging the adapter that the job starts from needs about {merging:.0f} GiB of RAM, and the "
+            f"largest {hardware.gpu_type} machine has {hardware.ram_gib:.0f} GiB. Export it merged, and train that.",
+        )
     if 0 < hardware.ram_gib < needed:
         yield PreflightProblem(
             level="error",

@@ -222,7 +222,9 @@ def _choices(actor: Membership, chosen: QueryDict) -> dict[str, Any]:
         "offers": offers,
         "gpu_type": chosen.get("resources.gpu_type") or (registry.best_offer(offers) or offers[0]).gpu_type,
         "gpus": chosen.get("resources.gpus", "1"),
-        "sharing_controls": job_settings.sharing_controls(chosen),
+        "sharing_controls": job_settings.sharing_controls(
+            chosen, has_networks=any(offer.most_machines > 1 for offer in offers)
+        ),
         "storages": [storage for storage in storages if storage.region == region],
         "storage_id": chosen.get("new_storage") or chosen.get("resources.storage"),
         "picked": picked,

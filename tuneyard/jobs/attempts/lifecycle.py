@@ -87,7 +87,7 @@ def finish(attempt: Attempt, finish: Finish) -> None:
         failure = finish.failure
         if finish.outcome == "failed" and failure is None:
             failure = reported.Failure(code="unknown", message="The attempt failed and gave no reason.", retry=True)
-        _end(attempt, Outcome(finish.outcome), failure, finish.reason)
+        _end(attempt, Outcome(finish.outcome), failure, finish.reason, is_abrupt=finish.is_abrupt)
 
 
 def ask_to_yield(attempt: Attempt, why: str) -> None:
@@ -123,7 +123,12 @@ def _has_result(attempt: Attempt) -> bool:
 
 
 def _end(
-    attempt: Attempt, outcome: Outcome, failure: reported.Failure | None, stopped_for: StopReason | None = None
+    attempt: Attempt,
+    outcome: Outcome,
+    failure: reported.Failure | None,
+    stopped_for: StopReason | None = None,
+    *,
+    is_abrupt: bool = False,
 ) -> None:
     work, has_result = attempt.work, _has_result(attempt)
     if has_result:
@@ -139,7 +144,7 @@ def _end(
         worker = Worker.objects.filter(pk=attempt.worker_id)
         worker.update(model_keys=[*attempt.worker.model_keys, work.model.ref.key])
     if attempt.machines > 1:
-        members.tell_the_others(attempt)
+        members.tell_the_others(attempt, is_abrupt=is_abrupt)
         everyone = list(members.of(attempt))
         if not all(member.ended_at for member in everyone):
             return

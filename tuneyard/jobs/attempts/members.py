@@ -5,11 +5,12 @@ The leader's events are the job's, and all members store their files under its p
 
 from django.db.models import Q, QuerySet
 
+from tuneyard.common.errors import ConflictError
 from tuneyard.jobs.lifecycle import states
 from tuneyard.jobs.lifecycle.end_reasons import EndReason
 from tuneyard.jobs.models import Attempt
 from tuneyard.spec.manifest import Manifest
-from tuneyard.spec.members import Contact
+from tuneyard.spec.members import MEMBER_LOST, Contact
 
 Outcome = Attempt.Outcome
 
@@ -41,10 +42,16 @@ def add_part(attempt: Attempt, folder: str, part: Manifest) -> Manifest | None:
     return whole
 
 
-def tell_the_others(ended: Attempt) -> None:
+def require_completable(attempt: Attempt, folder: str) -> None:
+    """Its job is not tried again until every upload has ended, and a part can have hundreds of gigabytes."""
+    if attempt.machines > 1 and any(folder not in other.stored_parts for other in of(attempt).exclude(ended_at=None)):
+        raise ConflictError("Another machine has ended without storing its part of this.", code=MEMBER_LOST)
+
+
+def tell_the_others(ended: Attempt, *, is_abrupt: bool) -> None:
     """Under the work's lock, once a member has ended. The others cannot train, but may have files to store."""
     others = of(ended).filter(ended_at=None)
-    if ended.failure:
+    if ended.failure or is_abrupt:
         states.give_order(others.exclude(order="cancel"), "abandon")
     elif ended.outcome == Outcome.STOPPED:
         others.filter(order="").update(order_reason=f"Its member on {ended.worker.name} has stopped.")

@@ -28,6 +28,7 @@ def start_upload(attempt: Attempt, request: UploadStart) -> UploadStarted:
 
 
 def sign_part(attempt: Attempt, part: PartRequest) -> SignedUrl:
+    members.require_completable(attempt, part.path.partition("/")[0])
     storage, key = kinds.of_id(attempt.work_id).upload_destination(attempt, part.path)
     url = open_store(storage.bucket).sign_part(key, part.upload_id, part.number, part.md5)
     return SignedUrl(url=url, policy=worker_policy(storage.bucket))

@@ -17,6 +17,7 @@ from tuneyard.jobs.datasets.create import lock_datasets
 from tuneyard.jobs.datasets.hub import fetch_hub_dataset
 from tuneyard.jobs.history.events import storable
 from tuneyard.jobs.models import Dataset, Reading
+from tuneyard.jobs.quotas import limits
 from tuneyard.jobs.storage.stores import open_store
 from tuneyard.jobs.validation_queue.claims import Progress, within
 from tuneyard.platform.models import Secret
@@ -81,6 +82,9 @@ def read(dataset: Dataset, options: dict[str, Any], progress: Progress) -> Readi
 def _store(reading: Reading, files: list[Path]) -> None:
     dataset = reading.dataset
     reading.size = sum(file.stat().st_size for file in files)
+    if reading.options.get("fetch_images"):
+        # Its file said nothing of their size.
+        limits.require_storage_space(dataset.storage, reading.size)
     with trash.deleted_unless_kept(dataset.storage, dataset.key(reading.id)) as keep:
         for file in files:
             open_store(dataset.storage.bucket).put_file(reading.key(file.name), file)

@@ -38,6 +38,8 @@ def _get(url: httpx.URL) -> httpx.Response:
     client = guarded_client(settings.ADDRESS_POLICY)
     try:
         return client.send(client.build_request("GET", url, headers={"Accept-Encoding": "identity"}), stream=True)
+    except httpx.TimeoutException:
+        raise UnavailableError(f"{url.host} did not answer in time.") from None
     except (httpx.TransportError, httpx.InvalidURL, ValueError) as error:
         why = certificate_problem(error) or "Check the address, and that the server can reach it."
         raise UserError(f"{url.host} did not answer over HTTPS. {why}", code="import_failed") from None

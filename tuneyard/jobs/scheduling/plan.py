@@ -310,7 +310,7 @@ class _Pass:
     def _take_preempted_devices(self, job: QueuedJob, reservation: Reservation) -> None:
         """Before anything else is placed, so that the devices go to the job that asked for them."""
         account, found = self._accounts[job.team], self._supply.find(reservation.worker_id, job.gpu_type)
-        if not found or job.downloading_to or self._obstacle(job, account):
+        if not found or job.machines > 1 or job.downloading_to or self._obstacle(job, account):
             return
         pool, node = found
         if not pool.is_open_to(node, job) or account.excess(job.gpus) > account.leaving:

@@ -13,7 +13,7 @@ from tuneyard.jobs.quotas import limits
 from tuneyard.jobs.submit.base_models import description_folder
 from tuneyard.jobs.submit.drafts import Draft
 from tuneyard.jobs.submit.validation import hardware_of
-from tuneyard.spec.combinations import require_supported
+from tuneyard.spec.combinations import supported_strategies, why_unsupported
 from tuneyard.spec.preflight import Preflight
 
 
@@ -24,7 +24,11 @@ def set_machines(job: Job, machines: int) -> None:
     _require_at_rest(job)
     job.machines = job.stored_spec["resources"]["machines"] = machines
     spec, model_folder = job.spec, description_folder(job.model, job.created_by)
-    require_supported(spec, job.all_gpus, job.gpu_type.is_cpu)
+    if not supported_strategies(spec, job.all_gpus, job.gpu_type.is_cpu):
+        [cause, *_] = why_unsupported(spec, job.all_gpus, job.gpu_type.is_cpu).fields.values()
+        raise FieldError(
+            "machines", f"{cause.partition('. ')[0]}, and the job's settings cannot change. Choose another number."
+        )
     limits.require_allowed(job)
     hardware = hardware_of(Draft(job, [], list(job.judges.all())), model_folder)
     memory = memory_check(spec, model_folder, hardware, Preflight.model_validate(job.preflight).longest_row)

@@ -219,6 +219,7 @@ def hardware_of(draft: Draft, model_folder: Path) -> Hardware:
         cpu=job.gpu_type.is_cpu,
         gpus=job.gpus,
         most_machines=chosen.most_machines,
+        starts_from_adapter=job.start_adapter is not None,
         most_gpus=chosen.largest_machine,
         ram_gib=max((machine.ram_gib for machine in machines), default=0),
         other_types={name: offer.memory_gib for name, offer in offers.items() if name != CPU},

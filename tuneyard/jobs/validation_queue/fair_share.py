@@ -33,7 +33,7 @@ class Entry:
     place: tuple[datetime, datetime]
     reason: str
     sizes: dict[str, int | None] = field(default_factory=dict)
-    """By dataset. None for one that is yet to be fetched."""
+    """By dataset. None for one that is yet to be fetched, or whose images are."""
 
     @property
     def is_large(self) -> bool:
@@ -108,9 +108,11 @@ def _entries(model: Validating, rows: QuerySet[Any]) -> list[Entry]:
     entries = {id: Entry(model, id, team, (since or made, made), reason) for id, team, since, made, reason in listed}
     if not entries:
         return []
-    sizes = rows.values_list("pk", *(model.DATASET_PATH + name for name in ("id", "size", "reading__size")))
-    for id, dataset_id, file_size, rows_size in sizes:
-        if id in entries:
+    sizes = rows.values_list("pk", *(model.DATASET_PATH + name for name in ("id", "size", "reading__size", "options")))
+    for id, dataset_id, file_size, rows_size, options in sizes:
+        if id in entries and (options or {}).get("fetch_images"):
+            entries[id].sizes[dataset_id] = None
+        elif id in entries:
             # A compressed file's rows are larger than it is.
             entries[id].sizes[dataset_id] = file_size and max(file_size, rows_size or 0)
     return list(entries.values())

@@ -54,6 +54,7 @@ def admit(claims: dict[str, Any], *, connecting: User | None, is_invited: bool) 
         user.email, identity.extra_data = email, {"email": email}
         user.save(update_fields=["email"])
         identity.save(update_fields=["extra_data"])
+    groups.require_listed(user, claims, rules)
     groups.apply(user, rules)
     return user
 
@@ -84,7 +85,8 @@ def _only_owner_of(email: str) -> User | None:
     """An account's address is always one that was confirmed, or that a site admin gave it."""
     # Letters outside ASCII can fold to the letters of another address.
     owners = list(User.objects.filter(email__iexact=email)[:2]) if email and email.isascii() else []
-    return owners[0] if len(owners) == 1 and not is_connected(owners[0]) else None
+    # A site admin's may be a shared mailbox, given only for news of jobs.
+    return owners[0] if len(owners) == 1 and not (owners[0].is_superuser or is_connected(owners[0])) else None
 
 
 def _free_name(claims: dict[str, Any]) -> str:

@@ -15,11 +15,28 @@ def rules_for(claims: dict[str, Any]) -> list[Rule]:
     if config.rules and config.groups_claim in claims.get("_claim_names", {}):
         # As Entra does above 200 groups. Taking that for no groups would remove the person from every team.
         raise UserError("You are in too many groups for your provider to list. Ask its admin to send only Tuneyard's.")
-    groups: Any = claims
-    for name in [config.groups_claim] if config.groups_claim in claims else config.groups_claim.split("."):
-        groups = groups.get(name) if isinstance(groups, dict) else None
+    groups = _groups_in(claims)
     groups = groups if isinstance(groups, list) else [groups]
     return [rule for rule in config.rules if rule.group == EVERYONE or rule.group in groups]
+
+
+def _groups_in(claims: dict[str, Any]) -> Any:
+    groups: Any = claims
+    claim = settings.SINGLE_SIGN_ON.groups_claim
+    for name in [claim] if claim in claims else claim.split("."):
+        groups = groups.get(name) if isinstance(groups, dict) else None
+    return groups
+
+
+def require_listed(user: User, claims: dict[str, Any], rules: list[Rule]) -> None:
+    """A scope or a mapper that was dropped must not take everyone's teams, and their keys with them."""
+    kept = {rule.team.casefold() for rule in rules if rule.team}
+    held = user.memberships.filter(from_groups=True).values_list("team__name", flat=True)
+    if _groups_in(claims) is None and any(name.casefold() not in kept for name in held):
+        raise UserError(
+            f"Your provider sent no list of groups ('{settings.SINGLE_SIGN_ON.groups_claim}'), so nothing says that "
+            "you still belong to your teams. Ask its admin to check your groups, and that they are sent."
+        )
 
 
 def apply(user: User, rules: list[Rule]) -> None:

@@ -21,7 +21,9 @@ from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Co
 from tuneyard.common.errors import TuneyardError, UserError
 from tuneyard.common.model_files import IMAGE_TEXT_MODELS
 from tuneyard.spec.load_commands import ADAPTER_CONFIG, TUNED_BASE
+from tuneyard.training.engines.base import has_experts
 from tuneyard.training.model.towers import ADAPTED, as_named_in, renamed, text_only_names
+from tuneyard.training.runtime.hardware import Hardware
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SHARD_SIZE = "5GB"
@@ -254,6 +256,16 @@ def config_to_store(model: Any, dtype: torch.dtype, *, untie: bool = False) -> A
             part.use_cache = True
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     return config
+
+
+def load_weights_in_turn(model: Any, folder: Path, hardware: Hardware) -> None:
+    """All ranks call this together. Stored experts are joined in RAM, which a machine has for one model at a time."""
+    turns = hardware.ranks_here if has_experts(model) and not isinstance(model, PeftModel) else 1
+    for turn in range(turns):
+        if hardware.rank % turns == turn:
+            load_weights(model, folder)
+        if turns > 1:
+            hardware.meet()
 
 
 @torch.no_grad()

@@ -29,11 +29,18 @@ class Engine:
     def loading_device(self) -> torch.device:
         return self.hardware.device
 
-    def place(self, model: Any) -> Any:
-        """Takes a model from `loading_device` to where it runs, with its trained weights in `trained_dtype`."""
+    def place(self, model: Any, *, narrows_frozen: bool = False) -> Any:
+        """Takes a model from `loading_device` to where it runs, with its trained weights in `trained_dtype`.
+
+        With `narrows_frozen`, the others are to be in the job's precision, if `as_loaded` has left them otherwise.
+        """
         if self.trained_dtype == torch.float32:
             to_full_precision(model)
         return model
+
+    def as_loaded(self, dtype: torch.dtype) -> torch.dtype | str:
+        """The dtype to ask transformers for, where `place` is to give `dtype`."""
+        return dtype
 
     def start(self, model: Any, optimizer: torch.optim.Optimizer) -> Any:
         """Returns the module that training passes must go through."""

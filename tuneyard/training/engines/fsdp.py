@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from tuneyard.training.engines import sharded_optimizer
 from tuneyard.training.engines.base import Engine, to_full_precision
@@ -30,13 +31,20 @@ class Fsdp(Engine):
     def loading_device(self) -> torch.device:
         return torch.device("cpu")
 
-    def place(self, model: Any) -> Any:
+    def as_loaded(self, dtype: torch.dtype) -> torch.dtype | str:
+        """As stored, since a conversion would take RAM for the whole model in every rank."""
+        return "auto"
+
+    def place(self, model: Any, *, narrows_frozen: bool = False) -> Any:
         """Moves and shards one layer at a time, so that no device ever holds the whole model."""
         policy = MixedPrecisionPolicy(self.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         layer_kinds = model._no_split_modules or ()
         layers = [module for module in model.modules() if type(module).__name__ in layer_kinds]
         # Innermost first, which is how FSDP tells one group of weights from another.
         for module in [*reversed(layers), model]:
+            for weight in module.parameters() if narrows_frozen else []:
+                if weight.is_floating_point() and not (weight.requires_grad or isinstance(weight, DTensor)):
+                    weight.data = weight.data.to(self.hardware.dtype)
             quantise_deferred(module, self.hardware.device)
             to_full_precision(module)
             fully_shard(module, mesh=self._mesh, mp_policy=policy)

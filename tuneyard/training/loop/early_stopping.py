@@ -7,7 +7,7 @@ import torch
 from tuneyard.spec.events import Scored
 from tuneyard.training.checkpoints.outputs import link_weights
 from tuneyard.training.checkpoints.run_state import Best
-from tuneyard.training.checkpoints.weights import load_weights, trained_slices
+from tuneyard.training.checkpoints.weights import load_weights_in_turn, trained_slices
 from tuneyard.training.evaluation.measures import Measured, measure
 from tuneyard.training.evaluation.metrics import MeasuringError
 from tuneyard.training.evaluation.verdict import is_gain
@@ -59,7 +59,8 @@ def hold_best(session: Session, step: int) -> None:
 
 def hold_best_slices(session: Session) -> None:
     """For a machine with a folder of its own, where only a part of each new checkpoint lies."""
-    torch.save([part.to("cpu", copy=True) for part in trained_slices(session.model)], _slices_file(session))
+    if session.engine.shards_weights or keeps_folder():
+        torch.save([part.to("cpu", copy=True) for part in trained_slices(session.model)], _slices_file(session))
 
 
 def recover_best(session: Session) -> None:
@@ -82,7 +83,7 @@ def restore_best(session: Session, last_step: int) -> int:
         for live, part in zip(trained_slices(session.model), torch.load(held, mmap=True), strict=True):
             live.copy_(part)
     else:
-        load_weights(session.model, _best_folder(session))
+        load_weights_in_turn(session.model, _best_folder(session), session.hardware)
     session.events.info(f"The result is the checkpoint of step {best.step}, which scored best.")
     return best.step
 
@@ -92,4 +93,4 @@ def _best_folder(session: Session) -> Path:
 
 
 def _slices_file(session: Session) -> Path:
-    return session.folder.root / f"best-{session.hardware.rank}.pt"
+    return session.folder.root / f"best-{session.hardware.rank if session.engine.shards_weights else 'all'}.pt"

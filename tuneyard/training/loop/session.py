@@ -151,7 +151,7 @@ class Session(JobData):
         state = None
         if task.resume_step:
             with loading_checkpoint(task.resume_step):
-                state = read_checkpoint(folder.checkpoint(task.resume_step), model)
+                state = read_checkpoint(folder.checkpoint(task.resume_step), model, hardware)
         # Before the memory that is left is shared out.
         judges = load_judges(task, folder, events)
         judges.calls.update(state.method.get(JUDGE_CALLS, {}) if state else {})

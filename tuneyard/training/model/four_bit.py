@@ -8,7 +8,10 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 
 class ShardableFourBit(torch.nn.Linear):
-    """Its packed weight is a plain tensor of the model's dtype, which FSDP slices and gathers like any other."""
+    """Its packed weight is a plain tensor of bytes, which FSDP slices and gathers like any other.
+
+    Stored as floats, some would be NaNs, whose bits a copy on a GPU does not keep.
+    """
 
     quant_state: Any = None
 
@@ -16,9 +19,7 @@ class ShardableFourBit(torch.nn.Linear):
         from bitsandbytes.functional import quantize_4bit
 
         whole = self.weight.detach().to(device)
-        packed, self.quant_state = quantize_4bit(
-            whole, quant_type="nf4", compress_statistics=True, quant_storage=whole.dtype
-        )
+        packed, self.quant_state = quantize_4bit(whole, quant_type="nf4", compress_statistics=True)
         self.weight = torch.nn.Parameter(packed, requires_grad=False)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

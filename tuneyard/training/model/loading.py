@@ -30,8 +30,7 @@ def load_model(task: TrainerTask, folder: WorkFolder, engine: Engine) -> Any:
 
 
 def _load_whole(task: TrainerTask, folder: WorkFolder, engine: Engine) -> Any:
-    # An engine that loads on the CPU widens a layer at a time, which spares the machine's memory.
-    dtype = "auto" if engine.shards_weights and not task.start_adapter else engine.trained_dtype
+    dtype = engine.trained_dtype if task.start_adapter else engine.as_loaded(engine.trained_dtype)
     model = load_start(task, folder, engine, dtype).requires_grad_()
     with loading_checkpoint(task.resume_step or 0):
         keeps_towers = task.resume_step and optimizer_has_towers(folder.checkpoint(task.resume_step))
@@ -42,13 +41,13 @@ def _load_whole(task: TrainerTask, folder: WorkFolder, engine: Engine) -> Any:
 
 
 def _load_adapted(task: TrainerTask, folder: WorkFolder, engine: Engine) -> Any:
-    base = _load_base(task, folder, engine, engine.hardware.dtype)
+    base = _load_base(task, folder, engine, engine.as_loaded(engine.hardware.dtype))
     stored_paths = adapted_paths(base, folder.root / task.start_adapter) if task.start_adapter else []
     if task.resume_step:
         with loading_checkpoint(task.resume_step):
             stored_paths = adapted_paths(base, folder.checkpoint(task.resume_step))
     torch.manual_seed(task.spec.training.seed)
-    model = engine.place(with_adapter(base, task.spec.tuning, stored_paths))
+    model = engine.place(with_adapter(base, task.spec.tuning, stored_paths), narrows_frozen=True)
     if task.start_adapter:
         load_weights(model, folder.root / task.start_adapter)
     return model

@@ -56,15 +56,17 @@ class Reference:
         engine = self._engine
         # FSDP rounds every weight of the training model as it gathers it.
         dtype = engine.hardware.dtype if engine.shards_weights else engine.trained_dtype
-        model = load_start(self._task, self._folder, engine, dtype).requires_grad_(False)
+        model = load_start(
+            self._task, self._folder, engine, dtype if self._task.start_adapter else engine.as_loaded(dtype)
+        ).requires_grad_(False)
         # Autocast rounds the training model's linear layers alone. The same here, so that the two start out equal.
         embeddings = model.get_input_embeddings().weight
-        for layer in model.modules():
+        for layer in [] if engine.shards_weights else model.modules():
             if isinstance(layer, torch.nn.Linear) and layer.weight is not embeddings:
                 layer.weight.data = layer.weight.data.to(engine.hardware.dtype)
         model.parts.compiler.is_proven = self.scoring.compiled
         share_vision(self._model, model, engine.hardware)
-        return engine.place(model).eval()
+        return engine.place(model, narrows_frozen=True).eval()
 
     def _toggle_adapter(self) -> None:
         # PEFT's own switch also freezes the weights, and FSDP would take that to be for good.

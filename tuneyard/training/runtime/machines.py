@@ -10,7 +10,7 @@ import torch.distributed as dist
 from tuneyard.common.errors import UnavailableError
 from tuneyard.spec.members import LINK_FAILED, LINK_SECONDS, SLOW_SHARE, speed_metric
 from tuneyard.training.runtime.eventlog import EventLog
-from tuneyard.training.runtime.hardware import Hardware
+from tuneyard.training.runtime.hardware import RANK_TIMEOUT, Hardware
 from tuneyard.training.runtime.process import machine_count, machine_index
 
 _LINK_NUMBERS = 2**22
@@ -23,6 +23,8 @@ def require_link(hardware: Hardware, events: EventLog) -> None:
     """The machines reach each other by TCP, but NCCL may take another path, on which it would wait for hours."""
     if machine_count() == 1:
         return
+    # NCCL connects only at its first use, so until now nothing has waited for the machine that is slowest to start.
+    dist.barrier(dist.new_group(backend="gloo", timeout=RANK_TIMEOUT))
     summed: Future[float] = Future()
 
     def sum_twice() -> None:

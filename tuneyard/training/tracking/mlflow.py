@@ -22,6 +22,8 @@ RETRY_SECONDS = 2.0
 _SEND_EVERY_SECONDS = 1.0
 _JOB_TAG = "tuneyard.job_id"
 _STATUSES = {"succeeded": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
+# A compressed answer could expand without end.
+_AS_IT_IS = {"Accept-Encoding": "identity"}
 _MAX_ANSWER_BYTES = 4 * 2**20
 # MLflow's limits for one request, and for a value in its older versions.
 _MOST_METRICS, _MOST_PARAMS, _LONGEST_PARAM = 1000, 100, 500
@@ -95,7 +97,9 @@ class MlflowClient(Client):
         """Empty for the `expected` error."""
         url, client = f"{self._settings.url}/api/2.0/mlflow/{route}", guarded_client(self._task.policy)
         try:
-            with client.stream("GET" if query else "POST", url, json=body, params=query, headers=self._auth) as reply:
+            with client.stream(
+                "GET" if query else "POST", url, json=body, params=query, headers=self._auth | _AS_IT_IS
+            ) as reply:
                 answer = _read(reply)
         except httpx.RequestError as error:
             raise UnavailableError(certificate_problem(error) or "Its server did not answer") from None
@@ -115,7 +119,7 @@ class MlflowClient(Client):
 
 def _read(reply: httpx.Response) -> dict[str, Any] | None:
     content = bytearray()
-    for chunk in reply.iter_bytes():
+    for chunk in reply.iter_raw():
         if len(content := content + chunk) > _MAX_ANSWER_BYTES:
             return None
     try:

@@ -67,7 +67,7 @@ class Supervisor:
             warning = f"{cause} What came after the last checkpoint is lost. Its operator can raise --stop-seconds."
             logger.warning("%s", warning)
             self._reporter.warn(warning)
-        finish = outcome.result() if outcome.done() else Finish(outcome="stopped")
+        finish = outcome.result() if outcome.done() else Finish(outcome="stopped", is_abrupt=self._run.has_progress)
         if finish.outcome == "stopped" and self._deadline < float("inf"):
             finish.reason = finish.reason or "worker_stopped"
         self._trainer.kill()

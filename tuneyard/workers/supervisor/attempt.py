@@ -93,6 +93,7 @@ class AttemptRun:
             self._write_task(task, model_path, meeting)
             ended = self._run_program()
         self._reporter.devices_released = True
+        is_abrupt = ended.failure is not None
         if isinstance(task, TrainerTask):
             ended = self._keep_result_if_saved(ended)
         self._reporter.emit(Phase(phase="uploading"))
@@ -102,7 +103,9 @@ class AttemptRun:
             self._uploader.upload(self._folder.result, "result", ended.step)
         elif ended.outcome == "stopped":
             self._uploader.require_newest_stored()
-        return Finish(outcome=ended.outcome, failure=ended.failure, reason=self._trainer.stop_reason)
+        return Finish(
+            outcome=ended.outcome, failure=ended.failure, reason=self._trainer.stop_reason, is_abrupt=is_abrupt
+        )
 
     def _test_links(self) -> Meeting | None:
         """First of all, so that a firewall is named before the downloads."""

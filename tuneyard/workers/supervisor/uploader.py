@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Literal
 
 from tuneyard.client.worker import AttemptClient
-from tuneyard.common.errors import UnavailableError
+from tuneyard.common.errors import ConflictError, UnavailableError
 from tuneyard.spec.events import CheckpointSaved
 from tuneyard.spec.manifest import Manifest, manifest_folder
+from tuneyard.spec.members import MEMBER_LOST
 from tuneyard.spec.workfolder import WorkFolder
 from tuneyard.workers.machine import disk
 from tuneyard.workers.supervisor.reporter import Reporter
@@ -121,6 +122,8 @@ class Uploader:
         try:
             self.upload(self._folder.checkpoint(saved.step), "checkpoint", saved.step, saved.best_step)
         except Exception as error:
+            if isinstance(error, ConflictError) and error.code == MEMBER_LOST:
+                return self._delete(saved.step)
             # Whatever it is, it must not end this thread: no later checkpoint would be stored.
             self._reporter.warn(
                 f"The checkpoint of step {saved.step} was not stored: {str(error) or type(error).__name__}"
@@ -139,6 +142,7 @@ class Uploader:
         for step in needless:
             self._unsent.pop(step, None)
             self._delete(step)
+        return None
 
     def _delete(self, step: int) -> None:
         shutil.rmtree(self._folder.checkpoint(step), ignore_errors=True)
