@@ -21,7 +21,7 @@ def connect_in_process(monkeypatch, member):
         return httpx.Client(transport=httpx.MockTransport(respond), **options)
 
     monkeypatch.setattr("tuneyard.client.connection.http_client", http_client)
-    monkeypatch.setattr("tuneyard.client.datasets.POLL_SECONDS", 0)
+    monkeypatch.setattr("tuneyard.client.base.POLL_SECONDS", 0)
     # Another thread could not see the test's transaction.
     monkeypatch.setattr("tuneyard.client.uploads.PARALLEL_PARTS", 1)
     monkeypatch.setenv("TUNEYARD_URL", "http://testserver")

@@ -25,6 +25,7 @@ from tuneyard.spec.sweep import Sweep
 _Followed = TypeVar("_Followed", api.Job, api.Export, Sweep, api.Evaluation)
 
 POLL_SECONDS = 0.5
+_SHORTEST_POLL_SECONDS = 0.02
 _LOG_SECONDS = 5
 # Jobs keep running while the server is down, so waiting for one retries for a long time.
 WAIT_RETRY_SECONDS = 3600
@@ -79,7 +80,7 @@ class BaseClient:
         check: bool,
     ) -> _Followed:
         deadline = float("inf") if timeout_seconds is None else time.monotonic() + timeout_seconds
-        log_status, log_time = None, 0.0
+        log_status, log_time, began = None, 0.0, time.monotonic()
         with progress_bar(self._progress) as show:
             while True:
                 retry_seconds = min(WAIT_RETRY_SECONDS, deadline - time.monotonic())
@@ -94,7 +95,7 @@ class BaseClient:
                     break
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"{work.id} is still {work.status}, and goes on without this program.")
-                time.sleep(POLL_SECONDS)
+                pause_in_wait(began)
         if check and work.status != "succeeded":
             raise UnsuccessfulError(work)
         return work
@@ -109,6 +110,11 @@ class BaseClient:
         with progress_bar(self._progress) as show:
             downloads.download(files, target := Path(folder).expanduser(), show, logger.warning)
         return target
+
+
+def pause_in_wait(began: float) -> None:
+    """A tenth of the wait so far, so that quick work is seen at once and long work is not asked after too often."""
+    time.sleep(min(POLL_SECONDS, max(_SHORTEST_POLL_SECONDS, (time.monotonic() - began) / 10)))
 
 
 def id_of(thing: Any) -> str:

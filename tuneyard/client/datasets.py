@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.client import downloads
-from tuneyard.client.base import POLL_SECONDS, WAIT_RETRY_SECONDS, BaseClient, path_of, request_body
+from tuneyard.client.base import WAIT_RETRY_SECONDS, BaseClient, path_of, pause_in_wait, request_body
 from tuneyard.client.progress import ShowProgress, dataset_progress, progress_bar
 from tuneyard.client.session import logger
 from tuneyard.spec import api
@@ -85,12 +85,13 @@ class DatasetMethods(BaseClient):
             return self._checked(dataset, show)
 
     def _checked(self, dataset: api.Dataset, show: ShowProgress, timeout_seconds: float | None = None) -> api.Dataset:
-        deadline = float("inf") if timeout_seconds is None else time.monotonic() + timeout_seconds
+        began = time.monotonic()
+        deadline = float("inf") if timeout_seconds is None else began + timeout_seconds
         while dataset.status == "validating":
             show(*dataset_progress(dataset))
             if time.monotonic() > deadline:
                 raise TimeoutError(f"{dataset.id} is still being made, and goes on without this program.")
-            time.sleep(POLL_SECONDS)
+            pause_in_wait(began)
             retry_seconds = min(WAIT_RETRY_SECONDS, deadline - time.monotonic())
             dataset = read_reply(api.Dataset, self._server.call("GET", path_of("datasets", dataset), retry_seconds))
         show(*dataset_progress(dataset))

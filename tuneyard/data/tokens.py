@@ -10,6 +10,7 @@ import os
 import struct
 import uuid
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -61,6 +62,8 @@ SCHEMA = pa.schema(
 _FIRST_IMAGE = 2**31
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 1_000_000
+# The tokenizer's threads then have one batch to work on while Python, which holds the GIL, finishes the other.
+_BATCHES_AT_ONCE = 2
 
 
 class TokenFileError(TuneyardError):
@@ -233,24 +236,23 @@ def write_token_file(
         # Not entered, so that its process starts only if an answer is more than a plain number.
         scorer = Scorer(rewards or default_rewards())
         stack.callback(scorer.close)
-        with pa.ipc.new_file(str(partial), schema) as writer, ThreadPoolExecutor(1) as tokenizing:
-            # This thread fills in the next batch's templates while the tokenizer's threads work on the last.
-            pending: Future[None] | None = None
 
-            def write(batch: list[_Source], unreadable: list[str | None]) -> None:
-                rendered = renderer.tokenize([source.draft for source in batch])
-                fitted = [fit(row, method, max_tokens, limit) for row in rendered]
-                writer.write_batch(_record_batch(batch, fitted, unreadable, method, tools is not None, image_size))
+        def records(batch: list[_Source], unreadable: list[str | None]) -> pa.RecordBatch:
+            rendered = renderer.tokenize([source.draft for source in batch])
+            fitted = [fit(row, method, max_tokens, limit) for row in rendered]
+            return _record_batch(batch, fitted, unreadable, method, tools is not None, image_size)
 
+        with pa.ipc.new_file(str(partial), schema) as writer, ThreadPoolExecutor(_BATCHES_AT_ONCE) as tokenizing:
+            pending: deque[Future[pa.RecordBatch]] = deque()
             for batch, share in _drafts(rows, lines, renderer, method, limit, options, tools):
                 unreadable = scorer.unreadable([source.row for source in batch]) if method == "grpo" else []
-                if pending:
-                    pending.result()
-                pending = tokenizing.submit(write, batch, unreadable)
+                if len(pending) == _BATCHES_AT_ONCE:
+                    writer.write_batch(pending.popleft().result())
+                pending.append(tokenizing.submit(records, batch, unreadable))
                 if progress:
                     progress(share)
-            if pending:
-                pending.result()
+            for made in pending:
+                writer.write_batch(made.result())
         partial.replace(target)
 
 

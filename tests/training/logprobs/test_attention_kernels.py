@@ -121,9 +121,32 @@ def test_long_branches_keep_no_mask_of_their_square_on_the_cpu(monkeypatch, prec
         return largest, [output, *torch.autograd.grad(output.square().sum(), inputs)]
 
     largest, found = run()
-    monkeypatch.setattr(attention_kernels, "_LONGEST_MASK", 10_000)
+    monkeypatch.setattr(attention_kernels, "LONGEST_WRITTEN_OUT", 10_000)
     with_mask, expected = run()
 
     assert largest < 500_000 < 1500 * 1500 < with_mask
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours - theirs).norm() / theirs.norm() < (1e-5 if precision == "fp32" else 2e-2)
+
+
+@pytest.mark.parametrize("reach", REACHES)
+@pytest.mark.parametrize("has_sinks", [False, True])
+@pytest.mark.parametrize("bias", [0, 10], ids=["small scores", "scores in the hundreds"])
+def test_short_runs_in_bf16_on_the_cpu_are_as_exact_as_with_sdpa(monkeypatch, reach, has_sinks, bias):
+    torch.manual_seed(0)
+    pack, shift = Pack.of(random_tree(0, count=5, longest=400), share=True), bias * torch.randn(64)
+    inputs = [(torch.randn(1, heads, len(pack.tokens), 64) + by).bfloat16() for heads, by in [(4, shift), (2, shift)]]
+    inputs.append(torch.randn_like(inputs[1]))
+
+    def run(dtype):
+        parts = [part.to(dtype, copy=True).requires_grad_() for part in inputs]
+        sinks = torch.arange(4.0) if has_sinks else None
+        output = by_branch(pack, replace(CPU, dtype=dtype))(*parts, 0.125, reach, sinks).float()
+        return [output, *torch.autograd.grad(output.square().sum(), parts)]
+
+    exact, ours = run(torch.float32), run(torch.bfloat16)
+    monkeypatch.setattr(attention_kernels, "_written_out", attention_kernels._attend_run)
+
+    for right, found, sdpa in zip(exact, ours, run(torch.bfloat16), strict=True):
+        assert not torch.equal(found, sdpa)
+        assert (found - right).norm() < 2 * (sdpa - right).norm()

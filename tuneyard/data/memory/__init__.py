@@ -20,6 +20,8 @@ SMALLEST_FLEX_ROW = 1024
 """FlexAttention pads a pass to a power of two, and to at least this many tokens."""
 SHORTEST_RUN = 512
 """Attention by branch cuts a row by its window, into runs of at least this many queries."""
+LONGEST_WRITTEN_OUT = 512
+"""Up to this many keys, attention on the CPU keeps a run's mask, and in bf16 its probabilities."""
 RECURRENT_PADDING = 1.3
 """A recurrent layer runs rows of like lengths together, padded to at most this many times their tokens."""
 DEEPSPEED_BUCKET = 50_000_000

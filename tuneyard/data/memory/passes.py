@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from tuneyard.data.memory import RECURRENT_PADDING, SHORTEST_RUN, SMALLEST_FLEX_ROW, VOCABULARY_CHUNK, WIDEST_FLASH_HEAD
+from tuneyard.data.memory import (
+    LONGEST_WRITTEN_OUT,
+    RECURRENT_PADDING,
+    SHORTEST_RUN,
+    SMALLEST_FLEX_ROW,
+    VOCABULARY_CHUNK,
+    WIDEST_FLASH_HEAD,
+)
 from tuneyard.data.memory.size import Block, Matrix, ModelSize
 from tuneyard.data.model.layer_names import HEAD
 from tuneyard.data.model.layers import adapted_layers
@@ -150,6 +157,8 @@ class Passes:
         elif self.cpu and block.has_sinks:
             # The heads are widened, and there is a mask: as flags, and as numbers.
             numbers = numbers * (1 + 8 / block.head) + 1.5 * min(longest, SHORTEST_RUN if block.window else longest)
+        if self.cpu and self.number == BF16:
+            numbers += block.query / block.head * min(longest, LONGEST_WRITTEN_OUT)
         if self.cpu and block.window and block.window < longest:
             # A row is cut into runs, each with a mask and a copy of the keys and values in its window.
             numbers += 2 * block.key + block.window + max(block.window, SHORTEST_RUN)
@@ -195,8 +204,8 @@ class Passes:
         logits = model.vocabulary * min(tokens, max(64, _LOGITS_AT_A_TIME[self.cpu] // max(1, model.vocabulary)))
         if self.adapts_head:
             return rows + logits * (3 * FP32 + BF16 * (self.number == BF16))
-        if self.cpu and self.number == FP32 and not is_full and not model.config.caps_logits:
-            return rows + 2 * FP32 * logits
+        if self.cpu and self.number == self.stream and not is_full and not model.config.caps_logits:
+            return rows + logits * (FP32 + BF16 * (self.number == BF16))
         chunk = min(model.vocabulary, VOCABULARY_CHUNK)
         # A GPU's kernel works in place, where the CPU takes several steps in fp32.
         tile = (

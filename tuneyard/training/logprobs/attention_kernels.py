@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from tuneyard.data.memory import SHORTEST_RUN, SMALLEST_FLEX_ROW
+from tuneyard.data.memory import LONGEST_WRITTEN_OUT, SHORTEST_RUN, SMALLEST_FLEX_ROW
 from tuneyard.data.rendering.image_ids import is_image
 from tuneyard.training.logprobs.packing import Pack
 from tuneyard.training.model.patching import many_recompiles
@@ -20,7 +20,6 @@ from tuneyard.training.runtime.hardware import Hardware
 
 FLEX_BLOCK = 128
 _WIDEST_USUAL_HEAD = 128
-_LONGEST_MASK = 512
 # PyTorch 2.11 takes grouped keys without being told.
 _GROUPED_KEYS: dict[str, Any] = dict.fromkeys({"enable_gqa"} & inspect.signature(varlen_attn).parameters.keys(), True)
 
@@ -78,13 +77,16 @@ def by_branch(pack: Pack, hardware: Hardware, *, whole_images: bool = False) -> 
             window = min(reach.tokens or length, length)
             if whole_images and is_image(pack.tokens[keys[-count:]]).any():
                 return _with_whole_images(pack.tokens[keys], count, window, hardware)
-            if length == window and not has_sinks and (count == length or (hardware.cpu and length > _LONGEST_MASK)):
+            is_long = hardware.cpu and length > LONGEST_WRITTEN_OUT
+            if length == window and not has_sinks and (count == length or is_long):
                 return None
             seen = torch.ones(count, length, dtype=torch.bool, device=hardware.device)
             seen = seen.tril(length - count).triu(length - count - window + 1)
             return pad(seen, (0, 1), value=True) if has_sinks else seen
 
         return runs, list(map(mask, runs.counts, runs.keys))
+
+    most_written_out = LONGEST_WRITTEN_OUT if hardware.cpu and hardware.mixed_precision else 0
 
     def attend(query: Any, key: Any, value: Any, scale: float, reach: Reach, sinks: torch.Tensor | None) -> Any:
         runs, masks = plan(reach, sinks is not None)
@@ -103,7 +105,7 @@ def by_branch(pack: Pack, hardware: Hardware, *, whole_images: bool = False) -> 
             keys = tuple(torch.cat([part, sink_key], dim=2) for part in keys)
             values = tuple(pad(part, (0, 0, 0, 1)) for part in values)
         outputs = [
-            _attend_run(q, k, v, mask, scale)
+            (_written_out if k.shape[2] <= most_written_out else _attend_run)(q, k, v, mask, scale)
             for q, k, v, mask in zip(query.split(runs.counts, dim=2), keys, values, masks, strict=True)
         ]
         return torch.cat([output.transpose(1, 2)[..., :features] for output in outputs], dim=1)
@@ -131,6 +133,20 @@ def _attend_run(query: Any, key: Any, value: Any, mask: torch.Tensor | None, sca
     line[length:] = -torch.inf
     mask = line.as_strided((count, length), (1, 1))
     return scaled_dot_product_attention(query.flip(2), key, value, mask, scale=scale, enable_gqa=True).flip(2)
+
+
+def _written_out(query: Any, key: Any, value: Any, mask: torch.Tensor | None, scale: float) -> torch.Tensor:
+    """As `_attend_run`, by plain products. In bf16 on the CPU, SDPA takes three times as long over a short run."""
+    (_, heads, count, features), (_, groups, length, _) = query.shape, key.shape
+    rows, keys = query.to(torch.bfloat16).reshape(groups, -1, features), key[0].to(torch.bfloat16).mT
+    hidden = torch.full((count, length), -torch.inf, dtype=torch.bfloat16)
+    hidden = hidden.triu_(length - count + 1) if mask is None else hidden.masked_fill_(mask, 0)
+    with torch.no_grad():
+        # A product rounds only after it has added this. So scores in the hundreds, as Qwen has, keep their digits.
+        offsets = hidden.repeat(heads, 1).view(groups, -1, length)
+        offsets -= torch.baddbmm(offsets, rows, keys, alpha=scale).amax(2, keepdim=True)
+    weights = torch.baddbmm(offsets, rows, keys, alpha=scale).softmax(2)
+    return (weights @ value[0].to(torch.bfloat16)).view(1, heads, count, -1)
 
 
 def by_varlen(pack: Pack, hardware: Hardware) -> Attend:

@@ -41,9 +41,10 @@ def target_log_probs(
         choose = partial(chosen_log_probs, likeliest=likeliest)
         return _through_the_layer(head, hidden, targets, choose, scale, soft_cap, temperature)
     is_plain = soft_cap is None and head.bias is None and not head.weight.requires_grad
-    # A reference's tied head is fp32 under autocast too, where `_FrozenHead` would take its softmax in bf16.
-    if is_plain and hidden.is_cpu and head.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
-        return _FrozenHead.apply(hidden * (scale / temperature), head.weight, targets)
+    # A reference's tied head is fp32 under autocast too, and `_FrozenHead` would cast all of it for each chunk.
+    is_cast = head.weight.dtype == torch.float32 and torch.is_autocast_enabled("cpu")
+    if is_plain and hidden.is_cpu and not is_cast:
+        return _FrozenHead.apply(hidden.to(head.weight.dtype), head.weight, targets, scale / temperature)
     log_probs, *_ = ChunkedLogProbFunction.apply(
         hidden, head.weight, head.bias, targets, temperature, VOCABULARY_CHUNK, soft_cap, scale, (), None, None
     )
@@ -100,21 +101,25 @@ class _FrozenHead(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        log_probs, directions = [], []
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, scale: float) -> Any:
+        log_probs, directions, ctx.scale = [], [], scale
         rows = max(64, _LOGITS_AT_A_TIME // len(weight))
+        wide = hidden.new_empty(min(rows, len(hidden)), len(weight), dtype=torch.float32)
+        narrow = wide if weight.dtype == wide.dtype else torch.empty_like(wide, dtype=weight.dtype)
         for chunk, wanted in zip(hidden.split(rows), targets[:, None].split(rows), strict=True):
-            logits = chunk @ weight.T
-            torch.log_softmax(logits, dim=1, out=logits)
+            rounded = torch.mm(chunk, weight.T, out=narrow[: len(chunk)])
+            logits = wide[: len(chunk)].copy_(rounded)
+            torch.log_softmax(logits if scale == 1 else logits.mul_(scale), dim=1, out=logits)
             chosen = logits.gather(1, wanted)
             log_probs.append(chosen[:, 0])
             if ctx.needs_input_grad[0]:
                 # The floor keeps out denormal numbers, which slow a CPU's matrix product many times over.
-                directions.append(logits.clamp_(min=-60).exp_().scatter_(1, wanted, chosen.expm1()) @ weight)
+                logits.clamp_(min=-60).exp_().scatter_(1, wanted, chosen.expm1())
+                directions.append(rounded.copy_(logits) @ weight)
         if directions:
             ctx.save_for_backward(torch.cat(directions))
         return torch.cat(log_probs)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return ctx.saved_tensors[0] * -gradient[:, None], None, None
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return ctx.saved_tensors[0] * (-ctx.scale * gradient[:, None]), None, None, None
