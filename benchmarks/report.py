@@ -5,10 +5,17 @@ import operator
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 from typing import Any, Literal, NoReturn
 
 COMPARISONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 _TRAINING = ("torch", "transformers", "peft", "trl")
+
+
+def spread(values: list[float]) -> str:
+    """The median, and the least and the most."""
+    middle, least, most = (f"{float(f'{value:.3g}'):g}" for value in (median(values), min(values), max(values)))
+    return f"{middle} ({least} to {most})"
 
 
 class Report:

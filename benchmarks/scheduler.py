@@ -20,7 +20,7 @@ from typing import Any
 from benchmarks.services import database_and_broker
 from tuneyard.platform.web.garbage import shorten_collections
 
-MAX_SECONDS = 1.0
+MAX_SECONDS = 0.5
 # Four times the size may cost this many times the time, which leaves room for noise. Its square would be 16.
 MOST_GROWTH = 6.0
 

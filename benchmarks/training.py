@@ -18,7 +18,7 @@ from pathlib import Path
 from benchmarks import comparison, models, rows
 from benchmarks.comparison import MEMORY_WORKLOAD, Figures
 from benchmarks.options import make_parser, positive
-from benchmarks.report import Report
+from benchmarks.report import Report, spread
 from benchmarks.runner import TrialError, in_fresh_process, make_spec, run_trial, write_data
 from benchmarks.trial import Trial
 from benchmarks.workloads import ALL_WORKLOADS, CPU_STOCK, GPU_STOCK, STOCK_SETTINGS, WORKLOADS
@@ -147,6 +147,11 @@ def measure(
             runs[trainer].append(figures)
             line = "\n  warning: ".join([figures.line(name, trainer), *outcome.warnings])
             report.add("runs", line, **facts, **asdict(figures), **outcome.model_dump())
+    for trainer in sorted(runs.keys() - {comparison.OURS, comparison.OURS_SMALL}):
+        pairs = zip(runs.get(comparison.OURS, []), runs[trainer], strict=False)
+        if ratios := [ours.tokens_per_second / theirs.tokens_per_second for ours, theirs in pairs]:
+            line = f"{name:18} times as fast as {trainer}: {spread(ratios)}"
+            report.add("ratios", line, workload=name, trainer=trainer, ratios=ratios)
     return {trainer: comparison.medians(figures) for trainer, figures in runs.items()}
 
 

@@ -42,10 +42,12 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def time_client(client: str, credentials: dict[str, str], options: argparse.Namespace) -> list[dict[str, float]]:
+def time_client(
+    client: str, credentials: dict[str, str], steps: int, batch_size: int, tokens: int
+) -> list[dict[str, float]]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("HPCAI_", "TINKER_"))}
     environment |= {"TINKER_TELEMETRY": "0", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
-    sizes = {"steps": options.steps, "batch_size": options.batch_size, "tokens": options.tokens}
+    sizes = {"steps": steps, "batch_size": batch_size, "tokens": tokens}
     server = {"url": credentials["url"], "api_key": credentials["api_key"], "model": MODEL_NAME}
     request = json.dumps({"client": client, **server, **sizes})
     command = [CLIENTS_PYTHON, "-m", "benchmarks.sides.api_client"]
@@ -68,7 +70,7 @@ def main() -> None:
         with running_platform(folder, options.model or folder / "tiny", options.cpu):
             credentials = json.loads((folder / "home/credentials.json").read_text())
             for client in ("hpcai", "tinker"):
-                steps = time_client(client, credentials, options)
+                steps = time_client(client, credentials, options.steps, options.batch_size, options.tokens)
                 added = [step["round_trip"] - step["encoding"] - step["arithmetic"] for step in steps]
                 seconds = {name: median(step[name] for step in steps) for name in steps[0]}
                 seconds |= {"added": median(added), "added_p95": sorted(added)[int(0.95 * len(added))]}

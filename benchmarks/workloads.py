@@ -31,10 +31,10 @@ class Workload:
 
 
 WORKLOADS = {
-    "sft-gsm8k": Workload(rows.solved_chats, least_speedup=1.3),
-    "sft-system-prompt": Workload(rows.tickets, least_speedup=4.5),
+    "sft-gsm8k": Workload(rows.solved_chats, least_speedup=2),
+    "sft-system-prompt": Workload(rows.tickets, least_speedup=8),
     "grpo-gsm8k": Workload(rows.questions, least_speedup=5, method="grpo", batch_size=2),
-    "dpo-alpaca": Workload(rows.pairs, least_speedup=1.4, method="dpo"),
+    "dpo-alpaca": Workload(rows.pairs, least_speedup=4, method="dpo"),
     "spdl-recipe": Workload(
         rows.alpaca_length_chats, least_speedup=4, batch_size=32, rank=8, target_modules=("q_proj", "v_proj")
     ),
@@ -59,6 +59,7 @@ class StockSetting:
     rounds_up: bool = False
     """TRL's default of padding to a multiple of 128, which spares a GPU new attention plans and only slows a CPU."""
     checkpoint_activations: bool = False
+    compiles: bool = False
     always_bf16: bool = False
     """Otherwise where Tuneyard takes it: on a GPU, and on a CPU that has the instructions."""
     gpu_packages: bool = False
@@ -87,6 +88,7 @@ STOCK_SETTINGS = {
     "padded-rounded": StockSetting(rounds_up=True),
     "padding-free": StockSetting(padding_free=True),
     "padding-free-2": StockSetting(padding_free=True, micro_batch=2),
+    "micro-2-compiled": StockSetting(micro_batch=2, compiles=True),
     "micro-1-text": StockSetting(micro_batch=1, renders_text=True),
     "padded-checkpointed": StockSetting(checkpoint_activations=True),
     "tuned": StockSetting(micro_batch=16, padding_free=True, gpu_packages=True),

@@ -21,13 +21,13 @@ from typing import Any
 from benchmarks import models, rows
 from benchmarks.options import make_parser, positive
 from benchmarks.platform.server import running_platform
-from benchmarks.report import Report
+from benchmarks.report import Report, spread
 from benchmarks.runner import in_fresh_process, job_settings, make_spec, run_trial, write_data
 from benchmarks.trial import TimedStep, Trial
 from benchmarks.workloads import WORKLOADS
 from tuneyard.training.check.device import describe_machine
 
-MOST_OF_COLD_START = 0.25
+MOST_OF_COLD_START = 0.2
 MOST_SLOWDOWN = 0.02
 MOST_DATA_WAIT = 0.01
 DATASET_ROWS = 1000
@@ -112,6 +112,9 @@ def main() -> None:
 
     middle = {name: median(values) for name, values in runs.items()}
     report.add("medians", f"\nMedians: {describe(middle)}\n", **middle)
+    for ours, theirs in [("platform_start", "cold_trl_start"), ("platform_step", "bare_step")]:
+        ratios = [one / other for one, other in zip(runs[f"{ours}_seconds"], runs[f"{theirs}_seconds"], strict=True)]
+        report.add("ratios", f"{ours} against {theirs}: {spread(ratios)}", name=ours, ratios=ratios)
     start = middle["platform_start_seconds"] / middle["cold_trl_start_seconds"]
     slowdown = middle["platform_step_seconds"] / middle["bare_step_seconds"] - 1
     token_gap = abs(middle["platform_tokens"] / middle["bare_tokens"] - 1)

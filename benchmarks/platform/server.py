@@ -40,11 +40,17 @@ class Api:
     def steps_when_done(self, job_id: str) -> list[dict[str, Any]]:
         if (job := self.when_ended(f"jobs/{job_id}"))["status"] != "succeeded":
             sys.exit(f"The job ended as {job['status']}: {job['error']}")
-        page, steps = {"next": f"jobs/{job_id}/events"}, []
+        return [event for event in self.listing(f"jobs/{job_id}/events") if event["type"] == "step"]
+
+    def listing(self, path: str) -> list[Any]:
+        page, found = {"next": path}, []
         while page["next"]:
             page = self.call("GET", page["next"])
-            steps += [event for event in page["results"] if event["type"] == "step"]
-        return steps
+            found += page["results"]
+        return found
+
+    def content(self, path: str) -> bytes:
+        return self._http.get(path, follow_redirects=True).raise_for_status().content
 
     def download(self, path: str, folder: Path) -> Path:
         """The files of a job's result or of an export."""

@@ -1,5 +1,6 @@
 """Stock TRL, unmodified, under one of the named settings."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -96,6 +97,7 @@ def shared_arguments(trial: Trial, setting: StockSetting, folder: Path) -> dict[
         "use_liger_kernel": setting.uses("liger_kernel", trial.cpu),
         "activation_checkpointing": setting.checkpoint_activations,
         "pad_to_multiple_of": "auto" if setting.rounds_up else None,
+        "torch_compile": setting.compiles,
         "seed": training.seed,
         "logging_steps": 1,
         "save_strategy": "no",
@@ -167,6 +169,8 @@ def on_one_device(config: Any) -> Any:
 def main(folder: Path) -> None:
     # We install DeepSpeed and a TRL user need not, so its slow import is not charged to TRL.
     sys.modules["deepspeed"] = None
+    # Otherwise a compiled model is compiled again for the second length that it meets, which takes minutes.
+    os.environ["ACCELERATE_DYNAMO_USE_DYNAMIC"] = "true"
     trial = read_trial(folder)
     setting, device = STOCK_SETTINGS[trial.setting], hardware_of(trial).device
     make_trainer = {"sft": sft_trainer, "grpo": grpo_trainer, "dpo": dpo_trainer}[trial.spec.method]

@@ -85,8 +85,11 @@ class Worker:
             self._hand_back()
 
     def _pause(self, seconds: float) -> None:
+        """Ends with any attempt, so that the next trainer starts its imports at once."""
         until = time.monotonic() + seconds
         while not self.stop_requests and time.monotonic() < until:
+            if not all(attempt.alive for attempt in self._running.copy().values()):
+                return
             time.sleep(_TICK_SECONDS)
 
     def _warn_once(self, message: str) -> None:
