@@ -14,6 +14,7 @@ from tests.support.platforms import Embedded
 from tests.support.processes import ROOT
 from tests.support.receivers import receiving
 from tests.support.tiny_model import build_tiny_model
+from tests.training.vision.seeing import seeing_folder
 from tuneyard import __version__
 
 _KEPT = ["home/tuneyard.sqlite3", "home/storage", "home/secret_key", "home/credentials.json", "models", "then.json"]
@@ -26,6 +27,7 @@ def main():
     with tempfile.TemporaryDirectory() as name, receiving() as receiver:
         folder = Path(name)
         models = build_tiny_model(folder / "models/tiny").parent
+        seeing_folder("idefics3", models / "seeing")
         platform = Embedded(folder, models, TUNEYARD_ALLOWED_ADDRESSES=f"127.0.0.1:{receiver.port}")
         try:
             made = use(platform.start(), receiver)

@@ -1,9 +1,10 @@
 """What the API says of everything that a team has, and whether a later version still says it."""
 
-_LISTS = ["storages", "datasets", "jobs", "exports", "webhooks", "audit"]
+_LISTS = ["storages", "datasets", "jobs", "exports", "webhooks", "audit", "sweeps", "evaluations", "endpoints"]
 _PARTS = {
-    "jobs": ["attempts", "metrics", "scores", "rollouts", "events", "checkpoints"],
+    "jobs": ["attempts", "metrics", "scores", "rollouts", "events", "checkpoints", "predictions"],
     "exports": ["events", "artifacts"],
+    "evaluations": ["events", "rows"],
     "webhooks": ["deliveries"],
 }
 # Signed anew for each answer, or worded anew from stored facts.
@@ -15,9 +16,9 @@ def read_all(platform):
     for route, parts in _PARTS.items():
         for item in answers[route]:
             answers |= {path: platform.rest.all(path) for path in (f"{route}/{item['id']}/{part}" for part in parts)}
-    for route in ("files", "fine_tuning/jobs"):
+    for route in ("files", "fine_tuning/jobs", "batches"):
         answers[f"v1/{route}"] = platform.rest.call("GET", f"{platform.url}/v1/{route}")["data"]
-    return answers
+    return answers | {"job-defaults": platform.rest.call("GET", "job-defaults")}
 
 
 def losses(then, now, where=""):

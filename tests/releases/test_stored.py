@@ -47,10 +47,11 @@ def check_files_and_pages(platform, answers, folder):
             if work["status"] == "succeeded":
                 assert list(rest.download(work["id"], folder / work["id"], route).glob("*.safetensors"))
     for dataset in answers["datasets"]:
+        assert rest.http.get(f"datasets/{dataset['id']}/download", follow_redirects=True).raise_for_status().content
         assert rest.call("POST", f"datasets/{dataset['id']}/preview", json={})["rows"]
     with signed_in(platform.url, "admin", platform.credentials["password"]) as browser:
-        for route in ("jobs", "datasets"):
-            for item in answers[route]:
+        for route in ("jobs", "datasets", "sweeps", "evaluations"):
+            for item in answers.get(route, []):
                 assert item["name"] in browser.get(f"/{route}/{item['id']}").raise_for_status().text
 
 
@@ -72,3 +73,8 @@ def check_work_goes_on(platform, made):
     run = Trainer(platform, made["run"])
     # Another processor, or a later PyTorch, rounds differently.
     assert run.done(run.forward(20))["metrics"]["loss:sum"] == pytest.approx(made["run_loss"], rel=1e-3)
+
+    if "endpoint" in made:
+        asked = {"model": made["endpoint"], "messages": [{"role": "user", "content": "Ticket 1"}], "max_tokens": 2}
+        assert rest.call("POST", f"{platform.url}/v1/chat/completions", json=asked)["usage"]["completion_tokens"]
+        rest.succeeded(rest.submit({"id": made["pictures"]}, "seeing", training={"max_steps": 1, "image_size": 64}))
