@@ -46,7 +46,7 @@ def _export_on_page(site: Site, _: Path) -> None:
     before = site.page.locator("li[id^=exp]").count()
     site.page.locator("#job-heading").get_by_role("button", name="Export").click()
     site.page.get_by_role("button", name="Start the export").click()
-    site.page.wait_for_function(f"document.querySelectorAll('li[id^=exp] a[href$=download]').length > {before}")
+    site.page.wait_for_function(f"() => document.querySelectorAll('li[id^=exp] a[href$=download]').length > {before}")
 
 
 def _export(site: Site) -> dict[str, Any]:

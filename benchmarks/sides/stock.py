@@ -169,8 +169,8 @@ def on_one_device(config: Any) -> Any:
 def main(folder: Path) -> None:
     # We install DeepSpeed and a TRL user need not, so its slow import is not charged to TRL.
     sys.modules["deepspeed"] = None
-    # Otherwise a compiled model is compiled again for the second length that it meets, which takes minutes.
-    os.environ["ACCELERATE_DYNAMO_USE_DYNAMIC"] = "true"
+    # Layer by layer, and for any length. Compiled whole, the model takes over six minutes to reach its first steps.
+    os.environ.update(ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION="true", ACCELERATE_DYNAMO_USE_DYNAMIC="true")
     trial = read_trial(folder)
     setting, device = STOCK_SETTINGS[trial.setting], hardware_of(trial).device
     make_trainer = {"sft": sft_trainer, "grpo": grpo_trainer, "dpo": dpo_trainer}[trial.spec.method]

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from tests.data.reading.helpers import zipped
 from tests.support import pages
 from tests.support.hub import REVISION
+from tests.support.pictures import picture
 from tests.support.platforms import TUNEYARD
 from tests.support.processes import clean_environment
 
@@ -56,6 +57,17 @@ def test_a_file_of_a_zip_its_header_and_its_columns_are_settled_in_turn(page):
     expect(page.locator("#preview")).to_contain_text("as they would be trained")
     read_it_so(page)
     expect(page.get_by_label("Leave out")).to_have_value("Who said it?")
+
+
+def test_images_on_the_job_form_bring_a_model_that_reads_them(page):
+    page.goto("/jobs/new")
+    # This server's worker offers a folder, which the form would keep.
+    page.locator("#model").evaluate("(model) => (model.dataset.forImages = 'Qwen/Qwen3.5-4B')")
+    content = zipped({"dark/1.png": picture("black"), "light/1.png": picture("white")})
+
+    page.locator("#file").set_input_files({"name": "parts.zip", "mimeType": "application/zip", "buffer": content})
+
+    expect(page.locator("#model")).to_have_value("Qwen/Qwen3.5-4B")
 
 
 def test_a_hub_dataset_shows_its_revision_and_is_fetched_again(page, embedded, hub, monkeypatch):

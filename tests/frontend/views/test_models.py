@@ -1,7 +1,7 @@
 import re
 
 from tests.support.server import Member
-from tuneyard.jobs.submit.model_templates import TEMPLATES
+from tuneyard.jobs.submit.model_templates import FOR_IMAGES, TEMPLATES
 
 
 def test_only_the_teams_finished_results_are_listed_with_names_that_the_api_knows(ada, machine):
@@ -38,3 +38,14 @@ def test_each_template_shows_its_licence_and_those_offered_first_are_free_to_use
         name, licence = re.escape(template.hub_id), re.escape(listed[template.hub_id])
         assert re.search(f"<b>{name}</b>.*\\s*<td>{licence}</td>", page)
         assert re.search(f'value="{name}" data-note="[^"]*Licence: {licence}"', form)
+
+
+def test_only_the_forms_own_choice_of_a_template_gives_way_to_one_that_reads_images(ada, machine, monkeypatch):
+    def for_images(**asked):
+        return re.search('data-for-images="([^"]*)"', ada.browser().get("/jobs/new", asked).text)[1]
+
+    assert for_images() == ""
+    monkeypatch.setattr("tuneyard.frontend.views.job_form.folder_models", list)
+    assert for_images() == "Qwen/Qwen3.5-4B"
+    assert for_images(model=TEMPLATES[0].hub_id) == ""
+    assert set(FOR_IMAGES.values()) < {template.hub_id for template in TEMPLATES if template.licence == "Apache 2.0"}

@@ -19,7 +19,7 @@ from tests.training.counting import Count, FakeJob, count_sampling, fake_model, 
 from tests.training.exports.folders import adapter
 from tests.training.host.hosts import Driver, backward, datum, shared_model
 from tuneyard.common.model_files import read_shapes
-from tuneyard.data.memory import GIB, RUNTIME_BYTES
+from tuneyard.data.memory import GIB, LONGEST_WRITTEN_OUT, RUNTIME_BYTES
 from tuneyard.data.memory.host import HostMemory, least_host_bytes
 from tuneyard.data.memory.job import JobMemory
 from tuneyard.data.memory.size import ModelSize
@@ -97,7 +97,9 @@ def job(name, layers, sections, method="sft", cpu=False):
 def test_a_step(hold, name, sections, method, cpu):
     with job(name, 2, sections, method, cpu) as (counted, memory):
         for case in (SHORT, SELECTIVE) if cpu else (SHORT, SELECTIVE, LONG):
-            hold(memory.step_bytes(*case), counted.step_bytes(*case))
+            # On the CPU, short rows keep their attention's probabilities, so a pass of them may be the fullest.
+            lengths = {case[1], LONGEST_WRITTEN_OUT} if cpu else {case[1]}
+            hold(memory.step_bytes(*case), max(counted.step_bytes(case[0], length) for length in lengths))
 
 
 @pytest.mark.parametrize(

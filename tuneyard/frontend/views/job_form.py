@@ -24,7 +24,7 @@ from tuneyard.jobs.fleet import registry
 from tuneyard.jobs.history import listing
 from tuneyard.jobs.models import Dataset, Region
 from tuneyard.jobs.submit.base_models import folder_models
-from tuneyard.jobs.submit.model_templates import TEMPLATES, find_template
+from tuneyard.jobs.submit.model_templates import FOR_IMAGES, TEMPLATES, find_template
 from tuneyard.jobs.submit.previews import quick_preflight
 from tuneyard.jobs.submit.submission import submit
 from tuneyard.jobs.submit.trackers import TRACKERS
@@ -121,6 +121,7 @@ def _first_choices(actor: Membership, filled: Prefill) -> dict[str, Any]:
         "prefill": filled,
         "folders": folders,
         "model": template.hub_id if template else model,
+        "model_for_images": "" if settings["model"] else FOR_IMAGES.get(model, ""),
         "other_model": "" if template or model in folders else model,
         "method": settings["method"] if settings.get("method") in METHODS else "",
         "tuning_type": settings.get("tuning", {}).get("type", "lora"),

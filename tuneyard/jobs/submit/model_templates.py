@@ -75,6 +75,13 @@ TEMPLATES = [
         1.236e9,
     ),
     ModelTemplate(
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        _APACHE,
+        "Reads images, and is small enough for a CPU",
+        {name: {"training": {"batch_size": 8}} for name in METHODS},
+        2.565e8,
+    ),
+    ModelTemplate(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         _APACHE,
         "Small enough for a CPU",
@@ -91,6 +98,8 @@ TEMPLATES = [
         1.345e8,
     ),
 ]
+# What the form offers in their place, once it has data with images.
+FOR_IMAGES = {TEMPLATES[0].hub_id: "Qwen/Qwen3.5-4B", TEMPLATES[-1].hub_id: "HuggingFaceTB/SmolVLM-256M-Instruct"}
 
 
 def find_template(name: str) -> ModelTemplate | None:

@@ -127,6 +127,8 @@ function followData() {
   if (wasReading) return setTimeout(() => isReading() && refresh("data"), 500);
   const suited = $("#data li")?.dataset.methods.split(" ");
   if (!methodWasChosen && suited?.[0]) control("method").value = suited[0];
+  const model = control("model");
+  if ($("#data [data-images]") && model.selectedOptions[0].defaultSelected && model.dataset.forImages) model.value = model.dataset.forImages;
   followChoices();
   checkSoon();
   if ($("#trial").open) refresh("trial-row");
