@@ -19,6 +19,7 @@ from benchmarks.options import make_parser, positive
 from benchmarks.report import Report, spread
 from tuneyard.data.rendering.render import Renderer
 from tuneyard.data.tokens import TokenFile, import_writers, write_token_file
+from tuneyard.platform.web.garbage import shorten_collections
 
 LEAST_ROWS_A_SECOND = 3000
 PEER_BATCH = 1000
@@ -45,6 +46,8 @@ def main() -> None:
     report = Report(arguments.json, ("transformers",), rows=f"{count} {rows.describe_source(arguments.gsm8k)}")
     import_writers()
     Renderer.load(model)
+    # As the process that validates jobs does.
+    shorten_collections()
     # Numbered, since a turn that recurs is encoded once.
     problems = enumerate(rows.problems(arguments.gsm8k, count))
     chats = rows.solved_chats([rows.Problem(*(f"{number}. {text}" for text in one)) for number, one in problems])

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from tuneyard.common.addresses import AddressPolicy
 from tuneyard.data.reading.validate import validate
-from tuneyard.data.rendering.rows import prompt_hash
+from tuneyard.data.rendering.rows import prompt_hashes
 from tuneyard.data.tokens import write_token_file
 from tuneyard.rewards.environments.instances import describe
 from tuneyard.spec.dataset import ReadOptions
@@ -186,7 +186,7 @@ class Job:
 
 def _evaluation_file(root, rows, model, spec):
     """Under other hashes, so that a test may score trained rows to see that they were learned."""
-    with mock.patch("tuneyard.data.tokens.prompt_hash", lambda row, **how: prompt_hash(row, **how) ^ 2**63):
+    with mock.patch("tuneyard.data.tokens.prompt_hashes", lambda row: [one ^ 2**63 for one in prompt_hashes(row)]):
         return _token_file(root, "evaluation", rows, model, spec)
 
 

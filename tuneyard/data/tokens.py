@@ -11,7 +11,7 @@ import struct
 import uuid
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -31,7 +31,15 @@ from tuneyard.data.rendering.chat_template import Options, Tools
 from tuneyard.data.rendering.findings import Finding
 from tuneyard.data.rendering.image_ids import image_id, is_image
 from tuneyard.data.rendering.render import Draft, Renderer, TokenSequence, description_files
-from tuneyard.data.rendering.rows import FittedRow, episode_hash, fit, kept_fields, length_limit, prompt_hash, row_hash
+from tuneyard.data.rendering.rows import (
+    FittedRow,
+    episode_hash,
+    fit,
+    kept_fields,
+    length_limit,
+    prompt_hashes,
+    row_hash,
+)
 from tuneyard.rewards.scorer import Scorer, row_needs
 from tuneyard.spec.methods import Method
 from tuneyard.spec.rewards import Reward, default_rewards
@@ -290,9 +298,8 @@ def _record_batch(
     batch = [source for source, some in zip(sources, pieces, strict=True) for _ in some]
     fitted = [row for some in pieces for row in some]
 
-    def hashes(of_row: Callable[[dict[str, Any]], int]) -> list[int]:
+    def hashes(whole: Iterable[int]) -> list[int]:
         """The pieces of a text differ from each other, and equal those of its duplicate."""
-        whole = (of_row(source.row) for source in sources)
         return [first ^ place for first, some in zip(whole, pieces, strict=True) for place in range(len(some))]
 
     def as_stored(sequence: TokenSequence, images: list[str]) -> NDArray[np.uint32]:
@@ -303,6 +310,8 @@ def _record_batch(
 
     shown = [(row.sequences, source.draft.image_hashes) for source, row in zip(batch, fitted, strict=True)]
     kept = (kept_fields(source.row, method) for source in batch)
+    rows = [source.row for source in sources]
+    openings, prompts = zip(*map(prompt_hashes, rows), strict=True)
     columns = {
         "line": [source.line for source in batch],
         "length": [row.length for row in fitted],
@@ -313,9 +322,9 @@ def _record_batch(
             sum(is_image(one.tokens).sum() for one in some) if images else 0 for some, images in shown
         ],
         "images": [images for _, images in shown],
-        "row_hash": hashes(episode_hash if for_episodes else lambda row: row_hash(row, method)),
-        "prompt_hash": hashes(prompt_hash),
-        "whole_prompt_hash": hashes(lambda row: prompt_hash(row, whole=True)),
+        "row_hash": hashes(episode_hash(row) if for_episodes else row_hash(row, method) for row in rows),
+        "prompt_hash": hashes(openings),
+        "whole_prompt_hash": hashes(prompts),
         "tokens": [[as_stored(sequence, images) for sequence in sequences] for sequences, images in shown],
         "trained": [[sequence.trained for sequence in row.sequences] for row in fitted],
         "row": [json.dumps(fields, ensure_ascii=False).encode() if fields else None for fields in kept],

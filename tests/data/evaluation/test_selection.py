@@ -7,7 +7,7 @@ import pytest
 
 from tests.data.evaluation.selections import candidate, selected
 from tuneyard.common.errors import UserError
-from tuneyard.data.rendering.rows import prompt_hash
+from tuneyard.data.rendering.rows import prompt_hashes
 
 
 def chat(prompt, reply, *front):
@@ -15,7 +15,7 @@ def chat(prompt, reply, *front):
 
 
 def hashes(rows):
-    return np.array([prompt_hash(row, whole=True) for row in rows], np.uint64)
+    return np.array([prompt_hashes(row)[1] for row in rows], np.uint64)
 
 
 LABELLED = [chat(f"Ticket {number}", ["red", "blue"][number % 2]) for number in range(20)]

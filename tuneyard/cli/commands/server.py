@@ -152,9 +152,11 @@ def _run_tasks() -> None:
 
     from tuneyard.data.tokens import import_writers
     from tuneyard.platform.celery import LARGE_PROCESSES, SMALL_PROCESSES, app
+    from tuneyard.platform.web.garbage import shorten_collections
 
     # Before the pool forks, so that no job's validation waits for these imports.
     import_writers()
+    shorten_collections()
     # Django's system checks would import every view, which no task needs.
     os.environ["CELERY_SKIP_CHECKS"] = "1"
     # Celery warns about root because of pickled messages, and we accept only JSON.

@@ -11,7 +11,7 @@ from tuneyard.data.evaluation.tasks import MATH, Task, if_telling, is_numeric, t
 from tuneyard.data.generation import Prompt, with_system
 from tuneyard.data.rendering.chat_template import Messages, image_parts, texts_of
 from tuneyard.data.rendering.replies import is_trained
-from tuneyard.data.rendering.rows import episode_hash, episode_seed, prompt_hash
+from tuneyard.data.rendering.rows import episode_hash, episode_seed, prompt_hash, prompt_hashes
 from tuneyard.data.step_plan import Identity
 from tuneyard.rewards.judge.questions import CONVERSATION
 from tuneyard.rewards.reply import Reply
@@ -92,7 +92,7 @@ class Example:
             return {self._group(identity)}
         asked = self.exchange(prefer_calls=False)[0]
         variants = [{"prompt": with_system(asked, text)} for text in {None, *system_prompts}] if asked else []
-        return {prompt_hash(row, whole=True) for row in (self.row, *variants)}
+        return {prompt_hashes(row)[1] for row in (self.row, *variants)}
 
     def as_question(self, task: Task | None, identity: Identity = "prompt") -> tuple[Prompt, Question]:
         asked, reply = self.exchange(prefer_calls=bool(task and task.asks_for_calls))

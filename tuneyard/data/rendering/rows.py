@@ -19,6 +19,7 @@ from tuneyard.spec.methods import METHODS, Method
 
 # Plain text has no length of its own. In pieces as long as today's contexts, a whole book would be one step.
 TEXT_PIECE_TOKENS = 4096
+_SORTED_JSON = json.JSONEncoder(sort_keys=True)
 
 
 @dataclass
@@ -92,25 +93,28 @@ def episode_seed(row: dict[str, Any], line: int) -> int:
     return _hash([episode_hash(row), line]) % 2**31
 
 
-def prompt_hash(row: dict[str, Any], *, whole: bool = False) -> int:
-    """Equal for rows that ask the same before their first trained reply, whatever the letter case and spacing.
+def prompt_hash(row: dict[str, Any]) -> int:
+    return prompt_hashes(row)[0]
 
-    With `whole`, before their last one, since different conversations may open with the same greeting.
-    Without it, all questions about the same images are equal, so that none of a held-out image is trained on.
+
+def prompt_hashes(row: dict[str, Any]) -> tuple[int, int]:
+    """The first is equal for rows that ask the same before their first trained reply, whatever the case and spacing.
+    All questions about the same images are equal in it, so that none of a held-out image is trained on.
+
+    The second goes up to their last trained reply, since different conversations may open with the same greeting.
     """
-    if "prompt" in row:
-        messages = row["prompt"]
-    elif "messages" in row:
+    if "messages" in row and "prompt" not in row:
         turns = row["messages"]
         replies = [index for index in range(1, len(turns)) if is_trained(turns[index])] or [len(turns)]
-        messages = turns[: replies[-1 if whole else 0]]
+        opening, messages = turns[: replies[0]], turns[: replies[-1]]
     else:
-        messages = [{"role": "text", "content": row["text"]}]
-    images = [part["image"] for part in image_parts(messages)]
+        opening = messages = row["prompt"] if "prompt" in row else [{"role": "text", "content": row["text"]}]
+    first_images, images = ([part["image"] for part in image_parts(some)] for some in (opening, messages))
     said = [(turn["role"], " ".join(" ".join(texts_of(turn)).casefold().split())) for turn in messages]
-    return _hash([*images, *said] if whole else images or said)
+    whole = _hash([*images, *said])
+    return (_hash(first_images or said[: len(opening)]) if images or len(opening) < len(said) else whole), whole
 
 
 def _hash(content: Any) -> int:
-    digest = hashlib.blake2b(json.dumps(content, sort_keys=True).encode(), digest_size=8).digest()
+    digest = hashlib.blake2b(_SORTED_JSON.encode(content).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")

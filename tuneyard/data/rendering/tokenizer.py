@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from functools import reduce
 from itertools import accumulate, chain, groupby, pairwise
+from operator import iadd
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,7 +47,7 @@ class Encoder:
         parts = [self._split(text) for text in texts]
         distinct = list(dict.fromkeys(chain.from_iterable(parts)))
         ids = dict(zip(distinct, self._encode_parts(distinct), strict=True))
-        return [list(chain.from_iterable(ids[part] for part in text)) for text in parts]
+        return [reduce(iadd, map(ids.__getitem__, text), list[int]()) for text in parts]
 
     def continuation(self, text: str) -> list[int]:
         """The ids of text in the middle of a sequence. Alone, SentencePiece would put a space in front of it."""
@@ -56,8 +58,10 @@ class Encoder:
         return self.encode([text])[0]
 
     def _split(self, text: str) -> list[str]:
-        starts = [0, *(separator.start() for separator in self._boundary.finditer(text)), len(text)]
-        cuts = [cut for start, end in pairwise(starts) for cut in (start, *self._cuts_within(text, start, end))]
+        cuts = [0, *map(re.Match.start, self._boundary.finditer(text))]
+        if len(text) > _PART_CHARACTERS:
+            turns = pairwise([*cuts, len(text)])
+            cuts = [cut for start, end in turns for cut in (start, *self._cuts_within(text, start, end))]
         return [text[start:end] for start, end in pairwise([*cuts, len(text)]) if start < end]
 
     def _cuts_within(self, text: str, start: int, end: int) -> Iterator[int]:

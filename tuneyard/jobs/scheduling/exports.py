@@ -10,16 +10,16 @@ _LESS_RAM = "A merged export takes less with a lower shard_gib."
 
 
 class ExportPlanner:
-    def __init__(self, fleet: list[Machine], training: set[str], hold_back: Callable[[str], None]) -> None:
-        """`training` and `hold_back` deal in worker ids."""
-        self._training, self._hold_back = training, hold_back
+    def __init__(self, fleet: list[Machine], training: set[str]) -> None:
+        """`training` has worker ids."""
+        self._training = training
         self._exporting = {machine.worker_id for machine in fleet if machine.is_exporting}
         self._regions: dict[str, list[Machine]] = defaultdict(list)
         for machine in fleet:
             if not machine.is_draining:
                 self._regions[machine.region].append(machine)
 
-    def place(self, export: QueuedExport) -> Start | Wait:
+    def place(self, export: QueuedExport, hold_back: Callable[[str], None]) -> Start | Wait:
         """Start it on a worker that has enough free RAM, or else on one that runs nothing."""
         key, where = export.model.key, f"online in {export.region}"
         if not (machines := self._regions[export.region]):
@@ -56,7 +56,7 @@ class ExportPlanner:
             # Waiting would free nothing more here. The program counts exactly, and succeeds or says what is short.
             return self._start(export, chosen)
         # Its jobs hold the memory. Stop new jobs from starting there, or the export could wait for ever.
-        self._hold_back(chosen.worker_id)
+        hold_back(chosen.worker_id)
         return Wait(export.id, f"Waiting for {ram} to come free on a worker in {export.region}. {_LESS_RAM}")
 
     def _start(self, export: QueuedExport, chosen: Machine) -> Start:

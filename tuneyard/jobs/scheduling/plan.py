@@ -47,6 +47,8 @@ def _names(nodes: Iterable[Node]) -> str:
 
 
 class _Pass:
+    """Nothing that it holds refers back to it, so all is freed at once. Collecting it took a quarter of a pass."""
+
     def __init__(
         self, queue: list[QueuedJob | QueuedExport], fleet: list[Machine], usage: dict[str, Usage], now: datetime
     ) -> None:
@@ -57,7 +59,7 @@ class _Pass:
         running = [item for team in usage.values() for item in team.running]
         self._supply = Supply(fleet, running)
         self._training = {item.worker_id for item in running}
-        self._export_planner = ExportPlanner(fleet, self._training, self._hold_for_export)
+        self._export_planner = ExportPlanner(fleet, self._training)
         self._preempted: set[Running] = set()
         self._started: set[str] = set()
         self._claimed: set[str] = set()
@@ -370,7 +372,7 @@ class _Pass:
     def _place_export(self, export: QueuedExport) -> Start | Wait:
         if export.not_before and export.not_before > self._now:
             return Wait(export.id, _RETRY_PAUSE)
-        return self._export_planner.place(export)
+        return self._export_planner.place(export, self._hold_for_export)
 
     def _hold_for_export(self, worker_id: str) -> None:
         for pool, node in self._supply.nodes_of(worker_id):

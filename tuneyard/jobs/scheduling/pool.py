@@ -40,15 +40,15 @@ class _Counts:
 class _Ranking:
     """Machines by a cost, which is worked out when first needed, and again only for those that change."""
 
-    def __init__(self, pool: "Pool", cost_of: Callable[[Node], Cost | None]) -> None:
-        self._pool, self._cost_of = pool, cost_of
+    def __init__(self, cost_of: Callable[[Node], Cost | None]) -> None:
+        self._cost_of = cost_of
         self._entries: dict[int, tuple[Cost, int]] = {}
         self._sorted: list[tuple[Cost, int]] = []
         self._ranked = 0
         self.known = 0
 
-    def best(self, among: int) -> Node | None:
-        for node in self._pool.nodes_in(among & ~self.known):
+    def best(self, pool: "Pool", among: int) -> Node | None:
+        for node in pool.nodes_in(among & ~self.known):
             if entry := self._entries.pop(node.bit, None):
                 del self._sorted[bisect_left(self._sorted, entry)]
                 self._ranked ^= node.bit
@@ -59,7 +59,7 @@ class _Ranking:
         self.known |= among
         if not among & self._ranked:
             return None
-        return self._pool.first(next(bit for _, bit in self._sorted if bit & among))
+        return pool.first(next(bit for _, bit in self._sorted if bit & among))
 
 
 class Pool:
@@ -179,9 +179,9 @@ class Pool:
 
     def _best(self, purpose: str, job: QueuedJob, among: int, cost_of: Callable[[Node], Cost | None]) -> Node | None:
         if (key := (purpose, job.gpus, job.priority)) not in self._rankings:
-            self._rankings[key] = _Ranking(self, cost_of)
+            self._rankings[key] = _Ranking(cost_of)
         ranking = self._rankings[key]
-        return ranking.best(among & ~self._failed(job)) or (ranking.best(among) if job.failed_on else None)
+        return ranking.best(self, among & ~self._failed(job)) or (ranking.best(self, among) if job.failed_on else None)
 
     def _failed(self, job: QueuedJob) -> int:
         return sum(self.by_worker[id].bit for id in job.failed_on if id in self.by_worker) if job.failed_on else 0
