@@ -2,6 +2,7 @@ import { api } from "./api.js";
 import { onDialogSubmit } from "./dialogs.js";
 import { $, $$, element, onClick, showError } from "./dom.js";
 import { draftOf, fill, valuesOf } from "./drafts.js";
+import { pollDelay } from "./pacing.js";
 import { fetchPart } from "./responses.js";
 import { addItem, markErrors, removeItem, showWhatApplies } from "./settings.js";
 import { offerNewStorage } from "./storage-dialog.js";
@@ -24,7 +25,7 @@ let methodWasChosen = draft.saved?.methodWasChosen ?? "hasMethod" in form.datase
 let isRestored = !draft.saved;
 let wasSubmitted = false;
 let wasReading = false;
-let defaultsQuery, checkTimer;
+let defaultsQuery, checkTimer, readingBegan;
 
 function refresh(id) {
   outdated.add(id);
@@ -122,15 +123,18 @@ const mustWait = () => isUploading() || (!methodWasChosen && isReading());
 function followData() {
   showWhatApplies(form);
   // Once, so that the preflight does not go on speaking of the data that was there before.
-  if (isReading() && !wasReading) checkSoon();
+  if (isReading() && !wasReading) {
+    readingBegan = performance.now();
+    checkSoon();
+  }
   wasReading = isReading();
-  if (wasReading) return setTimeout(() => isReading() && refresh("data"), 500);
+  if (wasReading) return setTimeout(() => isReading() && refresh("data"), pollDelay(readingBegan));
   const suited = $("#data li")?.dataset.methods.split(" ");
   if (!methodWasChosen && suited?.[0]) control("method").value = suited[0];
   const model = control("model");
   if ($("#data [data-images]") && model.selectedOptions[0].defaultSelected && model.dataset.forImages) model.value = model.dataset.forImages;
   followChoices();
-  checkSoon();
+  checkSoon(0);
   if ($("#trial").open) refresh("trial-row");
   if (!$("#waiting").hidden) form.requestSubmit();
 }

@@ -7,6 +7,9 @@ export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resol
 // Spread out, so that the pages of a restarted server do not all come back at once.
 export const retryDelay = (failures) => Math.min(LONGEST_RETRY_MILLISECONDS, 500 * 2 ** failures) * (0.5 + Math.random() / 2);
 
+// A small file is read within a moment, so the first questions come soon. `began` is from performance.now().
+export const pollDelay = (began) => Math.min(500, Math.max(100, (performance.now() - began) / 4));
+
 // Runs at once, then at most once an interval. It never misses the last call, and tries again after a temporary error.
 export function throttled(run, milliseconds) {
   let [isBusy, isWanted] = [false, false];
