@@ -128,6 +128,8 @@ def test_ctrl_c_detaches_and_exit_codes_follow_the_job(shell, embedded):
     assert f"tuneyard jobs cancel {job}" in shell.run("train", "job.yaml", code=1).stderr
     wait_for(lambda: shell.json("jobs", "show", job)["status"] != "validating", "the job to be queued")
     assert [shell.json("jobs", verb, job)["status"] for verb in ("pause", "resume")] == ["paused", "queued"]
+    shell.run("jobs", "pause", job)
+    assert " on 3 machines of 1 × " in shell.run("jobs", "resume", job, "--machines", "3").stdout
     shell.run("jobs", "cancel", job)
     assert shell.json("jobs", "watch", job, code=3)["status"] == "cancelled"
 
@@ -292,5 +294,7 @@ def test_the_example_notebook_runs(embedded, tmp_path, monkeypatch):
     shell = Shell(tmp_path, TUNEYARD_URL=embedded.url, TUNEYARD_API_KEY=embedded.credentials["api_key"])
     listed = shell.run("jobs", "predictions", job["id"]).stdout.splitlines()
     assert [line.split("\t")[2][:9] for line in listed] == ["Problem: "] * 20
+    broken = shell.run("jobs", "predictions", job["id"], "--show", "broken")
+    assert "once it has a verdict" not in broken.stdout + broken.stderr
     assert (job["evaluation"]["rows"], job["spec"]["training"]["scheduler"]) == (20, "cosine")
     assert (tmp_path / "pear-adapter/adapter_model.safetensors").exists()

@@ -151,9 +151,10 @@ def describe_job(job: "Job", url: str) -> list[str]:
     from tuneyard.client.progress import job_progress
 
     where, method = job.spec["resources"], f"{job.method.upper()} of " if job.method else ""
+    machines = f"{where['machines']} machines of " if where.get("machines", 1) > 1 else ""
     lines = [
         f"{job.id}  {job.name}",
-        f"{method}{job.model} on {where['gpus']} × {where['gpu_type']} in {where['region']}",
+        f"{method}{job.model} on {machines}{where['gpus']} × {where['gpu_type']} in {where['region']}",
         job_progress(job)[1],
         job.early_stop_reason,
         job.error and job.error.message,

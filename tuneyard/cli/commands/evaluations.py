@@ -132,7 +132,8 @@ def rows(
         return echo_json(found)
     names = [model.name for model in client.evaluation(evaluation).models]
     cells = ((row.line, *map(brief, [row.prompt, row.reference, *(one.text for one in row.replies)])) for row in found)
-    empty = "There are no such rows. An evaluation has rows once it has succeeded."
+    none_yet = "There are no rows. An evaluation has rows once it has succeeded."
+    empty = none_yet if show == "all" else f"There are no {show} rows."
     return table(["LINE", "PROMPT", "EXPECTED", *names], cells, empty)
 
 

@@ -104,7 +104,8 @@ def predictions(
         (row.line, row.change, *map(brief, [row.prompt, row.reference, *(one.text for one in row.replies.values())]))
         for row in found
     )
-    empty = "There are no such rows. A job has predictions once it has a verdict on a task, and free text has none."
+    none_yet = "There are no rows. A job has predictions once it has a verdict on a task, and free text has none."
+    empty = none_yet if show == "all" else f"There are no {show} rows."
     return table(["LINE", "CHANGE", "PROMPT", "EXPECTED", *map(str.upper, sides)], rows, empty)
 
 

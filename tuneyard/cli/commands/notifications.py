@@ -9,7 +9,7 @@ from tuneyard.cli.connecting import connect
 from tuneyard.cli.output import AsJson, echo, echo_json, list_by_default, table
 from tuneyard.common.errors import UserError
 
-app = typer.Typer(help="Email about your jobs, and the team's channels in Slack or Teams. With no command, shows them.")
+app = typer.Typer(help="Email about your jobs, and channels in Slack or Teams. With no command, shows your email.")
 
 Events = Annotated[list[str], typer.Argument(help="Such as job.failed, or none.")]
 
