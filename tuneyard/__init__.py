@@ -1,3 +1,3 @@
 """A self-hosted platform for fine-tuning language models."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -1,6 +1,5 @@
 """One of everything that a team can store. Add to it whenever Tuneyard stores something new."""
 
-from tests.support import batches
 from tests.support.environments import ENVIRONMENT, goals
 from tests.support.own_loop import Trainer
 from tests.support.pictures import data_url, picture
@@ -57,12 +56,18 @@ def _use_a_result(platform, job_id, dataset):
     rest.call("POST", "endpoints", json={"name": "support", "model": job_id})
     asked = {"models": ["tiny", job_id], "dataset": dataset["id"], "max_tokens": 4, "include_trained": True}
     _ended(rest, "evaluations", rest.call("POST", "evaluations", json=asked))
-    requests = jsonl([batches.request("first", "Ticket 1", model=job_id, max_tokens=4)])
+    route, body = (
+        "/v1/chat/completions",
+        {"model": job_id, "messages": chat_rows(1)[0]["messages"][:1], "max_tokens": 4},
+    )
+    requests = jsonl([{"custom_id": "first", "method": "POST", "url": route, "body": body}])
     file = rest.call("POST", f"{url}/files", files={"file": requests}, data={"purpose": "batch"})
-    asked = {"input_file_id": file["id"], "endpoint": batches.CHAT, "completion_window": "24h"}
+    asked = {"input_file_id": file["id"], "endpoint": route, "completion_window": "24h"}
     _ended(rest, f"{url}/batches", rest.call("POST", f"{url}/batches", json=asked), "completed")
-    asked = {"generate": {"dataset": dataset["id"], "model": job_id, "max_tokens": 4}}
-    rest.settled(rest.call("POST", "datasets", json=asked))
+    # Without a schema, a random model never ends its reply.
+    teacher = {"dataset": dataset["id"], "model": job_id, "max_tokens": 32, "json_schema": {"enum": ["billing"]}}
+    written = rest.settled(rest.call("POST", "datasets", json={"generate": teacher}))
+    assert written["status"] == "ready", written
 
 
 def _train_on_images(rest):

@@ -13,6 +13,8 @@ _PASSING = {"url", "waiting_reason", "explanation"}
 
 def read_all(platform):
     answers = {route: platform.rest.all(route) for route in _LISTS}
+    for endpoint in answers["endpoints"]:
+        del endpoint["status"]  # Whether a worker has it loaded just now.
     for route, parts in _PARTS.items():
         for item in answers[route]:
             answers |= {path: platform.rest.all(path) for path in (f"{route}/{item['id']}/{part}" for part in parts)}

@@ -48,7 +48,8 @@ def check_files_and_pages(platform, answers, folder):
                 assert list(rest.download(work["id"], folder / work["id"], route).glob("*.safetensors"))
     for dataset in answers["datasets"]:
         assert rest.http.get(f"datasets/{dataset['id']}/download", follow_redirects=True).raise_for_status().content
-        assert rest.call("POST", f"datasets/{dataset['id']}/preview", json={})["rows"]
+        if dataset["valid"]:  # A batch's files and an environment's prompts have no rows to show.
+            assert rest.call("POST", f"datasets/{dataset['id']}/preview", json={})["rows"]
     with signed_in(platform.url, "admin", platform.credentials["password"]) as browser:
         for route in ("jobs", "datasets", "sweeps", "evaluations"):
             for item in answers.get(route, []):
@@ -69,12 +70,13 @@ def check_work_goes_on(platform, made):
     assert f"continue from step {step}" in rest.log(made["paused"])
     assert [entry["step"] for entry in rest.all(f"jobs/{made['paused']}/metrics")] == list(range(1, steps + 1))
 
-    rest.call("POST", f"jobs/{made['run']}/resume")
-    run = Trainer(platform, made["run"])
-    # Another processor, or a later PyTorch, rounds differently.
-    assert run.done(run.forward(20))["metrics"]["loss:sum"] == pytest.approx(made["run_loss"], rel=1e-3)
-
     if "endpoint" in made:
         asked = {"model": made["endpoint"], "messages": [{"role": "user", "content": "Ticket 1"}], "max_tokens": 2}
         assert rest.call("POST", f"{platform.url}/v1/chat/completions", json=asked)["usage"]["completion_tokens"]
         rest.succeeded(rest.submit({"id": made["pictures"]}, "seeing", training={"max_steps": 1, "image_size": 64}))
+
+    # Last, since a run keeps the one device for minutes after its last call.
+    rest.call("POST", f"jobs/{made['run']}/resume")
+    run = Trainer(platform, made["run"])
+    # Another processor, or a later PyTorch, rounds differently.
+    assert run.done(run.forward(20))["metrics"]["loss:sum"] == pytest.approx(made["run_loss"], rel=1e-3)
