@@ -129,6 +129,7 @@ def test_ctrl_c_detaches_and_exit_codes_follow_the_job(shell, embedded):
     wait_for(lambda: shell.json("jobs", "show", job)["status"] != "validating", "the job to be queued")
     assert [shell.json("jobs", verb, job)["status"] for verb in ("pause", "resume")] == ["paused", "queued"]
     shell.run("jobs", "pause", job)
+    wait_for(lambda: all(item["ended_at"] for item in embedded.rest.all(f"jobs/{job}/attempts")), "the job to rest")
     assert " on 3 machines of 1 × " in shell.run("jobs", "resume", job, "--machines", "3").stdout
     shell.run("jobs", "cancel", job)
     assert shell.json("jobs", "watch", job, code=3)["status"] == "cancelled"

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.data.real_shapes import sized_as
+from tests.support.pictures import data_url, picture
 from tests.support.rest import answer_rows, chat_rows, jsonl
 from tests.support.server import Caller
 from tuneyard.data.memory.job import JobMemory
@@ -135,6 +136,26 @@ def test_a_job_with_nothing_to_learn_fails_before_it_is_queued(ada):
 
     assert (job["status"], job["error"]["code"]) == ("failed", "preflight_failed")
     assert job["preflight"]["left_out_rows"] == 24
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("a b " * 2000, "tokens"),
+        ([{"type": "image_url", "image_url": {"url": data_url(picture((9, 0, 0)))}}], "image"),
+    ],
+    ids=["past the context", "images for a text model"],
+)
+def test_a_model_that_can_use_no_row_says_why(ada, content, words):
+    rows = [{"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": "yes"}]}]
+    datasets = [ada.upload(rows)]
+
+    quick = ada.call("POST", "jobs/preflight", ada.spec(datasets=datasets))
+    job = ada.job(ada.validated_job(datasets=datasets))
+
+    assert (job["status"], job["error"]["code"]) == ("failed", "preflight_failed")
+    assert words in messages(quick)
+    assert words in messages(job["preflight"])
 
 
 def test_rows_too_long_for_the_memory_are_left_out_unless_that_is_nearly_all(ada, monkeypatch):

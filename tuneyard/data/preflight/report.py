@@ -116,7 +116,7 @@ def memory_limit(
 ) -> int | None:
     """For a job that sets no length limit: the one to tokenise again with, if its longest rows do not fit."""
     config = ModelConfig.read(model_folder)
-    if spec.training.own_max_tokens or quantisation_obstacle(spec, config):
+    if spec.training.own_max_tokens or quantisation_obstacle(spec, config) or not any(map(len, train)):
         return None
     row_tokens = longest_sequence(spec, config, Rows([*train, *evaluation]).longest_row)
     return limit_that_fits(spec, ModelSize.of(config, hardware.shapes), hardware, row_tokens, least_limit(train))
