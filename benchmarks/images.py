@@ -120,7 +120,9 @@ def measure(report: Report, name: str, trials: list[Trial], repeats: int) -> Non
 def main() -> None:
     parser = make_parser("images", __doc__, model=models.SMOLVLM, takes_rows=False)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--stock", nargs="+", choices=STOCK_SETTINGS, default=["micro-4"], help="the fastest counts")
+    parser.add_argument(
+        "--stock", nargs="+", choices=STOCK_SETTINGS, default=["micro-1", "micro-4"], help="the fastest counts"
+    )
     parser.add_argument("--batch-size", type=positive, help="default: the workload's own")
     parser.add_argument("--cpu", action="store_true", help="use the CPU even where there is a GPU")
     arguments = parser.parse_args()

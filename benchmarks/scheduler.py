@@ -143,7 +143,7 @@ def main() -> None:
         print("fleet    jobs  workers  plan s  pass s  slowest s  started  yielded")
         for fleet in arguments.fleets:
             small, _, large = (measure(arguments.jobs // part, fleet, arguments.repeats) for part in (4, 2, 1))
-            growth = median(large) / median(small)
+            growth = max(large) / max(small)
             print(f"{fleet:6} four times the size took {growth:.1f} times the time")
             if max(large) >= MAX_SECONDS * max(1, arguments.jobs / 10_000) or growth > MOST_GROWTH:
                 missed.append(fleet)

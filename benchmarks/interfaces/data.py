@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,8 +62,9 @@ def _loaded_and_uploaded(site: Site) -> Uploaded:
 
 
 def _tokenize_sample(site: Site, data: Uploaded) -> None:
-    lines = data.file.read_text().splitlines()[:SAMPLE_SIZE]
-    tokenizer_of(site.model).apply_chat_template([json.loads(line)["messages"] for line in lines])
+    with data.file.open() as lines:
+        chats = [json.loads(line)["messages"] for line in islice(lines, SAMPLE_SIZE)]
+    tokenizer_of(site.model).apply_chat_template(chats)
 
 
 FEATURES = {

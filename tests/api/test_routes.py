@@ -48,7 +48,10 @@ NEEDS = {
     Rank.ATTEMPT: ["* /api/worker/v1/attempt/*"],
     Rank.WORKER: ["* /api/worker/*"],
     Rank.SITE_ADMIN: ["* /admin/*", "* /fleet/*", "* /usage/teams*", "* /team/new"],
-    Rank.OWNER: ["* /team/invitations*", "* /team/members/*", "* /team/audit", "* /api/v1/audit*", "* */webhooks*"],
+    Rank.OWNER: [
+        *("* /team/invitations*", "* /team/members/*", "* /team/audit", "* /api/v1/audit*", "* */webhooks*"),
+        *("PUT /api/v1/job-defaults", "* /usage/defaults"),
+    ],
     Rank.MEMBER: ["GET /jobs/new", "GET /evaluations/new", "GET /jobs/{id}/exports/new", "GET /datasets/{id}/teacher"],
     Rank.VIEWER: [
         *("GET *", "* /account*", "* /team/switch", "* /datasets/{id}/preview", "* /v1/"),

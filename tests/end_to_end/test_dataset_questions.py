@@ -59,15 +59,23 @@ def test_a_file_of_a_zip_its_header_and_its_columns_are_settled_in_turn(page):
     expect(page.get_by_label("Leave out")).to_have_value("Who said it?")
 
 
-def test_images_on_the_job_form_bring_a_model_that_reads_them(page):
+def test_the_job_forms_model_follows_the_images_until_one_is_chosen(page):
     page.goto("/jobs/new")
     # This server's worker offers a folder, which the form would keep.
     page.locator("#model").evaluate("(model) => (model.dataset.forImages = 'Qwen/Qwen3.5-4B')")
-    content = zipped({"dark/1.png": picture("black"), "light/1.png": picture("white")})
+    model, content = page.locator("#model"), zipped({"dark/1.png": picture("black"), "light/1.png": picture("white")})
+    file, first = {"name": "parts.zip", "mimeType": "application/zip", "buffer": content}, model.input_value()
 
-    page.locator("#file").set_input_files({"name": "parts.zip", "mimeType": "application/zip", "buffer": content})
+    page.locator("#file").set_input_files(file)
+    expect(model).to_have_value("Qwen/Qwen3.5-4B")
 
-    expect(page.locator("#model")).to_have_value("Qwen/Qwen3.5-4B")
+    page.locator("#data [data-remove]").click()
+    expect(model).to_have_value(first)
+
+    model.select_option(first)
+    page.locator("#file").set_input_files(file)
+    expect(page.locator("#check")).to_contain_text("cannot show images to this model")
+    expect(model).to_have_value(first)
 
 
 def test_a_hub_dataset_shows_its_revision_and_is_fetched_again(page, embedded, hub, monkeypatch):

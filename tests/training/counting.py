@@ -12,6 +12,7 @@ from torchao.optim import subclass_8bit
 from trl.kernels import chunked_logprob
 
 from tests.data.real_shapes import skeleton
+from tuneyard.data.memory import VOCABULARY_CHUNK
 from tuneyard.training.engines import engine_for
 from tuneyard.training.logprobs import attention_kernels, head
 from tuneyard.training.logprobs.primitive import LogProbs
@@ -85,7 +86,7 @@ def _quantise(model, dtype):
                 packed, scales = bnb.functional.quantize_4bit(layer.weight, compress_statistics=True, quant_type="nf4")
             weight = torch.nn.Parameter(packed, requires_grad=False)
             weight.quant_state, weight.compress_statistics, weight.quant_type = scales, True, "nf4"
-            small.weight, small.bias = weight, layer.bias
+            small.weight, small.bias, small.quant_state = weight, layer.bias, scales
             model.set_submodule(path, small)
     model.is_loaded_in_4bit = True
 
@@ -100,6 +101,7 @@ def faking(cpu):
             # Compiled, the 8-bit update works in place.
             stack.enter_context(patch("torchao.optim.adam.single_param_adam", lambda *_: None))
             stack.enter_context(patch.object(head, "_LOGITS_AT_A_TIME", head._LOGITS_AT_A_TIME_ON_GPU))
+            stack.enter_context(patch.object(head._FrozenHead, "apply", _as_on_a_card))
             stack.enter_context(patch.object(attention_kernels, "_compiled_flex", lambda: _like_flex_attention))
         stack.enter_context(patch.object(loading, "read_model", fake_model))
         # PEFT moves each new matrix to where it already is, which fake tensors do not allow.
@@ -111,6 +113,12 @@ def faking(cpu):
         subclass_8bit.get_qmap_signed(), subclass_8bit.get_qmap_unsigned()
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         yield
+
+
+def _as_on_a_card(hidden, weight, targets, _):
+    """Fake tensors are on the CPU, where a frozen head has a way of its own."""
+    settings = 1.0, VOCABULARY_CHUNK, None, 1.0, (), None, None
+    return head.ChunkedLogProbFunction.apply(hidden, weight, None, targets, *settings)[0]
 
 
 def _like_flex_attention(query, key, value, scale, **_):

@@ -34,6 +34,7 @@ JSON_BODIES: dict[str, dict[str, Any]] = {
     "preview_dataset": {"method": "sft"},
     "create_job": _JOB,
     "preflight_job": _JOB | {"datasets": ["DATASET_ID"]},
+    "set_job_defaults": {"max_hours": 12},
     "create_sweep": {"job": _JOB, "trials": 3, "search": {"training.learning_rate": [3e-4, 1e-3, 3e-3]}},
     "create_evaluation": {"models": [_MODEL, "JOB_ID"], "dataset": "DATASET_ID"},
     "create_export": {"sources": [{"id": "JOB_ID"}], "format": "merged"},

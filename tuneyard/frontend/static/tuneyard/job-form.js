@@ -22,6 +22,7 @@ const outdated = new Set();
 const examples = new Map();
 const draft = draftOf("job");
 let methodWasChosen = draft.saved?.methodWasChosen ?? "hasMethod" in form.dataset;
+let modelWasChosen = draft.saved?.modelWasChosen ?? false;
 let isRestored = !draft.saved;
 let wasSubmitted = false;
 let wasReading = false;
@@ -37,7 +38,7 @@ function saveDraft() {
   const all = (selector, within = form) => $$(selector, within).map(({ value }) => value);
   const datasets = all("[name=datasets]");
   const lists = Object.fromEntries($$("[data-list]").map((list) => [list.id, all("[type=hidden][name$='.type']", list)]));
-  draft.save({ values: valuesOf(form), datasets, lists, methodWasChosen, key: control("idempotency_key").value });
+  draft.save({ values: valuesOf(form), datasets, lists, methodWasChosen, modelWasChosen, key: control("idempotency_key").value });
 }
 
 async function restoreDraft({ values, datasets, lists = {}, key }) {
@@ -120,6 +121,16 @@ async function upload(file) {
 // The method follows the data, so a job that is started early has to wait until that has been read.
 const mustWait = () => isUploading() || (!methodWasChosen && isReading());
 
+function followImages() {
+  const model = control("model");
+  if (modelWasChosen || !model.dataset.forImages) return;
+  const suited = $("#data [data-images]") ? model.dataset.forImages : $("[selected]", model).value;
+  if (model.value === suited) return;
+  model.value = suited;
+  // A job that was started early must not run on a model that nobody has seen.
+  $("#waiting").hidden = true;
+}
+
 function followData() {
   showWhatApplies(form);
   // Once, so that the preflight does not go on speaking of the data that was there before.
@@ -131,8 +142,7 @@ function followData() {
   if (wasReading) return setTimeout(() => isReading() && refresh("data"), pollDelay(readingBegan));
   const suited = $("#data li")?.dataset.methods.split(" ");
   if (!methodWasChosen && suited?.[0]) control("method").value = suited[0];
-  const model = control("model");
-  if ($("#data [data-images]") && model.selectedOptions[0].defaultSelected && model.dataset.forImages) model.value = model.dataset.forImages;
+  followImages();
   followChoices();
   checkSoon(0);
   if ($("#trial").open) refresh("trial-row");
@@ -172,6 +182,7 @@ form.addEventListener("change", ({ target }) => {
   if (target.name === "resources.region") return refresh("resources");
   if (target.name === "start_from") followStart();
   methodWasChosen ||= target.name === "method";
+  modelWasChosen ||= ["model", "start_from"].includes(target.name);
   followChoices();
   if (isSetting(target)) checkSoon();
 });
