@@ -68,7 +68,7 @@ NOT_OFFERED = ["*/search", "*/publish", "copy_weights", "external_weights_upload
 NEEDS[Rank.VIEWER] += [f"* {TRAINING}/{route}" for route in NOT_OFFERED]
 # Where a rightful caller gets an error, which is given only after the caller is let in.
 ANSWERS = {
-    404: ["* */images/*", "* /api/", "* /v1/", "* /admin/{url}", "* /admin/r/*", f"* {TRAINING}/{{route}}"],
+    404: ["* /api/", "* /v1/", "* /admin/{url}", "* /admin/r/*", f"* {TRAINING}/{{route}}"],
     403: ["* /storage/*", "* /admin/autocomplete/"],
     409: [
         *("* /api/v1/uploads/{id}/complete", "* /api/v1/exports/{id}/cancel", "* /api/v1/evaluations/{id}/cancel"),
@@ -137,7 +137,8 @@ class Visitor:
         with transaction.atomic(), connection.execute_wrapper(note):
             response = self.client.generic(method, path, data, kind, headers=headers)
             is_table = response.streaming and "csv" in response["Content-Type"]
-            said = streamed(response).decode() if is_table else "" if response.streaming else response.text
+            is_file = response.streaming or response.get("Content-Type", "").startswith("image/png")
+            said = streamed(response).decode() if is_table else "" if is_file else response.text
             transaction.set_rollback(True)
         response.writes, response.said = writes, said
         return response

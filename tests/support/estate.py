@@ -2,17 +2,21 @@
 
 from django.utils.html import escape
 
+from tests.data.reading.helpers import zipped
 from tests.support.batches import CHAT, batch_file, request
 from tests.support.evaluations import pretend_evaluation
 from tests.support.hosts import HostSide
+from tests.support.pictures import picture
 from tests.support.rest import jsonl
 from tests.support.server import Caller, Member
-from tuneyard.jobs.models import Dataset, Host, Job, Storage
+from tuneyard.data.images.store import hash_of
+from tuneyard.jobs.models import Dataset, Generation, Host, Job, JobInput, Storage
 from tuneyard.platform.models import ApiKey, Invitation, Membership, Team, User
 
 TRAINING = "/finetunesdk/api/v1"
 MARKUP = "\"'><x-markup>"
 GRADER = {"type": "string_check", "operation": "eq", "input": "{{ sample.output_text }}", "reference": "2"}
+IMAGE = picture("red")
 PROMPT = {"chunks": [{"tokens": [5, 6]}]}
 BATCH = {
     "loss_fn": "cross_entropy",
@@ -38,6 +42,7 @@ class Estate:
         self._add_webhook()
         self._add_data()
         self._add_jobs(machine)
+        self._add_image(machine)
         self._add_sweep()
         self._add_generated()
         self._add_endpoint()
@@ -83,6 +88,15 @@ class Estate:
         self.evaluation = pretend_evaluation(owner, machine, text, models=["tiny", self.trained], dataset=self.dataset)
         self.failed = owner.validated_job(name=text, datasets=[self.dataset])
         machine.take(self.failed).finish("failed", message=text, traceback=text)
+
+    def _add_image(self, machine):
+        """The tiny model reads none, so a job and an evaluation are given the dataset once they have ended."""
+        dataset = Dataset.objects.get(pk=self.owner.upload(zipped({"red/1.png": IMAGE, "blue/1.png": picture("blue")})))
+        inputs = {"dataset": dataset, "reading": dataset.reading, "options": {}, "skip_bad_rows": False}
+        JobInput.objects.create(job_id=self.served, **inputs)
+        evaluation = pretend_evaluation(self.owner, machine, self.text, models=["tiny"], dataset=self.dataset)
+        Generation.objects.filter(pk=evaluation).update(dataset=dataset)
+        self.with_image = {"datasets": [dataset.pk], "jobs": [self.served], "evaluations": [evaluation]}
 
     def _add_sweep(self):
         """It stays `validating`, and so takes no device."""
@@ -166,6 +180,8 @@ def paths_to(route, method, estate, machine):
         "gputype": ["H100"],
         "bucket": [estate.owner.storage.bucket_id],
     }
+    if "image" in route.parameters:
+        ids = estate.with_image
     names = {"exports": "adapter.safetensors", "examples": "arithmetic.jsonl", "models": estate.trained}
     values = {
         "name": estate.endpoint if route.noun == "endpoints" else names.get(route.noun),
@@ -178,7 +194,7 @@ def paths_to(route, method, estate, machine):
         "attempt_id": estate.attempt.assignment["attempt_id"],
         "token": estate.invitation_token,
         "number": 1,
-        "image": "0" * 64,
+        "image": hash_of(IMAGE),
         "kind": "hub",
         "app_label": "jobs",
         "content_type_id": 1,
