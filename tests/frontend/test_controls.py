@@ -169,7 +169,7 @@ def test_the_job_form_survives_enter_a_reload_and_the_back_button_and_stores_no_
     page.get_by_role("radio", name="A100").check()
     page.get_by_text("Hyperparameters").click()
     page.get_by_label("Longest reply, in tokens").fill("16")
-    page.get_by_text("Weights & Biases or SwanLab").click()
+    page.get_by_text("Weights & Biases, SwanLab or MLflow").click()
     page.get_by_label("Log this job to W&B").check()
     page.locator("[name='tracking.wandb.api_key']").fill("a-secret-key")
     page.get_by_label("Job name").fill("Typed once")
