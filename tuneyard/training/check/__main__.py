@@ -13,6 +13,10 @@ from tuneyard.training.check.inputs import SHAPES
 from tuneyard.training.check.runner import JOB_PARTS, KERNEL_PARTS, Options, Outcome, run_parts
 from tuneyard.training.runtime.process import prepare_environment
 
+SECONDS = 290
+# Compiling for a CPU runs g++ some twenty times, which takes minutes on a small or busy machine.
+CPU_SECONDS = 890
+
 
 def main() -> None:
     names = [*JOB_PARTS, *KERNEL_PARTS]
@@ -20,7 +24,9 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: all of {', '.join(names)}")
     parser.add_argument("--cpu", action="store_true", help="run on the CPU, without the parts that need a GPU")
     parser.add_argument("--shape", choices=SHAPES, help="default: llama-3.2-1b, or tiny with --cpu")
-    parser.add_argument("--seconds", type=float, default=290, help="end after this long; default: %(default)s")
+    parser.add_argument(
+        "--seconds", type=float, help=f"end after this long; default: {SECONDS}, or {CPU_SECONDS} with --cpu"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write a line here as each part ends")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.parts if name not in names]:
@@ -39,7 +45,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory(prefix="tuneyard-check-") as scratch:
         shape = arguments.shape or ("tiny" if arguments.cpu else "llama-3.2-1b")
-        run_parts(arguments.parts or names, Options(Path(scratch), shape, arguments.cpu), arguments.seconds, report)
+        seconds = arguments.seconds or (CPU_SECONDS if arguments.cpu else SECONDS)
+        run_parts(arguments.parts or names, Options(Path(scratch), shape, arguments.cpu), seconds, report)
     sys.exit("failed" in statuses)
 
 

@@ -25,7 +25,7 @@ def doctor(
     devices: Devices = "auto",
     timeout_seconds: Annotated[
         float | None,
-        typer.Option(min=1, max=86400, help="The longest that one check takes. Default: 120, or 330 for training."),
+        typer.Option(min=1, max=86400, help="The longest that one check takes. Default: 120, or 930 for training."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 from tuneyard.cli.commands.doctor.checks import Finding
 from tuneyard.cli.commands.doctor.gpus import why_not_here
 
-SECONDS = 330
+# Past the check's own longest limit, so that it names the part that hung.
+SECONDS = 930
 FIX = "Run `python -m tuneyard.training.check` with the part's name, which shows the whole error, and report that."
 
 
