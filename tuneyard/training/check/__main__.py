@@ -31,6 +31,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.parts if name not in names]:
         parser.error(f"there is no part '{unknown[0]}'. Choose from: {', '.join(names)}")
+    if arguments.seconds is None:
+        arguments.seconds = CPU_SECONDS if arguments.cpu else SECONDS
     prepare_environment()
     statuses = []
 
@@ -45,8 +47,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory(prefix="tuneyard-check-") as scratch:
         shape = arguments.shape or ("tiny" if arguments.cpu else "llama-3.2-1b")
-        seconds = arguments.seconds or (CPU_SECONDS if arguments.cpu else SECONDS)
-        run_parts(arguments.parts or names, Options(Path(scratch), shape, arguments.cpu), seconds, report)
+        run_parts(arguments.parts or names, Options(Path(scratch), shape, arguments.cpu), arguments.seconds, report)
     sys.exit("failed" in statuses)
 
 
