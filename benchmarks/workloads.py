@@ -96,7 +96,7 @@ STOCK_SETTINGS = {
     "defaults": StockSetting(rounds_up=True, checkpoint_activations=True, always_bf16=True, renders_text=True),
 }
 # The fastest that have been found on a CPU, and the likeliest on a GPU.
-CPU_STOCK = {"sft": ("micro-1", "padding-free-2"), "grpo": ("micro-4",), "dpo": ("micro-4",)}
+CPU_STOCK = {"sft": ("micro-1", "padding-free-2"), "grpo": ("micro-4",), "dpo": ("micro-1",)}
 GPU_STOCK = ("padded-rounded", "padding-free")
 
 
